@@ -1,0 +1,1 @@
+"""The moe_backends backend for NVIDIA GPUs of compute capability 8.0 and up."""

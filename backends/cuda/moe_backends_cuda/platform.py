@@ -1,0 +1,39 @@
+"""NVIDIA's side of the shared kernels: dependent launch and TMA, from Hopper on."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+from moe_backends.kernels.platform import FewTokenTiles, GroupedTiles, Problem, no_fence
+from moe_backends_cuda.card import Card
+from moe_backends_cuda.tiles import choose_tiles
+
+
+@triton.jit
+def _dependent_launch_fence() -> None:
+    """Wait until the kernel before has finished, then let the next one take its place on the device.
+
+    Every program waits before it reads or writes, so the order is that of a plain stream, without the gaps.
+    """
+    tl.extra.cuda.gdc_wait()
+    tl.extra.cuda.gdc_launch_dependents()
+
+
+class CudaPlatform:
+    """Implements `kernels.platform.Platform`."""
+
+    def __init__(self, card: Card) -> None:
+        self.card = card
+        overlaps = card.capability >= (9, 0)
+        self.options: Mapping[str, Any] = {"launch_pdl": overlaps, "enable_fp_fusion": True}
+        self.fence = _dependent_launch_fence if overlaps else no_fence
+
+    def tiles(self, problem: Problem) -> GroupedTiles | FewTokenTiles:
+        return choose_tiles(problem, self.card)
+
+    def describe(self, tensor: torch.Tensor, block: Sequence[int]) -> TensorDescriptor:
+        return TensorDescriptor.from_tensor(tensor, list(block))

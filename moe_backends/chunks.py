@@ -1,0 +1,11 @@
+"""Splitting a long batch so that scratch memory stays bounded."""
+
+MAX_TOKENS = 16384  # by this size experts are bound by arithmetic, and a longer chunk gains little
+MAX_SCRATCH_BYTES = 2**30
+
+
+def token_chunks(tokens: int, bytes_per_token: int) -> list[slice]:
+    """The fewest slices within both limits. They are of even size, since each one reads the weights again."""
+    most = max(1, min(MAX_TOKENS, MAX_SCRATCH_BYTES // bytes_per_token))
+    count = -(-tokens // most)
+    return [slice(tokens * index // count, tokens * (index + 1) // count) for index in range(count)]

@@ -1,0 +1,1 @@
+"""Vendor-neutral Triton kernels. A backend supplies a `Platform` and gets routing and experts."""

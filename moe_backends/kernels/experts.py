@@ -1,0 +1,84 @@
+"""Experts on the Triton kernels: picks the path for a call and bounds its scratch memory."""
+
+import functools
+
+import torch
+
+from moe_backends.backend import Batch, DenseExperts, RouteAndRun, Routing, Weights
+from moe_backends.chunks import token_chunks
+from moe_backends.kernels.few_tokens import FewTokenPath
+from moe_backends.kernels.grouped import GroupedPath
+from moe_backends.kernels.platform import FewTokenTiles, GroupedTiles, Platform, Problem
+from moe_backends.kernels.projection import projections
+from moe_backends.kernels.routing import TritonRouter
+from moe_backends.routes import LocalRoutes
+from moe_backends.specs import ExpertsSpec, RouterSpec
+
+_Strides = tuple[tuple[int, ...], tuple[int, ...]]
+_Path = FewTokenPath | GroupedPath
+
+
+class TritonExperts(DenseExperts):
+    """Implements `backend.Experts` and `backend.FusableExperts`.
+
+    Scratch comes from torch's allocator on each call and nothing is kept between calls, so a captured graph
+    owns all that it writes, and calls on different streams cannot meet.
+    """
+
+    def __init__(self, spec: ExpertsSpec, device: torch.device, platform: Platform) -> None:
+        super().__init__(spec, device)
+        self._platform = platform
+        self._bytes_per_token = spec.top_k * (spec.hidden_size + spec.intermediate_size) * spec.dtype.itemsize
+        self._path_for_call = functools.lru_cache(maxsize=4096)(self._choose_path)
+        self._path_for_tiles = functools.cache(self._build_path)
+
+    def run(self, weights: Weights, batch: Batch, routes: LocalRoutes) -> torch.Tensor:
+        return self._run(None, weights, batch, LocalRoutes(routes.ids.contiguous(), routes.weights.contiguous()))
+
+    def fuse(self, spec: RouterSpec) -> RouteAndRun:
+        router = TritonRouter(spec, self._platform)
+
+        def route_and_run(weights: Weights, batch: Batch, routing: Routing) -> torch.Tensor:
+            if not routing.logits.is_contiguous():
+                routing = routing._replace(logits=routing.logits.contiguous())
+            return self._run(router, weights, batch, routing)
+
+        return route_and_run
+
+    def _run(
+        self, router: TritonRouter | None, weights: Weights, batch: Batch, routes: LocalRoutes | Routing
+    ) -> torch.Tensor:
+        x, addend = batch.x.contiguous(), None if batch.addend is None else batch.addend.contiguous()
+        if self.spec.bias:
+            weights = {name: w.contiguous() if w.dim() == 2 else w for name, w in weights.items()}
+        gate_up, down = weights["gate_up"], weights["down"]
+        layout = (gate_up.stride(), down.stride()), (gate_up.data_ptr() | down.data_ptr()) % 16 == 0
+        chunks = token_chunks(x.shape[0], self._bytes_per_token)
+        with torch.cuda.device(x.get_device()):
+            if len(chunks) == 1:
+                return self._path_for_call(router, x.shape[0], *layout)(weights, Batch(x, addend), routes, None)
+            if isinstance(routes, Routing):
+                assert router is not None
+                routes = router.local_routes(routes)
+            out = torch.empty_like(x)
+            for chunk in chunks:
+                part = Batch(x[chunk], None if addend is None else addend[chunk])
+                path = self._path_for_call(None, part.x.shape[0], *layout)
+                path(weights, part, LocalRoutes(routes.ids[chunk], routes.weights[chunk]), out[chunk])
+            return out
+
+    def _choose_path(self, router: TritonRouter | None, tokens: int, strides: _Strides, aligned: bool) -> _Path:
+        spec = self.spec
+        shapes = spec.dense_shapes["gate_up"], spec.dense_shapes["down"]
+        packed = aligned and all(
+            stride == (rows * depth, depth, 1) and depth * spec.dtype.itemsize % 16 == 0
+            for stride, (rows, depth) in zip(strides, shapes, strict=True)
+        )
+        return self._path_for_tiles(router, strides, self._platform.tiles(Problem(spec, tokens, packed)))
+
+    def _build_path(
+        self, router: TritonRouter | None, strides: _Strides, tiles: GroupedTiles | FewTokenTiles
+    ) -> _Path:
+        if isinstance(tiles, FewTokenTiles):
+            return FewTokenPath(projections(self.spec, *strides), tiles, router, self._platform)
+        return GroupedPath(projections(self.spec, *strides), tiles, router, self._platform)

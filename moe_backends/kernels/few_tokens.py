@@ -1,0 +1,184 @@
+"""The path for very few tokens: two launches from logits to output, with no sort and no tensor cores.
+
+With about one row per expert the work is reading weights. Thin matrix-vector programs keep every
+multiprocessor loading, where a GEMM would have too few tiles to fill the device.
+"""
+
+import torch
+import triton
+import triton.language as tl
+
+from moe_backends.backend import Batch, Routing, Weights
+from moe_backends.kernels.launch import Launcher, ceil_div
+from moe_backends.kernels.platform import FewTokenTiles, Platform
+from moe_backends.kernels.projection import Projection, activate, load_bias, output_factor, weight_rows, within
+from moe_backends.kernels.routing import TritonRouter, nth_slot, route_rows
+from moe_backends.routes import LocalRoutes
+
+_RUN = tl.constexpr(8)  # neighbours that one thread loads together, and so can sum without talking to another
+
+
+@triton.jit
+def _partial_products(matrix: tl.tensor, vectors: tl.tensor) -> tl.tensor:
+    """[routes, columns, depth] times [routes, 1, depth], summed over each run along the depth."""
+    product = matrix.to(tl.float32) * vectors.to(tl.float32)
+    return tl.sum(tl.reshape(product, [matrix.shape[0], matrix.shape[1], matrix.shape[2] // _RUN, _RUN]), 3)
+
+
+@triton.jit
+def _matrix_vector(
+    vectors: tl.tensor,
+    weight: tl.tensor,
+    slot: tl.tensor,
+    live: tl.tensor,
+    first: tl.tensor,
+    P: tl.constexpr,
+    TILE: tl.constexpr,
+) -> tl.tensor:
+    """[routes, columns]: for each route, its vector times its expert's rows for the outputs from `first` on.
+
+    `vectors`, `slot` and `live` are [routes, 1, 1]. A route that is not live reads nothing and gives zeros.
+    """
+    COLUMNS: tl.constexpr = TILE.columns * P.parts
+    RUNS: tl.constexpr = TILE.depth // _RUN
+    row, exists = weight_rows(first, COLUMNS, P)
+    rows = weight + slot.to(tl.int64) * P.expert_stride + row[None, :, None].to(tl.int64) * P.row_stride
+    total = tl.zeros([slot.shape[0], COLUMNS, RUNS], tl.float32)
+    for k in tl.range(0, P.depth, TILE.depth, loop_unroll_factor=TILE.stages):
+        depth = k + tl.arange(0, TILE.depth)[None, None, :]
+        mask = live & within(depth, P.depth, TILE.depth)
+        matrix = tl.load(rows + depth * P.depth_stride, mask & exists[None, :, None], 0.0)
+        total += _partial_products(matrix, tl.load(vectors + depth, mask, 0.0))
+    return total
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def _gate_up(
+    x: tl.tensor,
+    weight: tl.tensor,
+    bias: tl.tensor | None,
+    out: tl.tensor,
+    ids: tl.tensor,
+    route_weights: tl.tensor,
+    logits: tl.tensor | None,
+    selection_bias: tl.tensor | None,
+    slots: tl.tensor | None,
+    load: tl.tensor | None,
+    tokens: tl.tensor,
+    P: tl.constexpr,
+    TILE: tl.constexpr,
+    C: tl.constexpr,
+    FENCE: tl.constexpr,
+) -> None:
+    """x [T, H] to activated out [T * K, I]. One program per route and block of columns.
+
+    Given `logits`, each program finds its own expert, which costs less than waiting for a routing kernel. The
+    grid then starts with T more programs, which write `ids` and `route_weights` for the second launch.
+    """
+    FENCE()
+    program = tl.program_id(0)
+    if logits is not None:
+        if program < tokens:
+            own = tl.zeros([1, 1], tl.int32) + program
+            route_rows(logits, selection_bias, slots, load, ids, route_weights, own, own < tokens, C)
+            return
+        program -= tokens
+    route = program % (tokens * P.top_k)
+    first = program // (tokens * P.top_k) * TILE.columns
+    token = route // P.top_k
+    if logits is not None:
+        slot = nth_slot(logits, selection_bias, slots, token, route % P.top_k, C)
+    else:
+        slot = tl.load(ids + route)
+
+    if (slot >= 0) & (slot < P.experts):
+        one = tl.zeros([1, 1, 1], tl.int32)
+        total = tl.sum(_matrix_vector(x + token * P.depth + one, weight, slot + one, one == 0, first, P, TILE), 2)
+        if P.weight_on_input:
+            total *= tl.load(route_weights + route)
+        if bias is not None:
+            row, exists = weight_rows(first, TILE.columns * P.parts, P)
+            total += load_bias(bias, slot, row, exists, P)[None, :]
+        column = first + tl.arange(0, TILE.columns)[None, :]
+        activated = activate(total, P).to(out.dtype.element_ty)
+        tl.store(out + route * P.width + column, activated, column < P.width)
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def _down(
+    activated: tl.tensor,
+    weight: tl.tensor,
+    bias: tl.tensor | None,
+    addend: tl.tensor | None,
+    out: tl.tensor,
+    ids: tl.tensor,
+    route_weights: tl.tensor,
+    tokens: tl.tensor,
+    P: tl.constexpr,
+    TILE: tl.constexpr,
+    FENCE: tl.constexpr,
+) -> None:
+    """activated [T * K, I] to out [T, H]. One program per token and block of columns sums all K routes."""
+    FENCE()
+    COLUMNS: tl.constexpr = TILE.columns
+    ROUTES: tl.constexpr = TILE.routes
+    TOP_K: tl.constexpr = P.top_k
+    RUNS: tl.constexpr = TILE.depth // _RUN
+    token = tl.program_id(0) % tokens
+    first = tl.program_id(0) // tokens * COLUMNS
+    column, exists = weight_rows(first, COLUMNS, P)
+    total = tl.zeros([ROUTES, COLUMNS, RUNS], tl.float32)
+    biases = tl.zeros([ROUTES, COLUMNS, 1], tl.float32)
+    for first_pick in tl.static_range(0, TOP_K, ROUTES):
+        pick = first_pick + tl.arange(0, ROUTES)[:, None, None]
+        route = token * P.top_k + pick
+        slot = tl.load(ids + route, pick < P.top_k, -1)
+        live, factor = output_factor(slot, tl.load(route_weights + route, pick < P.top_k, 0.0), P)
+        total += factor * _matrix_vector(activated + route * P.depth, weight, slot, live, first, P, TILE)
+        if bias is not None:
+            biases += factor * load_bias(bias, slot, column[None, :, None], live & exists[None, :, None], P)
+    result = tl.sum(tl.sum(total, 0), 1)
+    if bias is not None:
+        result += tl.sum(tl.sum(biases, 2), 0)
+    if addend is not None:
+        result += tl.load(addend + token * P.width + column, exists, 0.0).to(tl.float32)
+    tl.store(out + token * P.width + column, result.to(out.dtype.element_ty), exists)
+
+
+class FewTokenPath:
+    def __init__(
+        self,
+        projections: tuple[Projection, Projection],
+        tiles: FewTokenTiles,
+        router: TritonRouter | None,
+        platform: Platform,
+    ) -> None:
+        gate_up, down = projections
+        self._router, self._projection = router, gate_up
+        self._gate_up_programs = gate_up.top_k * ceil_div(gate_up.width, tiles.gate_up.columns)
+        self._down_programs = ceil_div(down.width, tiles.down.columns)
+        choice = router.choice if router else None
+        self._gate_up = Launcher(_gate_up, platform, gate_up, tiles.gate_up, choice, num_warps=tiles.gate_up.warps)
+        self._down = Launcher(_down, platform, down, tiles.down, num_warps=tiles.down.warps)
+
+    def __call__(
+        self, weights: Weights, batch: Batch, routes: LocalRoutes | Routing, out: torch.Tensor | None
+    ) -> torch.Tensor:
+        x, tokens, projection = batch.x, batch.x.shape[0], self._projection
+        programs = tokens * self._gate_up_programs
+        routing: tuple[torch.Tensor | None, ...] = (None, None, None, None)
+        if isinstance(routes, Routing):
+            assert self._router is not None
+            if projection.weight_on_input:  # then each program needs a weight too, not only an id
+                routes = self._router.local_routes(routes)
+            else:
+                routing, programs = routes, programs + tokens
+                routes = LocalRoutes(*self._router.empty_routes(routes.logits, torch.int32))
+        activated = x.new_empty((tokens * projection.top_k, projection.width))
+        ids, route_weights = routes.ids, routes.weights
+        gate_up = weights["gate_up"], weights.get("gate_up_bias")
+        self._gate_up(programs, x, *gate_up, activated, ids, route_weights, *routing, tokens)
+        down = weights["down"], weights.get("down_bias")
+        out = torch.empty_like(x) if out is None else out
+        self._down(tokens * self._down_programs, activated, *down, batch.addend, out, ids, route_weights, tokens)
+        return out

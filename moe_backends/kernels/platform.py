@@ -1,0 +1,92 @@
+"""What the kernels need from a vendor: tile sizes, launch options and a few device features."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import torch
+import triton
+import triton.language as tl  # noqa: F401  (the interpreter looks for it in the globals of every kernel)
+
+from moe_backends.specs import ExpertsSpec
+
+
+@dataclass(frozen=True)
+class MatrixTile:
+    """One program's share of a grouped GEMM.
+
+    Attributes:
+        rows: Routes, all to one expert.
+        columns: Rows of the weight matrix, gate and up counted together.
+        depth: The step along the summed dimension.
+        span: Column tiles done one after another, so that the next one loads while the last is stored.
+        halve: Use half the rows where an expert's last tile is at most half full.
+        described: Read the weights through a tensor descriptor.
+    """
+
+    rows: int
+    columns: int
+    depth: int
+    warps: int
+    stages: int
+    span: int = 1
+    halve: bool = False
+    described: bool = False
+    described_source: bool = False
+
+
+@dataclass(frozen=True)
+class VectorTile:
+    """One program's share of a matrix-vector product: `columns` outputs, for `routes` routes at a time."""
+
+    columns: int
+    depth: int
+    warps: int
+    routes: int = 1
+    stages: int = 1
+
+
+@dataclass(frozen=True)
+class GroupedTiles:
+    """Tiles for sorted routes. Both have the same `rows`, since they share one schedule."""
+
+    gate_up: MatrixTile
+    down: MatrixTile
+
+
+@dataclass(frozen=True)
+class FewTokenTiles:
+    gate_up: VectorTile
+    down: VectorTile
+
+
+@dataclass(frozen=True)
+class Problem:
+    """A call to choose tiles for. `packed` says that each weight row is contiguous and starts on 16 bytes."""
+
+    spec: ExpertsSpec
+    tokens: int
+    packed: bool
+
+
+class Platform(Protocol):
+    """One device.
+
+    Attributes:
+        options: Keywords for every launch.
+        fence: A `triton.jit` function that each program calls before it touches memory. It waits for the
+            previous kernel if `options` let launches overlap, and is otherwise `no_fence`.
+    """
+
+    options: Mapping[str, Any]
+    fence: Any
+
+    def tiles(self, problem: Problem) -> GroupedTiles | FewTokenTiles: ...
+
+    def describe(self, tensor: torch.Tensor, block: Sequence[int]) -> Any:
+        """A descriptor that loads `block` at a time. Called only for tiles that ask for one."""
+
+
+@triton.jit
+def no_fence() -> None:
+    pass

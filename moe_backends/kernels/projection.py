@@ -1,0 +1,126 @@
+"""One of an expert's two matrices as the kernels see it, and what follows the product: bias and activation."""
+
+from dataclasses import dataclass
+
+import triton
+import triton.language as tl
+
+from moe_backends.config import Activation
+from moe_backends.specs import ExpertsSpec
+
+
+@dataclass(frozen=True)
+class Projection:
+    """Weights as [experts, parts, width, depth], with strides in elements. Gate and up are the two parts.
+
+    Its contiguous bias is [experts, parts * width], in the order of the weight's rows: part p and column c are
+    row `p * part_step + c * column_step`.
+    """
+
+    experts: int
+    parts: int
+    width: int
+    depth: int
+    part_step: int
+    column_step: int
+    expert_stride: int
+    row_stride: int
+    depth_stride: int
+    top_k: int
+    weight_on_input: bool
+    activation: Activation | None
+
+
+def projections(
+    spec: ExpertsSpec, gate_up_strides: tuple[int, ...], down_strides: tuple[int, ...]
+) -> tuple[Projection, Projection]:
+    def project(parts: int, width: int, depth: int, strides: tuple[int, ...], first: bool) -> Projection:
+        part_step, column_step = (1, parts) if spec.interleaved else (width, 1)
+        expert_stride, row_stride, depth_stride = strides
+        return Projection(
+            spec.num_local_experts, parts, width, depth, part_step, column_step,
+            expert_stride, row_stride, depth_stride,
+            spec.top_k, spec.weight_on_input, spec.activation if first else None,
+        )  # fmt: skip
+
+    hidden, inner = spec.hidden_size, spec.intermediate_size
+    return (
+        project(spec.activation.parts, inner, hidden, gate_up_strides, first=True),
+        project(1, hidden, inner, down_strides, first=False),
+    )
+
+
+@triton.jit
+def weight_rows(first: tl.tensor, COLUMNS: tl.constexpr, P: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """The COLUMNS weight rows behind the outputs from `first` on, gate before up, and which of them exist."""
+    OUTPUTS: tl.constexpr = COLUMNS // P.parts
+    index = tl.arange(0, COLUMNS)
+    if P.parts == 1:
+        column = first + index
+        row = column
+    else:
+        column = first + index % OUTPUTS
+        row = index // OUTPUTS * P.part_step + column * P.column_step
+    return row, within(column, P.width, OUTPUTS)
+
+
+@triton.jit
+def within(index: tl.tensor, SIZE: tl.constexpr, STEP: tl.constexpr) -> tl.tensor:
+    """`index < SIZE`, as a constant that compiles away where steps of STEP cannot overrun."""
+    return tl.full(index.shape, True, tl.int1) if SIZE % STEP == 0 else index < SIZE
+
+
+@triton.jit
+def load_bias(
+    bias: tl.tensor, expert: tl.tensor, row: tl.tensor, mask: tl.tensor, P: tl.constexpr
+) -> tl.tensor:
+    return tl.load(bias + expert.to(tl.int64) * (P.parts * P.width) + row, mask, 0.0).to(tl.float32)
+
+
+@triton.jit
+def output_factor(slot: tl.tensor, weight: tl.tensor, P: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """Whether a route has an expert here, and the factor on its output: 0 if skipped, NaN for a stray id."""
+    live = (slot >= 0) & (slot < P.experts)
+    idle = tl.where(slot == -1, 0.0, float("nan"))
+    return live, tl.where(live, 1.0 if P.weight_on_input else weight, idle)
+
+
+@triton.jit
+def activate(projected: tl.tensor, P: tl.constexpr) -> tl.tensor:
+    """float32 [rows, columns] in the order of `weight_rows`, to [rows, columns / parts]."""
+    A: tl.constexpr = P.activation
+    if A.name == "relu2":
+        positive = tl.maximum(projected, 0.0, propagate_nan=tl.PropagateNan.ALL)
+        result = positive * positive
+    else:
+        halves = tl.reshape(projected, [projected.shape[0], 2, projected.shape[1] // 2])
+        gate, up = tl.split(tl.permute(halves, 0, 2, 1))
+        if A.limit is not None:
+            up = -_at_most(-_at_most(up, A.limit), A.limit)
+        if A.name == "silu":
+            result = _times_sigmoid(gate, gate) * up
+        elif A.name == "swiglu_clamp_input":
+            gate = _at_most(gate, A.limit)
+            result = _times_sigmoid(gate, gate) * up
+        elif A.name == "swiglu_clamp_output":
+            result = _at_most(_times_sigmoid(gate, gate), A.limit) * up
+        elif A.name == "swiglu_oai":
+            gate = _at_most(gate, A.limit)
+            result = _times_sigmoid(gate, gate * A.alpha) * (up + 1.0)
+        elif A.name == "gelu":
+            result = 0.5 * gate * (1.0 + tl.erf(gate * 0.7071067811865476)) * up
+        else:
+            tl.static_assert(A.name == "gelu_tanh")
+            # (1 + tanh(z)) / 2 is sigmoid(2z).
+            result = _times_sigmoid(gate, 1.5957691216057308 * (gate + 0.044715 * gate * gate * gate)) * up
+    return result
+
+
+@triton.jit
+def _times_sigmoid(value: tl.tensor, argument: tl.tensor) -> tl.tensor:
+    return value / (1.0 + tl.exp(-argument))
+
+
+@triton.jit
+def _at_most(value: tl.tensor, LIMIT: tl.constexpr) -> tl.tensor:
+    return tl.minimum(value, LIMIT, propagate_nan=tl.PropagateNan.ALL)

@@ -1,0 +1,145 @@
+"""A counting sort of routes by expert, which also schedules the GEMMs' tiles. Activations are never moved.
+
+The order within an expert comes from integer atomics and may differ between calls. No result depends on it:
+each row of a GEMM is computed alike wherever it stands.
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+from moe_backends.kernels.launch import Launcher, ceil_div, padded
+from moe_backends.kernels.platform import Platform
+
+# An expert's tiles form bands of at most this many. The programs of a band run together, rows first, so that
+# they share weights and tokens in the cache.
+_BAND = tl.constexpr(16)
+
+
+class Schedule(NamedTuple):
+    """Attributes:
+    order: int32 [routes]. Flat route numbers, token * K + pick, grouped by expert. Skipped ones are left out.
+    tiles: int32 [most tiles, 4]. Each tile's expert, then its band's first tile, first row and end row in
+        `order`. The end is 0 for the tiles beyond those needed.
+    """
+
+    order: torch.Tensor
+    tiles: torch.Tensor
+
+
+@dataclass(frozen=True)
+class _Sort:
+    experts: int
+    padded_experts: int
+    tile_rows: int
+    block: int
+
+
+@triton.jit
+def _read_block(ids: tl.tensor, routes: tl.tensor, S: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    route = tl.program_id(0) * S.block + tl.arange(0, S.block)
+    expert = tl.load(ids + route, route < routes, -1)
+    live = (expert >= 0) & (expert < S.experts)
+    return route, tl.where(live, expert, 0).to(tl.int32), live
+
+
+@triton.jit
+def _rank_block(counts: tl.tensor, expert: tl.tensor, live: tl.tensor, S: tl.constexpr) -> tl.tensor:
+    """Number this block's routes within each expert, leaving the totals in its own row of `counts`."""
+    counts += tl.program_id(0) * S.padded_experts
+    tl.store(counts + tl.arange(0, S.padded_experts), 0)
+    tl.debug_barrier()
+    return tl.atomic_add(counts + expert, 1, live, sem="relaxed")
+
+
+@triton.jit(do_not_specialize=["routes"])
+def _rank(
+    ids: tl.tensor, counts: tl.tensor, ranks: tl.tensor, routes: tl.tensor, S: tl.constexpr, FENCE: tl.constexpr
+) -> None:
+    """The first pass, where there are several blocks of routes. One program per block."""
+    FENCE()
+    route, expert, live = _read_block(ids, routes, S)
+    tl.store(ranks + route, _rank_block(counts, expert, live, S), live)
+
+
+@triton.jit
+def _sum_blocks(counts: tl.tensor, S: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """Routes to each expert: from all blocks, and from those before this one."""
+    EXPERTS: tl.constexpr = S.padded_experts
+    STEP: tl.constexpr = 16 if EXPERTS <= 512 else 2
+    total = tl.zeros([STEP, EXPERTS], tl.int32)
+    earlier = tl.zeros([STEP, EXPERTS], tl.int32)
+    for first in range(0, tl.num_programs(0), STEP):
+        block = first + tl.arange(0, STEP)[:, None]
+        count = tl.load(counts + block * EXPERTS + tl.arange(0, EXPERTS)[None, :], block < tl.num_programs(0), 0)
+        total += count
+        earlier += tl.where(block < tl.program_id(0), count, 0)
+    return tl.sum(total, 0), tl.sum(earlier, 0)
+
+
+@triton.jit(do_not_specialize=["routes", "most_tiles"])
+def _scatter(
+    ids: tl.tensor,
+    counts: tl.tensor,
+    ranks: tl.tensor | None,
+    order: tl.tensor,
+    tiles: tl.tensor,
+    routes: tl.tensor,
+    most_tiles: tl.tensor,
+    S: tl.constexpr,
+    FENCE: tl.constexpr,
+) -> None:
+    """Write the `Schedule`. One program per block; with no `ranks` there is one block, and it ranks itself."""
+    FENCE()
+    route, expert, live = _read_block(ids, routes, S)
+    if ranks is None:
+        rank = _rank_block(counts, expert, live, S)
+        tl.debug_barrier()
+        total = tl.load(counts + tl.arange(0, S.padded_experts), volatile=True)
+    else:
+        rank = tl.load(ranks + route, live, 0)
+        total, earlier = _sum_blocks(counts, S)
+        rank += tl.gather(earlier, expert, 0)
+    start = tl.gather(tl.cumsum(total, 0) - total, expert, 0)
+    tl.store(order + start + rank, route, live)
+
+    # The route in a tile's first row writes that tile's entry, so nothing has to be searched for.
+    needed = (total + (S.tile_rows - 1)) // S.tile_rows
+    first_tile = tl.gather(tl.cumsum(needed, 0) - needed, expert, 0)
+    end = start + tl.gather(total, expert, 0)
+    leads = live & (rank % S.tile_rows == 0)
+    band = rank // S.tile_rows // _BAND * _BAND
+    entry = tiles + (first_tile + rank // S.tile_rows) * 4
+    tl.store(entry, expert, leads)
+    tl.store(entry + 1, first_tile + band, leads)
+    tl.store(entry + 2, start + band * S.tile_rows, leads)
+    tl.store(entry + 3, tl.minimum(end, start + (band + _BAND) * S.tile_rows), leads)
+    spare = (route >= tl.sum(needed)) & (route < most_tiles)
+    for field in tl.static_range(4):
+        tl.store(tiles + route * 4 + field, 0, spare)
+
+
+class Sorter:
+    """ids [T, K] to a `Schedule` for tiles of `tile_rows`: one launch for up to `block` routes, else two."""
+
+    def __init__(self, experts: int, tile_rows: int, block: int, platform: Platform) -> None:
+        self._sort = _Sort(experts, padded(experts), tile_rows, block)
+        warps = 4 if max(block, experts) <= 512 else 16
+        self._rank = Launcher(_rank, platform, self._sort, num_warps=warps)
+        self._scatter = Launcher(_scatter, platform, self._sort, num_warps=warps)
+
+    def __call__(self, ids: torch.Tensor) -> Schedule:
+        sort, routes = self._sort, ids.numel()
+        blocks, busy = ceil_div(routes, sort.block), min(sort.experts, routes)
+        most_tiles = busy + (routes - busy) // sort.tile_rows
+        counts = ids.new_empty((blocks, sort.padded_experts), dtype=torch.int32)
+        order, tiles = counts.new_empty(routes), counts.new_empty((most_tiles, 4))
+        ranks = None
+        if blocks > 1:
+            ranks = counts.new_empty(routes)
+            self._rank(blocks, ids, counts, ranks, routes)
+        self._scatter(blocks, ids, counts, ranks, order, tiles, routes, most_tiles)
+        return Schedule(order, tiles)

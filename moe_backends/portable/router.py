@@ -1,0 +1,53 @@
+"""Routing in plain PyTorch: differentiable, and with no wait for the device."""
+
+import math
+
+import torch
+import torch.nn.functional as F
+
+from moe_backends.routes import LogicalRoutes
+from moe_backends.specs import RouterSpec
+
+
+def route(spec: RouterSpec, logits: torch.Tensor, bias: torch.Tensor | None) -> LogicalRoutes:
+    rule, logits = spec.rule, logits.float()
+    bad = ~logits.amax(1, keepdim=True).isfinite()
+    logits = logits.masked_fill(bad, 0)
+    ids = _deal(spec, logits) if rule.force_balanced else _choose(spec, logits.detach(), bias)
+    if rule.scoring == "softmax" and not rule.score_after_top_k:
+        weights = logits.softmax(1).gather(1, ids)
+    else:
+        weights = _score(rule.scoring, logits.gather(1, ids))
+    if rule.renormalize:
+        weights = weights / (weights.sum(1, keepdim=True) + 1e-20)
+    return LogicalRoutes(ids, (weights * rule.scale).masked_fill(bad, math.nan))
+
+
+def _score(scoring: str, logits: torch.Tensor) -> torch.Tensor:
+    if scoring == "softmax":
+        return logits.softmax(1)
+    return logits.sigmoid() if scoring == "sigmoid" else F.softplus(logits).sqrt()
+
+
+def _choose(spec: RouterSpec, logits: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+    rule = spec.rule
+    merit = logits if rule.chooses_on_logits else _score(rule.scoring, logits)
+    if bias is not None:
+        merit = merit + bias
+    if rule.num_groups > 1:
+        groups = merit.unflatten(1, (rule.num_groups, -1))
+        group_merit = groups.amax(2) if rule.group_score == "max" else groups.topk(2).values.sum(2)
+        rejected = torch.ones_like(group_merit, dtype=torch.bool)
+        rejected = rejected.scatter(1, _best(group_merit, rule.top_groups), False)
+        merit = groups.masked_fill(rejected[:, :, None], -math.inf).flatten(1)
+    return _best(merit, spec.top_k)
+
+
+def _best(merit: torch.Tensor, count: int) -> torch.Tensor:
+    # torch.topk breaks ties in a way of its own on each device; a stable sort gives them to the lowest id.
+    return merit.argsort(dim=1, descending=True, stable=True)[:, :count].contiguous()
+
+
+def _deal(spec: RouterSpec, logits: torch.Tensor) -> torch.Tensor:
+    turns = torch.arange(logits.shape[0] * spec.top_k, device=logits.device)
+    return turns.view(-1, spec.top_k) % spec.num_logical_experts

@@ -1,0 +1,89 @@
+"""Everything static that a backend is told: experts see only the local count, a router only the logical one."""
+
+from dataclasses import dataclass
+
+import torch
+
+from moe_backends.config import Activation, MoEConfig, RouterConfig
+
+
+@dataclass(frozen=True)
+class ExpertsSpec:
+    """The experts on one rank.
+
+    Attributes:
+        weight_on_input: A route's weight multiplies the expert's input rather than its output.
+        borrowed: The weights are the caller's own dense tensors, with any strides, and may differ each call.
+        interleaved: Gate rows are the even rows of `gate_up` and up rows the odd, rather than two halves.
+    """
+
+    hidden_size: int
+    intermediate_size: int
+    num_local_experts: int
+    top_k: int
+    dtype: torch.dtype
+    activation: Activation
+    bias: bool = False
+    weight_on_input: bool = False
+    borrowed: bool = False
+    interleaved: bool = False
+
+    @property
+    def features(self) -> frozenset[str]:
+        """What a backend must name in its `Capabilities` to be given this spec."""
+        dtype = str(self.dtype).removeprefix("torch.")
+        flags = _set_flags(self, "bias", "weight_on_input", "borrowed", "interleaved")
+        return frozenset({f"dtype={dtype}", f"activation={self.activation.name}", *flags})
+
+    @property
+    def dense_shapes(self) -> dict[str, tuple[int, ...]]:
+        """One expert's tensors in the dense layout."""
+        rows = self.activation.parts * self.intermediate_size
+        shapes = {"gate_up": (rows, self.hidden_size), "down": (self.hidden_size, self.intermediate_size)}
+        biases = {"gate_up_bias": (rows,), "down_bias": (self.hidden_size,)}
+        return {**shapes, **(biases if self.bias else {})}
+
+
+@dataclass(frozen=True)
+class RouterSpec:
+    """A router over `num_columns` logits: the logical experts, then the zero experts."""
+
+    num_columns: int
+    num_logical_experts: int
+    top_k: int
+    rule: RouterConfig
+
+    @property
+    def features(self) -> frozenset[str]:
+        """What a backend must name in its `Capabilities` to route for this spec."""
+        rule = self.rule
+        flags = _set_flags(rule, "renormalize", "selection_bias", "score_after_top_k", "force_balanced")
+        scale = ["scale"] if rule.scale != 1 else []
+        groups = [f"group_score={rule.group_score}"] if rule.num_groups > 1 else []
+        return frozenset({f"scoring={rule.scoring}", *flags, *scale, *groups})
+
+
+def router_spec(config: MoEConfig) -> RouterSpec:
+    return RouterSpec(config.counts.num_router_columns, config.num_logical_experts, config.top_k, config.router)
+
+
+def experts_specs(config: MoEConfig) -> list[ExpertsSpec]:
+    """The routed experts, then the shared expert if there is one: a set of one that every token visits."""
+    hidden, activation = config.hidden_size, Activation.of(config.activation)
+    routed = ExpertsSpec(
+        hidden,
+        config.intermediate_size,
+        config.num_physical_experts,
+        config.top_k,
+        config.dtype,
+        activation,
+        bias=config.expert_bias,
+        weight_on_input=config.router.weight_on_input,
+    )
+    if not config.shared_intermediate_size:
+        return [routed]
+    return [routed, ExpertsSpec(hidden, config.shared_intermediate_size, 1, 1, config.dtype, activation)]
+
+
+def _set_flags(record: object, *names: str) -> list[str]:
+    return [name for name in names if getattr(record, name)]

@@ -1,0 +1,63 @@
+"""The CUDA backend on a CPU, through Triton's interpreter.
+
+The interpreter keeps bfloat16 as raw 16-bit integers and computes on those, silently. `repair` makes its casts
+and dot products go through torch. These are Triton's internals, and `test_interpreter.py` checks the repair.
+"""
+
+import numpy as np
+import torch
+import triton.language as tl
+from triton.runtime import interpreter
+
+from moe_backends.backend import Capabilities
+from moe_backends.kernels.platform import no_fence
+from moe_backends_cuda.backend import FEATURES, CudaBackend
+from moe_backends_cuda.card import Card
+from moe_backends_cuda.platform import CudaPlatform
+
+
+class InterpretedBackend(CudaBackend):
+    """The real kernels with a Hopper card's tiles."""
+
+    name = "interpreted"
+    device_type = "cpu"
+
+    def probe(self, device):
+        return Capabilities(FEATURES, "Triton's interpreter")
+
+    def platform(self, device):
+        platform = CudaPlatform(Card.of("interpreted", (9, 0)))
+        platform.fence = no_fence
+        return platform
+
+
+def _widen(handle):
+    if handle.dtype.scalar != tl.bfloat16:
+        return handle
+    return interpreter.TensorHandle((handle.data.astype(np.uint32) << 16).view(np.float32), tl.float32)
+
+
+def repair():
+    builder = interpreter.InterpreterBuilder
+    cast, dot, binary, patch = builder.cast_impl, builder.create_dot, builder.binary_op, interpreter._patch_lang_tensor
+
+    def cast_impl(self, source, target):
+        source = _widen(source)
+        if target.scalar != tl.bfloat16:
+            return cast(self, source, target)
+        rounded = torch.from_numpy(np.array(source.data, dtype=np.float32)).bfloat16()
+        return interpreter.TensorHandle(rounded.view(torch.uint16).numpy(), tl.bfloat16)
+
+    def binary_op(self, left, right, op):
+        assert left.dtype.scalar != tl.bfloat16, "the kernels do their arithmetic in float32"
+        result = binary(self, left, right, op)
+        # A comparison keeps its operands' type, which Triton 3.9 then refuses as a mask once it is broadcast.
+        return interpreter.TensorHandle(result.data, tl.int1) if result.data.dtype == bool else result
+
+    def patch_tensor(tensor, scope):
+        patch(tensor, scope)  # Triton 3.6 converts a loop bound in a way that NumPy 2.4 refuses
+        scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
+
+    builder.cast_impl, builder.binary_op, interpreter._patch_lang_tensor = cast_impl, binary_op, patch_tensor
+    builder.create_dot = lambda self, a, b, *rest: dot(self, _widen(a), _widen(b), *rest)
+    np.seterr(all="ignore")  # kernels rely on exp() overflowing to infinity
