@@ -74,13 +74,13 @@ def explain(config: MoEConfig | None = None, device: DeviceLike = None, backend:
 
 
 def select(specs: Sequence[ExpertsSpec], device: torch.device, backend: str | Backend | None) -> Backend:
-    """A backend asked for never falls back. Automatic selection warns once of a faster one that it passed over."""
+    """A backend asked for never falls back. Automatic selection warns once of a broken or passed-over one."""
     chosen = _select_quietly(specs, device, backend)
     if backend is None and _requested(None)[0] is None:
         for name, plugin in plugins().items():
-            is_broken = isinstance(plugin, BaseException)
-            if is_broken or (chosen.device_type is None and getattr(plugin, "device_type", None) == device.type):
-                verdict = _judge(name, plugin, specs, device)
+            verdict = _judge(name, plugin, specs, device)
+            is_the_devices_own = getattr(plugin, "device_type", None) == device.type
+            if verdict.status == "broken" or (is_the_devices_own and chosen.device_type is None):
                 _warn_once(f"using backend {chosen.name} on {device}, not {name}: {verdict.reason}")
     return chosen
 

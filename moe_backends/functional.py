@@ -1,7 +1,6 @@
 """Experts as a function of the caller's own weights."""
 
 import functools
-import operator
 import os
 from typing import Any
 
@@ -14,6 +13,7 @@ from moe_backends.discovery import VARIABLE, select
 from moe_backends.routes import LocalRoutes, check_id_range, checked_routes
 from moe_backends.runner import Runner, run_by_key, runner_for
 from moe_backends.specs import ExpertsSpec
+from moe_backends.tracing import constants
 
 
 def fused_experts(
@@ -57,9 +57,10 @@ def fused_experts(
         name, tensor, shape = ("down", down, "[E, H, I]") if down.dim() != 3 else ("ids", ids, "[tokens, top_k]")
         raise ValueError(f"{name} has shape {list(tensor.shape)}; it must be {shape}")
 
-    # operator.index makes torch.compile treat these sizes as constants.
-    experts, hidden, inner, top_k = [operator.index(size) for size in (*down.shape, ids.shape[-1])]
-    rule = (activation.name, activation.limit, activation.alpha) if isinstance(activation, Activation) else (activation,)
+    experts, hidden, inner, top_k = constants(*down.shape, ids.shape[-1])
+    rule: tuple[Any, ...] = (activation,)
+    if isinstance(activation, Activation):
+        rule = constants(activation.name, activation.limit, activation.alpha)
     static = (hidden, inner, experts, top_k, dtype, rule, len(tensors) > 2, weight_on_input, interleaved, device, backend)
     runner = None if torch.compiler.is_compiling() else _runner(*static, os.environ.get(VARIABLE))
     key, parts = _key_and_parts(*static) if runner is None else (runner.key, runner.spec.activation.parts)

@@ -62,3 +62,14 @@ def check_tensors(config: MoEConfig, tensors: Mapping[str, torch.Tensor]) -> Non
             raise ValueError(f"{name} is on the meta device and has no values")
         if name == "selection_bias" and not tensor.isfinite().all():
             raise ValueError("selection_bias holds NaN or infinity, which would leave the experts unranked")
+
+
+def random_tensors(config: MoEConfig, device: torch.device, seed: int = 0) -> dict[str, torch.Tensor]:
+    """Values for `expected_tensors` in the layer's dtype, scaled so that unit inputs give unit outputs."""
+    generator = torch.Generator(device).manual_seed(seed)
+    return {
+        name: torch.empty(shape, dtype=config.dtype, device=device).normal_(
+            std=0.25 if name.endswith("bias") else shape[-1] ** -0.5, generator=generator
+        )
+        for name, (shape, _) in expected_tensors(config).items()
+    }

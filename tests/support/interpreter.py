@@ -61,3 +61,21 @@ def repair():
     builder.cast_impl, builder.binary_op, interpreter._patch_lang_tensor = cast_impl, binary_op, patch_tensor
     builder.create_dot = lambda self, a, b, *rest: dot(self, _widen(a), _widen(b), *rest)
     np.seterr(all="ignore")  # kernels rely on exp() overflowing to infinity
+    _patch_language_once_per_launch()
+
+
+def _patch_language_once_per_launch():
+    """The interpreter patches the whole language again on each call of a helper, which is most of its time."""
+    patch_language, launch, patched = interpreter._patch_lang, interpreter.GridExecutor.__call__, set()
+
+    def patch_once(function):
+        if function.__module__ not in patched:
+            patched.add(function.__module__)
+            return patch_language(function)
+        return None
+
+    def launch_afresh(self, *arguments, **keywords):
+        patched.clear()
+        return launch(self, *arguments, **keywords)
+
+    interpreter._patch_lang, interpreter.GridExecutor.__call__ = patch_once, launch_afresh

@@ -1,0 +1,103 @@
+"""One real Granite layer with the activations that real text gives it.
+
+    python -m benchmarks.granite capture TEXT_FILE layer.safetensors [--experts 16]
+    python -m benchmarks.granite check layer.safetensors      # error against the reference, on the best device
+    python -m benchmarks.granite cpu layer.safetensors        # time beside transformers' grouped_mm
+
+Capturing downloads the model. The other two need only the file, which can go to a host with no network.
+"""
+
+import argparse
+import dataclasses
+import functools
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import load_file, save_file
+
+import moe_backends as mb
+from moe_backends import reference
+from moe_backends.cli.shapes import SHAPES
+from moe_backends.cli.timing import eager_us
+from moe_backends.portable.grouping import cpu_multiplies
+
+MODEL, LAYER, TOKENS = "ibm-granite/granite-3.1-1b-a400m-instruct", 12, 2048
+
+
+def capture(text: Path, file: Path, experts: int) -> None:
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    ids = AutoTokenizer.from_pretrained(MODEL)(text.read_text(), return_tensors="pt").input_ids[:, :TOKENS]
+    model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32).model
+    model.layers = model.layers[: LAYER + 1]
+    block, inputs = model.layers[LAYER].block_sparse_moe, []
+    block.register_forward_pre_hook(lambda module, arguments: inputs.append(arguments[0][0]))
+    model(ids)
+    (router,) = block.router.parameters()
+    tensors = {"router": router, "gate_up": block.experts.gate_up_proj, "down": block.experts.down_proj}
+    tensors = {name: tensor[:experts] for name, tensor in tensors.items()} | {"x": inputs[0]}
+    save_file({name: tensor.bfloat16().contiguous() for name, tensor in tensors.items()}, file)
+
+
+def _load(file: Path, device: str | None) -> tuple[mb.MoELayer, dict[str, torch.Tensor], torch.Tensor]:
+    weights = load_file(file)
+    x = weights.pop("x")
+    layer = mb.MoELayer(dataclasses.replace(SHAPES["granite-1b"], num_logical_experts=len(weights["down"])), device)
+    layer.load_weights(**weights)
+    return layer, weights, x.to(layer.device)
+
+
+def check(file: Path) -> None:
+    layer, weights, x = _load(file, None)
+    print(f"{layer.config.num_logical_experts} experts, backend {layer.backend.name} on {layer.device}")
+    for tokens in (1, 2, 16, 64, 128, 512, len(x)):
+        rows = x[-tokens:]
+        error = reference.relative_error(layer(rows), reference.forward(layer.config, weights, rows))
+        print(f"{tokens:5} tokens: relative error {error:.2e}")
+
+
+def cpu(file: Path) -> None:
+    from transformers import GraniteMoeConfig
+    from transformers.models.granitemoe.modeling_granitemoe import GraniteMoeMoE
+
+    layer, weights, x = _load(file, "cpu")
+    sizes = layer.config
+    config = GraniteMoeConfig(
+        hidden_size=sizes.hidden_size,
+        intermediate_size=sizes.intermediate_size,
+        num_local_experts=sizes.num_logical_experts,
+        num_experts_per_tok=sizes.top_k,
+        experts_implementation="grouped_mm",
+    )
+    block: Any = GraniteMoeMoE(config).bfloat16()
+    block.experts.load_state_dict({"gate_up_proj": weights["gate_up"], "down_proj": weights["down"]})
+    next(block.router.parameters()).copy_(weights["router"])
+    print(f"{torch.get_num_threads()} threads, native bf16: {cpu_multiplies(torch.bfloat16)}")
+    for tokens in (1, 16, 128, 512):
+        batches = x[-max(tokens, 32) :].view(-1, 1, tokens, sizes.hidden_size)
+        rounds = [
+            [eager_us([functools.partial(module, batch) for batch in batches], x.device) for module in (layer, block)]
+            for _ in range(3)
+        ]
+        ours, theirs = torch.tensor(rounds).median(0).values.tolist()
+        print(f"{tokens:4} tokens: ours {ours / 1e3:.2f} ms, grouped_mm {theirs / 1e3:.2f} ms, {theirs / ours:.2f}x")
+
+
+@torch.no_grad()
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    commands = parser.add_subparsers(required=True)
+    for function in (capture, check, cpu):
+        command = commands.add_parser(function.__name__)
+        command.set_defaults(function=function)
+        if function is capture:
+            command.add_argument("text", type=Path)
+            command.add_argument("--experts", type=int, default=32, help="keep the first so many")
+        command.add_argument("file", type=Path)
+    arguments = vars(parser.parse_args())
+    arguments.pop("function")(**arguments)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,86 @@
+"""The benchmark grid, its inputs, its hardware floor and how a cell is timed."""
+
+import functools
+import statistics
+from collections.abc import Callable
+
+import torch
+
+from moe_backends.cli.shapes import SHAPES as BUILT_IN
+from moe_backends.config import MoEConfig
+
+Layer = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]  # (hidden, router logits) -> output
+Batches = list[tuple[torch.Tensor, torch.Tensor]]
+
+SHAPES = {name: BUILT_IN[name] for name in ("mixtral-8x7b", "olmoe", "qwen3-30b", "deepseek-v3-tp8", "qwen3-next")}
+TOKENS = (1, 16, 128, 1024, 8192)
+
+
+def weights(shape: MoEConfig) -> dict[str, torch.Tensor]:
+    """Random bf16 gate_up [E, 2I, H] (gate rows first) and down [E, H, I]."""
+    e, h, i = shape.num_logical_experts, shape.hidden_size, shape.intermediate_size
+    return {"gate_up": _random(e, 2 * i, h).mul_(h**-0.5), "down": _random(e, h, i).mul_(i**-0.5)}
+
+
+def inputs(shape: MoEConfig, tokens: int) -> Batches:
+    """Several batches that route differently, so that weights are not served from L2."""
+    count = 16 if tokens <= 16 else 4
+    return [(_random(tokens, shape.hidden_size), _random(tokens, shape.num_logical_experts).float()) for _ in range(count)]
+
+
+@functools.cache
+def ceilings() -> tuple[float, float]:
+    """This card's bytes per second (a 2 GiB copy) and bf16 FLOP per second (an 8192^3 GEMM)."""
+    source, square = _random(2**30), _random(8192, 8192)
+    target = torch.empty_like(source)
+    copy_us, gemm_us = _median_us(lambda: target.copy_(source)), _median_us(lambda: square @ square)
+    return 2 * source.nbytes / copy_us * 1e6, 2 * 8192**3 / gemm_us * 1e6
+
+
+def floor_us(shape: MoEConfig, tokens: int) -> float:
+    """The larger of the time to read the experts hit and the time to do the arithmetic."""
+    experts, per_expert = shape.num_logical_experts, 3 * shape.hidden_size * shape.intermediate_size
+    hit = experts * (1 - (1 - shape.top_k / experts) ** tokens)
+    moved = 2 * hit * per_expert + 4 * tokens * shape.hidden_size
+    bytes_per_s, flops_per_s = ceilings()
+    return 1e6 * max(moved / bytes_per_s, 2 * tokens * shape.top_k * per_expert / flops_per_s)
+
+
+def graph_us(layer: Layer, batches: Batches) -> float:
+    """Median time of one call, replaying a CUDA graph of one call per batch."""
+    for batch in batches[:2]:
+        layer(*batch)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        for batch in batches:
+            layer(*batch)
+    return _median_us(graph.replay) / len(batches)
+
+
+def eager_us(layer: Layer, batches: Batches) -> float:
+    """Median time of one call without a graph: launch overhead counts."""
+    return _median_us(lambda: [layer(*batch) for batch in batches]) / len(batches)
+
+
+def scratch_bytes(layer: Layer, hidden: torch.Tensor, logits: torch.Tensor) -> int:
+    """The most memory that a call holds at once, less its output."""
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    output = layer(hidden, logits)
+    return torch.cuda.max_memory_allocated() - before - output.nbytes
+
+
+def _median_us(run: Callable[[], object]) -> float:
+    times = []
+    for _ in range(9):
+        start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+        start.record()
+        run()
+        end.record()
+        end.synchronize()
+        times.append(1e3 * start.elapsed_time(end))
+    return statistics.median(times[2:])
+
+
+def _random(*size: int) -> torch.Tensor:
+    return torch.randn(size, device="cuda", dtype=torch.bfloat16)

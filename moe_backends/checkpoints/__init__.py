@@ -1,0 +1,1 @@
+"""Readers for what model folders and hub repositories hold."""

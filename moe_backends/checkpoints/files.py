@@ -1,0 +1,55 @@
+"""Finding a model's files, in a folder or on the Hugging Face hub, and reading its JSON."""
+
+import json
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+MAX_JSON_BYTES = 16 * 2**20
+_HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+
+
+def find_file(model: str | os.PathLike[str], name: str) -> Path:
+    """`model` is a folder, the file itself, or a hub id."""
+    if not isinstance(model, str | os.PathLike):
+        raise TypeError(f"model must be a folder or a hub id, got {type(model).__name__}")
+    path = Path(model).expanduser()
+    if path.is_file():
+        return path
+    if path.is_dir():
+        if not (path / name).is_file():
+            raise FileNotFoundError(f"the folder {path} has no {name}")
+        return path / name
+    if not isinstance(model, str) or not _HUB_ID.fullmatch(model):
+        raise FileNotFoundError(f"there is no folder {model}, and that is not a hub id such as owner/name")
+
+    from huggingface_hub import hf_hub_download
+
+    try:
+        return Path(hf_hub_download(model, name))
+    except Exception as error:  # the client's errors share no base, and differ between its releases
+        cause = str(error).strip().splitlines()[0] if str(error).strip() else type(error).__name__
+        raise FileNotFoundError(f"there is no folder {model}, and the hub gave no {name} for it: {cause}") from error
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    with path.open("rb") as file:
+        data = file.read(MAX_JSON_BYTES + 1)
+    if len(data) > MAX_JSON_BYTES:
+        raise ValueError(f"{path} is over {MAX_JSON_BYTES // 2**20} MiB, too large to be a model's configuration")
+    try:
+        content = json.loads(data, object_pairs_hook=_without_conflicts)  # from bytes it detects a BOM or UTF-16
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"{path} is not valid JSON: {error}") from error
+    if not isinstance(content, dict):
+        raise ValueError(f"{path} must hold a JSON object, not a {type(content).__name__}")
+    return content
+
+
+def _without_conflicts(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    content: dict[str, Any] = {}
+    for key, value in pairs:
+        if content.setdefault(key, value) is not value and content[key] != value:
+            raise ValueError(f"it gives {key} twice, as {content[key]!r} and as {value!r}")
+    return content

@@ -1,0 +1,3 @@
+from moe_backends.cli.app import main
+
+main()

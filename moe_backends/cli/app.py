@@ -1,0 +1,91 @@
+"""The commands and their options."""
+
+import sys
+import warnings
+from typing import Annotated
+
+import torch
+import typer
+
+from moe_backends.backend import BackendError
+from moe_backends.cli import doctor as doctor_command
+from moe_backends.cli import generate as generate_command
+from moe_backends.cli import measure
+from moe_backends.cli.output import complain
+from moe_backends.cli.setup import DTYPES, Setup
+from moe_backends.cli.shapes import SHAPES
+
+app = typer.Typer(
+    help="One Mixture-of-Experts layer for PyTorch, with the same answer on every device.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+
+_SHAPE_HELP = f"One of {', '.join(SHAPES)}; or a model folder or hub id, of which only config.json is read."
+Json = Annotated[bool, typer.Option("--json", help="Print JSON instead of a table.")]
+Device = Annotated[str | None, typer.Option(help="Such as cpu or cuda:1.", show_default="the best one present")]
+Backend = Annotated[str | None, typer.Option(help="A backend's name.", show_default="automatic")]
+Dtype = Annotated[str | None, typer.Option(help=f"One of {', '.join(DTYPES)}.", show_default="the model's")]
+
+
+@app.command()
+def doctor(as_json: Json = False) -> None:
+    """Show the devices, the backends, and why each is or is not chosen."""
+    if not doctor_command.report(as_json):
+        raise typer.Exit(1)
+
+
+@app.command()
+def run(
+    shape: Annotated[str, typer.Argument(help=_SHAPE_HELP)] = "granite-1b",
+    tokens: Annotated[int, typer.Option(min=1, help="Tokens in the batch.")] = 64,
+    dtype: Dtype = None,
+    device: Device = None,
+    backend: Backend = None,
+    as_json: Json = False,
+) -> None:
+    """Run one layer with random weights; show its error against the reference and its time."""
+    if not measure.run(shape, tokens, Setup.parse(dtype, device, backend), as_json):
+        raise typer.Exit(1)
+
+
+@app.command()
+def bench(
+    shapes: Annotated[list[str] | None, typer.Argument(help=_SHAPE_HELP, show_default="granite-1b")] = None,
+    tokens: Annotated[
+        str | None, typer.Option(help="Token counts, with commas.", show_default="1,16,128,1024; on a GPU 8192 too")
+    ] = None,
+    dtype: Dtype = None,
+    device: Device = None,
+    backend: Backend = None,
+    as_json: Json = False,
+) -> None:
+    """Time layers over a range of token counts, from router logits to the summed output."""
+    if not measure.bench(shapes or ["granite-1b"], tokens, Setup.parse(dtype, device, backend), as_json):
+        raise typer.Exit(1)
+
+
+@app.command()
+def generate(
+    model: Annotated[str, typer.Argument(help="A model folder or hub id.")],
+    prompt: Annotated[str, typer.Argument(help="What to ask or continue.")],
+    max_new_tokens: Annotated[int, typer.Option(min=1, help="Stop after this many tokens.")] = 128,
+    chat: Annotated[bool, typer.Option(help="Wrap the prompt in the model's chat template, if it has one.")] = True,
+    dtype: Dtype = None,
+    device: Device = None,
+    backend: Backend = None,
+    as_json: Json = False,
+) -> None:
+    """Stream greedy text from a transformers model whose experts run here."""
+    request = generate_command.Request(model, prompt, max_new_tokens, chat)
+    generate_command.generate(request, Setup.parse(dtype, device, backend), as_json)
+
+
+def main() -> None:
+    warnings.showwarning = lambda message, *others, **keywords: complain("warning", str(message))
+    try:
+        app(prog_name="moe-backends")
+    except (BackendError, ValueError, OSError, MemoryError, torch.OutOfMemoryError) as error:
+        complain("error", str(error) or type(error).__name__)
+        sys.exit(1)

@@ -1,0 +1,50 @@
+"""Results go to standard output; progress and complaints to standard error, so that --json can be piped."""
+
+import contextlib
+import json
+from collections.abc import Iterator, Sequence
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+_messages = Console(stderr=True)
+
+
+def print_json(result: object) -> None:
+    print(json.dumps(result, indent=2))
+
+
+def print_table(title: str, headers: Sequence[str], rows: Sequence[Sequence[str]], numbers_from: int = 99) -> None:
+    """Columns from `numbers_from` on are aligned to the right. With no headers it is a list of facts."""
+    table = Table(box=box.SIMPLE_HEAD if headers else None, show_header=bool(headers), show_edge=False)
+    for index, header in enumerate(headers):
+        table.add_column(header, justify="right" if index >= numbers_from else "left", overflow="fold")
+    for row in rows:
+        table.add_row(*map(Text, row))
+    console = Console()
+    console.print(Text(title, "bold"), table, sep="")
+
+
+def complain(kind: str, message: str) -> None:
+    _messages.print(Text.assemble((f"{kind}: ", "bold red" if kind == "error" else "yellow"), message), soft_wrap=True)
+
+
+def note(message: str) -> None:
+    _messages.print(Text(message, "dim"), soft_wrap=True)
+
+
+@contextlib.contextmanager
+def progress(message: str) -> Iterator[None]:
+    """A spinner on a terminal, and one line in a log."""
+    if _messages.is_terminal:
+        with _messages.status(Text(message)):
+            yield
+    else:
+        note(f"{message} ...")
+        yield
+
+
+def duration(microseconds: float) -> str:
+    return f"{microseconds:.1f} us" if microseconds < 1000 else f"{microseconds / 1000:.2f} ms"

@@ -1,0 +1,33 @@
+"""The options that say where and how a command runs."""
+
+from dataclasses import dataclass
+
+import torch
+
+from moe_backends.checks import check_choice
+from moe_backends.devices import resolve_device
+
+DTYPES = {
+    "bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32,
+    "bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32,
+}  # fmt: skip
+
+
+@dataclass(frozen=True)
+class Setup:
+    dtype: torch.dtype | None
+    device: torch.device
+    backend: str | None
+
+    @classmethod
+    def parse(cls, dtype: str | None, device: str | None, backend: str | None) -> "Setup":
+        if dtype is not None:
+            check_choice("--dtype", dtype, DTYPES)
+        resolved = resolve_device(device)
+        if resolved.type == "meta":
+            raise ValueError("--device meta holds no values; name a real device, such as cpu")
+        return cls(DTYPES[dtype] if dtype else None, resolved, backend)
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")

@@ -1,0 +1,27 @@
+"""The sizes of real models' routed experts, for runs that need no download. All route by a renormalised softmax."""
+
+import dataclasses
+from pathlib import Path
+
+import torch
+
+from moe_backends.config import MoEConfig
+
+SHAPES = {
+    "granite-1b": MoEConfig(1024, 512, 32, 8),
+    "olmoe": MoEConfig(2048, 1024, 64, 8),
+    "qwen3-30b": MoEConfig(2048, 768, 128, 8),
+    "qwen3-next": MoEConfig(2048, 512, 512, 10),
+    "deepseek-v3-tp8": MoEConfig(7168, 256, 256, 8),
+    "mixtral-8x7b": MoEConfig(4096, 14336, 8, 2),
+}
+
+
+def find_shape(name: str, dtype: torch.dtype | None) -> MoEConfig:
+    if name in SHAPES:
+        config = SHAPES[name]
+    elif "/" in name or Path(name).exists():
+        config = MoEConfig.from_pretrained(name)
+    else:
+        raise ValueError(f"unknown shape {name!r}; give one of {', '.join(SHAPES)}, a model folder or a hub id")
+    return dataclasses.replace(config, dtype=dtype or config.dtype)

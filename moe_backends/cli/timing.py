@@ -1,0 +1,36 @@
+"""Timing a layer on the wall clock."""
+
+import statistics
+import time
+from collections.abc import Callable, Sequence
+
+import torch
+
+_ROUNDS, _ENOUGH_SECONDS = 15, 1.0
+
+
+def eager_us(calls: Sequence[Callable[[], object]], device: torch.device) -> float:
+    """The median time of one of `calls`, the host's share included."""
+    return _median_us(lambda: [call() for call in calls], device) / len(calls)
+
+
+def graph_us(calls: Sequence[Callable[[], object]], device: torch.device) -> float | None:
+    """The same when they are replayed from a CUDA graph; None on a device that has none."""
+    if device.type != "cuda":
+        return None
+    with torch.cuda.device(device):
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph, stream=torch.cuda.Stream()):
+            for call in calls:
+                call()
+        return _median_us(graph.replay, device) / len(calls)
+
+
+def _median_us(work: Callable[[], object], device: torch.device) -> float:
+    times: list[float] = []
+    while len(times) < 3 or (len(times) < _ROUNDS and sum(times) < _ENOUGH_SECONDS):
+        start = time.perf_counter()
+        work()
+        torch.get_device_module(device).synchronize(device)
+        times.append(time.perf_counter() - start)
+    return 1e6 * statistics.median(times[1:])  # the first round warms up

@@ -1,0 +1,1 @@
+"""Plugs for engines. Import the one you need; none is imported with the package."""

@@ -1,0 +1,166 @@
+"""What a layer holds and every way that changes: building, loading, rebalancing, casting and state dicts."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, Self
+
+import torch
+from torch import nn
+
+from moe_backends.backend import Backend, BackendError, DenseExperts
+from moe_backends.bank import ExpertBank
+from moe_backends.checks import FLOATS, check_shape, check_tensor, check_type
+from moe_backends.config import MoEConfig
+from moe_backends.devices import DeviceLike, resolve_device
+from moe_backends.discovery import select
+from moe_backends.gates import Gates
+from moe_backends.loading import check_tensors, expected_tensors
+from moe_backends.placement import Placement, SlotMap
+from moe_backends.runner import Runner, runner_for
+from moe_backends.specs import experts_specs, router_spec
+
+_ROUTED = ("gate_up", "down", "gate_up_bias", "down_bias")
+_SHARED = {"shared_gate_up": "gate_up", "shared_down": "down"}
+EXPERT_TENSORS = (*_ROUTED, *_SHARED, "shared_expert_gate")
+
+
+class LayerState(nn.Module):
+    """The part of `MoELayer` that is not its forward pass."""
+
+    def __init__(
+        self,
+        config: MoEConfig,
+        device: DeviceLike = None,
+        backend: str | Backend | None = None,
+        parallel: None = None,
+    ) -> None:
+        super().__init__()
+        check_type("config", config, MoEConfig)
+        if parallel is not None:
+            raise ValueError(f"parallel={parallel!r} is not supported: the layer runs on one rank")
+        self.config, self.device, self._requested_backend = config, resolve_device(device), backend
+        routed, *shared = self._runners(config, self.device)
+        shapes = {name: expected.shape for name, expected in expected_tensors(config).items()}
+        with torch.inference_mode(False):  # or the tensors could not be written to outside that mode
+            self.gates = Gates(shapes, self.device)
+            self.slot_map = SlotMap(config.counts, self.device)
+            self.experts = ExpertBank(routed)
+            self.shared = ExpertBank(shared[0]) if shared else None
+        self._unloaded = tuple(shapes)
+
+    @torch.no_grad()
+    def load_weights(
+        self,
+        *,
+        gate_up: torch.Tensor | None = None,
+        down: torch.Tensor | None = None,
+        router: torch.Tensor | None = None,
+        selection_bias: torch.Tensor | None = None,
+        router_bias: torch.Tensor | None = None,
+        gate_up_bias: torch.Tensor | None = None,
+        down_bias: torch.Tensor | None = None,
+        shared_gate_up: torch.Tensor | None = None,
+        shared_down: torch.Tensor | None = None,
+        shared_expert_gate: torch.Tensor | None = None,
+    ) -> None:
+        """Copy in whole logical tensors, from any device and float dtype. Those left out keep their values.
+
+        `gate_up` is [E, 2I, H] with the gate rows first, or [E, I, H] if the activation has no gate, and `down`
+        is [E, H, I]. Writes are in place, so captured graphs see them, and start only once all have been checked.
+        """
+        given = {name: tensor for name, tensor in locals().items() if name != "self" and tensor is not None}
+        check_tensors(self.config, given)
+        if self.device.type == "meta":
+            raise ValueError("the layer is on the meta device; call layer.to_empty(device=...) before loading")
+        own = {tensor.untyped_storage().data_ptr() for tensor in self.parameters()}
+        given = {name: t.clone() if t.untyped_storage().data_ptr() in own else t for name, t in given.items()}
+        self.experts.load({name: given[name] for name in _ROUTED if name in given}, self.placement.logical_ids)
+        if self.shared is not None:
+            self.shared.load({part: given[name][None] for name, part in _SHARED.items() if name in given}, [0])
+        for name in given.keys() & Gates.NAMES:
+            getattr(self.gates, name).copy_(given[name])
+        self._unloaded = tuple(name for name in self._unloaded if name not in given)
+
+    @property
+    def backend(self) -> Backend:
+        return self.experts.runner.backend
+
+    @property
+    def placement(self) -> Placement:
+        return self.slot_map.placement
+
+    @torch.no_grad()
+    def rebalance(self, placement: Placement) -> None:
+        """Move the experts to the slots of `placement`, in place. The output does not change."""
+        self.slot_map.check(placement)
+        self.experts.move([self.slot_map.serving_slots[logical_id] for logical_id in placement.logical_ids])
+        self.slot_map.assign(placement)
+
+    def expert_load(self) -> torch.Tensor:
+        """int64 [E]: the tokens that each logical expert has been given, less those with non-finite logits."""
+        return self.slot_map.load[: self.config.num_logical_experts].clone()
+
+    def extra_repr(self) -> str:
+        config = self.config
+        return f"top {config.top_k} of {config.num_logical_experts}, {config.dtype}, backend={self.backend.name}"
+
+    def _runners(self, config: MoEConfig, device: torch.device) -> list[Runner]:
+        routed, *shared = specs = experts_specs(config)
+        backend = select(specs, device, self._requested_backend)
+        return [
+            runner_for(backend, routed, router_spec(config), device),
+            *(runner_for(backend, spec, None, device) for spec in shared),
+        ]
+
+    def _require(self, *names: str, otherwise: str = "") -> None:
+        if missing := [name for name in self._unloaded if name in names]:
+            keywords = ", ".join(f"{name}=..." for name in missing)
+            raise RuntimeError(f"{', '.join(missing)} not loaded: call layer.load_weights({keywords}){otherwise}")
+
+    def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
+        """Follow `.to()`, `.half()` and the like, choosing the backend anew before any tensor changes."""
+        probe = fn(torch.empty(0, dtype=self.config.dtype, device=self.device))
+        config = dataclasses.replace(self.config, dtype=probe.dtype)
+        banks = [bank for bank in (self.experts, self.shared) if bank is not None]
+        runners = [bank.runner for bank in banks]
+        if (config, probe.device) != (self.config, self.device):
+            runners = self._runners(config, probe.device)
+            if not all(isinstance(runner.experts, DenseExperts) for runner in (self.experts.runner, *runners)):
+                raise BackendError(
+                    f"the layer cannot be converted to {probe.dtype} on {probe.device}, because a backend keeps "
+                    "weights in a layout of its own; build a new layer there and load it"
+                )
+        with torch.inference_mode(False):
+            super()._apply(fn, recurse)
+            self.slot_map.assign(self.placement)  # to_empty() leaves the tables undefined
+            if self.device.type == "meta":
+                self.slot_map.load.zero_()
+                self._unloaded = tuple(expected_tensors(config))
+        for bank, runner in zip(banks, runners, strict=True):
+            bank.runner = runner
+        self.config, self.device = config, probe.device
+        return self
+
+    def _load_from_state_dict(
+        self, state_dict: dict[str, Any], prefix: str, metadata: dict[str, Any], *others: Any
+    ) -> None:
+        """Runs before the tensors are copied. It takes the saved placement, which gives their order."""
+        own = self.state_dict()
+        state = {key: state_dict[prefix + key] for key in own if prefix + key in state_dict}
+        for key, tensor in state.items():
+            check_tensor(prefix + key, tensor, (own[key].dtype, *FLOATS))
+            check_shape(prefix + key, tensor, own[key].shape, "as in this layer")
+        placement = Placement(state["slot_map.logical_ids"].long()) if "slot_map.logical_ids" in state else self.placement
+        self.slot_map.check(placement)
+
+        if metadata.get("assign_to_params_buffers"):  # the tensors will bring their own dtype and device
+            for weight in [tensor for key, tensor in state.items() if key.startswith("experts.")][:1]:
+                self.to(weight.dtype)
+                (self.to_empty if self.device.type == "meta" else self.to)(device=weight.device)
+            own = self.state_dict()
+            state_dict |= {prefix + key: tensor.to(own[key]) for key, tensor in state.items()}
+        self.rebalance(placement)
+        loaded = {key.removeprefix("experts.").replace("shared.", "shared_") for key in state}
+        loaded |= {name for name in Gates.NAMES if f"gates.{name}" in state and not state[f"gates.{name}"].isnan().all()}
+        self._unloaded = tuple(name for name in self._unloaded if name not in loaded)
+        super()._load_from_state_dict(state_dict, prefix, metadata, *others)

@@ -1,0 +1,107 @@
+import json
+import sys
+
+import pytest
+import tokenizers
+import torch
+import transformers
+
+from moe_backends.cli.app import main
+from moe_backends.portable.experts import PortableExperts
+
+
+@pytest.fixture
+def command(monkeypatch, capsys):
+    def command(*arguments, status=0):
+        monkeypatch.setattr(sys, "argv", ["moe-backends", *map(str, arguments)])
+        with pytest.raises(SystemExit) as exit_info:
+            main()
+        output = capsys.readouterr()
+        assert exit_info.value.code == status, output
+        return output
+
+    monkeypatch.setenv("MOE_BACKEND", "")  # so that what a command sets is undone
+    return command
+
+
+def save_model(folder, config):
+    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel({f"w{index}": index for index in range(32)}, "w0"))
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(folder)
+    return folder
+
+
+SIZES = {"vocab_size": 32, "hidden_size": 32, "intermediate_size": 16, "num_hidden_layers": 1, "eos_token_id": None}
+SIZES |= {"num_attention_heads": 2, "num_key_value_heads": 2}
+
+
+@pytest.fixture
+def model(tmp_path):
+    return save_model(tmp_path, transformers.MixtralConfig(**SIZES))
+
+
+def test_doctor(command):
+    report = json.loads(command("doctor", "--json").out)
+    cpu = report["devices"][-1]
+    assert (cpu["device"], cpu["chosen"], report["versions"]["torch"]) == ("cpu", "portable", torch.__version__)
+    assert "runs on cuda devices" in command("doctor").out
+
+
+def test_doctor_fails_on_a_wrong_variable(command, monkeypatch):
+    monkeypatch.setenv("MOE_BACKEND", "cdua")
+    assert "unknown backend 'cdua'" in command("doctor", status=1).err
+
+
+def test_run_with_no_arguments(command):
+    result = json.loads(command("run", "--json").out)
+    assert result["backend"] == ("cuda" if torch.cuda.is_available() else "portable")
+    assert 0 < result["error"] <= 1e-2
+
+
+def test_run_fails_on_a_wrong_answer(command, model, monkeypatch):
+    monkeypatch.setattr(PortableExperts, "run", lambda self, weights, batch, routes: torch.zeros_like(batch.x))
+    assert "from the reference" in command("run", model, "--device", "cpu", status=1).err
+
+
+def test_bench(command, model):
+    results = json.loads(command("bench", model, "--tokens", "1, 5", "--dtype", "fp32", "--json").out)
+    assert [(result["tokens"], result["dtype"], result["passed"]) for result in results] == [(1, "float32", True), (5, "float32", True)]
+    assert "TFLOP/s" in command("bench", model, "--tokens", "2").out
+
+
+def test_generate_streams_what_it_reports(command, model):
+    arguments = "generate", model, "w3 w4", "--max-new-tokens", 5, "--backend", "portable"
+    result = json.loads(command(*arguments, "--json").out)
+    assert (len(result["token_ids"]), result["backend"]) == (5, "portable")
+    assert command(*arguments).out.split() == result["text"].split()
+
+
+def test_generate_refuses_a_model_with_no_experts(command, tmp_path):
+    folder = save_model(tmp_path, transformers.LlamaConfig(**SIZES))
+    assert "has no experts" in command("generate", folder, "w1", status=1).err
+
+
+def test_generate_reports_damaged_weights(command, model):
+    weights = model / "model.safetensors"
+    weights.write_bytes(weights.read_bytes()[:200])
+    assert "could not be loaded" in command("generate", model, "w1", status=1).err
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["run", "granit"], "unknown shape 'granit'"),
+        (["run", "--dtype", "int4"], "--dtype must be one of"),
+        (["run", "--device", "tpu"], "device must be"),
+        (["run", "--backend", "fast"], "unknown backend"),
+        (["run", "--device", "cpu", "--tokens", 10**12], "GiB"),
+        (["bench", "--tokens", "1;2"], "--tokens must be"),
+        (["generate", "./absent", "hello"], "no folder ./absent"),
+    ],
+)
+def test_a_mistake_gets_one_line(command, arguments, message):
+    output = command(*arguments, status=1)
+    assert output.err.startswith("error: ")
+    assert message in output.err
+    assert len(output.err.splitlines()) == 1

@@ -1,0 +1,88 @@
+"""`MoEConfig.from_pretrained` gives each family's own rules: a layer built from it matches the family's block."""
+
+import json
+import re
+import warnings
+
+import pytest
+import torch
+import transformers
+
+import moe_backends as mb
+from moe_backends.checkpoints.families import FAMILIES
+from tests.support.cases import assert_close
+from tests.support.families import small_config, small_module
+
+OTHER_ROUTER = {"gemma4", "phimoe"}
+ALIASES = {"kimi_k2"}
+OPTIONS = {
+    "deepseek_v2": {"topk_method": "group_limited_greedy", "n_group": 4, "topk_group": 2, "routed_scaling_factor": 3.0},
+    "deepseek_v4": {"swiglu_limit": 0.5},
+    "dots1": {"n_shared_experts": 2},
+    "lfm2_moe": {"routed_scaling_factor": 2.0},
+    "afmoe": {"route_scale": 2.0},
+}
+# Keys that a config.json may leave out, for the family's default.
+OPTIONAL = re.compile(r"norm_topk_prob|moe_renormalize|scal\w+_factor|n_group|num_expert_group|topk_group|shared_experts|swiglu_|scoring_func|use_expert_bias|hidden_act$")
+
+
+def load_from_block(layer, block):
+    tensors = block.state_dict()
+
+    def take(pattern):
+        names = [name for name in tensors if re.search(pattern, name)]
+        return torch.cat([tensors.pop(name) for name in sorted(names)]) if names else None
+
+    weights = {
+        "gate_up": take(r"^experts\.(gate_)?up_proj$"),
+        "down": take(r"^experts\.down_proj$"),
+        "gate_up_bias": take(r"^experts\.gate_up_proj_bias$"),
+        "down_bias": take(r"^experts\.down_proj_bias$"),
+        "shared_gate_up": take(r"^shared\w+\.(gate|up)_proj"),
+        "shared_down": take(r"^shared\w+\.down_proj"),
+        "shared_expert_gate": take(r"^shared_expert_gate"),
+        "selection_bias": take(r"correction_bias|expert_bias"),
+        "router": take(r"^(gate|router)\..*weight"),
+        "router_bias": take(r"^router\.bias"),
+    }
+    assert not tensors
+    if weights["selection_bias"] is not None:
+        weights["selection_bias"] = weights["selection_bias"].flatten()
+    if getattr(block.experts, "is_transposed", True):
+        weights["gate_up"], weights["down"] = weights["gate_up"].mT, weights["down"].mT
+    if not getattr(block.experts, "is_concatenated", True):
+        for name in ("gate_up", "gate_up_bias"):
+            weights[name] = torch.cat([weights[name][:, 0::2], weights[name][:, 1::2]], 1)
+    layer.load_weights(**weights)
+
+
+def read(tmp_path, content):
+    (tmp_path / "config.json").write_text(json.dumps(content))
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*hash layers")
+        return mb.MoEConfig.from_pretrained(tmp_path, dtype=torch.float32)
+
+
+def text_config(family, **options):
+    return small_config(f"{family}_text" if f"{family}_text" in transformers.CONFIG_MAPPING else family, **options)
+
+
+@pytest.mark.parametrize("family", sorted(FAMILIES.keys() - OTHER_ROUTER - ALIASES))
+def test_the_layer_matches_the_familys_block(family, tmp_path):
+    if family == "longcat_flash" and transformers.__version__.startswith("5.17."):
+        pytest.skip("this release stores rows for the zero experts too")
+    options = {"shared_intermediate_size": 0} if family == "granitemoehybrid" else OPTIONS.get(family, {})
+    config = text_config(family, **options)
+    block = small_module(config, r"(Moe|MoE|MOE|Sparse(Moe|MoE)Block|GptOssMLP)$")
+    layer = mb.MoELayer(read(tmp_path, config.to_dict()), "cpu")
+    load_from_block(layer, block)
+    x = torch.randn(1, 50, 32)
+    want = block(x)
+    assert_close(layer(x), (want[0] if isinstance(want, tuple) else want).view(x.shape))
+
+
+@pytest.mark.parametrize("family", sorted(FAMILIES.keys() - OTHER_ROUTER - ALIASES))
+def test_a_key_left_out_gets_the_familys_default(family, tmp_path):
+    content = text_config(family).to_dict()
+    abridged = {key: value for key, value in content.items() if not OPTIONAL.search(key)}
+    assert read(tmp_path, abridged) == read(tmp_path, content)
