@@ -20,7 +20,7 @@ import moe_backends as mb
 from moe_backends import reference
 from moe_backends.cli.shapes import SHAPES
 from moe_backends.cli.timing import eager_us
-from moe_backends.portable.grouping import cpu_multiplies
+from moe_backends.portable.products import cpu_multiplies
 
 MODEL, LAYER, TOKENS = "ibm-granite/granite-3.1-1b-a400m-instruct", 12, 2048
 
@@ -78,7 +78,7 @@ def cpu(file: Path) -> None:
         batches = x[-max(tokens, 32) :].view(-1, 1, tokens, sizes.hidden_size)
         rounds = [
             [eager_us([functools.partial(module, batch) for batch in batches], x.device) for module in (layer, block)]
-            for _ in range(3)
+            for _ in range(7)
         ]
         ours, theirs = torch.tensor(rounds).median(0).values.tolist()
         print(f"{tokens:4} tokens: ours {ours / 1e3:.2f} ms, grouped_mm {theirs / 1e3:.2f} ms, {theirs / ours:.2f}x")

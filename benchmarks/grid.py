@@ -25,7 +25,9 @@ def weights(shape: MoEConfig) -> dict[str, torch.Tensor]:
 def inputs(shape: MoEConfig, tokens: int) -> Batches:
     """Several batches that route differently, so that weights are not served from L2."""
     count = 16 if tokens <= 16 else 4
-    return [(_random(tokens, shape.hidden_size), _random(tokens, shape.num_logical_experts).float()) for _ in range(count)]
+    return [
+        (_random(tokens, shape.hidden_size), _random(tokens, shape.num_logical_experts).float()) for _ in range(count)
+    ]
 
 
 @functools.cache

@@ -5,6 +5,7 @@ import os
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from stevedore import DriverManager, NamedExtensionManager
@@ -138,7 +139,7 @@ def plugins() -> Mapping[str, Backend | BaseException]:
     found: dict[str, Backend | BaseException] = {}
     for name in sorted(set(NamedExtensionManager(GROUP, names=[]).entry_points_names())):
         try:  # one manager each: stevedore lets a plugin's AssertionError end the loading of all the others
-            plugin: Backend = DriverManager(GROUP, name, invoke_on_load=True).driver
+            plugin: Any = DriverManager(GROUP, name, invoke_on_load=True).driver
             _check_members(plugin)
             if plugin.name != name:
                 raise BackendError(f"it calls itself {plugin.name!r} but its entry point is {name!r}")

@@ -10,10 +10,10 @@ from moe_backends.backend import Backend, Batch
 from moe_backends.checks import INTEGERS, check_int, check_shape, check_tensor, check_tokens, check_type
 from moe_backends.config import DTYPES, MAX_EXPERTS, MAX_TOP_K, Activation
 from moe_backends.discovery import VARIABLE, select
+from moe_backends.modes import constants
 from moe_backends.routes import LocalRoutes, check_id_range, checked_routes
 from moe_backends.runner import Runner, run_by_key, runner_for
 from moe_backends.specs import ExpertsSpec
-from moe_backends.tracing import constants
 
 
 def fused_experts(
@@ -61,7 +61,19 @@ def fused_experts(
     rule: tuple[Any, ...] = (activation,)
     if isinstance(activation, Activation):
         rule = constants(activation.name, activation.limit, activation.alpha)
-    static = (hidden, inner, experts, top_k, dtype, rule, len(tensors) > 2, weight_on_input, interleaved, device, backend)
+    static: tuple[Any, ...] = (
+        hidden,
+        inner,
+        experts,
+        top_k,
+        dtype,
+        rule,
+        len(tensors) > 2,
+        weight_on_input,
+        interleaved,
+        device,
+        backend,
+    )
     runner = None if torch.compiler.is_compiling() else _runner(*static, os.environ.get(VARIABLE))
     key, parts = _key_and_parts(*static) if runner is None else (runner.key, runner.spec.activation.parts)
 

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from moe_backends.portable.experts import without_autocast
+from moe_backends.modes import without_autocast
 
 
 class Gates(nn.Module):

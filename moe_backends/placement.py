@@ -45,7 +45,7 @@ class SlotMap(nn.Module):
         slots: [columns + 2] The slot that serves each router column; `SKIP` for a zero expert.
         load: [columns + 2] Routes to each column so far.
 
-    The two last entries of `slots` and `load` are those of ids -2 (any stray id) and -1, by negative indexing.
+    The two last entries of `slots` and `load` are those of ids -2 (any stray id) and -1, modulo their length.
     """
 
     logical_ids: torch.Tensor
@@ -81,9 +81,9 @@ class SlotMap(nn.Module):
 
     def place(self, routes: LogicalRoutes) -> PhysicalRoutes:
         """Send each route to a slot, and count it unless its weight is NaN, as those of padding rows are."""
-        entries = routes.ids.clamp(_STRAY, self.columns).long() % len(self.slots)
-        counted = routes.weights == routes.weights
-        self.load.index_add_(0, entries.flatten(), counted.flatten().long())
+        entries = routes.ids.long().clamp(_STRAY, self.columns) % (self.columns + 2)
+        counted = (routes.weights == routes.weights).long()
+        self.load.scatter_add_(0, entries.flatten(), counted.flatten())
         return PhysicalRoutes(self.slots[entries], routes.weights)
 
     def localize(self, routes: PhysicalRoutes) -> LocalRoutes:

@@ -107,7 +107,7 @@ def activate(activation: Activation, projected: torch.Tensor) -> torch.Tensor:
             return F.silu(gate).clamp(max=limit) * up
         case "swiglu_oai":
             gate = gate.clamp(max=limit)
-            return gate * (gate * activation.alpha).sigmoid() * (up + 1)
+            return gate * (gate * (activation.alpha or 1)).sigmoid() * (up + 1)
         case "gelu":
             return F.gelu(gate) * up
         case "gelu_tanh":

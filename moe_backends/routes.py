@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import torch
 
 from moe_backends.checks import FLOATS, INTEGERS, as_rows, check_tensor
+from moe_backends.modes import is_free_to_read
 
 SKIP = -1
 """The id of a route that adds nothing, whatever its weight."""
@@ -49,7 +50,7 @@ def checked_routes(
 
 def check_id_range(ids: torch.Tensor, count: int) -> None:
     """Raise for an id that names no expert, where looking costs no wait for a device."""
-    if ids.is_cpu and not torch.compiler.is_compiling() and ids.numel():
+    if is_free_to_read(ids) and ids.numel():
         least, most = map(int, ids.aminmax())
         if least < SKIP or most >= count:
             raise ValueError(

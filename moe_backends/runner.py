@@ -5,7 +5,6 @@ that has none, the same call goes through a custom operator. The compiler sees o
 the token count, and the backward pass recomputes the experts with the portable backend.
 """
 
-import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -21,8 +20,9 @@ from moe_backends.backend import (
     RoutingBackend,
     Weights,
 )
+from moe_backends.modes import needs_gradients
 from moe_backends.portable import router as portable_router
-from moe_backends.portable.experts import PortableExperts, needs_gradients
+from moe_backends.portable.experts import PortableExperts
 from moe_backends.routes import LocalRoutes, LogicalRoutes
 from moe_backends.specs import ExpertsSpec, RouterSpec
 
@@ -34,7 +34,10 @@ _RUNNERS: dict[str, "Runner"] = {}
 class Runner:
     """Holds no weights. Get one from `runner_for`."""
 
-    def __init__(self, backend: Backend, spec: ExpertsSpec, router: RouterSpec | None, device: torch.device) -> None:
+    def __init__(
+        self, key: str, backend: Backend, spec: ExpertsSpec, router: RouterSpec | None, device: torch.device
+    ) -> None:
+        self.key = key
         self.backend, self.spec, self.router_spec, self.device = backend, spec, router, device
         self.experts = backend.build(spec, device)
         self._is_portable = isinstance(self.experts, PortableExperts)
@@ -44,8 +47,6 @@ class Runner:
                 self._router = backend.build_router(router, device)
             if isinstance(self.experts, FusableExperts):
                 self._fused = self.experts.fuse(router)
-        self.key = f"{backend.name} {device} {spec} {router}"
-        _RUNNERS[self.key] = self
 
     def __reduce__(self) -> tuple[Any, ...]:
         return runner_for, (self.backend, self.spec, self.router_spec, self.device)
@@ -91,9 +92,12 @@ class Runner:
         return self._fused(weights, batch, routing) if batch.x.numel() else batch.x.new_empty(batch.x.shape)
 
 
-@functools.cache
 def runner_for(backend: Backend, spec: ExpertsSpec, router: RouterSpec | None, device: torch.device) -> Runner:
-    return Runner(backend, spec, router, device)
+    """The one runner for these arguments, so that layers of one shape share their launchers too."""
+    key = f"{backend.name} {device} {spec} {router}"
+    if key not in _RUNNERS or _RUNNERS[key].backend is not backend:
+        _RUNNERS[key] = Runner(key, backend, spec, router, device)
+    return _RUNNERS[key]
 
 
 def runner_by_key(key: str) -> Runner:
@@ -200,7 +204,7 @@ def _backward(ctx: Any, grad: torch.Tensor) -> tuple[Any, ...]:
     gradients = _run_backward(ctx.key, ctx.names, inputs, ctx.wanted, ids, grad) if ctx.wanted else []
     found = dict(zip(ctx.wanted, gradients, strict=True))
     x, weights, *tensors = (found.get(index) for index in range(len(inputs)))
-    return None, None, tensors, x, None if ctx.addend_dtype is None else grad.to(ctx.addend_dtype), None, weights
+    return (None, None, tensors, x, None if ctx.addend_dtype is None else grad.to(ctx.addend_dtype), None, weights)
 
 
 _run.register_autograd(_backward, setup_context=_save)

@@ -28,11 +28,7 @@ class LayerState(nn.Module):
     """The part of `MoELayer` that is not its forward pass."""
 
     def __init__(
-        self,
-        config: MoEConfig,
-        device: DeviceLike = None,
-        backend: str | Backend | None = None,
-        parallel: None = None,
+        self, config: MoEConfig, device: DeviceLike = None, backend: str | Backend | None = None, parallel: None = None
     ) -> None:
         super().__init__()
         check_type("config", config, MoEConfig)
@@ -150,7 +146,9 @@ class LayerState(nn.Module):
         for key, tensor in state.items():
             check_tensor(prefix + key, tensor, (own[key].dtype, *FLOATS))
             check_shape(prefix + key, tensor, own[key].shape, "as in this layer")
-        placement = Placement(state["slot_map.logical_ids"].long()) if "slot_map.logical_ids" in state else self.placement
+        placement = (
+            Placement(state["slot_map.logical_ids"].long()) if "slot_map.logical_ids" in state else self.placement
+        )
         self.slot_map.check(placement)
 
         if metadata.get("assign_to_params_buffers"):  # the tensors will bring their own dtype and device
@@ -161,6 +159,8 @@ class LayerState(nn.Module):
             state_dict |= {prefix + key: tensor.to(own[key]) for key, tensor in state.items()}
         self.rebalance(placement)
         loaded = {key.removeprefix("experts.").replace("shared.", "shared_") for key in state}
-        loaded |= {name for name in Gates.NAMES if f"gates.{name}" in state and not state[f"gates.{name}"].isnan().all()}
+        loaded |= {
+            name for name in Gates.NAMES if f"gates.{name}" in state and not state[f"gates.{name}"].isnan().all()
+        }
         self._unloaded = tuple(name for name in self._unloaded if name not in loaded)
         super()._load_from_state_dict(state_dict, prefix, metadata, *others)

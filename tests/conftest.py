@@ -13,7 +13,14 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 
 from tests.support.cases import Target  # noqa: E402
 
-hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=25, suppress_health_check=list(hypothesis.HealthCheck))
+hypothesis.settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    max_examples=25,
+    suppress_health_check=list(hypothesis.HealthCheck),
+)
 hypothesis.settings.load_profile("seeded")
 
 

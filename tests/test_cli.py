@@ -66,7 +66,10 @@ def test_run_fails_on_a_wrong_answer(command, model, monkeypatch):
 
 def test_bench(command, model):
     results = json.loads(command("bench", model, "--tokens", "1, 5", "--dtype", "fp32", "--json").out)
-    assert [(result["tokens"], result["dtype"], result["passed"]) for result in results] == [(1, "float32", True), (5, "float32", True)]
+    assert [(result["tokens"], result["dtype"], result["passed"]) for result in results] == [
+        (1, "float32", True),
+        (5, "float32", True),
+    ]
     assert "TFLOP/s" in command("bench", model, "--tokens", "2").out
 
 

@@ -44,7 +44,7 @@ def test_inductor_gives_the_same_output_and_load(target, config):
 
 
 def test_fused_experts_compiles_to_one_graph(target):
-    config, counter = mb.MoEConfig(24, 16, 5, 2, activation=mb.Activation("swiglu_oai", 0.5)), CompileCounter()
+    config, counter = (mb.MoEConfig(24, 16, 5, 2, activation=mb.Activation("swiglu_oai", 0.5)), CompileCounter())
     weights = random_tensors(config, target.device)
     compiled = torch.compile(mb.fused_experts, backend=counter, fullgraph=True, dynamic=True)
     for tokens in (3, 7, 33):

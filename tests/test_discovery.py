@@ -145,7 +145,9 @@ def test_a_backend_with_a_layout_of_its_own(install):
     with pytest.raises(mb.BackendError, match="layout of its own"):
         layer.half()
     with pytest.raises(mb.BackendError, match="borrowed"):
-        mb.fused_experts(x, torch.ones(4, 16, 16), torch.ones(4, 16, 8), torch.zeros(9, 1).int(), x[:, :1], backend="good")
+        mb.fused_experts(
+            x, torch.ones(4, 16, 16), torch.ones(4, 16, 8), torch.zeros(9, 1).int(), x[:, :1], backend="good"
+        )
 
 
 @pytest.mark.parametrize("imports", ["plugin_good, moe_backends", "moe_backends, plugin_good"])

@@ -23,7 +23,9 @@ OPTIONS = {
     "afmoe": {"route_scale": 2.0},
 }
 # Keys that a config.json may leave out, for the family's default.
-OPTIONAL = re.compile(r"norm_topk_prob|moe_renormalize|scal\w+_factor|n_group|num_expert_group|topk_group|shared_experts|swiglu_|scoring_func|use_expert_bias|hidden_act$")
+OPTIONAL = re.compile(
+    r"norm_topk_prob|moe_renormalize|scal\w+_factor|n_group|num_expert_group|topk_group|shared_experts|swiglu_|scoring_func|use_expert_bias|hidden_act$"
+)
 
 
 def load_from_block(layer, block):

@@ -105,7 +105,9 @@ def test_any_expert_count_on_either_side_of_each_switch(target, experts, tokens)
     logits = target.randn(tokens, experts)
     logits[:, : experts - 20] -= 100 * (experts > 20)  # few busy experts, for the interpreter's sake
     routes = reference.route(layer.config, logits.double())
-    assert column(layer(x, router_logits=logits)) == pytest.approx((routes.weights * (routes.ids + 1)).sum(1).tolist(), 1e-5)
+    assert column(layer(x, router_logits=logits)) == pytest.approx(
+        (routes.weights * (routes.ids + 1)).sum(1).tolist(), 1e-5
+    )
     assert torch.equal(layer.expert_load(), routes.ids.flatten().bincount(minlength=experts))
 
 

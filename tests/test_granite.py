@@ -28,7 +28,9 @@ def test_it_generates_the_same_32_tokens_as_eager_experts(monkeypatch):
     result = CliRunner().invoke(app, ["generate", GRANITE, PROMPT, *options], catch_exceptions=False)
     assert len(calls) == 24 * 32
 
-    model = transformers.AutoModelForCausalLM.from_pretrained(GRANITE, dtype=torch.float32, experts_implementation="eager")
+    model = transformers.AutoModelForCausalLM.from_pretrained(
+        GRANITE, dtype=torch.float32, experts_implementation="eager"
+    )
     inputs = transformers.AutoTokenizer.from_pretrained(GRANITE).apply_chat_template(
         [{"role": "user", "content": PROMPT}], add_generation_prompt=True, return_tensors="pt"
     )

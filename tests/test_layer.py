@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 import moe_backends as mb
 from moe_backends import chunks, reference
 from moe_backends.portable import experts as portable_experts
-from moe_backends.portable import grouping
+from moe_backends.portable import products
 from tests.support.cases import ACTIVATIONS, EVERY_OPTION, Target, assert_close, column
 from tests.support.strategies import configs
 
@@ -33,10 +33,12 @@ def test_any_config_matches_the_reference(target, config, tokens, seed):
 def test_any_routes_match_the_reference(target, tokens, skew, dtype, seed):
     """Skewed, repeated within a token, skipped, and to zero experts."""
     torch.manual_seed(seed)
-    config = mb.MoEConfig(32, 16, 7, 3, num_zero_experts=1, num_redundant_experts=1, expert_bias=True, dtype=torch.float32)
+    config = mb.MoEConfig(
+        32, 16, 7, 3, num_zero_experts=1, num_redundant_experts=1, expert_bias=True, dtype=torch.float32
+    )
     layer, weights = target.layer(config)
     ids = (skew * torch.randn(9)).softmax(0).multinomial(tokens * 3, replacement=True).view(tokens, 3) - 1
-    routes, x = mb.LogicalRoutes(ids.to(target.device, dtype), target.randn(tokens, 3)), target.randn(tokens, 32)
+    routes, x = (mb.LogicalRoutes(ids.to(target.device, dtype), target.randn(tokens, 3)), target.randn(tokens, 32))
     assert_close(layer(x, routes=routes), reference.forward(config, weights, x, routes=routes))
     assert layer.expert_load().tolist() == [int((ids == expert).sum()) for expert in range(7)]
 
@@ -67,7 +69,7 @@ def test_leading_dimensions(target, shape):
 @pytest.mark.parametrize("tokens", FEW_AND_MANY)
 def test_strided_and_unaligned_inputs(target, tokens):
     layer, weights, _ = target.check(EVERY_OPTION, tokens)
-    unaligned = target.randn(tokens * 40 + 1)[1:].view(tokens, 40), target.randn(tokens * 6 + 1)[1:].view(tokens, 6)
+    unaligned = (target.randn(tokens * 40 + 1)[1:].view(tokens, 40), target.randn(tokens * 6 + 1)[1:].view(tokens, 6))
     for x, logits in (unaligned, (target.randn(tokens, 80)[:, ::2], target.randn(6, tokens).T)):
         assert_close(layer(x, router_logits=logits), reference.forward(EVERY_OPTION, weights, x, router_logits=logits))
 
@@ -125,11 +127,11 @@ def test_autocast_changes_nothing(target):
 @given(config=configs(), tokens=st.sampled_from([1, 7, 70]))
 def test_the_portable_path_for_accelerators(config, tokens):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(portable_experts, "Runs", grouping.Blocks)
+        patch.setattr(portable_experts, "looped_sum", portable_experts.blocked_sum)
         Target("portable", torch.device("cpu")).check(config, tokens)
 
 
 @pytest.mark.parametrize("native", [False, True])
 def test_both_compute_dtypes_on_a_cpu(native, monkeypatch):
-    monkeypatch.setattr(grouping, "cpu_multiplies", lambda dtype: native)
+    monkeypatch.setattr(products, "cpu_multiplies", lambda dtype: native)
     Target("portable", torch.device("cpu")).check(dataclasses.replace(EVERY_OPTION, dtype=torch.bfloat16), 20)

@@ -60,7 +60,10 @@ def test_a_file_saved_on_windows(read, encoding):
         ({**PLAIN, "n_routed_experts": 16}, "num_experts=8, n_routed_experts=16"),
         ({"num_experts": 4, "text_config": PLAIN}, "num_experts=4, text_config.num_experts=8"),
         ({**PLAIN, "moe_topk": [2, 4]}, r"moe_topk=\[2, 4\]"),
-        ({**SIZES, "num_experts_per_tok": 2}, "tried num_experts, num_local_experts, n_routed_experts, moe_num_experts"),
+        (
+            {**SIZES, "num_experts_per_tok": 2},
+            "tried num_experts, num_local_experts, n_routed_experts, moe_num_experts",
+        ),
         ({**SIZES, "num_experts": 8}, "tried num_experts_per_tok, top_k_experts"),
         ({**PLAIN, "num_experts": "8"}, "num_experts must be an integer"),
         ({**PLAIN, "num_experts": 5000}, "at most 4096"),

@@ -28,7 +28,9 @@ def check_installing(requirement, folder):
     site = folder / "site"
     python(*PIP, "install", *OFFLINE, "--target", site, requirement)
     modules = "import moe_backends.kernels as a, moe_backends_cuda as b; print(a.__file__); print(b.__file__)"
-    assert [Path(line).is_relative_to(site) for line in python("-c", modules, path=site, cwd=folder).stdout.splitlines()] == [True, True]
+    assert [
+        Path(line).is_relative_to(site) for line in python("-c", modules, path=site, cwd=folder).stdout.splitlines()
+    ] == [True, True]
     assert json.loads(python(site / "bin/moe-backends", "run", "--json", path=site, cwd=folder).stdout)["passed"]
 
 

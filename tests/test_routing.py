@@ -13,7 +13,9 @@ from tests.support.strategies import configs
 
 def router(target, experts, top_k, bias=None, zero=0, **options):
     rule = mb.RouterConfig(selection_bias=bias is not None, **options)
-    layer = mb.MoELayer(mb.MoEConfig(8, 8, experts, top_k, num_zero_experts=zero, router=rule), target.device, target.backend)
+    layer = mb.MoELayer(
+        mb.MoEConfig(8, 8, experts, top_k, num_zero_experts=zero, router=rule), target.device, target.backend
+    )
     if bias is not None:
         layer.load_weights(selection_bias=torch.as_tensor(bias))
     return layer

@@ -100,7 +100,9 @@ def test_a_whole_model_by_the_keyword(target, calls, tmp_path):
     transformers.AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path)
     tokens = torch.randint(64, (2, 9), device=target.device)
     got, want = (
-        transformers.AutoModelForCausalLM.from_pretrained(tmp_path, experts_implementation=name).to(target.device)(tokens)
+        transformers.AutoModelForCausalLM.from_pretrained(tmp_path, experts_implementation=name).to(target.device)(
+            tokens
+        )
         for name in ("moe_backends", "eager")
     )
     assert len(calls) == 2

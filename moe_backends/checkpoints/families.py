@@ -1,7 +1,7 @@
 """The rules that a model family keeps in its code rather than in its config.json."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from moe_backends.config import RouterConfig
 
@@ -18,7 +18,7 @@ class Family:
         caveat: What a layer built from the config would not do as the model does.
     """
 
-    router: RouterConfig = RouterConfig()
+    router: RouterConfig = field(default_factory=RouterConfig)
     activation: str | None = None
     limit: float | None = None
     expert_bias: bool = False

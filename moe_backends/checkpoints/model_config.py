@@ -15,10 +15,23 @@ from moe_backends.config import ACTIVATIONS, Activation, MoEConfig, RouterConfig
 
 # The spellings of each setting. Where several are present they must agree.
 _EXPERTS = ("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts")
-_TOP_K = ("num_experts_per_tok", "top_k_experts", "num_experts_per_token", "experts_per_token", "moe_topk", "moe_top_k", "moe_k")
+_TOP_K = (
+    "num_experts_per_tok",
+    "top_k_experts",
+    "num_experts_per_token",
+    "experts_per_token",
+    "moe_topk",
+    "moe_top_k",
+    "moe_k",
+)
 _WIDTH = ("moe_intermediate_size", "expert_ffn_hidden_size")
 _SHARED_COUNT = ("n_shared_experts", "num_shared_experts", "moe_num_shared_experts", "num_shared_expert")
-_SHARED_WIDTH = ("shared_expert_intermediate_size", "shared_intermediate_size", "moe_shared_expert_intermediate_size", "share_expert_dim")
+_SHARED_WIDTH = (
+    "shared_expert_intermediate_size",
+    "shared_intermediate_size",
+    "moe_shared_expert_intermediate_size",
+    "share_expert_dim",
+)
 _SCALE = ("routed_scaling_factor", "route_scale", "router_scaling_factor", "moe_router_scaling_factor")
 _RENORMALIZE = ("norm_topk_prob", "moe_renormalize", "route_norm", "norm_expert_weight")
 _SELECTION_BIAS = ("use_expert_bias", "use_routing_bias", "moe_router_enable_expert_bias", "use_moe_router_bias")
@@ -68,7 +81,7 @@ class _Keys:
     """The language model's section: `text_config` if that has the experts, else the top level."""
 
     def __init__(self, content: Mapping[str, Any]) -> None:
-        nested = content.get("text_config") or {}
+        nested: Mapping[str, Any] = content.get("text_config") or {}
         check_type("text_config", nested, dict)
         has_experts = any(nested.get(key) is not None for key in _EXPERTS)
         self._own, self._other = (nested, content) if has_experts else (content, nested)

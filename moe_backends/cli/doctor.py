@@ -21,7 +21,14 @@ def report(as_json: bool) -> bool:
     problem = next(found.problem for found in explanations if found.device == default)
     if as_json:
         devices = [{**dataclasses.asdict(found), "device": str(found.device)} for found in explanations]
-        print_json({"versions": versions, VARIABLE: os.environ.get(VARIABLE), "default_device": str(default), "devices": devices})
+        print_json(
+            {
+                "versions": versions,
+                VARIABLE: os.environ.get(VARIABLE),
+                "default_device": str(default),
+                "devices": devices,
+            }
+        )
     else:
         print_table("Software", [], [*versions.items(), (VARIABLE, os.environ.get(VARIABLE, "not set"))])
         for found in explanations:

@@ -48,7 +48,9 @@ def generate(request: Request, setup: Setup, as_json: bool) -> None:
     ids, seconds = output[0, inputs["input_ids"].shape[1] :].tolist(), time.perf_counter() - start
     if as_json:
         text = tokenizer.decode(ids, skip_special_tokens=True)
-        print_json({"text": text, "token_ids": ids, "seconds": seconds, "backend": backend, "device": str(setup.device)})
+        print_json(
+            {"text": text, "token_ids": ids, "seconds": seconds, "backend": backend, "device": str(setup.device)}
+        )
     else:
         note(f"{len(ids)} tokens in {seconds:.1f} s; experts by {backend} on {setup.device}")
 

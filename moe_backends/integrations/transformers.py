@@ -16,9 +16,9 @@ from transformers.integrations.moe import ExpertsInterface
 
 from moe_backends.config import ACTIVATIONS, DTYPES, Activation
 from moe_backends.functional import fused_experts
-from moe_backends.portable.experts import activate
+from moe_backends.modes import constants
+from moe_backends.portable.activations import activate
 from moe_backends.routes import SKIP
-from moe_backends.tracing import constants
 
 NAME = "moe_backends"
 

@@ -48,7 +48,5 @@ class Combiner:
         self._blocks = ceil_div(down.width, block)
         self._launch = Launcher(_combine, platform, down, block, num_warps=4)
 
-    def __call__(
-        self, rows: torch.Tensor, routes: LocalRoutes, addend: torch.Tensor | None, out: torch.Tensor
-    ) -> None:
+    def __call__(self, rows: torch.Tensor, routes: LocalRoutes, addend: torch.Tensor | None, out: torch.Tensor) -> None:
         self._launch(out.shape[0] * self._blocks, rows, routes.ids, routes.weights, addend, out)

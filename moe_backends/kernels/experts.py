@@ -76,9 +76,7 @@ class TritonExperts(DenseExperts):
         )
         return self._path_for_tiles(router, strides, self._platform.tiles(Problem(spec, tokens, packed)))
 
-    def _build_path(
-        self, router: TritonRouter | None, strides: _Strides, tiles: GroupedTiles | FewTokenTiles
-    ) -> _Path:
+    def _build_path(self, router: TritonRouter | None, strides: _Strides, tiles: GroupedTiles | FewTokenTiles) -> _Path:
         if isinstance(tiles, FewTokenTiles):
             return FewTokenPath(projections(self.spec, *strides), tiles, router, self._platform)
         return GroupedPath(projections(self.spec, *strides), tiles, router, self._platform)

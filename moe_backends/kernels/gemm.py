@@ -57,7 +57,7 @@ def _multiply(
         first = (span * TILE.span + step) * OUTPUTS
         total = tl.zeros([ROWS, COLUMNS], tl.float32)
         for k in range(0, P.depth, TILE.depth):
-            if TILE.described_source and ROWS == TILE.rows:
+            if TILE.described_source and TILE.rows == ROWS:
                 rows = described.load([start, k])
             else:
                 depth = k + tl.arange(0, TILE.depth)[None, :]
@@ -97,7 +97,7 @@ def _grouped_gemm(
     """
     FENCE()
     entry = tiles + tl.program_id(0) // SPANS * 4
-    expert, first_tile, start, end = tl.load(entry), tl.load(entry + 1), tl.load(entry + 2), tl.load(entry + 3)
+    expert, first_tile, start, end = (tl.load(entry), tl.load(entry + 1), tl.load(entry + 2), tl.load(entry + 3))
     if end > 0:
         band_tiles = (end - start + (TILE.rows - 1)) // TILE.rows
         in_band = tl.program_id(0) - first_tile * SPANS
@@ -136,5 +136,7 @@ class GroupedGemm:
             weight = self._platform.describe(parts, [projection.parts, self._outputs, tile.depth])
         described = self._platform.describe(source, [tile.rows, tile.depth]) if tile.described_source else None
         out = source.new_empty((schedule.order.shape[0], projection.width))
-        self._launch(schedule.tiles.shape[0] * self._spans, source, described, weight, bias, route_weights, out, *schedule)
+        self._launch(
+            schedule.tiles.shape[0] * self._spans, source, described, weight, bias, route_weights, out, *schedule
+        )
         return out

@@ -71,9 +71,7 @@ def within(index: tl.tensor, SIZE: tl.constexpr, STEP: tl.constexpr) -> tl.tenso
 
 
 @triton.jit
-def load_bias(
-    bias: tl.tensor, expert: tl.tensor, row: tl.tensor, mask: tl.tensor, P: tl.constexpr
-) -> tl.tensor:
+def load_bias(bias: tl.tensor, expert: tl.tensor, row: tl.tensor, mask: tl.tensor, P: tl.constexpr) -> tl.tensor:
     return tl.load(bias + expert.to(tl.int64) * (P.parts * P.width) + row, mask, 0.0).to(tl.float32)
 
 

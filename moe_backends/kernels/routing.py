@@ -42,7 +42,7 @@ def _columns(C: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """The router column at each place of a padded row, and which places are real."""
     SIZE: tl.constexpr = C.columns // C.rule.num_groups
     place = tl.arange(0, C.padded_groups * C.padded_size)[None, :]
-    if SIZE == C.padded_size or C.padded_groups == 1:
+    if C.padded_size == SIZE or C.padded_groups == 1:
         column = place
         real = place < C.columns
     else:
@@ -52,9 +52,7 @@ def _columns(C: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
 
 
 @triton.jit
-def _read(
-    logits: tl.tensor, token: tl.tensor, C: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+def _read(logits: tl.tensor, token: tl.tensor, C: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """The padded float32 rows of `token` [n, 1], their maxima, and which are bad and so read as zeros."""
     column, real = _columns(C)
     row = tl.load(logits + token.to(tl.int64) * C.columns + column, real, float("-inf")).to(tl.float32)

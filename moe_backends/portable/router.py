@@ -5,14 +5,17 @@ import math
 import torch
 import torch.nn.functional as F
 
+from moe_backends.modes import is_free_to_read
 from moe_backends.routes import LogicalRoutes
 from moe_backends.specs import RouterSpec
 
 
 def route(spec: RouterSpec, logits: torch.Tensor, bias: torch.Tensor | None) -> LogicalRoutes:
     rule, logits = spec.rule, logits.float()
-    bad = ~logits.amax(1, keepdim=True).isfinite()
-    logits = logits.masked_fill(bad, 0)
+    bad = None
+    if not (is_free_to_read(logits) and math.isfinite(logits.detach().sum())):
+        bad = ~logits.amax(1, keepdim=True).isfinite()
+        logits = logits.masked_fill(bad, 0)
     ids = _deal(spec, logits) if rule.force_balanced else _choose(spec, logits.detach(), bias)
     if rule.scoring == "softmax" and not rule.score_after_top_k:
         weights = logits.softmax(1).gather(1, ids)
@@ -20,7 +23,9 @@ def route(spec: RouterSpec, logits: torch.Tensor, bias: torch.Tensor | None) -> 
         weights = _score(rule.scoring, logits.gather(1, ids))
     if rule.renormalize:
         weights = weights / (weights.sum(1, keepdim=True) + 1e-20)
-    return LogicalRoutes(ids, (weights * rule.scale).masked_fill(bad, math.nan))
+    if rule.scale != 1:
+        weights = weights * rule.scale
+    return LogicalRoutes(ids, weights if bad is None else weights.masked_fill(bad, math.nan))
 
 
 def _score(scoring: str, logits: torch.Tensor) -> torch.Tensor:

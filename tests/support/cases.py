@@ -75,7 +75,10 @@ class Target:
         weights["gate_up"][:, 0, 0], weights["gate_up"][:, config.intermediate_size, 0] = 32, 1 / 32
         weights["down"][:, 0, 0] = torch.arange(config.num_logical_experts) + 1
         if config.shared_intermediate_size:
-            weights["shared_gate_up"][0, 0], weights["shared_gate_up"][config.shared_intermediate_size, 0] = 32, 1 / 32
+            weights["shared_gate_up"][0, 0], weights["shared_gate_up"][config.shared_intermediate_size, 0] = (
+                32,
+                1 / 32,
+            )
             weights["shared_down"][0, 0] = 10
         x = torch.zeros(tokens, config.hidden_size, dtype=config.dtype, device=self.device)
         x[:, 0] = 1

@@ -31,9 +31,7 @@ def small_config(model_type, **options):
 def small_module(config, pattern):
     """The family's first class whose name matches, with unit-scale random tensors."""
     modeling = importlib.import_module(type(config).__module__.replace("configuration_", "modeling_"))
-    kind = next(
-        kind for name, kind in vars(modeling).items() if re.search(pattern, name) and inspect.isclass(kind)
-    )
+    kind = next(kind for name, kind in vars(modeling).items() if re.search(pattern, name) and inspect.isclass(kind))
     takes_layer = "layer_idx" in inspect.signature(kind).parameters
     module = kind(config, layer_idx=config.num_hidden_layers - 1) if takes_layer else kind(config)
     for tensor in module.state_dict().values():

@@ -39,7 +39,12 @@ def _widen(handle):
 
 def repair():
     builder = interpreter.InterpreterBuilder
-    cast, dot, binary, patch = builder.cast_impl, builder.create_dot, builder.binary_op, interpreter._patch_lang_tensor
+    cast, dot, binary, patch = (
+        builder.cast_impl,
+        builder.create_dot,
+        builder.binary_op,
+        interpreter._patch_lang_tensor,
+    )
 
     def cast_impl(self, source, target):
         source = _widen(source)

@@ -47,7 +47,10 @@ def compiling_for(card):
     def compile_only(self, programs, *arguments):
         compiled.append(self._kernel.warmup(*arguments, *self._constants, grid=(programs,), **self._options))
 
-    with mock.patch.object(triton.runtime.driver, "_active", driver), mock.patch.object(Launcher, "__call__", compile_only):
+    with (
+        mock.patch.object(triton.runtime.driver, "_active", driver),
+        mock.patch.object(Launcher, "__call__", compile_only),
+    ):
         yield compiled
 
 

@@ -2,6 +2,7 @@
 
 import ctypes
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -28,7 +29,7 @@ def find_card(device: torch.device) -> Card:
         cards = _cards_from_nvml()
         if len(cards) == 1:
             return cards.pop()
-    properties = torch.cuda.get_device_properties(device)
+    properties: Any = torch.cuda.get_device_properties(device)
     return Card(properties.name, (properties.major, properties.minor), properties.shared_memory_per_block_optin)
 
 

@@ -23,7 +23,9 @@ def choose_tiles(problem: Problem, card: Card) -> GroupedTiles | FewTokenTiles:
         tile = MatrixTile(128, 256, 64, 8, 4, halve=True)
     else:
         tile = MatrixTile(128, 128, 64, 8, 4, halve=True)
-    tile = replace(tile, described=card.capability[0] >= 9 and problem.packed and not spec.interleaved and spec.dtype.itemsize == 2)
+    tile = replace(
+        tile, described=card.capability[0] >= 9 and problem.packed and not spec.interleaved and spec.dtype.itemsize == 2
+    )
     while tile.stages * (tile.rows + tile.columns) * tile.depth * spec.dtype.itemsize + 1024 > card.shared_memory:
         tile = replace(tile, stages=tile.stages - 1) if tile.stages > 3 else replace(tile, depth=tile.depth // 2)
     return GroupedTiles(tile, tile)

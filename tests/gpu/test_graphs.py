@@ -1,0 +1,85 @@
+import dataclasses
+
+import pytest
+import torch
+
+import moe_backends as mb
+from moe_backends import reference
+from tests.support.cases import EVERY_OPTION, Target, assert_close, column
+
+pytestmark = pytest.mark.gpu
+
+
+@pytest.fixture(params=["cuda", "portable"])
+def gpu(request):
+    return Target(request.param, torch.device("cuda", 0))
+
+
+def capture(call):
+    call()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        output = call()
+
+    def replay():
+        output.fill_(torch.nan)
+        graph.replay()
+        return output
+
+    return replay
+
+
+@pytest.mark.parametrize("tokens", [1, 50, 1500])
+@pytest.mark.parametrize(
+    "config",
+    [
+        EVERY_OPTION,
+        dataclasses.replace(EVERY_OPTION, num_zero_experts=2, router=mb.RouterConfig(), dtype=torch.bfloat16),
+    ],
+)
+def test_a_replay_follows_new_input(gpu, config, tokens):
+    layer, weights, x = gpu.check(config, tokens)
+    replay = capture(lambda: layer(x))
+    for _ in range(3):
+        assert_close(replay(), reference.forward(config, weights, x))
+        x.normal_()
+
+
+@pytest.mark.parametrize("tokens", [1, 20])
+def test_a_replay_follows_a_rebalance_and_a_reload(gpu, tokens):
+    layer, weights, x = gpu.probe(tokens)
+    logits = gpu.tensor([[9.0, 0, 0, 9]] * tokens)
+    replay = capture(lambda: layer(x, router_logits=logits))
+    for logical_ids in ([3, 2, 1, 0], [1, 0, 3, 2]):
+        layer.rebalance(mb.Placement(logical_ids))
+        assert column(replay()) == pytest.approx([2.5] * tokens)
+    layer.load_weights(down=2 * weights["down"])
+    assert column(replay()) == pytest.approx([5] * tokens)
+
+
+def test_a_long_prompt_frees_nothing_that_a_graph_uses(gpu):
+    layer, _, x = gpu.probe(4096)
+    logits = gpu.tensor([[9.0, 0, 0, 9]] * 4096)
+    replay = capture(lambda: layer(x[:4], router_logits=logits[:4]))
+    assert column(layer(x, router_logits=logits)) == pytest.approx([2.5] * 4096)
+    canaries = [torch.full((2**power,), 7.0, device="cuda") for power in range(4, 22) for _ in range(4)]
+    assert column(replay()) == pytest.approx([2.5] * 4)
+    assert all((canary == 7).all() for canary in canaries)
+
+
+def test_compiled_with_cuda_graphs(gpu):
+    torch.compiler.reset()
+    layer, weights = gpu.layer(EVERY_OPTION)
+    compiled = torch.compile(layer, mode="reduce-overhead", fullgraph=True, dynamic=True)
+    for tokens in (5, 5, 5, 40, 40, 40, 5):
+        x = gpu.randn(tokens, 40)
+        assert_close(compiled(x), reference.forward(EVERY_OPTION, weights, x))
+    assert layer.expert_load().sum() == 3 * 140
+
+
+def test_moving_a_layer_changes_its_backend():
+    layer, _, x = Target(None, torch.device("cpu")).check(EVERY_OPTION, 9)
+    want = layer(x)
+    assert (layer.backend.name, layer.cuda().backend.name) == ("portable", "cuda")
+    assert_close(layer(x.cuda()), want)
+    assert torch.equal(layer.cpu()(x), want)

@@ -1,0 +1,40 @@
+"""The shipped tiles compile for each architecture, fit it, and use its matrix instructions."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from moe_backends_cuda.card import Card
+from tests.support.processes import python
+
+pytest.importorskip("triton")
+
+
+@pytest.mark.parametrize(
+    ("architecture", "instruction"),
+    [(80, "mma.sync"), (89, "mma.sync"), (90, "wgmma"), (100, "tcgen05.mma"), (120, "mma.sync")],
+)
+def test_every_kernel_compiles_and_fits(architecture, instruction):
+    output = python(
+        "-m", "tests.support.compile_report", architecture, cwd=Path(__file__).parents[2], TRITON_INTERPRET=None
+    )
+    kernels, card = json.loads(output.stdout), Card.of("offline", divmod(architecture, 10))
+    assert {kernel["kernel"] for kernel in kernels} == {
+        "_route",
+        "_rank",
+        "_scatter",
+        "_grouped_gemm",
+        "_combine",
+        "_gate_up",
+        "_down",
+    }
+    for kernel in kernels:
+        instructions = kernel["instructions"]
+        assert kernel["shared"] <= card.shared_memory, kernel
+        assert kernel["stack"] == 0, kernel
+        assert ".tf32" not in instructions, kernel
+        assert ("griddepcontrol.wait" in instructions) == (architecture >= 90), kernel
+        if kernel["kernel"] == "_grouped_gemm" and kernel["tokens"] == 8192 and kernel["dtype"] != "torch.float32":
+            assert instruction in instructions, kernel
+            assert ("cp.async.bulk" in instructions) == (architecture >= 90), kernel

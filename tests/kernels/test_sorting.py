@@ -1,0 +1,28 @@
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+pytest.importorskip("triton")
+from moe_backends.kernels.sorting import Sorter
+
+
+@given(
+    shape=st.sampled_from([(1, 16, 64), (5, 16, 64), (37, 32, 256), (600, 16, 64), (4096, 128, 2048)]),
+    routes=st.sampled_from([1, 63, 64, 65, 700, 2500]),
+    skew=st.sampled_from([0, 3, 50]),
+    seed=st.integers(0, 99),
+)
+def test_the_schedule_covers_each_route_once_with_its_own_expert(kernels, shape, routes, skew, seed):
+    torch.manual_seed(seed)
+    experts, rows, block = shape
+    ids = (skew * torch.randn(experts + 2)).softmax(0).multinomial(routes, replacement=True) - 1  # -1 to experts
+    schedule = Sorter(experts, rows, block, kernels.backend.platform(kernels.device))(ids.to(kernels.device))
+    order, covered = schedule.order.cpu(), []
+    for tile, (expert, first_tile, start, end) in enumerate(schedule.tiles.tolist()):
+        if end:
+            start += (tile - first_tile) * rows
+            members = order[start : min(start + rows, end)]
+            assert set(ids[members].tolist()) == {expert}
+            covered += members.tolist()
+    assert sorted(covered) == [route for route, expert in enumerate(ids.tolist()) if 0 <= expert < experts]

@@ -1,0 +1,61 @@
+"""Compile the CUDA backend for a card and print what each kernel uses, as JSON.
+
+This runs in a process of its own, because Triton cannot compile once it has been imported to interpret.
+"""
+
+import dataclasses
+import json
+import re
+import sys
+
+import torch
+
+import moe_backends as mb
+from moe_backends.cli.shapes import SHAPES
+from moe_backends_cuda.card import Card
+from tests.support.cases import EVERY_OPTION
+from tests.support.offline import OfflineBackend, compiling_for, resources
+
+CASES = [
+    (SHAPES["qwen3-30b"], (1, 16, 256, 640, 1024, 8192)),
+    (SHAPES["deepseek-v3-tp8"], (1, 128, 1024, 8192)),
+    (SHAPES["mixtral-8x7b"], (1, 128, 8192)),
+    (mb.MoEConfig(2880, 2880, 32, 4, activation="swiglu_oai", expert_bias=True, dtype=torch.float16), (1, 8192)),
+    (dataclasses.replace(SHAPES["granite-1b"], activation="gelu", dtype=torch.float32), (1, 16, 8192)),
+    (dataclasses.replace(EVERY_OPTION, hidden_size=41, dtype=torch.bfloat16), (3,)),
+    (
+        mb.MoEConfig(64, 64, 6, 2, activation="relu2", router=mb.RouterConfig("sqrt_softplus", weight_on_input=True)),
+        (1, 9),
+    ),
+]
+
+
+def report(card):
+    backend = OfflineBackend(card)
+    for config, counts in CASES:
+        layer = mb.MoELayer(config, "meta", backend)
+        layer._unloaded = ()
+        for tokens in counts:
+            with compiling_for(card) as kernels:
+                layer(torch.empty(tokens, config.hidden_size, dtype=config.dtype, device="meta"))
+            for kernel in kernels:
+                yield {
+                    "kernel": kernel.name,
+                    "hidden": config.hidden_size,
+                    "dtype": str(config.dtype),
+                    "tokens": tokens,
+                    "shared": kernel.metadata.shared,
+                    "stack": resources(kernel)[1],
+                    "instructions": sorted(
+                        set(
+                            re.findall(
+                                r"mma\.sync|wgmma|tcgen05\.mma|cp\.async\.bulk|griddepcontrol\.wait|\.tf32",
+                                kernel.asm["ptx"],
+                            )
+                        )
+                    ),
+                }
+
+
+if __name__ == "__main__":
+    print(json.dumps(list(report(Card.of("offline", divmod(int(sys.argv[1]), 10))))))
