@@ -19,7 +19,7 @@ lint: .venv/dev.stamp
 
 .venv/run.stamp: pyproject.toml
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install "$(TORCH)" --editable .
+	$(BIN)/pip install "$(TORCH)" --editable ".[transformers]"
 	touch $@
 
 # A CUDA build of torch brings its own Triton. Beside a CPU build it is added for the interpreter and the compiler.
