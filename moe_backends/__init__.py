@@ -1,5 +1,6 @@
 """One Mixture-of-Experts layer for PyTorch that gives the same answer on every device."""
 
+from moe_backends import reference
 from moe_backends.backend import BackendError
 from moe_backends.config import Activation, ExpertCounts, MoEConfig, RouterConfig
 from moe_backends.discovery import current_backend, explain
@@ -20,4 +21,5 @@ __all__ = [
     "current_backend",
     "explain",
     "fused_experts",
+    "reference",
 ]

@@ -29,9 +29,10 @@ class ExpertBank(nn.Module):
             self.runner.experts.load(self.weights, slot, expert)
 
     def move(self, sources: Sequence[int]) -> None:
-        """Give each slot what slot `sources[slot]` holds now. All is read before anything is written."""
+        """Give each slot what slot `sources[slot]` holds now, gradients too. All is read before any write."""
         targets = [slot for slot, source in enumerate(sources) if slot != source]
-        moving = [(tensor, tensor[[sources[slot] for slot in targets]]) for tensor in self.weights.values()]
+        tensors = [t for weight in self.weights.values() for t in (weight, weight.grad) if t is not None]
+        moving = [(tensor, tensor[[sources[slot] for slot in targets]]) for tensor in tensors]
         for tensor, rows in moving:
             tensor[targets] = rows
 

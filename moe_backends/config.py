@@ -213,7 +213,8 @@ class MoEConfig:
         check_type("router", self.router, RouterConfig)
         check_choice("dtype", self.dtype, DTYPES)
         _check_flags(self)
-        Activation.of(self.activation)
+        activation = Activation.of(self.activation)  # one spelling for each, so that like configs are equal
+        object.__setattr__(self, "activation", activation if ACTIVATIONS[activation.name] else activation.name)
         if self.quantization is not None:
             raise ValueError(f"quantization={self.quantization!r} is not supported: weights must be dense")
         if self.shared_expert_gate and not self.shared_intermediate_size:

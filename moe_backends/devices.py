@@ -16,7 +16,9 @@ def accelerators() -> list[torch.device]:
 def resolve_device(device: DeviceLike) -> torch.device:
     """The device that tensors made on `device` will report. None is the best one present."""
     present = accelerators()
-    if device is None:
+    if device is None and torch.get_default_device().type == "meta":  # as while a model's skeleton is built
+        device = "meta"
+    elif device is None:
         device = present[0].type if present else "cpu"
     try:
         device = torch.device(device)

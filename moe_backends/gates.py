@@ -7,11 +7,12 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from moe_backends.modes import without_autocast
+from moe_backends.chunks import MAX_TOKENS
+from moe_backends.modes import keeping_dtype, without_autocast
 
 
 class Gates(nn.Module):
-    """The router, its biases and the shared expert's gate. One that was never loaded holds NaN."""
+    """The router, its biases and the shared expert's gate."""
 
     router: nn.Parameter
     router_bias: nn.Parameter | None
@@ -23,31 +24,27 @@ class Gates(nn.Module):
     def __init__(self, shapes: Mapping[str, tuple[int, ...]], device: torch.device) -> None:
         super().__init__()
         for name in self.NAMES:
-            tensor = torch.full(shapes[name], torch.nan, dtype=torch.float32, device=device) if name in shapes else None
+            tensor = torch.empty(shapes[name], dtype=torch.float32, device=device) if name in shapes else None
             if name == "selection_bias":  # it has no gradient
                 self.register_buffer(name, tensor)
             else:
                 self.register_parameter(name, None if tensor is None else nn.Parameter(tensor, requires_grad=False))
 
     def logits(self, x: torch.Tensor) -> torch.Tensor:
-        with without_autocast(x.device):
-            return F.linear(x.float(), self.router, self.router_bias)
+        return _float32_linear(x, self.router, self.router_bias)
 
     def shared_weights(self, x: torch.Tensor) -> torch.Tensor:
         """[T, 1] on the shared expert's output."""
         assert self.shared_expert_gate is not None
-        with without_autocast(x.device):
-            return F.linear(x.float(), self.shared_expert_gate).sigmoid()
+        return _float32_linear(x, self.shared_expert_gate, None).sigmoid()
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
         return super()._apply(keeping_dtype(fn), recurse)
 
 
-def keeping_dtype(convert: Callable[[torch.Tensor], torch.Tensor]) -> Callable[[torch.Tensor], torch.Tensor]:
-    """A module conversion, less any change of dtype."""
-
-    def move(tensor: torch.Tensor) -> torch.Tensor:
-        converted = convert(tensor)
-        return converted if converted.dtype == tensor.dtype else tensor.to(converted.device)
-
-    return move
+def _float32_linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+    """A long batch is widened a chunk at a time, except in a compiled graph, whose token count must stay free."""
+    with without_autocast(x.device):
+        if torch.compiler.is_compiling() or x.shape[0] <= MAX_TOKENS:
+            return F.linear(x.float(), weight, bias)
+        return torch.cat([F.linear(chunk.float(), weight, bias) for chunk in x.split(MAX_TOKENS)])

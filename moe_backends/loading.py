@@ -64,6 +64,20 @@ def check_tensors(config: MoEConfig, tensors: Mapping[str, torch.Tensor]) -> Non
             raise ValueError("selection_bias holds NaN or infinity, which would leave the experts unranked")
 
 
+def mark_empty(tensor: torch.Tensor) -> None:
+    """Start each row of the first dimension with NaN. The mark goes wherever the tensor does, into a file too."""
+    if tensor.is_floating_point():
+        _marks(tensor).fill_(torch.nan)
+
+
+def holds_values(tensor: torch.Tensor) -> bool:
+    return not (tensor.is_meta or (tensor.is_floating_point() and _marks(tensor).isnan().all()))
+
+
+def _marks(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor[(slice(None), *[0] * (tensor.dim() - 1))]
+
+
 def random_tensors(config: MoEConfig, device: torch.device, seed: int = 0) -> dict[str, torch.Tensor]:
     """Values for `expected_tensors` in the layer's dtype, scaled so that unit inputs give unit outputs."""
     generator = torch.Generator(device).manual_seed(seed)

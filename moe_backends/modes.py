@@ -1,6 +1,7 @@
-"""What torch's ambient modes mean for a call: autograd, autocast and `torch.compile`."""
+"""What torch's ambient modes mean for a call: autograd, autocast, casts and `torch.compile`."""
 
 import contextlib
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -29,3 +30,13 @@ def constants(*values: Any) -> tuple[Any, ...]:
     from torch.fx.experimental.symbolic_shapes import guard_scalar  # slow to import; only the compiler needs it
 
     return tuple([guard_scalar(value) if isinstance(value, (int, float)) else value for value in values])
+
+
+def keeping_dtype(convert: Callable[[torch.Tensor], torch.Tensor]) -> Callable[[torch.Tensor], torch.Tensor]:
+    """A module conversion, less any change of dtype."""
+
+    def move(tensor: torch.Tensor) -> torch.Tensor:
+        converted = convert(tensor)
+        return converted if converted.dtype == tensor.dtype else tensor.to(converted.device)
+
+    return move

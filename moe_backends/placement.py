@@ -1,13 +1,15 @@
 """Which logical expert each slot holds, and the only conversions between the three id spaces."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from typing import Self
 
 import torch
 from torch import nn
 
 from moe_backends.checks import check_int, check_type
 from moe_backends.config import MAX_EXPERTS, ExpertCounts
+from moe_backends.modes import keeping_dtype
 from moe_backends.routes import SKIP, LocalRoutes, LogicalRoutes, PhysicalRoutes
 
 _STRAY = SKIP - 1  # what any id that names no expert becomes
@@ -89,3 +91,6 @@ class SlotMap(nn.Module):
     def localize(self, routes: PhysicalRoutes) -> LocalRoutes:
         """A single rank holds every slot."""
         return LocalRoutes(routes.ids, routes.weights)
+
+    def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
+        return super()._apply(keeping_dtype(fn), recurse)  # Module.type() casts integers too

@@ -58,7 +58,7 @@ def forward(
 def route(config: MoEConfig, logits: torch.Tensor, selection_bias: torch.Tensor | None = None) -> LogicalRoutes:
     """Each token's K experts, best first, with ties going to the lowest id.
 
-    A logit of -inf ranks last. A row with a NaN, a +inf or nothing but -inf has no meaning: it gets the ids of
+    A logit of -inf scores 0. A row with a NaN, a +inf or nothing but -inf has no meaning: it gets the ids of
     a row of zeros, and NaN weights.
     """
     rule = config.router

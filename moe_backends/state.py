@@ -14,7 +14,7 @@ from moe_backends.config import MoEConfig
 from moe_backends.devices import DeviceLike, resolve_device
 from moe_backends.discovery import select
 from moe_backends.gates import Gates
-from moe_backends.loading import check_tensors, expected_tensors
+from moe_backends.loading import check_tensors, expected_tensors, holds_values, mark_empty
 from moe_backends.placement import Placement, SlotMap
 from moe_backends.runner import Runner, runner_for
 from moe_backends.specs import experts_specs, router_spec
@@ -42,7 +42,7 @@ class LayerState(nn.Module):
             self.slot_map = SlotMap(config.counts, self.device)
             self.experts = ExpertBank(routed)
             self.shared = ExpertBank(shared[0]) if shared else None
-        self._unloaded = tuple(shapes)
+            self._forget_weights()
 
     @torch.no_grad()
     def load_weights(
@@ -108,6 +108,11 @@ class LayerState(nn.Module):
             *(runner_for(backend, spec, None, device) for spec in shared),
         ]
 
+    def _forget_weights(self) -> None:
+        self._unloaded = tuple(expected_tensors(self.config))
+        for tensor in self.state_dict().values():
+            mark_empty(tensor)
+
     def _require(self, *names: str, otherwise: str = "") -> None:
         if missing := [name for name in self._unloaded if name in names]:
             keywords = ", ".join(f"{name}=..." for name in missing)
@@ -131,7 +136,7 @@ class LayerState(nn.Module):
             self.slot_map.assign(self.placement)  # to_empty() leaves the tables undefined
             if self.device.type == "meta":
                 self.slot_map.load.zero_()
-                self._unloaded = tuple(expected_tensors(config))
+                self._forget_weights()
         for bank, runner in zip(banks, runners, strict=True):
             bank.runner = runner
         self.config, self.device = config, probe.device
@@ -158,9 +163,12 @@ class LayerState(nn.Module):
             own = self.state_dict()
             state_dict |= {prefix + key: tensor.to(own[key]) for key, tensor in state.items()}
         self.rebalance(placement)
-        loaded = {key.removeprefix("experts.").replace("shared.", "shared_") for key in state}
-        loaded |= {
-            name for name in Gates.NAMES if f"gates.{name}" in state and not state[f"gates.{name}"].isnan().all()
-        }
-        self._unloaded = tuple(name for name in self._unloaded if name not in loaded)
+        holds = {_keyword(key): holds_values(tensor) for key, tensor in state.items()}
+        names = expected_tensors(self.config)
+        self._unloaded = tuple(name for name in names if not holds.get(name, name not in self._unloaded))
         super()._load_from_state_dict(state_dict, prefix, metadata, *others)
+
+
+def _keyword(key: str) -> str:
+    """The keyword of `load_weights` for a key of the state dict."""
+    return key.removeprefix("experts.").removeprefix("gates.").replace("shared.", "shared_")

@@ -1,3 +1,4 @@
+import importlib.metadata
 import json
 import sys
 
@@ -39,6 +40,10 @@ SIZES |= {"num_attention_heads": 2, "num_key_value_heads": 2}
 @pytest.fixture
 def model(tmp_path):
     return save_model(tmp_path, transformers.MixtralConfig(**SIZES))
+
+
+def test_version(command):
+    assert command("--version").out.strip() == importlib.metadata.version("moe-backends")
 
 
 def test_doctor(command):
@@ -83,6 +88,19 @@ def test_generate_streams_what_it_reports(command, model):
 def test_generate_refuses_a_model_with_no_experts(command, tmp_path):
     folder = save_model(tmp_path, transformers.LlamaConfig(**SIZES))
     assert "has no experts" in command("generate", folder, "w1", status=1).err
+
+
+@pytest.mark.parametrize("change", [{"hidden_size": "32"}, {"hidden_act": "none"}, {"num_attention_heads": 0}])
+def test_generate_reports_a_bad_config(command, model, change):
+    path = model / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | change))
+    assert "error: the configuration of" in command("generate", model, "w1", status=1).err
+
+
+def test_generate_reports_a_missing_tokenizer(command, model):
+    for file in model.glob("tokenizer*"):
+        file.unlink()
+    assert "error: the tokenizer of" in command("generate", model, "w1", status=1).err
 
 
 def test_generate_reports_damaged_weights(command, model):

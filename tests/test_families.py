@@ -69,18 +69,27 @@ def text_config(family, **options):
     return small_config(f"{family}_text" if f"{family}_text" in transformers.CONFIG_MAPPING else family, **options)
 
 
-@pytest.mark.parametrize("family", sorted(FAMILIES.keys() - OTHER_ROUTER - ALIASES))
-def test_the_layer_matches_the_familys_block(family, tmp_path):
+def compare_with_block(family, tmp_path, **changes):
+    """Returns the error if the config is refused."""
     if family == "longcat_flash" and transformers.__version__.startswith("5.17."):
         pytest.skip("this release stores rows for the zero experts too")
     options = {"shared_intermediate_size": 0} if family == "granitemoehybrid" else OPTIONS.get(family, {})
-    config = text_config(family, **options)
+    config = text_config(family, **options | changes)
+    try:
+        layer = mb.MoELayer(read(tmp_path, config.to_dict()), "cpu")
+    except ValueError as error:
+        return str(error)
     block = small_module(config, r"(Moe|MoE|MOE|Sparse(Moe|MoE)Block|GptOssMLP)$")
-    layer = mb.MoELayer(read(tmp_path, config.to_dict()), "cpu")
     load_from_block(layer, block)
     x = torch.randn(1, 50, 32)
     want = block(x)
     assert_close(layer(x), (want[0] if isinstance(want, tuple) else want).view(x.shape))
+    return None
+
+
+@pytest.mark.parametrize("family", sorted(FAMILIES.keys() - OTHER_ROUTER - ALIASES))
+def test_the_layer_matches_the_familys_block(family, tmp_path):
+    assert compare_with_block(family, tmp_path) is None
 
 
 @pytest.mark.parametrize("family", sorted(FAMILIES.keys() - OTHER_ROUTER - ALIASES))
@@ -88,3 +97,22 @@ def test_a_key_left_out_gets_the_familys_default(family, tmp_path):
     content = text_config(family).to_dict()
     abridged = {key: value for key, value in content.items() if not OPTIONAL.search(key)}
     assert read(tmp_path, abridged) == read(tmp_path, content)
+
+
+@pytest.mark.parametrize("family", sorted(FAMILIES.keys() - OTHER_ROUTER - ALIASES))
+@pytest.mark.parametrize(
+    ("spellings", "value"),
+    [
+        ("norm_topk_prob moe_renormalize", False),
+        ("norm_topk_prob moe_renormalize", True),
+        ("routed_scaling_factor route_scale router_scaling_factor", 1.7),
+        ("n_group num_expert_group", 4),
+        ("scoring_func", "sigmoid"),
+        ("hidden_act mlp_hidden_act", "gelu"),
+    ],
+)
+def test_a_changed_key_is_followed_as_the_family_does_or_refused(family, spellings, value, tmp_path):
+    known = text_config(family).to_dict()
+    key = next((key for key in spellings.split() if key in known), spellings.split()[0])
+    refusal = compare_with_block(family, tmp_path, **{key: value})
+    assert refusal is None or re.search(f"{key}|num_groups", refusal)

@@ -51,3 +51,21 @@ def test_a_batch_with_no_work_gives_zero_gradients(target, tokens):
     layer(x, routes=routes).sum().backward()
     for tensor in (x, layer.experts.gate_up, layer.experts.down):
         assert torch.equal(tensor.grad, torch.zeros_like(tensor))
+
+
+@pytest.mark.parametrize("scoring", ["softmax", "sigmoid", "sqrt_softplus"])
+@pytest.mark.parametrize("low", [-200, -torch.inf])
+def test_a_chosen_expert_that_scores_zero_has_no_gradient(target, scoring, low):
+    layer, _ = target.layer(mb.MoEConfig(8, 8, 3, 3, router=mb.RouterConfig(scoring), dtype=torch.float32))
+    logits = target.tensor([[1.0, low, 0.5]]).requires_grad_()
+    layer(target.randn(1, 8), router_logits=logits).sum().backward()
+    assert logits.grad.isfinite().all()
+    assert (logits.grad != 0).tolist() == [[True, False, True]]
+
+
+def test_gradients_move_with_their_experts(target):
+    layer, _ = target.layer(mb.MoEConfig(8, 8, 3, 2, dtype=torch.float32))
+    layer.requires_grad_()(target.randn(9, 8)).sum().backward()
+    before = layer.experts.down.grad.clone()
+    layer.rebalance(mb.Placement([2, 0, 1]))
+    assert torch.equal(layer.experts.down.grad, before[[2, 0, 1]])

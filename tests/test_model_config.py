@@ -49,6 +49,11 @@ def test_overrides(read):
     assert config.num_physical_experts == 10
 
 
+def test_an_override_settles_a_key_that_would_be_refused(read):
+    content = {**PLAIN, "model_type": "mixtral", "norm_topk_prob": False, "dtype": "float8", "hidden_act": "mish"}
+    assert read(content, router=mb.RouterConfig(), dtype=torch.bfloat16, activation="silu") == read(PLAIN)
+
+
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_a_file_saved_on_windows(read, encoding):
     assert read(json.dumps(PLAIN, indent=2).replace("\n", "\r\n").encode(encoding)) == read(PLAIN)

@@ -9,6 +9,7 @@ import torch
 
 import moe_backends as mb
 from moe_backends import reference
+from moe_backends.loading import expected_tensors, random_tensors
 from tests.support.cases import EVERY_OPTION, assert_close
 
 SHUFFLED = mb.Placement([5, 3, 3, 0, 1, 4, 2, 3])
@@ -42,13 +43,26 @@ def test_a_state_dict_carries_the_placement(target):
     assert_close(other(x), want)
 
 
-def test_a_router_that_was_never_loaded_does_not_come_back_from_a_state_dict():
-    config = mb.MoEConfig(8, 8, 2, 1, dtype=torch.float32)
-    layer, other = mb.MoELayer(config, "cpu"), mb.MoELayer(config, "cpu")
-    layer.load_weights(gate_up=torch.ones(2, 16, 8), down=torch.ones(2, 8, 8))
+@pytest.mark.parametrize("name", expected_tensors(EVERY_OPTION))
+def test_a_tensor_that_was_never_loaded_does_not_come_back_from_a_state_dict(name):
+    layer, other = mb.MoELayer(EVERY_OPTION, "cpu"), mb.MoELayer(EVERY_OPTION, "cpu")
+    weights = random_tensors(EVERY_OPTION, torch.device("cpu"))
+    other.load_weights(**weights)
+    layer.load_weights(**weights | {name: None})
     other.load_state_dict(layer.state_dict())
-    with pytest.raises(RuntimeError, match="router not loaded"):
-        other(torch.ones(1, 8))
+    with pytest.raises(RuntimeError, match=f"^{name} not loaded"):
+        other(torch.ones(1, 40))
+
+
+def test_a_cast_of_every_buffer_leaves_the_tables_alone(target):
+    layer, weights, x = target.check(EVERY_OPTION, 9)
+    assert_close(layer.type(torch.float16)(x.half()), reference.forward(EVERY_OPTION, weights, x.half()))
+    assert layer.expert_load().dtype == torch.int64
+
+
+def test_a_layer_follows_a_meta_default_device():
+    with torch.device("meta"):
+        assert mb.MoELayer(EVERY_OPTION).experts.down.is_meta
 
 
 def test_a_deep_copy_is_independent(target):
@@ -68,7 +82,7 @@ def test_loading_from_the_layers_own_slots(target):
 @pytest.mark.parametrize("assign", [False, True])
 def test_building_on_the_meta_device(assign):
     source = mb.MoELayer(EVERY_OPTION, "cpu")
-    source.load_weights(**mb.loading.random_tensors(EVERY_OPTION, torch.device("cpu")))
+    source.load_weights(**random_tensors(EVERY_OPTION, torch.device("cpu")))
     source.rebalance(SHUFFLED)
     layer, x = mb.MoELayer(EVERY_OPTION, "meta"), torch.randn(5, 40)
     if not assign:

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from moe_backends.checkpoints.families import FAMILIES, Family
+from moe_backends.checkpoints.families import FAMILIES, UNKNOWN, Family
 from moe_backends.checkpoints.files import find_file, read_json
 from moe_backends.checks import check_choice, check_int, check_positive, check_type
 from moe_backends.config import ACTIVATIONS, Activation, MoEConfig, RouterConfig
@@ -34,6 +34,7 @@ _SHARED_WIDTH = (
 )
 _SCALE = ("routed_scaling_factor", "route_scale", "router_scaling_factor", "moe_router_scaling_factor")
 _RENORMALIZE = ("norm_topk_prob", "moe_renormalize", "route_norm", "norm_expert_weight")
+_GROUPS = ("n_group", "num_expert_group")
 _SELECTION_BIAS = ("use_expert_bias", "use_routing_bias", "moe_router_enable_expert_bias", "use_moe_router_bias")
 _SCORING = ("scoring_func", "score_func", "score_function", "moe_router_activation_func", "moe_router_activation")
 _ACTIVATION = ("mlp_hidden_act", "hidden_activation", "hidden_act")  # the first one present wins
@@ -93,6 +94,9 @@ class _Keys:
     def _found(self, spellings: tuple[str, ...]) -> dict[str, Any]:
         return {key: self._own[key] for key in spellings if self._own.get(key) is not None}
 
+    def spelling(self, spellings: tuple[str, ...]) -> str:
+        return next(iter(self._found(spellings)), "")
+
     def either(self, *spellings: str) -> Any:
         """The first spelling present, in this section or else in the other one."""
         values = (section.get(key) for section in (self._own, self._other) for key in spellings)
@@ -128,10 +132,11 @@ def _agreed(found: Mapping[str, Any]) -> Any:
 def _family(keys: _Keys) -> Family:
     model_type = keys.either("model_type")
     if not model_type:
-        return Family()
-    unknown = Family(
+        return UNKNOWN
+    unknown = replace(
+        UNKNOWN,
         caveat=f"the rules of model_type {model_type!r} are not known, so its routing was read from the keys alone; "
-        "check config.router against the model's code, and pass router= to settle it"
+        "check config.router against the model's code, and pass router= to settle it",
     )
     return FAMILIES.get(str(model_type).removesuffix("_text"), unknown)
 
@@ -145,8 +150,6 @@ def _fields(keys: _Keys, family: Family, overrides: Mapping[str, Any]) -> dict[s
     keys.get(("zero_expert_type",), None, check_choice, ["identity"])
     shared_experts = keys.get(_SHARED_COUNT, family.shared_experts, check_int, 0)
     shared_width = keys.get(_SHARED_WIDTH, shared_experts * width, check_int, 0)
-    dtype = keys.either("dtype", "torch_dtype") or "bfloat16"
-    check_choice("dtype", dtype, _DTYPES)
     return {
         "hidden_size": keys.size("the hidden size", ("hidden_size",)),
         "intermediate_size": width,
@@ -155,11 +158,17 @@ def _fields(keys: _Keys, family: Family, overrides: Mapping[str, Any]) -> dict[s
         "num_zero_experts": keys.get(("zero_expert_num",), 0, check_int, 0),
         "shared_intermediate_size": shared_width,
         "shared_expert_gate": family.shared_expert_gate and shared_width > 0,
-        "router": _router(keys, family),
+        "router": overrides.get("router") or _router(keys, family),
         "activation": overrides.get("activation") or _activation(keys, family),
         "expert_bias": family.expert_bias,
-        "dtype": _DTYPES[dtype],
+        "dtype": overrides.get("dtype") or _dtype(keys),
     }
+
+
+def _dtype(keys: _Keys) -> torch.dtype:
+    name = keys.either("dtype", "torch_dtype") or "bfloat16"
+    check_choice("dtype", name, _DTYPES)
+    return _DTYPES[name]
 
 
 def _router(keys: _Keys, family: Family) -> RouterConfig:
@@ -170,9 +179,9 @@ def _router(keys: _Keys, family: Family) -> RouterConfig:
     elif method == "group_limited_greedy":
         router = replace(router, group_score="max")
     grouped = family.grouped if method is None else method != "greedy"
-    groups = keys.get(("n_group", "num_expert_group"), router.num_groups, check_int, 1) if grouped else 1
+    groups = keys.get(_GROUPS, router.num_groups, check_int, 1) if grouped else 1
     scoring = keys.get(_SCORING, None, check_choice, _SCORINGS)
-    return replace(
+    router = replace(
         router,
         scoring=_SCORINGS[scoring] if scoring else router.scoring,
         renormalize=keys.get(_RENORMALIZE, router.renormalize, check_type, bool),
@@ -182,11 +191,26 @@ def _router(keys: _Keys, family: Family) -> RouterConfig:
         selection_bias=keys.get(_SELECTION_BIAS, router.selection_bias, check_type, bool),
         logit_bias=keys.get(("router_bias",), router.logit_bias, check_type, bool),
     )
+    settings = {"scoring": _SCORING, "renormalize": _RENORMALIZE, "scale": _SCALE, "num_groups": _GROUPS}
+    for setting, spellings in settings.items():
+        asked, kept = getattr(router, setting), getattr(family.router, setting)
+        if asked != kept and setting not in family.reads.split():
+            raise ValueError(
+                f"{keys.spelling(spellings)} asks for {setting}={asked!r}, but this model_type's code in "
+                f"transformers always uses {kept!r}; pass router= to say which holds"
+            )
+    return router
 
 
 def _activation(keys: _Keys, family: Family) -> str | Activation:
-    spelled = (keys.get((key,), None, check_choice, _ACTIVATION_NAMES) for key in _ACTIVATION)
-    name = family.activation or _ACTIVATION_NAMES[next(filter(None, spelled), "silu")]
+    key = keys.spelling(_ACTIVATION)
+    asked = _ACTIVATION_NAMES.get(keys.get((key,), None, check_choice, _ACTIVATION_NAMES))
+    name = family.activation or asked or "silu"
+    if asked not in (None, name, "silu" if name.startswith("swiglu") else name):
+        raise ValueError(
+            f"{key} asks for {asked}, but this model_type is supported only with {name}; "
+            "pass activation= to say which holds"
+        )
     limit = keys.get(("swiglu_limit",), family.limit) or None
     if limit is not None and "limit" not in ACTIVATIONS[name]:
         raise ValueError(

@@ -1,5 +1,6 @@
 """The commands and their options."""
 
+import importlib.metadata
 import sys
 import warnings
 from typing import Annotated
@@ -27,6 +28,19 @@ Json = Annotated[bool, typer.Option("--json", help="Print JSON instead of a tabl
 Device = Annotated[str | None, typer.Option(help="Such as cpu or cuda:1.", show_default="the best one present")]
 Backend = Annotated[str | None, typer.Option(help="A backend's name.", show_default="automatic")]
 Dtype = Annotated[str | None, typer.Option(help=f"One of {', '.join(DTYPES)}.", show_default="the model's")]
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(importlib.metadata.version("moe-backends"))
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Show the version.")] = False,
+) -> None:
+    pass
 
 
 @app.command()

@@ -1,13 +1,14 @@
 """`generate`: greedy text from a transformers model whose experts run on a backend."""
 
+import contextlib
 import importlib.util
 import os
 import time
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from safetensors import SafetensorError
 
 from moe_backends.checkpoints.files import find_file, read_json
 from moe_backends.cli.output import note, print_json, progress
@@ -40,6 +41,8 @@ def generate(request: Request, setup: Setup, as_json: bool) -> None:
         inputs = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")
     else:
         inputs = tokenizer(request.prompt, return_tensors="pt")
+    if not inputs["input_ids"].numel():
+        raise ValueError(f"the tokenizer of {request.model} gave no tokens for the prompt; are its files there?")
     streamer = None if as_json else TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True)
     start = time.perf_counter()
     output = model.generate(
@@ -55,6 +58,15 @@ def generate(request: Request, setup: Setup, as_json: bool) -> None:
         note(f"{len(ids)} tokens in {seconds:.1f} s; experts by {backend} on {setup.device}")
 
 
+@contextlib.contextmanager
+def _reading(what: str) -> Iterator[None]:
+    """transformers meets a bad file with an exception of any kind."""
+    try:
+        yield
+    except Exception as error:
+        raise ValueError(f"{what} could not be loaded: {type(error).__name__}: {error}") from error
+
+
 def _load(name: str, setup: Setup) -> tuple[Any, Any]:
     """Reads safetensors only, and runs no code from the checkpoint."""
     config_path = find_file(name, "config.json")
@@ -67,15 +79,17 @@ def _load(name: str, setup: Setup) -> tuple[Any, Any]:
 
         from moe_backends.integrations.transformers import NAME
 
-        config = AutoConfig.from_pretrained(name, trust_remote_code=False)
-        with torch.device("meta"):  # finds out before the weights are downloaded
-            skeleton = AutoModelForCausalLM.from_config(config, trust_remote_code=False)
+        with _reading(f"the configuration of {name}"):
+            config = AutoConfig.from_pretrained(name, trust_remote_code=False)
+            with torch.device("meta"):  # finds out before the weights are downloaded
+                skeleton = AutoModelForCausalLM.from_config(config, trust_remote_code=False)
     if not any(hasattr(module, "has_gate") and hasattr(module, "down_proj") for module in skeleton.modules()):
         raise ValueError(f"{name} ({config.model_type}) has no experts that transformers lets another package run")
 
     note(f"loading {name}")  # transformers draws its own progress bars
-    try:
+    with _reading(f"the tokenizer of {name}"):
         tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+    with _reading(f"the weights of {name}"):
         model, report = AutoModelForCausalLM.from_pretrained(
             name,
             dtype=setup.dtype or "auto",
@@ -84,8 +98,6 @@ def _load(name: str, setup: Setup) -> tuple[Any, Any]:
             trust_remote_code=False,
             output_loading_info=True,
         )
-    except (RuntimeError, SafetensorError) as error:
-        raise ValueError(f"the weights of {name} could not be loaded: {error}") from error
     if report["missing_keys"]:  # transformers would fill them with random values
         raise ValueError(f"the weights of {name} lack {', '.join(sorted(report['missing_keys'])[:3])}")
     return tokenizer, model.to(setup.device)

@@ -21,7 +21,7 @@ def find_shape(name: str, dtype: torch.dtype | None) -> MoEConfig:
     if name in SHAPES:
         config = SHAPES[name]
     elif "/" in name or Path(name).exists():
-        config = MoEConfig.from_pretrained(name)
+        config = MoEConfig.from_pretrained(name, quantization=None)
     else:
         raise ValueError(f"unknown shape {name!r}; give one of {', '.join(SHAPES)}, a model folder or a hub id")
     return dataclasses.replace(config, dtype=dtype or config.dtype)

@@ -12,7 +12,7 @@ from moe_backends.backend import Batch, Routing, Weights
 from moe_backends.kernels.launch import Launcher, ceil_div
 from moe_backends.kernels.platform import FewTokenTiles, Platform
 from moe_backends.kernels.projection import Projection, activate, load_bias, output_factor, weight_rows, within
-from moe_backends.kernels.routing import TritonRouter, nth_slot, route_rows
+from moe_backends.kernels.routing import TritonRouter, nth_slot, rank_rows, store_routes, tag_slots
 from moe_backends.routes import LocalRoutes
 
 _RUN = tl.constexpr(8)  # neighbours that one thread loads together, and so can sum without talking to another
@@ -35,16 +35,16 @@ def _matrix_vector(
     P: tl.constexpr,
     TILE: tl.constexpr,
 ) -> tl.tensor:
-    """[routes, columns]: for each route, its vector times its expert's rows for the outputs from `first` on.
+    """[routes, columns, runs]: each route's vector times its expert's rows for the outputs from `first` on.
 
-    `vectors`, `slot` and `live` are [routes, 1, 1]. A route that is not live reads nothing and gives zeros.
+    The caller sums the runs. `vectors`, `slot` and `live` are [routes, 1, 1]. A route that is not live gives zeros.
     """
     COLUMNS: tl.constexpr = TILE.columns * P.parts
     RUNS: tl.constexpr = TILE.depth // _RUN
     row, exists = weight_rows(first, COLUMNS, P)
     rows = weight + slot.to(tl.int64) * P.expert_stride + row[None, :, None].to(tl.int64) * P.row_stride
     total = tl.zeros([slot.shape[0], COLUMNS, RUNS], tl.float32)
-    for k in tl.range(0, P.depth, TILE.depth, loop_unroll_factor=TILE.stages):
+    for k in tl.range(0, P.depth, TILE.depth, loop_unroll_factor=TILE.unroll):
         depth = k + tl.arange(0, TILE.depth)[None, None, :]
         mask = live & within(depth, P.depth, TILE.depth)
         matrix = tl.load(rows + depth * P.depth_stride, mask & exists[None, :, None], 0.0)
@@ -76,18 +76,18 @@ def _gate_up(
     grid then starts with T more programs, which write `ids` and `route_weights` for the second launch.
     """
     FENCE()
-    program = tl.program_id(0)
-    if logits is not None:
-        if program < tokens:
-            own = tl.zeros([1, 1], tl.int32) + program
-            route_rows(logits, selection_bias, slots, load, ids, route_weights, own, own < tokens, C)
-            return
-        program -= tokens
+    program = tl.program_id(0) if logits is None else tl.program_id(0) - tokens
     route = program % (tokens * P.top_k)
     first = program // (tokens * P.top_k) * TILE.columns
     token = route // P.top_k
     if logits is not None:
-        slot = nth_slot(logits, selection_bias, slots, token, route % P.top_k, C)
+        # Both kinds of program rank by the same instructions, so that they cannot round a near tie apart.
+        own = tl.zeros([1, 1], tl.int32) + tl.where(program < 0, tl.program_id(0), token)
+        tagged, ranked = tag_slots(slots, C), rank_rows(logits, selection_bias, own, C)
+        if program < 0:
+            store_routes(ranked, logits, slots, load, ids, route_weights, own, own < tokens, C)
+            return
+        slot = nth_slot(ranked, tagged, route % P.top_k)
     else:
         slot = tl.load(ids + route)
 

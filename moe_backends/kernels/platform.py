@@ -43,7 +43,7 @@ class VectorTile:
     depth: int
     warps: int
     routes: int = 1
-    stages: int = 1
+    unroll: int = 1
 
 
 @dataclass(frozen=True)

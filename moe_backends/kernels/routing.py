@@ -127,17 +127,23 @@ def _keys(row: tl.tensor, top: tl.tensor, bias: tl.tensor | None, token: tl.tens
 
 
 @triton.jit
-def nth_slot(
-    logits: tl.tensor, bias: tl.tensor | None, slots: tl.tensor, token: tl.tensor, n: tl.tensor, C: tl.constexpr
-) -> tl.tensor:
-    """The slot of one token's route number `n`, with no weight computed."""
+def rank_rows(logits: tl.tensor, bias: tl.tensor | None, token: tl.tensor, C: tl.constexpr) -> tl.tuple:
+    """For `token` [n, 1]: the keys of its experts, then what `_read` gives."""
+    row, top, bad = _read(logits, token, C)
+    return _keys(row, top, bias, token, C), row, top, bad
+
+
+@triton.jit
+def tag_slots(slots: tl.tensor, C: tl.constexpr) -> tl.tensor:
+    """Each column, which ranks ties, with its slot in the low bits to spare a load after the choice."""
     column, real = _columns(C)
-    slot = tl.load(slots + column, real, 0)  # all of them now, to spare a round trip after the choice
-    tokens = tl.full([1, 1], 0, tl.int32) + token
-    row, top, _bad = _read(logits, tokens, C)
-    keys = _keys(row, top, bias, tokens, C)
-    # The column ranks ties; its slot rides along in the low bits.
-    tagged = tl.where(real, column * 8192 + slot + 1, 2**30)
+    return tl.where(real, column * 8192 + tl.load(slots + column, real, 0) + 1, 2**30)
+
+
+@triton.jit
+def nth_slot(ranked: tl.tuple, tagged: tl.tensor, n: tl.tensor) -> tl.tensor:
+    """The slot of one token's route number `n`, with no weight computed."""
+    keys = ranked[0]
     best = tl.zeros([1, 1], tl.int32)
     for _ in range(n + 1):
         best, keys = _take_best(keys, tagged)
@@ -145,9 +151,9 @@ def nth_slot(
 
 
 @triton.jit
-def route_rows(
+def store_routes(
+    ranked: tl.tuple,
     logits: tl.tensor,
-    bias: tl.tensor | None,
     slots: tl.tensor | None,
     load: tl.tensor | None,
     ids: tl.tensor,
@@ -159,8 +165,7 @@ def route_rows(
     """Store the routes of `token` [n, 1] where `live`. Given `slots`, store local ids and count the load."""
     PICKS: tl.constexpr = C.padded_top_k
     column, real = _columns(C)
-    row, top, bad = _read(logits, token, C)
-    first_keys = _keys(row, top, bias, token, C)
+    first_keys, row, top, bad = ranked
     keys = first_keys
     pick = tl.arange(0, PICKS)[None, :]
     chosen = tl.zeros([token.shape[0], PICKS], tl.int32)
@@ -202,7 +207,8 @@ def _route(
     """logits [T, columns] to ids and weights [T, K]. One warp takes ROWS tokens, so no round needs a barrier."""
     FENCE()
     token = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
-    route_rows(logits, bias, slots, load, ids, weights, tl.minimum(token, tokens - 1), token < tokens, C)
+    live, token = token < tokens, tl.minimum(token, tokens - 1)
+    store_routes(rank_rows(logits, bias, token, C), logits, slots, load, ids, weights, token, live, C)
 
 
 class TritonRouter:

@@ -31,7 +31,11 @@ def route(spec: RouterSpec, logits: torch.Tensor, bias: torch.Tensor | None) -> 
 def _score(scoring: str, logits: torch.Tensor) -> torch.Tensor:
     if scoring == "softmax":
         return logits.softmax(1)
-    return logits.sigmoid() if scoring == "sigmoid" else F.softplus(logits).sqrt()
+    if scoring == "sigmoid":
+        return logits.sigmoid()
+    softplus = F.softplus(logits)
+    vanished = softplus == 0  # where the root has no finite slope
+    return softplus.masked_fill(vanished, 1).sqrt().masked_fill(vanished, 0)
 
 
 def _choose(spec: RouterSpec, logits: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:

@@ -37,4 +37,4 @@ def _few_token_tiles(problem: Problem) -> FewTokenTiles:
     depth = max(8, min(padded(spec.intermediate_size), 2048 // routes))
     down = VectorTile(4, depth, ceil_div(routes * depth, 256), routes, 2)
     depth = max(8, min(padded(spec.hidden_size), 1024))
-    return FewTokenTiles(VectorTile(2, depth, ceil_div(depth, 256), stages=2), down)
+    return FewTokenTiles(VectorTile(2, depth, ceil_div(depth, 256), unroll=2), down)
