@@ -4,8 +4,11 @@ MAX_TOKENS = 16384  # by this size experts are bound by arithmetic, and a longer
 MAX_SCRATCH_BYTES = 2**30
 
 
+def most_tokens(bytes_per_token: int) -> int:
+    return max(1, min(MAX_TOKENS, MAX_SCRATCH_BYTES // bytes_per_token))
+
+
 def token_chunks(tokens: int, bytes_per_token: int) -> list[slice]:
     """The fewest slices within both limits. They are of even size, since each one reads the weights again."""
-    most = max(1, min(MAX_TOKENS, MAX_SCRATCH_BYTES // bytes_per_token))
-    count = -(-tokens // most)
+    count = -(-tokens // most_tokens(bytes_per_token))
     return [slice(tokens * index // count, tokens * (index + 1) // count) for index in range(count)]

@@ -28,10 +28,11 @@ class MoELayer(LayerState):
             router_logits: [T, E + zero experts], in place of the layer's own router.
             routes: Used as given, in place of all routing.
         """
-        config, runner, slot_map = self.config, self.experts.runner, self.slot_map
+        config, bank, slot_map = self.config, self.experts, self.slot_map
+        runner = bank.runner
         check_tokens(x, config.hidden_size, config.dtype, self.device)
         self._require(*EXPERT_TENSORS)
-        tokens, weights = x if x.dim() == 2 else x.reshape(-1, config.hidden_size), self.experts.weights
+        tokens, weights = x if x.dim() == 2 else x.reshape(-1, config.hidden_size), bank.weights
         if routes is not None:
             routes = self._checked_routes(routes, router_logits, x)
             addend = self._shared_output(tokens)

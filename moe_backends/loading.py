@@ -75,7 +75,7 @@ def holds_values(tensor: torch.Tensor) -> bool:
 
 
 def _marks(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor[(slice(None), *[0] * (tensor.dim() - 1))]
+    return tensor if tensor.dim() == 1 else _marks(tensor[:, 0])
 
 
 def random_tensors(config: MoEConfig, device: torch.device, seed: int = 0) -> dict[str, torch.Tensor]:

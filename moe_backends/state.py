@@ -27,6 +27,8 @@ EXPERT_TENSORS = (*_ROUTED, *_SHARED, "shared_expert_gate")
 class LayerState(nn.Module):
     """The part of `MoELayer` that is not its forward pass."""
 
+    _unloaded: tuple[str, ...]
+
     def __init__(
         self, config: MoEConfig, device: DeviceLike = None, backend: str | Backend | None = None, parallel: None = None
     ) -> None:

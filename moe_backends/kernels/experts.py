@@ -5,7 +5,7 @@ import functools
 import torch
 
 from moe_backends.backend import Batch, DenseExperts, RouteAndRun, Routing, Weights
-from moe_backends.chunks import token_chunks
+from moe_backends.chunks import most_tokens, token_chunks
 from moe_backends.kernels.few_tokens import FewTokenPath
 from moe_backends.kernels.grouped import GroupedPath
 from moe_backends.kernels.platform import FewTokenTiles, GroupedTiles, Platform, Problem
@@ -48,24 +48,26 @@ class TritonExperts(DenseExperts):
     def _run(
         self, router: TritonRouter | None, weights: Weights, batch: Batch, routes: LocalRoutes | Routing
     ) -> torch.Tensor:
+        if batch.x.is_cuda and self.device.index != torch.cuda.current_device():
+            with torch.cuda.device(self.device):
+                return self._run(router, weights, batch, routes)
         x, addend = batch.x.contiguous(), None if batch.addend is None else batch.addend.contiguous()
         if self.spec.bias:
             weights = {name: w.contiguous() if w.dim() == 2 else w for name, w in weights.items()}
         gate_up, down = weights["gate_up"], weights["down"]
         layout = (gate_up.stride(), down.stride()), (gate_up.data_ptr() | down.data_ptr()) % 16 == 0
-        chunks = token_chunks(x.shape[0], self._bytes_per_token)
-        with torch.cuda.device(x.get_device()):
-            if len(chunks) == 1:
-                return self._path_for_call(router, x.shape[0], *layout)(weights, Batch(x, addend), routes, None)
-            if isinstance(routes, Routing):
-                assert router is not None
-                routes = router.local_routes(routes)
-            out = torch.empty_like(x)
-            for chunk in chunks:
-                part = Batch(x[chunk], None if addend is None else addend[chunk])
-                path = self._path_for_call(None, part.x.shape[0], *layout)
-                path(weights, part, LocalRoutes(routes.ids[chunk], routes.weights[chunk]), out[chunk])
-            return out
+        tokens = x.shape[0]
+        if tokens <= most_tokens(self._bytes_per_token):
+            return self._path_for_call(router, tokens, *layout)(weights, Batch(x, addend), routes, None)
+        if isinstance(routes, Routing):
+            assert router is not None
+            routes = router.local_routes(routes)
+        out = torch.empty_like(x)
+        for chunk in token_chunks(tokens, self._bytes_per_token):
+            part = Batch(x[chunk], None if addend is None else addend[chunk])
+            path = self._path_for_call(None, part.x.shape[0], *layout)
+            path(weights, part, LocalRoutes(routes.ids[chunk], routes.weights[chunk]), out[chunk])
+        return out
 
     def _choose_path(self, router: TritonRouter | None, tokens: int, strides: _Strides, aligned: bool) -> _Path:
         spec = self.spec

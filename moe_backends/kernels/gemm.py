@@ -34,12 +34,12 @@ def _multiply(
     expert: tl.tensor,
     start: tl.tensor,
     end: tl.tensor,
-    span: tl.tensor,
+    first: tl.tensor,
     ROWS: tl.constexpr,
     P: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
-    """Sorted rows from `start`, up to `end` or ROWS of them, times one span of column tiles."""
+    """Sorted rows from `start`, up to `end` or ROWS of them, times the weights of the outputs from `first` on."""
     source, described, weight, bias, route_weights, out, order = pointers
     COLUMNS: tl.constexpr = TILE.columns
     OUTPUTS: tl.constexpr = COLUMNS // P.parts
@@ -53,26 +53,24 @@ def _multiply(
     source_rows = source + source_row[:, None].to(tl.int64) * P.depth
     out_rows = out + out_row[:, None].to(tl.int64) * P.width
 
-    for step in tl.range(0, TILE.span, flatten=TILE.span > 1):
-        first = (span * TILE.span + step) * OUTPUTS
-        total = tl.zeros([ROWS, COLUMNS], tl.float32)
-        for k in range(0, P.depth, TILE.depth):
-            if TILE.described_source and TILE.rows == ROWS:
-                rows = described.load([start, k])
-            else:
-                depth = k + tl.arange(0, TILE.depth)[None, :]
-                rows = tl.load(source_rows + depth, live[:, None] & within(depth, P.depth, TILE.depth), 0.0)
-            total = tl.dot(rows, _load_weights(weight, expert, first, k, P, TILE), total, input_precision="ieee")
+    total = tl.zeros([ROWS, COLUMNS], tl.float32)
+    for k in range(0, P.depth, TILE.depth):
+        if TILE.described_source and TILE.rows == ROWS:
+            rows = described.load([start, k])  # rows past `end` may hold anything, and are not stored
+        else:
+            depth = k + tl.arange(0, TILE.depth)[None, :]
+            rows = tl.load(source_rows + depth, live[:, None] & within(depth, P.depth, TILE.depth), 0.0)
+        total = tl.dot(rows, _load_weights(weight, expert, first, k, P, TILE), total, input_precision="ieee")
 
-        if route_weights is not None:
-            total *= tl.load(route_weights + route, live, 0.0)[:, None]
-        if bias is not None:
-            row, exists = weight_rows(first, COLUMNS, P)
-            total += load_bias(bias, expert, row, exists, P)[None, :]
-        result = total if P.activation is None else activate(total, P)
-        column = first + tl.arange(0, OUTPUTS)[None, :]
-        mask = live[:, None] & within(column, P.width, OUTPUTS)
-        tl.store(out_rows + column, result.to(out.dtype.element_ty), mask)
+    if route_weights is not None:
+        total *= tl.load(route_weights + route, live, 0.0)[:, None]
+    if bias is not None:
+        row, exists = weight_rows(first, COLUMNS, P)
+        total += load_bias(bias, expert, row, exists, P)[None, :]
+    result = total if P.activation is None else activate(total, P)
+    column = first + tl.arange(0, OUTPUTS)[None, :]
+    mask = live[:, None] & within(column, P.width, OUTPUTS)
+    tl.store(out_rows + column, result.to(out.dtype.element_ty), mask)
 
 
 @triton.jit
@@ -87,38 +85,36 @@ def _grouped_gemm(
     tiles: tl.tensor,
     P: tl.constexpr,
     TILE: tl.constexpr,
-    SPANS: tl.constexpr,
+    ACROSS: tl.constexpr,
     FENCE: tl.constexpr,
 ) -> None:
     """source [rows, depth] times each row's expert, to out [routes, width].
 
-    The grid is SPANS programs for each entry of `Schedule.tiles`. It is sized for the worst routing, so counts
+    The grid is ACROSS programs for each entry of `Schedule.tiles`. It is sized for the worst routing, so counts
     never visit the host; a spare program reads its entry and leaves.
     """
     FENCE()
-    entry = tiles + tl.program_id(0) // SPANS * 4
+    entry = tiles + tl.program_id(0) // ACROSS * 4
     expert, first_tile, start, end = (tl.load(entry), tl.load(entry + 1), tl.load(entry + 2), tl.load(entry + 3))
     if end > 0:
         band_tiles = (end - start + (TILE.rows - 1)) // TILE.rows
-        in_band = tl.program_id(0) - first_tile * SPANS
+        in_band = tl.program_id(0) - first_tile * ACROSS
         start += in_band % band_tiles * TILE.rows
-        span = in_band // band_tiles
+        first = in_band // band_tiles * (TILE.columns // P.parts)
         pointers = (source, described, weight, bias, route_weights, out, order)
         if TILE.halve and end - start <= TILE.rows // 2:
-            _multiply(pointers, expert, start, end, span, TILE.rows // 2, P, TILE)
+            _multiply(pointers, expert, start, end, first, TILE.rows // 2, P, TILE)
         else:
-            _multiply(pointers, expert, start, end, span, TILE.rows, P, TILE)
+            _multiply(pointers, expert, start, end, first, TILE.rows, P, TILE)
 
 
 class GroupedGemm:
     def __init__(self, projection: Projection, tile: MatrixTile, platform: Platform) -> None:
         self._projection, self._tile, self._platform = projection, tile, platform
         self._outputs = tile.columns // projection.parts
-        self._spans, left_over = divmod(ceil_div(projection.width, self._outputs), tile.span)
-        if left_over:
-            raise ValueError(f"the span of {tile} does not divide the column tiles of {projection}")
+        self._across = ceil_div(projection.width, self._outputs)
         self._launch = Launcher(
-            _grouped_gemm, platform, projection, tile, self._spans, num_warps=tile.warps, num_stages=tile.stages
+            _grouped_gemm, platform, projection, tile, self._across, num_warps=tile.warps, num_stages=tile.stages
         )
 
     def __call__(
@@ -137,6 +133,6 @@ class GroupedGemm:
         described = self._platform.describe(source, [tile.rows, tile.depth]) if tile.described_source else None
         out = source.new_empty((schedule.order.shape[0], projection.width))
         self._launch(
-            schedule.tiles.shape[0] * self._spans, source, described, weight, bias, route_weights, out, *schedule
+            schedule.tiles.shape[0] * self._across, source, described, weight, bias, route_weights, out, *schedule
         )
         return out

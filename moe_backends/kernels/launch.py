@@ -1,8 +1,10 @@
 """Launching a kernel with little work on the host."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
+import triton
 
 from moe_backends.kernels.platform import Platform
 
@@ -26,10 +28,24 @@ class Launcher:
             [(a.dtype, a.data_ptr() % 16 == 0) if isinstance(a, torch.Tensor) else a is None for a in arguments]
         )
         compiled = self._compiled.get(variant)
-        if compiled is None:  # always so in Triton's interpreter, which compiles nothing
-            self._compiled[variant] = self._kernel[(programs,)](*arguments, *self._constants, **self._options)
+        if compiled is None or _is_profiled():  # always so in Triton's interpreter, which compiles nothing
+            kernel = self._kernel[(programs,)](*arguments, *self._constants, **self._options)
+            self._compiled[variant] = kernel and _bind(kernel, self._constants)
         else:
-            compiled[programs, 1, 1](*arguments, *self._constants)
+            compiled(programs, arguments)
+
+
+def _bind(kernel: Any, constants: tuple[object, ...]) -> Callable[[int, tuple[object, ...]], None]:
+    """A launch on the current device's current stream, as Triton makes it less the hooks for its profilers."""
+    driver, run = triton.runtime.driver.active, kernel.run
+    device, current_stream = driver.get_current_device(), driver.get_current_stream
+    fixed = kernel.function, kernel.packed_metadata, None, None, None
+    return lambda programs, arguments: run(programs, 1, 1, current_stream(device), *fixed, *arguments, *constants)
+
+
+def _is_profiled() -> bool:
+    hook = triton.knobs.runtime.launch_enter_hook
+    return bool(getattr(hook, "calls", hook))
 
 
 def ceil_div(total: int, step: int) -> int:

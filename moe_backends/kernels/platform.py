@@ -19,9 +19,9 @@ class MatrixTile:
         rows: Routes, all to one expert.
         columns: Rows of the weight matrix, gate and up counted together.
         depth: The step along the summed dimension.
-        span: Column tiles done one after another, so that the next one loads while the last is stored.
         halve: Use half the rows where an expert's last tile is at most half full.
         described: Read the weights through a tensor descriptor.
+        described_source: Read the rows through one too. Only for the down projection, whose rows are in order.
     """
 
     rows: int
@@ -29,7 +29,6 @@ class MatrixTile:
     depth: int
     warps: int
     stages: int
-    span: int = 1
     halve: bool = False
     described: bool = False
     described_source: bool = False
@@ -37,7 +36,10 @@ class MatrixTile:
 
 @dataclass(frozen=True)
 class VectorTile:
-    """One program's share of a matrix-vector product: `columns` outputs, for `routes` routes at a time."""
+    """One program's share of a matrix-vector product: `columns` outputs, for `routes` routes at a time.
+
+    It takes `unroll` steps of `depth` at once along the summed dimension.
+    """
 
     columns: int
     depth: int

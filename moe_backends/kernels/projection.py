@@ -11,18 +11,16 @@ from moe_backends.specs import ExpertsSpec
 
 @dataclass(frozen=True)
 class Projection:
-    """Weights as [experts, parts, width, depth], with strides in elements. Gate and up are the two parts.
+    """Weights as [experts, parts * width, depth], with strides in elements, and a contiguous bias for each row.
 
-    Its contiguous bias is [experts, parts * width], in the order of the weight's rows: part p and column c are
-    row `p * part_step + c * column_step`.
+    Gate and up are the two parts. They lie one after the other, or take turns if `interleaved`.
     """
 
     experts: int
     parts: int
     width: int
     depth: int
-    part_step: int
-    column_step: int
+    interleaved: bool
     expert_stride: int
     row_stride: int
     depth_stride: int
@@ -35,10 +33,9 @@ def projections(
     spec: ExpertsSpec, gate_up_strides: tuple[int, ...], down_strides: tuple[int, ...]
 ) -> tuple[Projection, Projection]:
     def project(parts: int, width: int, depth: int, strides: tuple[int, ...], first: bool) -> Projection:
-        part_step, column_step = (1, parts) if spec.interleaved else (width, 1)
         expert_stride, row_stride, depth_stride = strides
         return Projection(
-            spec.num_local_experts, parts, width, depth, part_step, column_step,
+            spec.num_local_experts, parts, width, depth, spec.interleaved and first,
             expert_stride, row_stride, depth_stride,
             spec.top_k, spec.weight_on_input, spec.activation if first else None,
         )  # fmt: skip
@@ -52,16 +49,17 @@ def projections(
 
 @triton.jit
 def weight_rows(first: tl.tensor, COLUMNS: tl.constexpr, P: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """The COLUMNS weight rows behind the outputs from `first` on, gate before up, and which of them exist."""
+    """The COLUMNS weight rows behind the outputs from `first` on, in stored order, and which of them exist."""
     OUTPUTS: tl.constexpr = COLUMNS // P.parts
     index = tl.arange(0, COLUMNS)
-    if P.parts == 1:
-        column = first + index
-        row = column
+    if P.parts == 1 or P.interleaved:
+        row = first * P.parts + index
+        exists = within(row, P.parts * P.width, COLUMNS)
     else:
         column = first + index % OUTPUTS
-        row = index // OUTPUTS * P.part_step + column * P.column_step
-    return row, within(column, P.width, OUTPUTS)
+        row = index // OUTPUTS * P.width + column
+        exists = within(column, P.width, OUTPUTS)
+    return row, exists
 
 
 @triton.jit
@@ -91,8 +89,11 @@ def activate(projected: tl.tensor, P: tl.constexpr) -> tl.tensor:
         positive = tl.maximum(projected, 0.0, propagate_nan=tl.PropagateNan.ALL)
         result = positive * positive
     else:
-        halves = tl.reshape(projected, [projected.shape[0], 2, projected.shape[1] // 2])
-        gate, up = tl.split(tl.permute(halves, 0, 2, 1))
+        if P.interleaved:
+            pairs = tl.reshape(projected, [projected.shape[0], projected.shape[1] // 2, 2])
+        else:
+            pairs = tl.permute(tl.reshape(projected, [projected.shape[0], 2, projected.shape[1] // 2]), 0, 2, 1)
+        gate, up = tl.split(pairs)
         if A.limit is not None:
             up = -_at_most(-_at_most(up, A.limit), A.limit)
         if A.name == "silu":

@@ -37,4 +37,4 @@ def test_every_kernel_compiles_and_fits(architecture, instruction):
         assert ("griddepcontrol.wait" in instructions) == (architecture >= 90), kernel
         if kernel["kernel"] == "_grouped_gemm" and kernel["tokens"] == 8192 and kernel["dtype"] != "torch.float32":
             assert instruction in instructions, kernel
-            assert ("cp.async.bulk" in instructions) == (architecture >= 90), kernel
+            assert ("cp.async.bulk" in instructions) == (architecture in (90, 100)), kernel

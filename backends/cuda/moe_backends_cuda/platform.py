@@ -15,12 +15,12 @@ from moe_backends_cuda.tiles import choose_tiles
 
 @triton.jit
 def _dependent_launch_fence() -> None:
-    """Wait until the kernel before has finished, then let the next one take its place on the device.
+    """Wait until the kernel before has finished.
 
-    Every program waits before it reads or writes, so the order is that of a plain stream, without the gaps.
+    Every program waits before it reads or writes, so the order is that of a plain stream, with shorter gaps.
+    None lets the next kernel in before it ends: programs that only wait would take room from those that work.
     """
     tl.extra.cuda.gdc_wait()
-    tl.extra.cuda.gdc_launch_dependents()
 
 
 class CudaPlatform:

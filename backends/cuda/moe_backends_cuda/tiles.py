@@ -1,4 +1,7 @@
-"""Tile sizes for any shape and card, from the expected rows per expert and the card's shared memory."""
+"""Tile sizes for any shape and card, from the expected rows per expert and the card's shared memory.
+
+The rules come from sweeps on Hopper. Other cards get the same ones, cut down to fit.
+"""
 
 from dataclasses import replace
 
@@ -6,35 +9,67 @@ from moe_backends.kernels.launch import ceil_div, padded
 from moe_backends.kernels.platform import FewTokenTiles, GroupedTiles, MatrixTile, Problem, VectorTile
 from moe_backends_cuda.card import Card
 
+_DATA_CENTRE = (9, 10)  # generations with TMA and matrix instructions that read shared memory
+_ENOUGH_PROGRAMS = 100  # about one for each multiprocessor of a large card
+_WARP_LOAD = 256  # 16-bit values that a warp fetches with one instruction
+
 
 def choose_tiles(problem: Problem, card: Card) -> GroupedTiles | FewTokenTiles:
-    spec = problem.spec
-    routes = problem.tokens * spec.top_k
-    if problem.packed and (problem.tokens == 1 or (problem.tokens <= 4 and 4 * routes <= spec.num_local_experts)):
+    spec, routes = problem.spec, problem.tokens * problem.spec.top_k
+    # Matrix-vector programs read an expert once for each route, so they win while few routes share one.
+    if problem.packed and (problem.tokens == 1 or (problem.tokens <= 4 and 2 * routes <= spec.num_local_experts)):
         return _few_token_tiles(problem)
-    per_expert = routes / spec.num_local_experts
-    if spec.dtype.itemsize == 4:
-        tile = MatrixTile(16, 64, 32, 4, 3) if per_expert <= 16 else MatrixTile(64, 64, 32, 4, 3)
-    elif per_expert <= 10:
-        tile = MatrixTile(16, 64, 128, 4, 4)
-    elif per_expert <= 48:
-        tile = MatrixTile(64, 128, 64, 4, 4)
-    elif card.capability[0] in (9, 10):
-        tile = MatrixTile(128, 256, 64, 8, 4, halve=True)
-    else:
-        tile = MatrixTile(128, 128, 64, 8, 4, halve=True)
-    tile = replace(
-        tile, described=card.capability[0] >= 9 and problem.packed and not spec.interleaved and spec.dtype.itemsize == 2
+    hidden, inner = spec.hidden_size, spec.intermediate_size
+    gate_up = _matrix_tile(problem, card, spec.activation.parts * inner, hidden)
+    down = _matrix_tile(problem, card, hidden, inner)
+    has_tma = card.capability[0] in _DATA_CENTRE and problem.packed and spec.dtype.itemsize == 2
+    return GroupedTiles(
+        replace(gate_up, described=has_tma and not spec.interleaved),
+        replace(down, described=has_tma, described_source=has_tma and down.rows == 128),
     )
+
+
+def _matrix_tile(problem: Problem, card: Card, width: int, depth: int) -> MatrixTile:
+    spec, routes = problem.spec, problem.tokens * problem.spec.top_k
+    tile = _preferred(problem, card, depth)
+    deepest = max(16, padded(depth)) if problem.packed else 64 if depth % 8 == 0 else 16
+    tile = replace(tile, depth=min(tile.depth, deepest))
+
+    row_tiles = max(min(routes, spec.num_local_experts), routes // tile.rows)
+    narrowest = 32 if tile.rows < 64 else 64
+    while tile.columns > narrowest and row_tiles * ceil_div(width, tile.columns) < _ENOUGH_PROGRAMS:
+        tile = replace(tile, columns=tile.columns // 2)
+
     while tile.stages * (tile.rows + tile.columns) * tile.depth * spec.dtype.itemsize + 1024 > card.shared_memory:
         tile = replace(tile, stages=tile.stages - 1) if tile.stages > 3 else replace(tile, depth=tile.depth // 2)
-    return GroupedTiles(tile, tile)
+    return tile
+
+
+def _preferred(problem: Problem, card: Card, depth: int) -> MatrixTile:
+    """Enough rows that a typical expert needs one tile, and its weights are read once."""
+    spec = problem.spec
+    per_expert = problem.tokens * spec.top_k / spec.num_local_experts
+    if spec.dtype.itemsize == 4:  # no tensor cores
+        return MatrixTile(16 if per_expert <= 16 else 32, 64, 32, 4, 3)
+    if per_expert <= 8:
+        return MatrixTile(16, 64, 256, 4, 3) if depth >= 2048 else MatrixTile(16, 128, 128, 4, 3)
+    if per_expert <= 20:
+        return MatrixTile(32, 128, 128, 4, 3)
+    if per_expert <= 48:
+        return MatrixTile(64, 128, 64, 4, 4 if depth >= 2048 else 3)
+    if card.capability[0] not in _DATA_CENTRE or not problem.packed:  # addresses and operands need the registers
+        return MatrixTile(128, 128, 64, 8, 4, halve=True)
+    if depth <= 512:  # storing is most of the work, and two small programs on a multiprocessor overlap it
+        return MatrixTile(128, 128, 32, 4, 4, halve=True)
+    return MatrixTile(128, 256, 64, 8, 4, halve=True)
 
 
 def _few_token_tiles(problem: Problem) -> FewTokenTiles:
+    """Many small programs, each with several 16-byte loads in flight in every thread."""
     spec = problem.spec
-    routes = min(8, padded(spec.top_k))
-    depth = max(8, min(padded(spec.intermediate_size), 2048 // routes))
-    down = VectorTile(4, depth, ceil_div(routes * depth, 256), routes, 2)
     depth = max(8, min(padded(spec.hidden_size), 1024))
-    return FewTokenTiles(VectorTile(2, depth, ceil_div(depth, 256), unroll=2), down)
+    gate_up = VectorTile(4, depth, ceil_div(depth, _WARP_LOAD), unroll=2)
+    routes, inner = min(2, spec.top_k), spec.intermediate_size
+    depth = 512 if inner > 1024 else max(8, min(padded(inner), _WARP_LOAD))
+    warps = min(2, ceil_div(routes * depth, _WARP_LOAD))
+    return FewTokenTiles(gate_up, VectorTile(2, depth, warps, routes, unroll=min(4, ceil_div(inner, depth))))
