@@ -9,7 +9,7 @@ Capturing downloads the model. The other two need only the file, which can go to
 
 import argparse
 import dataclasses
-import functools
+import time
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +19,6 @@ from safetensors.torch import load_file, save_file
 import moe_backends as mb
 from moe_backends import reference
 from moe_backends.cli.shapes import SHAPES
-from moe_backends.cli.timing import eager_us
 from moe_backends.portable.products import cpu_multiplies
 
 MODEL, LAYER, TOKENS = "ibm-granite/granite-3.1-1b-a400m-instruct", 12, 2048
@@ -76,12 +75,17 @@ def cpu(file: Path) -> None:
     print(f"{torch.get_num_threads()} threads, native bf16: {cpu_multiplies(torch.bfloat16)}")
     for tokens in (1, 16, 128, 512):
         batches = x[-max(tokens, 32) :].view(-1, 1, tokens, sizes.hidden_size)
-        rounds = [
-            [eager_us([functools.partial(module, batch) for batch in batches], x.device) for module in (layer, block)]
-            for _ in range(7)
-        ]
+        # Short turns, so that both meet the same noise from other work on the machine.
+        rounds = [[_call_ms(module, batches) for module in (layer, block)] for _ in range(101 if tokens == 1 else 21)]
         ours, theirs = torch.tensor(rounds).median(0).values.tolist()
-        print(f"{tokens:4} tokens: ours {ours / 1e3:.2f} ms, grouped_mm {theirs / 1e3:.2f} ms, {theirs / ours:.2f}x")
+        print(f"{tokens:4} tokens: ours {ours:.2f} ms, grouped_mm {theirs:.2f} ms, {theirs / ours:.2f}x")
+
+
+def _call_ms(module: torch.nn.Module, batches: torch.Tensor) -> float:
+    start = time.perf_counter()
+    for batch in batches:
+        module(batch)
+    return 1e3 * (time.perf_counter() - start) / len(batches)
 
 
 @torch.no_grad()

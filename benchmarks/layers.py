@@ -16,7 +16,7 @@ from benchmarks.grid import Layer
 
 def moe_backends(shape: mb.MoEConfig, weights: Mapping[str, torch.Tensor]) -> Layer:
     layer = mb.MoELayer(shape, "cuda", "cuda")
-    layer.load_weights(**weights)
+    layer.load_weights(**weights, router=torch.randn(shape.num_logical_experts, shape.hidden_size) / 64)
     return layer
 
 

@@ -31,6 +31,8 @@ def report(text: str) -> str:
     graph = [[s, *(f"{value(s, t, OURS):.0f} ({speedup(s, t):.2f}x)" for t in TOKENS)] for s in shapes]
     graph.append(["Geometric mean", *(f"{geometric_mean(speedup(s, t) for s in shapes):.2f}x" for t in TOKENS)])
     graph.append(["Our time over the floor", *(f"{over_floor(t):.2f}" for t in TOKENS)])
+    own = (geometric_mean(value(s, t, OURS, "own_router_us") / value(s, t, OURS) for s in shapes) for t in TOKENS)
+    graph.append(["With our own router, over that without", *(f"{ratio:.2f}" for ratio in own)])
     ratios = [speedup(shape, tokens) for shape in shapes for tokens in TOKENS]
     eager = [
         [s, *(f"{value(s, 1, layer, 'eager_us'):.0f}" for layer in (OURS, PEER)), f"{speedup(s, 1, 'eager_us'):.1f}x"]

@@ -33,6 +33,7 @@ class MoELayer(LayerState):
         check_tokens(x, config.hidden_size, config.dtype, self.device)
         self._require(*EXPERT_TENSORS)
         tokens, weights = x if x.dim() == 2 else x.reshape(-1, config.hidden_size), bank.weights
+        given = routes is not None
         if routes is not None:
             routes = self._checked_routes(routes, router_logits, x)
             addend = self._shared_output(tokens)
@@ -48,7 +49,7 @@ class MoELayer(LayerState):
             identity = routes.weights.where(routes.ids >= config.num_logical_experts, 0).sum(1, keepdim=True)
             passed = tokens.where(identity != 0, 0) * identity
             addend = passed if addend is None else passed + addend
-        local = slot_map.localize(slot_map.place(routes))
+        local = slot_map.localize(slot_map.place(slot_map.admit(routes) if given else routes))
         return runner.run(weights, Batch(tokens, addend), local).view(x.shape)
 
     def route(self, router_logits: torch.Tensor) -> LogicalRoutes:

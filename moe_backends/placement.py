@@ -81,12 +81,15 @@ class SlotMap(nn.Module):
         slots = [*self.serving_slots, *[SKIP] * self.counts.num_zero_experts, _STRAY, SKIP]
         self.slots.copy_(torch.tensor(slots, device="cpu"))
 
+    def admit(self, routes: LogicalRoutes) -> LogicalRoutes:
+        """A caller's routes, with each id turned into an entry of the tables, as a router's ids already are."""
+        return LogicalRoutes(routes.ids.long().clamp(_STRAY, self.columns) % (self.columns + 2), routes.weights)
+
     def place(self, routes: LogicalRoutes) -> PhysicalRoutes:
         """Send each route to a slot, and count it unless its weight is NaN, as those of padding rows are."""
-        entries = routes.ids.long().clamp(_STRAY, self.columns) % (self.columns + 2)
         counted = (routes.weights == routes.weights).long()
-        self.load.scatter_add_(0, entries.flatten(), counted.flatten())
-        return PhysicalRoutes(self.slots[entries], routes.weights)
+        self.load.scatter_add_(0, routes.ids.flatten(), counted.flatten())
+        return PhysicalRoutes(self.slots[routes.ids], routes.weights)
 
     def localize(self, routes: PhysicalRoutes) -> LocalRoutes:
         """A single rank holds every slot."""

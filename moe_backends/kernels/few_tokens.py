@@ -15,6 +15,7 @@ from moe_backends.kernels.projection import Projection, activate, load_bias, out
 from moe_backends.kernels.routing import TritonRouter, nth_slot, rank_rows, store_routes, tag_slots
 from moe_backends.routes import LocalRoutes
 
+_MOST_COLUMNS_REDONE = 1024  # a wider row of logits does not fit one warp's registers
 _RUN = tl.constexpr(8)  # neighbours that one thread loads together, and so can sum without talking to another
 
 
@@ -169,7 +170,8 @@ class FewTokenPath:
         routing: tuple[torch.Tensor | None, ...] = (None, None, None, None)
         if isinstance(routes, Routing):
             assert self._router is not None
-            if projection.weight_on_input:  # then each program needs a weight too, not only an id
+            # With the weight on the input, each program would need a weight too, not only an id.
+            if projection.weight_on_input or self._router.choice.columns > _MOST_COLUMNS_REDONE:
                 routes = self._router.local_routes(routes)
             else:
                 routing, programs = routes, programs + tokens

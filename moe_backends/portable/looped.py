@@ -65,8 +65,9 @@ def _one_token(spec: ExpertsSpec, weights: Weights, x: torch.Tensor, slots: Sequ
     multiply = matrix_vector(x.dtype)
 
     def project(vectors: Sequence[torch.Tensor], name: str) -> torch.Tensor:
-        matrices, biases = weights[name], weights.get(f"{name}_bias")
-        products = torch.stack([multiply(matrices[slot], v) for v, slot in zip(vectors, slots, strict=True)]).float()
+        # Each product empties the caches, so the small steps are quicker done together.
+        matrices, biases = [weights[name][slot] for slot in slots], weights.get(f"{name}_bias")
+        products = torch.stack(list(map(multiply, matrices, vectors))).float()
         return products if biases is None else products + biases[slots]
 
     activated = activate(spec.activation, project([x[0]] * len(slots), "gate_up"), spec.interleaved)

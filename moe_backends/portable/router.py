@@ -17,11 +17,14 @@ def route(spec: RouterSpec, logits: torch.Tensor, bias: torch.Tensor | None) -> 
         bad = ~logits.amax(1, keepdim=True).isfinite()
         logits = logits.masked_fill(bad, 0)
     ids = _deal(spec, logits) if rule.force_balanced else _choose(spec, logits.detach(), bias)
-    if rule.scoring == "softmax" and not rule.score_after_top_k:
+    # Where the best logit is among the chosen, a renormalised softmax is the softmax over those.
+    has_best = rule.chooses_on_logits and not (rule.selection_bias or rule.force_balanced)
+    sums_to_one = rule.scoring == "softmax" and rule.renormalize and has_best
+    if rule.scoring == "softmax" and not (rule.score_after_top_k or sums_to_one):
         weights = logits.softmax(1).gather(1, ids)
     else:
         weights = _score(rule.scoring, logits.gather(1, ids))
-    if rule.renormalize:
+    if rule.renormalize and not sums_to_one:
         weights = weights / (weights.sum(1, keepdim=True) + 1e-20)
     if rule.scale != 1:
         weights = weights * rule.scale

@@ -20,7 +20,7 @@ SANITIZER = shutil.which("compute-sanitizer")
 def odd_shapes():
     gpu = Target("cuda", torch.device("cuda", 0))
     for config, counts in [
-        (dataclasses.replace(EVERY_OPTION, dtype=torch.bfloat16), (1, 3, 45, 701)),
+        (dataclasses.replace(EVERY_OPTION, dtype=torch.bfloat16), (1, 3, 45, 701, 4301)),
         (mb.MoEConfig(37, 19, 5, 3, num_zero_experts=1, expert_bias=True, dtype=torch.float16), (1, 7, 301)),
         (mb.MoEConfig(20, 12, 33, 3, dtype=torch.float32), (2, 67)),
     ]:

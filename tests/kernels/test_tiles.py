@@ -1,5 +1,8 @@
 """The CUDA backend's choice of tiles, and the output with each of them."""
 
+import copy
+import dataclasses
+
 import pytest
 import torch
 
@@ -8,17 +11,27 @@ from moe_backends import reference
 from moe_backends.cli.shapes import SHAPES
 from moe_backends.specs import experts_specs
 from moe_backends_cuda.card import Card
+from tests.support.cases import Target
 
 pytest.importorskip("triton")
-from moe_backends.kernels.platform import GroupedTiles, Problem
+from moe_backends.kernels.platform import GroupedTiles, MatrixTile, Problem
 from moe_backends_cuda.tiles import choose_tiles
 
 TOKENS = sorted({round(1.3**power) for power in range(36)})
+OTHER_SHAPES = {
+    "gpt-oss-20b": mb.MoEConfig(2880, 2880, 32, 4, activation="swiglu_oai", expert_bias=True, dtype=torch.float16),
+    "shared": mb.MoEConfig(7168, 2048, 1, 1),
+    "weighted-input": mb.MoEConfig(
+        1024, 1024, 16, 2, activation="gelu", expert_bias=True, router=mb.RouterConfig(weight_on_input=True)
+    ),
+}
 
 
-def token_count_for_each_choice(config, choose):
+def token_count_for_each_choice(config, choose, most=TOKENS[-1]):
     (spec,) = experts_specs(config)
-    return sorted({choose(Problem(spec, tokens, True)): tokens for tokens in reversed(TOKENS)}.values())
+    return sorted(
+        {choose(Problem(spec, tokens, True)): tokens for tokens in reversed(TOKENS) if tokens <= most}.values()
+    )
 
 
 @pytest.mark.parametrize("shared_memory", [101376, 65536])
@@ -37,11 +50,25 @@ def test_an_unknown_card_gets_tiles_that_fit(shared_memory, capability, dtype):
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
-@pytest.mark.parametrize("sizes", [(136, 72), (512, 256), (131, 67)])
+@pytest.mark.parametrize("sizes", [(136, 72), (256, 128), (131, 67)])
 def test_each_choice_on_a_small_shape(kernels, sizes, dtype):
     config = mb.MoEConfig(*sizes, 4, 2, expert_bias=True, dtype=dtype)
-    for tokens in token_count_for_each_choice(config, kernels.backend.platform(kernels.device).tiles):
+    for tokens in token_count_for_each_choice(config, kernels.backend.platform(kernels.device).tiles, most=600):
         kernels.check(config, tokens)
+
+
+@pytest.mark.parametrize("described", [False, True])
+@pytest.mark.parametrize("tokens", [150, 200])
+def test_the_largest_tiles(kernels, tokens, described):
+    """Small shapes never get them by themselves. The last tile is a half one at 150 tokens."""
+    gate_up = MatrixTile(128, 128, 32, 8, 3, halve=True, described=described)
+    tiles = GroupedTiles(gate_up, dataclasses.replace(gate_up, described_source=described))
+    backend = copy.copy(kernels.backend)
+    platform = backend.platform(kernels.device)
+    if described and platform.card.capability < (9, 0):
+        pytest.skip("needs TMA")
+    platform.tiles, backend.platform = lambda problem: tiles, lambda device: platform
+    Target(backend, kernels.device).check(mb.MoEConfig(136, 72, 2, 2, expert_bias=True), tokens)
 
 
 def test_an_expert_with_more_tiles_than_a_band(kernels):
@@ -49,15 +76,13 @@ def test_an_expert_with_more_tiles_than_a_band(kernels):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(
-    "config",
-    [*SHAPES.values(), mb.MoEConfig(2880, 2880, 32, 4, activation="swiglu_oai", expert_bias=True, dtype=torch.float16)],
-    ids=[*SHAPES, "gpt-oss-20b"],
-)
+@pytest.mark.parametrize("config", [*SHAPES.values(), *OTHER_SHAPES.values()], ids=[*SHAPES, *OTHER_SHAPES])
 def test_each_choice_on_a_real_shape(kernels, config):
     """A right answer with one tile proves nothing about another."""
     layer, weights = kernels.layer(config)
-    for tokens in [*token_count_for_each_choice(config, kernels.backend.platform(kernels.device).tiles), 8192]:
+    with_a_half_tile = 168 * config.num_logical_experts // config.top_k  # rows change tiles from call to call
+    choices = token_count_for_each_choice(config, kernels.backend.platform(kernels.device).tiles)
+    for tokens in [*choices, with_a_half_tile, 8192]:
         x = torch.randn(tokens, config.hidden_size, dtype=config.dtype, device=kernels.device)
         logits = torch.randn(tokens, config.num_logical_experts, device=kernels.device)
         y = layer(x, router_logits=logits)

@@ -18,6 +18,7 @@ from tests.support.offline import OfflineBackend, compiling_for, resources
 
 CASES = [
     (SHAPES["qwen3-30b"], (1, 16, 256, 640, 1024, 8192)),
+    (mb.MoEConfig(7168, 2048, 1, 1), (8, 16, 128)),
     (SHAPES["deepseek-v3-tp8"], (1, 128, 1024, 8192)),
     (SHAPES["mixtral-8x7b"], (1, 128, 8192)),
     (mb.MoEConfig(2880, 2880, 32, 4, activation="swiglu_oai", expert_bias=True, dtype=torch.float16), (1, 8192)),

@@ -30,19 +30,22 @@ def choose_tiles(problem: Problem, card: Card) -> GroupedTiles | FewTokenTiles:
 
 
 def _matrix_tile(problem: Problem, card: Card, width: int, depth: int) -> MatrixTile:
-    spec, routes = problem.spec, problem.tokens * problem.spec.top_k
+    spec = problem.spec
     tile = _preferred(problem, card, depth)
-    deepest = max(16, padded(depth)) if problem.packed else 64 if depth % 8 == 0 else 16
-    tile = replace(tile, depth=min(tile.depth, deepest))
-
-    row_tiles = max(min(routes, spec.num_local_experts), routes // tile.rows)
     narrowest = 32 if tile.rows < 64 else 64
-    while tile.columns > narrowest and row_tiles * ceil_div(width, tile.columns) < _ENOUGH_PROGRAMS:
-        tile = replace(tile, columns=tile.columns // 2)
-
+    while tile.columns > narrowest and _too_few_programs(problem, tile.rows, ceil_div(width, tile.columns)):
+        tile = replace(tile, columns=tile.columns // 2, depth=tile.depth * (2 if tile.rows < 128 else 1))
+    # Weights that cannot be loaded 16 bytes at a time need a register for each address.
+    deepest = 32 if spec.dtype.itemsize == 4 else 256 if problem.packed else 64 if depth % 8 == 0 else 16
+    tile = replace(tile, depth=max(16, min(tile.depth, deepest, padded(depth))))
     while tile.stages * (tile.rows + tile.columns) * tile.depth * spec.dtype.itemsize + 1024 > card.shared_memory:
         tile = replace(tile, stages=tile.stages - 1) if tile.stages > 3 else replace(tile, depth=tile.depth // 2)
     return tile
+
+
+def _too_few_programs(problem: Problem, rows: int, column_tiles: int) -> bool:
+    routes = problem.tokens * problem.spec.top_k
+    return max(min(routes, problem.spec.num_local_experts), ceil_div(routes, rows)) * column_tiles < _ENOUGH_PROGRAMS
 
 
 def _preferred(problem: Problem, card: Card, depth: int) -> MatrixTile:
@@ -55,7 +58,7 @@ def _preferred(problem: Problem, card: Card, depth: int) -> MatrixTile:
         return MatrixTile(16, 64, 256, 4, 3) if depth >= 2048 else MatrixTile(16, 128, 128, 4, 3)
     if per_expert <= 20:
         return MatrixTile(32, 128, 128, 4, 3)
-    if per_expert <= 48:
+    if per_expert <= 48 or _too_few_programs(problem, 128, ceil_div(spec.intermediate_size, 64)):
         return MatrixTile(64, 128, 64, 4, 4 if depth >= 2048 else 3)
     if card.capability[0] not in _DATA_CENTRE or not problem.packed:  # addresses and operands need the registers
         return MatrixTile(128, 128, 64, 8, 4, halve=True)
@@ -65,11 +68,12 @@ def _preferred(problem: Problem, card: Card, depth: int) -> MatrixTile:
 
 
 def _few_token_tiles(problem: Problem) -> FewTokenTiles:
-    """Many small programs, each with several 16-byte loads in flight in every thread."""
+    """Many small programs with several loads in flight in each thread. One warp routes with no barrier."""
     spec = problem.spec
-    depth = max(8, min(padded(spec.hidden_size), 1024))
-    gate_up = VectorTile(4, depth, ceil_div(depth, _WARP_LOAD), unroll=2)
+    gate_up = VectorTile(1, max(8, min(padded(spec.hidden_size), 512)), 1, unroll=4)
     routes, inner = min(2, spec.top_k), spec.intermediate_size
-    depth = 512 if inner > 1024 else max(8, min(padded(inner), _WARP_LOAD))
-    warps = min(2, ceil_div(routes * depth, _WARP_LOAD))
+    if inner > 2048:
+        return FewTokenTiles(gate_up, VectorTile(2, 1024, 4, routes, unroll=2))
+    depth = max(8, min(padded(inner), _WARP_LOAD))
+    warps = ceil_div(routes * depth, _WARP_LOAD)
     return FewTokenTiles(gate_up, VectorTile(2, depth, warps, routes, unroll=min(4, ceil_div(inner, depth))))
