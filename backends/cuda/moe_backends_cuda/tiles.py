@@ -73,7 +73,7 @@ def _few_token_tiles(problem: Problem) -> FewTokenTiles:
     gate_up = VectorTile(1, max(8, min(padded(spec.hidden_size), 512)), 1, unroll=4)
     routes, inner = min(2, spec.top_k), spec.intermediate_size
     if inner > 2048:
-        return FewTokenTiles(gate_up, VectorTile(2, 1024, 4, routes, unroll=2))
+        return FewTokenTiles(gate_up, VectorTile(2, 1024, 4, routes, unroll=4))
     depth = max(8, min(padded(inner), _WARP_LOAD))
     warps = ceil_div(routes * depth, _WARP_LOAD)
     return FewTokenTiles(gate_up, VectorTile(2, depth, warps, routes, unroll=min(4, ceil_div(inner, depth))))
