@@ -13,8 +13,8 @@ import torch
 import moe_backends as mb
 from tests.support.cases import EVERY_OPTION, Target
 
-pytestmark = pytest.mark.gpu
 SANITIZER = shutil.which("compute-sanitizer")
+pytestmark = [pytest.mark.gpu, pytest.mark.skipif(SANITIZER is None, reason="needs compute-sanitizer")]
 
 
 def odd_shapes():
@@ -29,17 +29,31 @@ def odd_shapes():
     print("all checked")
 
 
-@pytest.mark.skipif(SANITIZER is None, reason="needs compute-sanitizer")
-@pytest.mark.parametrize("tool", ["memcheck", "racecheck"])
-def test_it_finds_nothing(tool):
+def overrun():
+    layer, _, x = Target("cuda", torch.device("cuda", 0)).probe()
+    layer.experts.down.data = layer.experts.down[:3].clone()
+    layer(x, routes=mb.LogicalRoutes(torch.tensor([[0, 3]]).cuda(), torch.ones(1, 2).cuda()))
+    torch.cuda.synchronize()
+
+
+def sanitize(tool, function):
     ours = "regex=^_(route|rank|scatter|grouped_gemm|combine|gate_up|down)$"
     command = [SANITIZER, "--tool", tool, "--error-exitcode", "1", "--kernel-name", ours]
-    result = subprocess.run(
-        [*command, sys.executable, "-c", f"from {__name__} import odd_shapes; odd_shapes()"],
+    return subprocess.run(
+        [*command, sys.executable, "-c", f"from {__name__} import {function}; {function}()"],
         capture_output=True,
         text=True,
         cwd=Path(__file__).parents[2],
         env=os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"},  # or an overrun lands in torch's own pool
     )
+
+
+@pytest.mark.parametrize("tool", ["memcheck", "racecheck"])
+def test_it_finds_nothing(tool):
+    result = sanitize(tool, "odd_shapes")
     assert result.returncode == 0, result.stdout[-4000:] + result.stderr[-2000:]
     assert "all checked" in result.stdout
+
+
+def test_it_finds_a_planted_overrun():
+    assert "Invalid __global__ read" in sanitize("memcheck", "overrun").stdout
