@@ -7,6 +7,7 @@ from moe_backends.discovery import current_backend, explain
 from moe_backends.functional import fused_experts
 from moe_backends.layer import MoELayer
 from moe_backends.placement import Placement
+from moe_backends.quantization.formats import Quantization
 from moe_backends.routes import LogicalRoutes
 
 __all__ = [
@@ -17,6 +18,7 @@ __all__ = [
     "MoEConfig",
     "MoELayer",
     "Placement",
+    "Quantization",
     "RouterConfig",
     "current_backend",
     "explain",

@@ -70,7 +70,7 @@ class Experts(Protocol):
         """Room for every local slot, in whatever layout `run` likes."""
 
     def load(self, weights: Weights, slot: int, expert: Mapping[str, torch.Tensor]) -> None:
-        """Write some or all of one expert's `ExpertsSpec.dense_shapes` tensors into a slot, in place."""
+        """Write some or all of one expert's `ExpertsSpec.tensors` into a slot, in place."""
 
     def run(self, weights: Weights, batch: Batch, routes: LocalRoutes) -> torch.Tensor:
         """The weighted sum over each token's experts, as a new contiguous [T, H] tensor."""
@@ -121,18 +121,17 @@ class FusableExperts(Protocol):
     def fuse(self, spec: RouterSpec) -> RouteAndRun: ...
 
 
-class DenseExperts:
-    """A base for experts that keep the dense layout. Only these can give gradients or borrow weights."""
+class CanonicalExperts:
+    """A base for experts that keep the canonical layout. Only these give gradients, convert or borrow weights."""
 
     def __init__(self, spec: ExpertsSpec, device: torch.device) -> None:
         self.spec = spec
         self.device = device
 
     def allocate(self) -> Weights:
-        slots, dtype = self.spec.num_local_experts, self.spec.dtype
         return {
-            name: torch.empty(slots, *shape, dtype=dtype, device=self.device)
-            for name, shape in self.spec.dense_shapes.items()
+            name: torch.empty(self.spec.num_local_experts, *shape, dtype=dtype, device=self.device)
+            for name, (shape, dtype) in self.spec.tensors.items()
         }
 
     def load(self, weights: Weights, slot: int, expert: Mapping[str, torch.Tensor]) -> None:

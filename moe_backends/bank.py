@@ -1,32 +1,59 @@
 """The weights of a set of experts, in a backend's layout."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Self
 
 import torch
 from torch import nn
 
-from moe_backends.backend import Weights
+from moe_backends.backend import BackendError, CanonicalExperts, Weights
+from moe_backends.modes import keeping_dtype
+from moe_backends.quantization.packing import dequantize, layouts
+from moe_backends.quantization.quantizer import quantize
 from moe_backends.runner import Runner
 
 
 class ExpertBank(nn.Module):
-    """One parameter per tensor of the layout, with the slot first. Every write is in place."""
+    """One tensor for each of the layout's, with the slot first. Every write is in place.
+
+    Dense weights and biases are parameters. What is quantized is a buffer: it has no gradient, and no cast
+    changes it.
+    """
 
     def __init__(self, runner: Runner) -> None:
         super().__init__()
         self.runner = runner
         for name, tensor in runner.experts.allocate().items():
-            self.register_parameter(name, nn.Parameter(tensor, requires_grad=False))
+            if runner.spec.quantization is None or name.endswith("_bias"):
+                self.register_parameter(name, nn.Parameter(tensor, requires_grad=False))
+            else:
+                self.register_buffer(name, tensor)
 
     @property
     def weights(self) -> Weights:
-        return self._parameters  # type: ignore[return-value]  # none of them is None
+        tensors: Any = {**self._buffers, **self._parameters} if self._buffers else self._parameters
+        return tensors
 
-    def load(self, tensors: Mapping[str, torch.Tensor], logical_ids: Sequence[int]) -> None:
-        """Fill each slot from `tensors`, which are indexed by logical expert."""
-        for slot, logical_id in enumerate(logical_ids):
-            expert = {name: tensor[logical_id] for name, tensor in tensors.items()}
+    def load(self, expert: Mapping[str, torch.Tensor], slots: Sequence[int]) -> None:
+        """Write one expert's tensors to its slots. A matrix that comes without scales is quantized here."""
+        spec, expert = self.runner.spec, dict(expert)
+        for name, matrix in spec.matrices.items():
+            if spec.quantization and name in expert and f"{name}_scale" not in expert:
+                packed = quantize(spec.quantization, matrix, expert[name].to(self.runner.device))
+                expert |= {name + suffix: tensor for suffix, tensor in packed.items()}
+        for slot in slots:
             self.runner.experts.load(self.weights, slot, expert)
+
+    def read(self, slots: Sequence[int]) -> dict[str, torch.Tensor]:
+        """Copies of what `slots` hold, as `load` takes it, with quantized matrices expanded to float32."""
+        if not isinstance(self.runner.experts, CanonicalExperts):
+            raise BackendError(f"backend {self.runner.backend.name} keeps weights in a layout that cannot be read back")
+        spec, tensors = self.runner.spec, {name: tensor.detach()[list(slots)] for name, tensor in self.weights.items()}
+        if spec.quantization:
+            for name, matrix in spec.matrices.items():
+                packed = {suffix: tensors.pop(name + suffix) for suffix in layouts(spec.quantization, matrix)}
+                tensors[name] = dequantize(spec.quantization, matrix, packed)
+        return tensors
 
     def move(self, sources: Sequence[int]) -> None:
         """Give each slot what slot `sources[slot]` holds now, gradients too. All is read before any write."""
@@ -38,3 +65,7 @@ class ExpertBank(nn.Module):
 
     def extra_repr(self) -> str:
         return ", ".join(f"{name}={list(tensor.shape)}" for name, tensor in self.weights.items())
+
+    def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
+        packed, move = {id(tensor) for tensor in self.buffers()}, keeping_dtype(fn)
+        return super()._apply(lambda tensor: move(tensor) if id(tensor) in packed else fn(tensor), recurse)

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from moe_backends.checks import check_choice, check_int, check_positive, check_type
+from moe_backends.quantization.formats import Quantization, simplest
 
 MAX_EXPERTS = 4096
 MAX_TOP_K = 64
@@ -185,8 +186,9 @@ class MoEConfig:
         shared_intermediate_size: The summed width of the shared experts; 0 for none.
         activation: A name or an `Activation`, for routed and shared experts alike.
         expert_bias: Both projections of the routed experts have a bias.
-        quantization: None, for dense weights.
-        dtype: Of weights, input and output. Routing and sums are float32 regardless.
+        quantization: A format's name or a `Quantization`; None for dense weights.
+        shared_quantization: The same for the shared expert, or "same" to follow `quantization`.
+        dtype: Of dense weights, input and output. Routing and sums are float32 regardless.
         shared_expert_gate: The shared output is multiplied by the sigmoid of a learned gate per token.
     """
 
@@ -201,9 +203,10 @@ class MoEConfig:
     router: RouterConfig = field(default_factory=RouterConfig)
     activation: str | Activation = "silu"
     expert_bias: bool = False
-    quantization: None = None
+    quantization: str | Quantization | None = None
     dtype: torch.dtype = torch.bfloat16
     shared_expert_gate: bool = False
+    shared_quantization: str | Quantization | None = "same"
 
     def __post_init__(self) -> None:
         check_int("hidden_size", self.hidden_size, 1)
@@ -215,8 +218,9 @@ class MoEConfig:
         _check_flags(self)
         activation = Activation.of(self.activation)  # one spelling for each, so that like configs are equal
         object.__setattr__(self, "activation", activation if ACTIVATIONS[activation.name] else activation.name)
-        if self.quantization is not None:
-            raise ValueError(f"quantization={self.quantization!r} is not supported: weights must be dense")
+        object.__setattr__(self, "quantization", simplest(self.quantization))
+        if self.shared_quantization != "same":
+            object.__setattr__(self, "shared_quantization", simplest(self.shared_quantization))
         if self.shared_expert_gate and not self.shared_intermediate_size:
             raise ValueError("shared_expert_gate needs a shared expert: set shared_intermediate_size")
         columns = self.counts.num_router_columns
@@ -246,15 +250,21 @@ class MoEConfig:
         return ExpertCounts(self.num_logical_experts, self.num_redundant_experts, self.num_zero_experts)
 
     @property
+    def quantizations(self) -> tuple[Quantization | None, Quantization | None]:
+        """Of the routed experts and of the shared one."""
+        shared = self.quantization if self.shared_quantization == "same" else self.shared_quantization
+        return Quantization.of(self.quantization), Quantization.of(shared)
+
+    @property
     def num_physical_experts(self) -> int:
         return self.counts.num_physical_experts
 
     @classmethod
     def from_pretrained(cls, model: str | os.PathLike[str], **overrides: Any) -> "MoEConfig":
         """Read the config.json of a folder or a hub id. `overrides` replace fields of the result."""
-        from moe_backends.checkpoints.model_config import read_model_config
+        from moe_backends.checkpoints.model_config import ModelConfig
 
-        return read_model_config(model, overrides)
+        return ModelConfig(model).layer_config(overrides)
 
 
 def _check_flags(config: "MoEConfig | RouterConfig") -> None:

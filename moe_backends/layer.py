@@ -5,10 +5,10 @@ import torch
 from moe_backends.backend import Batch, Routing
 from moe_backends.checks import FLOATS, as_rows, check_tensor, check_tokens, check_type
 from moe_backends.routes import LocalRoutes, LogicalRoutes, check_id_range, checked_routes
-from moe_backends.state import EXPERT_TENSORS, LayerState
+from moe_backends.weights import EXPERT_TENSORS, LayerWeights
 
 
-class MoELayer(LayerState):
+class MoELayer(LayerWeights):
     """A Mixture-of-Experts layer. Build it, call `load_weights`, then call it.
 
     Parameters start frozen, for serving; `requires_grad_()` makes them trainable.

@@ -7,6 +7,7 @@ import torch
 
 from moe_backends.checks import FLOATS, check_shape, check_tensor
 from moe_backends.config import Activation, MoEConfig
+from moe_backends.quantization.formats import Quantization
 
 
 class Expected(NamedTuple):
@@ -22,6 +23,10 @@ _SWITCHES = {
     "shared_gate_up": "shared_intermediate_size",
     "shared_down": "shared_intermediate_size",
     "shared_expert_gate": "shared_expert_gate=True",
+    **{
+        f"{name}_input_scale": 'Quantization("w8a8-fp8", static_activations=True)'
+        for name in ("gate_up", "down", "shared_gate_up", "shared_down")
+    },
 }
 
 
@@ -48,12 +53,17 @@ def expected_tensors(config: MoEConfig) -> dict[str, Expected]:
         tensors["shared_down"] = Expected((hidden, shared), "[hidden, shared intermediate]")
     if config.shared_expert_gate:
         tensors["shared_expert_gate"] = Expected((1, hidden), "[1, hidden]")
+    for prefix, count, quantization in zip(("", "shared_"), (experts, 1), config.quantizations, strict=True):
+        if quantization and quantization.static_activations and f"{prefix}down" in tensors:
+            tensors |= {f"{prefix}{name}_input_scale": Expected((count,), "[experts]") for name in ("gate_up", "down")}
     return tensors
 
 
 def check_tensors(config: MoEConfig, tensors: Mapping[str, torch.Tensor]) -> None:
     expected = expected_tensors(config)
     for name, tensor in tensors.items():
+        if name not in expected and name not in _SWITCHES:
+            raise TypeError(f"load_weights has no keyword {name}; this layer takes {', '.join(expected)}")
         if name not in expected:
             raise ValueError(f"{name} was given but this config has no place for it; set {_SWITCHES[name]}")
         check_tensor(name, tensor, FLOATS)
@@ -62,16 +72,37 @@ def check_tensors(config: MoEConfig, tensors: Mapping[str, torch.Tensor]) -> Non
             raise ValueError(f"{name} is on the meta device and has no values")
         if name == "selection_bias" and not tensor.isfinite().all():
             raise ValueError("selection_bias holds NaN or infinity, which would leave the experts unranked")
+        if name.endswith("_input_scale"):
+            check_input_scales(name, tensor)
+        elif name.endswith(("gate_up", "down")):
+            check_quantizable(name, tensor, config.quantizations[name.startswith("shared")])
+
+
+def check_input_scales(name: str, scales: torch.Tensor) -> None:
+    if not (scales.float().isfinite() & (scales.float() > 0)).all():
+        raise ValueError(f"{name} must be positive and finite")
+
+
+def check_quantizable(name: str, weight: torch.Tensor, quantization: Quantization | None) -> None:
+    if quantization is not None:
+        assert quantization.scale_dtype is not None
+        (least, most), limit = map(float, weight.detach().aminmax()), torch.finfo(quantization.scale_dtype).max
+        if not -limit <= least <= most <= limit:
+            raise ValueError(f"{name} runs from {least} to {most}, which {quantization.name} cannot hold")
 
 
 def mark_empty(tensor: torch.Tensor) -> None:
-    """Start each row of the first dimension with NaN. The mark goes wherever the tensor does, into a file too."""
-    if tensor.is_floating_point():
-        _marks(tensor).fill_(torch.nan)
+    """Start each slot with NaN, which for an 8-bit scale is 255. The mark goes with the tensor, into a file too."""
+    if tensor.is_floating_point() or tensor.dtype == torch.uint8:
+        _marks(tensor).fill_(torch.nan if tensor.is_floating_point() else 255)
+    elif tensor.dtype == torch.int16:  # a group index, which must never point outside its scales
+        tensor.zero_()
 
 
 def holds_values(tensor: torch.Tensor) -> bool:
-    return not (tensor.is_meta or (tensor.is_floating_point() and _marks(tensor).isnan().all()))
+    """For floats and for scales."""
+    marks = _marks(tensor)
+    return not (tensor.is_meta or (marks == 255 if marks.dtype == torch.uint8 else marks.isnan()).all())
 
 
 def _marks(tensor: torch.Tensor) -> torch.Tensor:
@@ -81,9 +112,11 @@ def _marks(tensor: torch.Tensor) -> torch.Tensor:
 def random_tensors(config: MoEConfig, device: torch.device, seed: int = 0) -> dict[str, torch.Tensor]:
     """Values for `expected_tensors` in the layer's dtype, scaled so that unit inputs give unit outputs."""
     generator = torch.Generator(device).manual_seed(seed)
-    return {
-        name: torch.empty(shape, dtype=config.dtype, device=device).normal_(
-            std=0.25 if name.endswith("bias") else shape[-1] ** -0.5, generator=generator
-        )
-        for name, (shape, _) in expected_tensors(config).items()
-    }
+    tensors = {}
+    for name, (shape, _) in expected_tensors(config).items():
+        tensors[name] = torch.empty(shape, dtype=config.dtype, device=device)
+        if name.endswith("_input_scale"):
+            tensors[name].uniform_(0.01, 0.03, generator=generator)
+        else:
+            tensors[name].normal_(std=0.25 if name.endswith("bias") else shape[-1] ** -0.5, generator=generator)
+    return tensors

@@ -74,8 +74,10 @@ class SlotMap(nn.Module):
 
     def assign(self, placement: Placement) -> None:
         """Follow `placement`. Within a rank one replica serves all tokens, so its weights are read once."""
-        first = {logical: slot for slot, logical in reversed(list(enumerate(placement.logical_ids)))}
-        self.serving_slots = [first[logical] for logical in range(self.counts.num_logical_experts)]
+        self.slots_of_each: list[list[int]] = [[] for _ in range(self.counts.num_logical_experts)]
+        for slot, logical_id in enumerate(placement.logical_ids):
+            self.slots_of_each[logical_id].append(slot)
+        self.serving_slots = [slots[0] for slots in self.slots_of_each]
         self.placement = placement
         self.logical_ids.copy_(torch.tensor(placement.logical_ids, device="cpu"))
         slots = [*self.serving_slots, *[SKIP] * self.counts.num_zero_experts, _STRAY, SKIP]

@@ -1,7 +1,7 @@
 """The specification: what a layer computes, written for reading. It shares no code with any backend.
 
 T tokens, H hidden size, I expert width, E logical experts, K top-k. `weights` are named and shaped as the
-keywords of `MoELayer.load_weights`.
+keywords of `MoELayer.load_weights`. They are used as given, so for a quantized layer pass `layer.read_weights()`.
 """
 
 import math
@@ -11,7 +11,11 @@ import torch
 import torch.nn.functional as F
 
 from moe_backends.config import Activation, MoEConfig
+from moe_backends.quantization.formats import Grid
 from moe_backends.routes import LogicalRoutes
+
+# Each element's largest value, the bits after its leading one, and the least gap between two values.
+_ELEMENTS = {"int8": (127, 7, 1), "e4m3": (448, 3, 2**-9), "e2m1": (6, 1, 0.5)}
 
 
 def forward(
@@ -23,10 +27,17 @@ def forward(
     routes: LogicalRoutes | None = None,
     dtype: torch.dtype = torch.float64,
 ) -> torch.Tensor:
-    """The layer's output for x [T, H], computed in `dtype` with no rounding on the way."""
+    """The layer's output for x [T, H], computed in `dtype`. Only a format's inputs are rounded on the way."""
 
     def get(name: str, expert: int | slice = slice(None)) -> torch.Tensor:
         return weights[name][expert].to(x.device, dtype)
+
+    def rounded(rows: torch.Tensor, name: str, expert: int | slice = slice(None)) -> torch.Tensor:
+        quantization = config.quantizations[name.startswith("shared")]
+        if quantization is None or quantization.format.inputs is None:
+            return rows
+        static_scale = get(f"{name}_input_scale", expert) if quantization.static_activations else None
+        return round_inputs(quantization.format.inputs, rows.detach(), static_scale) + (rows - rows.detach())
 
     def linear(rows: torch.Tensor, name: str, expert: int | slice = slice(None)) -> torch.Tensor:
         bias = get(f"{name}_bias", expert) if f"{name}_bias" in weights else None
@@ -42,13 +53,16 @@ def forward(
         tokens, picks = torch.where(routes.ids == expert)
         weight = routes.weights[tokens, picks, None].to(dtype)
         before, after = (weight, 1) if config.router.weight_on_input else (1, weight)
-        rows = x[tokens] * before
-        if expert < config.num_logical_experts:  # the others are zero experts
-            rows = linear(activate(activation, linear(rows, "gate_up", expert)), "down", expert)
+        if expert < config.num_logical_experts:
+            rows = activate(activation, linear(rounded(x[tokens], "gate_up", expert) * before, "gate_up", expert))
+            rows = linear(rounded(rows, "down", expert), "down", expert)
+        else:  # a zero expert
+            rows = x[tokens] * before
         y = y.index_add(0, tokens, rows * after)
 
     if config.shared_intermediate_size:
-        shared = linear(activate(activation, linear(x, "shared_gate_up")), "shared_down")
+        shared = activate(activation, linear(rounded(x, "shared_gate_up"), "shared_gate_up"))
+        shared = linear(rounded(shared, "shared_down"), "shared_down")
         if config.shared_expert_gate:
             shared = shared * linear(x, "shared_expert_gate").sigmoid()
         y = y + shared
@@ -113,6 +127,33 @@ def activate(activation: Activation, projected: torch.Tensor) -> torch.Tensor:
         case "gelu_tanh":
             return F.gelu(gate, approximate="tanh") * up
     raise NotImplementedError(activation.name)
+
+
+def round_inputs(grid: Grid, rows: torch.Tensor, static_scale: torch.Tensor | None = None) -> torch.Tensor:
+    """A projection's input [rows, depth], rounded group by group, with ties to even. Scaling is in float32."""
+    most, bits, least_gap = _ELEMENTS[grid.element]
+    groups = []
+    for group in rows.float().cpu().split(grid.group_size if isinstance(grid.group_size, int) else rows.shape[1], 1):
+        largest = group.abs().amax(1, True)
+        if static_scale is not None:
+            scale = static_scale.float().cpu()
+        elif grid.scale == "e8m0":
+            scale = (2 ** (largest.double().log2().floor() - math.floor(math.log2(most)))).float().clamp(min=2**-126)
+        else:
+            scale = (largest / most).clamp(min=2**-126)
+        scaled = (group / scale).clamp(-most, most).double()
+        gap = (2 ** (scaled.abs().log2().floor() - bits)).clamp(min=least_gap)
+        groups.append((scaled / gap).round() * gap * scale)
+    return torch.cat(groups, 1).to(rows)
+
+
+def tolerance(config: MoEConfig) -> float:
+    """The relative L2 error that a backend may have. docs/quantization.md derives it for rounded inputs."""
+    arithmetic = 1e-5 if config.dtype == torch.float32 else 1e-2
+    used = config.quantizations[: 2 if config.shared_intermediate_size else 1]
+    grids = [quantization.format.inputs for quantization in used if quantization and quantization.format.inputs]
+    gap = max((1 / 2 if grid.element == "e2m1" else 1 / 8 for grid in grids), default=0)
+    return math.sqrt(arithmetic * (arithmetic + gap)) if gap else arithmetic
 
 
 def relative_error(got: torch.Tensor, want: torch.Tensor) -> float:

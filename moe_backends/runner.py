@@ -14,7 +14,7 @@ from moe_backends.backend import (
     Backend,
     BackendError,
     Batch,
-    DenseExperts,
+    CanonicalExperts,
     FusableExperts,
     Routing,
     RoutingBackend,
@@ -189,7 +189,7 @@ def _(key: str, names: str, inputs: list[torch.Tensor], wanted: list[int], *othe
 def _save(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
     ctx.key, ctx.names, tensors, x, addend, ids, weights = inputs
     runner = runner_by_key(ctx.key)
-    if not isinstance(runner.experts, DenseExperts):
+    if not isinstance(runner.experts, CanonicalExperts):
         raise BackendError(
             f"backend {runner.backend.name} cannot give gradients: call the layer under torch.no_grad(), "
             'or build it with backend="portable"'

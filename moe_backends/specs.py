@@ -5,6 +5,8 @@ from dataclasses import dataclass
 import torch
 
 from moe_backends.config import Activation, MoEConfig, RouterConfig
+from moe_backends.quantization.formats import Quantization
+from moe_backends.quantization.packing import Layout, Matrix, layouts
 
 
 @dataclass(frozen=True)
@@ -27,21 +29,36 @@ class ExpertsSpec:
     weight_on_input: bool = False
     borrowed: bool = False
     interleaved: bool = False
+    quantization: Quantization | None = None
 
     @property
     def features(self) -> frozenset[str]:
         """What a backend must name in its `Capabilities` to be given this spec."""
         dtype = str(self.dtype).removeprefix("torch.")
         flags = _set_flags(self, "bias", "weight_on_input", "borrowed", "interleaved")
-        return frozenset({f"dtype={dtype}", f"activation={self.activation.name}", *flags})
+        packing = self.quantization.features if self.quantization else ()
+        return frozenset({f"dtype={dtype}", f"activation={self.activation.name}", *flags, *packing})
 
     @property
-    def dense_shapes(self) -> dict[str, tuple[int, ...]]:
-        """One expert's tensors in the dense layout."""
-        rows = self.activation.parts * self.intermediate_size
-        shapes = {"gate_up": (rows, self.hidden_size), "down": (self.hidden_size, self.intermediate_size)}
-        biases = {"gate_up_bias": (rows,), "down_bias": (self.hidden_size,)}
-        return {**shapes, **(biases if self.bias else {})}
+    def matrices(self) -> dict[str, Matrix]:
+        hidden, inner = self.hidden_size, self.intermediate_size
+        return {"gate_up": Matrix(self.activation.parts, inner, hidden), "down": Matrix(1, hidden, inner)}
+
+    @property
+    def tensors(self) -> dict[str, Layout]:
+        """One expert's tensors in the canonical layout: dense rows, or as `quantization.packing` says."""
+        tensors = {}
+        for name, matrix in self.matrices.items():
+            rows = matrix.parts * matrix.width
+            if self.quantization is None:
+                tensors[name] = Layout((rows, matrix.depth), self.dtype)
+            else:
+                tensors |= {name + suffix: layout for suffix, layout in layouts(self.quantization, matrix).items()}
+                if self.quantization.static_activations:
+                    tensors[f"{name}_input_scale"] = Layout((), torch.float32)
+            if self.bias:
+                tensors[f"{name}_bias"] = Layout((rows,), self.dtype)
+        return tensors
 
 
 @dataclass(frozen=True)
@@ -70,6 +87,7 @@ def router_spec(config: MoEConfig) -> RouterSpec:
 def experts_specs(config: MoEConfig) -> list[ExpertsSpec]:
     """The routed experts, then the shared expert if there is one: a set of one that every token visits."""
     hidden, activation = config.hidden_size, Activation.of(config.activation)
+    quantization, shared_quantization = config.quantizations
     routed = ExpertsSpec(
         hidden,
         config.intermediate_size,
@@ -79,10 +97,12 @@ def experts_specs(config: MoEConfig) -> list[ExpertsSpec]:
         activation,
         bias=config.expert_bias,
         weight_on_input=config.router.weight_on_input,
+        quantization=quantization,
     )
     if not config.shared_intermediate_size:
         return [routed]
-    return [routed, ExpertsSpec(hidden, config.shared_intermediate_size, 1, 1, config.dtype, activation)]
+    width = config.shared_intermediate_size
+    return [routed, ExpertsSpec(hidden, width, 1, 1, config.dtype, activation, quantization=shared_quantization)]
 
 
 def _set_flags(record: object, *names: str) -> list[str]:

@@ -1,4 +1,4 @@
-"""What a layer holds and every way that changes: building, loading, rebalancing, casting and state dicts."""
+"""What a layer holds and how torch may change that: building, rebalancing, casting and state dicts."""
 
 import dataclasses
 from collections.abc import Callable
@@ -7,25 +7,21 @@ from typing import Any, Self
 import torch
 from torch import nn
 
-from moe_backends.backend import Backend, BackendError, DenseExperts
+from moe_backends.backend import Backend, BackendError, CanonicalExperts
 from moe_backends.bank import ExpertBank
-from moe_backends.checks import FLOATS, check_shape, check_tensor, check_type
+from moe_backends.checks import FLOATS, INTEGERS, check_shape, check_tensor, check_type
 from moe_backends.config import MoEConfig
 from moe_backends.devices import DeviceLike, resolve_device
 from moe_backends.discovery import select
 from moe_backends.gates import Gates
 from moe_backends.loading import check_tensors, expected_tensors, holds_values, mark_empty
-from moe_backends.placement import Placement, SlotMap
+from moe_backends.placement import Placement, SlotMap, default_placement
 from moe_backends.runner import Runner, runner_for
 from moe_backends.specs import experts_specs, router_spec
 
-_ROUTED = ("gate_up", "down", "gate_up_bias", "down_bias")
-_SHARED = {"shared_gate_up": "gate_up", "shared_down": "down"}
-EXPERT_TENSORS = (*_ROUTED, *_SHARED, "shared_expert_gate")
-
 
 class LayerState(nn.Module):
-    """The part of `MoELayer` that is not its forward pass."""
+    """The part of `MoELayer` that holds tensors."""
 
     _unloaded: tuple[str, ...]
 
@@ -45,39 +41,6 @@ class LayerState(nn.Module):
             self.experts = ExpertBank(routed)
             self.shared = ExpertBank(shared[0]) if shared else None
             self._forget_weights()
-
-    @torch.no_grad()
-    def load_weights(
-        self,
-        *,
-        gate_up: torch.Tensor | None = None,
-        down: torch.Tensor | None = None,
-        router: torch.Tensor | None = None,
-        selection_bias: torch.Tensor | None = None,
-        router_bias: torch.Tensor | None = None,
-        gate_up_bias: torch.Tensor | None = None,
-        down_bias: torch.Tensor | None = None,
-        shared_gate_up: torch.Tensor | None = None,
-        shared_down: torch.Tensor | None = None,
-        shared_expert_gate: torch.Tensor | None = None,
-    ) -> None:
-        """Copy in whole logical tensors, from any device and float dtype. Those left out keep their values.
-
-        `gate_up` is [E, 2I, H] with the gate rows first, or [E, I, H] if the activation has no gate, and `down`
-        is [E, H, I]. Writes are in place, so captured graphs see them, and start only once all have been checked.
-        """
-        given = {name: tensor for name, tensor in locals().items() if name != "self" and tensor is not None}
-        check_tensors(self.config, given)
-        if self.device.type == "meta":
-            raise ValueError("the layer is on the meta device; call layer.to_empty(device=...) before loading")
-        own = {tensor.untyped_storage().data_ptr() for tensor in self.parameters()}
-        given = {name: t.clone() if t.untyped_storage().data_ptr() in own else t for name, t in given.items()}
-        self.experts.load({name: given[name] for name in _ROUTED if name in given}, self.placement.logical_ids)
-        if self.shared is not None:
-            self.shared.load({part: given[name][None] for name, part in _SHARED.items() if name in given}, [0])
-        for name in given.keys() & Gates.NAMES:
-            getattr(self.gates, name).copy_(given[name])
-        self._unloaded = tuple(name for name in self._unloaded if name not in given)
 
     @property
     def backend(self) -> Backend:
@@ -100,7 +63,8 @@ class LayerState(nn.Module):
 
     def extra_repr(self) -> str:
         config = self.config
-        return f"top {config.top_k} of {config.num_logical_experts}, {config.dtype}, backend={self.backend.name}"
+        formats = ", ".join(map(str, filter(None, (config.dtype, config.quantization))))
+        return f"top {config.top_k} of {config.num_logical_experts}, {formats}, backend={self.backend.name}"
 
     def _runners(self, config: MoEConfig, device: torch.device) -> list[Runner]:
         routed, *shared = specs = experts_specs(config)
@@ -128,7 +92,7 @@ class LayerState(nn.Module):
         runners = [bank.runner for bank in banks]
         if (config, probe.device) != (self.config, self.device):
             runners = self._runners(config, probe.device)
-            if not all(isinstance(runner.experts, DenseExperts) for runner in (self.experts.runner, *runners)):
+            if not all(isinstance(runner.experts, CanonicalExperts) for runner in (self.experts.runner, *runners)):
                 raise BackendError(
                     f"the layer cannot be converted to {probe.dtype} on {probe.device}, because a backend keeps "
                     "weights in a layout of its own; build a new layer there and load it"
@@ -136,7 +100,7 @@ class LayerState(nn.Module):
         with torch.inference_mode(False):
             super()._apply(fn, recurse)
             self.slot_map.assign(self.placement)  # to_empty() leaves the tables undefined
-            if self.device.type == "meta":
+            if self.device.type == "meta" or _discards_values(fn):
                 self.slot_map.load.zero_()
                 self._forget_weights()
         for bank, runner in zip(banks, runners, strict=True):
@@ -150,25 +114,37 @@ class LayerState(nn.Module):
         """Runs before the tensors are copied. It takes the saved placement, which gives their order."""
         own = self.state_dict()
         state = {key: state_dict[prefix + key] for key in own if prefix + key in state_dict}
+        packed = {key for key, _ in self.named_buffers() if key.startswith(("experts.", "shared."))}
         for key, tensor in state.items():
-            check_tensor(prefix + key, tensor, (own[key].dtype, *FLOATS))
+            dtypes = (own[key].dtype,) if key in packed else FLOATS if own[key].is_floating_point() else INTEGERS
+            check_tensor(prefix + key, tensor, dtypes)
             check_shape(prefix + key, tensor, own[key].shape, "as in this layer")
         placement = (
             Placement(state["slot_map.logical_ids"].long()) if "slot_map.logical_ids" in state else self.placement
         )
         self.slot_map.check(placement)
+        has_experts = any(key.startswith("experts.") for key in state)
+        if has_experts and "slot_map.logical_ids" not in state and placement != default_placement(self.config.counts):
+            raise ValueError(f"the layer was rebalanced, so the experts' order needs {prefix}slot_map.logical_ids")
+        if (bias := state.get("gates.selection_bias")) is not None and holds_values(bias):
+            check_tensors(self.config, {"selection_bias": bias})
 
         if metadata.get("assign_to_params_buffers"):  # the tensors will bring their own dtype and device
             for weight in [tensor for key, tensor in state.items() if key.startswith("experts.")][:1]:
-                self.to(weight.dtype)
+                self.to(self.config.dtype if self.config.quantization else weight.dtype)
                 (self.to_empty if self.device.type == "meta" else self.to)(device=weight.device)
             own = self.state_dict()
             state_dict |= {prefix + key: tensor.to(own[key]) for key, tensor in state.items()}
         self.rebalance(placement)
-        holds = {_keyword(key): holds_values(tensor) for key, tensor in state.items()}
+        holds = {_keyword(key): holds_values(state.get(f"{key}_scale", tensor)) for key, tensor in state.items()}
         names = expected_tensors(self.config)
         self._unloaded = tuple(name for name in names if not holds.get(name, name not in self._unloaded))
         super()._load_from_state_dict(state_dict, prefix, metadata, *others)
+
+
+def _discards_values(convert: Callable[[torch.Tensor], torch.Tensor]) -> bool:
+    """Whether this is `to_empty`, which a parent module passes down only as a function."""
+    return "to_empty" in getattr(convert, "__qualname__", "")
 
 
 def _keyword(key: str) -> str:

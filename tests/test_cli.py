@@ -64,6 +64,11 @@ def test_run_with_no_arguments(command):
     assert 0 < result["error"] <= 1e-2
 
 
+def test_run_quantized(command, model):
+    result = json.loads(command("run", model, "--quantization", "w8a8-int8", "--backend", "portable", "--json").out)
+    assert (result["quantization"], result["passed"]) == ("w8a8-int8", True)
+
+
 def test_run_fails_on_a_wrong_answer(command, model, monkeypatch):
     monkeypatch.setattr(PortableExperts, "run", lambda self, weights, batch, routes: torch.zeros_like(batch.x))
     assert "from the reference" in command("run", model, "--device", "cpu", status=1).err
@@ -114,6 +119,7 @@ def test_generate_reports_damaged_weights(command, model):
     [
         (["run", "granit"], "unknown shape 'granit'"),
         (["run", "--dtype", "int4"], "--dtype must be one of"),
+        (["run", "--quantization", "int4"], "--quantization must be one of"),
         (["run", "--device", "tpu"], "device must be"),
         (["run", "--backend", "fast"], "unknown backend"),
         (["run", "--device", "cpu", "--tokens", 10**12], "GiB"),

@@ -36,7 +36,7 @@ def test_counts_are_derived_and_frozen():
         ({"activation": "swiglu_clamp_input"}, "needs a limit"),
         ({"expert_bias": "no"}, "expert_bias must be a bool"),
         ({"dtype": torch.int8}, "dtype must be one of"),
-        ({"quantization": "w3a3"}, "quantization='w3a3'"),
+        ({"quantization": "w3a3"}, "quantization must be one of.*w3a3"),
         ({"router": "softmax"}, "router must be a RouterConfig"),
         ({"router": mb.RouterConfig(num_groups=3)}, "num_groups=3 does not divide"),
         ({"router": mb.RouterConfig(num_groups=4), "top_k": 3}, "top_groups=1 groups of 2"),

@@ -1,5 +1,6 @@
 """`MoEConfig.from_pretrained` gives each family's own rules: a layer built from it matches the family's block."""
 
+import contextlib
 import json
 import re
 import warnings
@@ -107,6 +108,9 @@ def test_a_key_left_out_gets_the_familys_default(family, tmp_path):
         ("norm_topk_prob moe_renormalize", True),
         ("routed_scaling_factor route_scale router_scaling_factor", 1.7),
         ("n_group num_expert_group", 4),
+        ("topk_method", "greedy"),
+        ("topk_method", "group_limited_greedy"),
+        ("moe_norm_min", 1.0),
         ("scoring_func", "sigmoid"),
         ("hidden_act mlp_hidden_act", "gelu"),
     ],
@@ -116,3 +120,18 @@ def test_a_changed_key_is_followed_as_the_family_does_or_refused(family, spellin
     key = next((key for key in spellings.split() if key in known), spellings.split()[0])
     refusal = compare_with_block(family, tmp_path, **{key: value})
     assert refusal is None or re.search(f"{key}|num_groups", refusal)
+
+
+@pytest.mark.parametrize("family", sorted(FAMILIES.keys() - OTHER_ROUTER - ALIASES))
+def test_no_single_key_left_out_changes_the_layer_unseen(family, tmp_path):
+    content = text_config(family).to_dict()
+    want = read(tmp_path, content)
+    for left_out in content.keys() - {"model_type"}:
+        with contextlib.suppress(ValueError):
+            assert read(tmp_path, {key: value for key, value in content.items() if key != left_out}) == want, left_out
+
+
+def test_a_null_means_off(tmp_path):
+    assert compare_with_block("deepseek_v3", tmp_path, norm_topk_prob=None) is None
+    content = text_config("deepseek_v2").to_dict() | {"n_shared_experts": None}
+    assert read(tmp_path, content).shared_intermediate_size == 0

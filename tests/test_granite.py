@@ -10,6 +10,7 @@ from typer.testing import CliRunner
 import moe_backends as mb
 import moe_backends.integrations.transformers as hook
 from moe_backends.cli.app import app
+from tests.support.cases import assert_close
 
 pytestmark = pytest.mark.granite
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
@@ -37,3 +38,10 @@ def test_it_generates_the_same_32_tokens_as_eager_experts(monkeypatch):
     want = model.generate(**inputs, max_new_tokens=32, do_sample=False)[0, inputs["input_ids"].shape[1] :]
     assert len(want) == 32
     assert json.loads(result.stdout)["token_ids"] == want.tolist()
+
+
+def test_a_layer_loads_from_the_hub():
+    layer = mb.MoELayer.from_pretrained(GRANITE, layer=5, device="cpu", dtype=torch.float32)
+    block = transformers.AutoModelForCausalLM.from_pretrained(GRANITE).model.layers[5].block_sparse_moe.float()
+    x = torch.randn(1, 20, 1024)
+    assert_close(layer(x), block(x))

@@ -98,3 +98,24 @@ def test_a_layer_built_in_inference_mode_works_outside_it(target):
         layer.half().float()
     layer.load_weights(**weights)
     assert_close(layer(x.clone()), reference.forward(EVERY_OPTION, weights, x))
+
+
+def test_to_empty_forgets_the_weights(target):
+    layer, _, x = target.check(EVERY_OPTION, 3)
+    torch.nn.Sequential(layer).to_empty(device=target.device)
+    with pytest.raises(RuntimeError, match="not loaded"):
+        layer(x)
+    assert not layer.expert_load().any()
+
+
+def test_a_state_dict_is_checked_before_anything_changes(target):
+    layer, _, x = target.check(EVERY_OPTION, 3)
+    state = copy.deepcopy(layer.state_dict())
+    layer.rebalance(SHUFFLED)
+    want = layer(x)
+    with pytest.raises(ValueError, match="logical_ids"):
+        layer.load_state_dict({"experts.down": state["experts.down"]}, strict=False)
+    state["gates.selection_bias"][1] = torch.nan
+    with pytest.raises(ValueError, match="selection_bias holds NaN"):
+        layer.load_state_dict(state)
+    assert torch.equal(layer(x), want)

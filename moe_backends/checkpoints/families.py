@@ -11,11 +11,15 @@ class Family:
     """What holds unless config.json says otherwise.
 
     Attributes:
-        reads: Which of the router's scoring, renormalize, scale and num_groups its code takes from the config.
+        reads: Which of the router's scoring, renormalize, scale and num_groups its code takes from the config,
+            and whether it takes topk_method.
         activation: The only one that its experts can have here.
         limit: The activation's clamp.
         shared_experts: How many shared experts there are, each as wide as a routed one.
         grouped: Groups apply without a `topk_method` that asks for them.
+        interleaved: Gate and up take turns in the rows of its fused checkpoint tensors.
+        needs: Sizes that the config must give, since the family has defaults of its own: an expert's "width"
+            apart from a dense layer's, the "shared_width", or the number of "zero_experts".
         caveat: What a layer built from the config would not do as the model does.
     """
 
@@ -27,6 +31,8 @@ class Family:
     shared_experts: int = 0
     shared_expert_gate: bool = False
     grouped: bool = True
+    interleaved: bool = False
+    needs: str = "width"
     caveat: str | None = None
 
 
@@ -35,6 +41,7 @@ _SOFTMAX = RouterConfig(renormalize=False)
 _AFTER_TOP_K = RouterConfig(score_after_top_k=True, renormalize=False)
 _BIASED_SIGMOID = RouterConfig("sigmoid", selection_bias=True)
 _DEEPSEEK_READS = "renormalize scale num_groups"
+_BOTH_WIDTHS = "width shared_width"
 _OWN_ROUTER = "so compute its routes yourself and pass routes="
 
 
@@ -43,23 +50,35 @@ def _biased_sigmoid(scale: float = 1.0, groups: tuple[int, int] = (1, 1), shared
     return Family(router, _DEEPSEEK_READS, shared_experts=shared_experts)
 
 
-UNKNOWN = Family(_PLAIN, f"scoring {_DEEPSEEK_READS}")
+UNKNOWN = Family(_PLAIN, f"scoring topk_method {_DEEPSEEK_READS}", needs="")
 
 _RULES: Mapping[str, Family] = {
-    "mixtral minimax qwen3_vl_moe": Family(_PLAIN),
-    "qwen3_moe olmoe flex_olmo": Family(_SOFTMAX, "renormalize"),
-    "jamba": Family(_SOFTMAX),
-    "qwen2_moe": Family(_SOFTMAX, "renormalize", shared_expert_gate=True),
-    "qwen3_next": Family(_PLAIN, "renormalize", shared_expert_gate=True),
-    "qwen3_5_moe": Family(_PLAIN, shared_expert_gate=True),
-    "hunyuan_v1_moe": Family(_PLAIN, shared_experts=1),
+    "mixtral minimax": Family(_PLAIN, needs=""),
+    "qwen3_vl_moe": Family(_PLAIN),
+    "qwen3_moe": Family(_SOFTMAX, "renormalize"),
+    "olmoe flex_olmo": Family(_SOFTMAX, "renormalize", needs=""),
+    "jamba": Family(_SOFTMAX, needs=""),
+    "qwen2_moe": Family(_SOFTMAX, "renormalize", shared_expert_gate=True, needs=_BOTH_WIDTHS),
+    "qwen3_next": Family(_PLAIN, "renormalize", shared_expert_gate=True, needs=_BOTH_WIDTHS),
+    "qwen3_5_moe": Family(_PLAIN, shared_expert_gate=True, needs=_BOTH_WIDTHS),
+    "hunyuan_v1_moe": Family(_PLAIN, shared_experts=1, needs=""),
     "mistral4": Family(_PLAIN, _DEEPSEEK_READS, shared_experts=1),
-    "granitemoe granitemoeshared granitemoehybrid": Family(_AFTER_TOP_K, "renormalize"),
-    "gpt_oss": Family(replace(_AFTER_TOP_K, logit_bias=True), "renormalize", activation="swiglu_oai", expert_bias=True),
-    "llama4": Family(replace(_AFTER_TOP_K, scoring="sigmoid", weight_on_input=True), shared_experts=1),
+    "granitemoe granitemoeshared": Family(_AFTER_TOP_K, "renormalize", needs=""),
+    "granitemoehybrid": Family(_AFTER_TOP_K, "renormalize", needs="shared_width"),
+    "gpt_oss": Family(
+        replace(_AFTER_TOP_K, logit_bias=True),
+        "renormalize",
+        activation="swiglu_oai",
+        expert_bias=True,
+        interleaved=True,
+        needs="",
+    ),
+    "llama4": Family(replace(_AFTER_TOP_K, scoring="sigmoid", weight_on_input=True), shared_experts=1, needs=""),
     "ernie4_5_moe": Family(RouterConfig(selection_bias=True), shared_experts=2),
-    "longcat_flash": Family(replace(_SOFTMAX, selection_bias=True, scale=6.0), "scale"),
-    "deepseek_v2": Family(replace(_SOFTMAX, group_score="max"), "scale num_groups", shared_experts=2, grouped=False),
+    "longcat_flash": Family(replace(_SOFTMAX, selection_bias=True, scale=6.0), "scale", needs="width zero_experts"),
+    "deepseek_v2": Family(
+        replace(_SOFTMAX, group_score="max"), "scale num_groups topk_method", shared_experts=2, grouped=False
+    ),
     "deepseek_v3 deepseek_v32 kimi_k2": _biased_sigmoid(2.5, (8, 4)),
     "glm4_moe glm4v_moe solar_open": _biased_sigmoid(),
     "glm4_moe_lite": _biased_sigmoid(1.8),
@@ -68,10 +87,10 @@ _RULES: Mapping[str, Family] = {
     "mimo_v2_flash": _biased_sigmoid(shared_experts=0),
     "hy_v3": Family(replace(_BIASED_SIGMOID, scale=2.826), "scale", shared_experts=1),
     "afmoe": Family(_BIASED_SIGMOID, "scale", shared_experts=2),
-    "minimax_m2": Family(_BIASED_SIGMOID),
+    "minimax_m2": Family(_BIASED_SIGMOID, needs=""),
     "lfm2_moe": Family(_BIASED_SIGMOID, "renormalize scale", activation="silu"),
     "dots1": Family(replace(_BIASED_SIGMOID, renormalize=False), _DEEPSEEK_READS),
-    "nemotron_h": Family(_BIASED_SIGMOID, _DEEPSEEK_READS, activation="relu2"),
+    "nemotron_h": Family(_BIASED_SIGMOID, _DEEPSEEK_READS, activation="relu2", needs=_BOTH_WIDTHS),
     "deepseek_v4": Family(
         RouterConfig("sqrt_softplus", scale=1.5, selection_bias=True),
         "scale scoring",
@@ -81,7 +100,7 @@ _RULES: Mapping[str, Family] = {
         caveat=f"its hash layers choose experts by token id, {_OWN_ROUTER} in those",
     ),
     "gemma4": Family(_PLAIN, caveat=f"its router normalises the input and scales each expert, {_OWN_ROUTER}"),
-    "phimoe": Family(_SOFTMAX, caveat=f"it routes by SparseMixer, {_OWN_ROUTER}"),
+    "phimoe": Family(_SOFTMAX, needs="", caveat=f"it routes by SparseMixer, {_OWN_ROUTER}"),
 }
 
 FAMILIES: Mapping[str, Family] = {name: family for names, family in _RULES.items() for name in names.split()}

@@ -6,17 +6,18 @@ import re
 from pathlib import Path
 from typing import Any
 
-MAX_JSON_BYTES = 16 * 2**20
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
 
 def find_file(model: str | os.PathLike[str], name: str) -> Path:
-    """`model` is a folder, the file itself, or a hub id."""
+    """`model` is a folder or a hub id, or a file, which stands for the config.json of its folder."""
     if not isinstance(model, str | os.PathLike):
         raise TypeError(f"model must be a folder or a hub id, got {type(model).__name__}")
     path = Path(model).expanduser()
     if path.is_file():
-        return path
+        if name == "config.json":
+            return path
+        path = path.parent
     if path.is_dir():
         if not (path / name).is_file():
             raise FileNotFoundError(f"the folder {path} has no {name}")
@@ -33,11 +34,23 @@ def find_file(model: str | os.PathLike[str], name: str) -> Path:
         raise FileNotFoundError(f"there is no folder {model}, and the hub gave no {name} for it: {cause}") from error
 
 
-def read_json(path: Path) -> dict[str, Any]:
+def find_optional_file(model: str | os.PathLike[str], name: str) -> Path | None:
+    """None if the model has no such file, or if the hub is out of reach and the cache has none."""
+    from huggingface_hub.errors import EntryNotFoundError
+
+    try:
+        return find_file(model, name)
+    except FileNotFoundError as error:
+        if error.__cause__ is None or isinstance(error.__cause__, EntryNotFoundError):
+            return None
+        raise
+
+
+def read_json(path: Path, most_mib: int = 16) -> dict[str, Any]:
     with path.open("rb") as file:
-        data = file.read(MAX_JSON_BYTES + 1)
-    if len(data) > MAX_JSON_BYTES:
-        raise ValueError(f"{path} is over {MAX_JSON_BYTES // 2**20} MiB, too large to be a model's configuration")
+        data = file.read(most_mib * 2**20 + 1)
+    if len(data) > most_mib * 2**20:
+        raise ValueError(f"{path} is over {most_mib} MiB, too large to be a model's configuration")
     try:
         content = json.loads(data, object_pairs_hook=_without_conflicts)  # from bytes it detects a BOM or UTF-16
     except (ValueError, RecursionError) as error:

@@ -1,8 +1,9 @@
 """A model's config.json as a `MoEConfig`, under the key spellings that the families use."""
 
+import contextlib
 import os
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -10,6 +11,7 @@ import torch
 
 from moe_backends.checkpoints.families import FAMILIES, UNKNOWN, Family
 from moe_backends.checkpoints.files import find_file, read_json
+from moe_backends.checkpoints.schemes import Scheme, find_scheme
 from moe_backends.checks import check_choice, check_int, check_positive, check_type
 from moe_backends.config import ACTIVATIONS, Activation, MoEConfig, RouterConfig
 
@@ -37,7 +39,8 @@ _RENORMALIZE = ("norm_topk_prob", "moe_renormalize", "route_norm", "norm_expert_
 _GROUPS = ("n_group", "num_expert_group")
 _SELECTION_BIAS = ("use_expert_bias", "use_routing_bias", "moe_router_enable_expert_bias", "use_moe_router_bias")
 _SCORING = ("scoring_func", "score_func", "score_function", "moe_router_activation_func", "moe_router_activation")
-_ACTIVATION = ("mlp_hidden_act", "hidden_activation", "hidden_act")  # the first one present wins
+_ACTIVATION = ("hidden_activation", "hidden_act")
+_NEEDED = {"width": _WIDTH, "shared_width": _SHARED_WIDTH, "zero_experts": ("zero_expert_num",)}
 
 _SCORINGS = {"softmax": "softmax", "sigmoid": "sigmoid", "sqrtsoftplus": "sqrt_softplus"}
 _ACTIVATION_NAMES = {
@@ -59,23 +62,35 @@ _INEXPRESSIBLE = {
 }
 
 
-def read_model_config(model: str | os.PathLike[str], overrides: Mapping[str, Any]) -> MoEConfig:
-    path = find_file(model, "config.json")
-    content = read_json(path)
-    try:
-        keys = _Keys(content)
-        family = _family(keys)
-        if keys.either("quantization_config") and "quantization" not in overrides:
-            raise ValueError(
-                "it has a quantization_config, and only dense weights are supported; "
-                "pass quantization=None for a dense layer of this shape"
-            )
-        config = MoEConfig(**{**_fields(keys, family, overrides), **overrides})
-    except (TypeError, ValueError) as error:
-        raise ValueError(f"{path}: {error}") from error
-    if family.caveat and "router" not in overrides:
-        warnings.warn(f"{path}: {family.caveat}", stacklevel=3)
-    return config
+class ModelConfig:
+    """A model's config.json. Every error names the file."""
+
+    def __init__(self, model: str | os.PathLike[str]) -> None:
+        self.model, self.path = model, find_file(model, "config.json")
+        content = read_json(self.path)
+        with self._naming_the_file():
+            self._keys = _Keys(content)
+            self.family = _family(self._keys)
+
+    def scheme(self) -> Scheme | None:
+        return find_scheme(self.model, self.path, self._keys.either("quantization_config"))
+
+    def layer_config(self, overrides: Mapping[str, Any]) -> MoEConfig:
+        """Unless overridden, `quantization` is what the description gives a typical routed expert."""
+        if "quantization" not in overrides and (scheme := self.scheme()):
+            overrides = {**overrides, "quantization": scheme.typical()}
+        with self._naming_the_file():
+            config = MoEConfig(**{**_fields(self._keys, self.family, overrides), **overrides})
+        if self.family.caveat and "router" not in overrides:
+            warnings.warn(f"{self.path}: {self.family.caveat}", stacklevel=3)
+        return config
+
+    @contextlib.contextmanager
+    def _naming_the_file(self) -> Iterator[None]:
+        try:
+            yield
+        except (TypeError, ValueError) as error:
+            raise ValueError(f"{self.path}: {error}") from error
 
 
 class _Keys:
@@ -96,6 +111,10 @@ class _Keys:
 
     def spelling(self, spellings: tuple[str, ...]) -> str:
         return next(iter(self._found(spellings)), "")
+
+    def is_null(self, spellings: tuple[str, ...]) -> bool:
+        """Where null means off, it differs from a key left out."""
+        return any(self._own.get(key, ...) is None for key in spellings)
 
     def either(self, *spellings: str) -> Any:
         """The first spelling present, in this section or else in the other one."""
@@ -124,7 +143,7 @@ class _Keys:
 def _agreed(found: Mapping[str, Any]) -> Any:
     """The one value of these keys. A list has a value for each layer, and those must agree too."""
     values = [item for value in found.values() for item in (value if isinstance(value, list) and value else [value])]
-    if any(value != values[0] for value in values):
+    if any(value != values[0] for value in values[1:]):
         raise ValueError(f"conflicting values: {', '.join(f'{key}={value}' for key, value in found.items())}")
     return values[0] if values else None
 
@@ -143,12 +162,17 @@ def _family(keys: _Keys) -> Family:
 
 def _fields(keys: _Keys, family: Family, overrides: Mapping[str, Any]) -> dict[str, Any]:
     experts = keys.size("the number of experts of an MoE model", _EXPERTS)
+    for size, spellings in _NEEDED.items():
+        if size in family.needs.split() and not keys.spelling(spellings):
+            raise ValueError(f"it does not give the {size.replace('_', ' ')}; tried {', '.join(spellings)}")
     width = keys.size("the width of an expert", _WIDTH, ("intermediate_size",))
+    if keys.get(("moe_norm_min",), 0, check_positive) > 1e-9:
+        raise ValueError("moe_norm_min asks for a floor under the sum of the weights, which is not supported")
     for key, meaning in _INEXPRESSIBLE.items():
         if any(value) if isinstance(value := keys.either(key), list) else value:
             raise ValueError(f"{key} asks for {meaning}, which is not supported")
     keys.get(("zero_expert_type",), None, check_choice, ["identity"])
-    shared_experts = keys.get(_SHARED_COUNT, family.shared_experts, check_int, 0)
+    shared_experts = keys.get(_SHARED_COUNT, 0 if keys.is_null(_SHARED_COUNT) else family.shared_experts, check_int, 0)
     shared_width = keys.get(_SHARED_WIDTH, shared_experts * width, check_int, 0)
     return {
         "hidden_size": keys.size("the hidden size", ("hidden_size",)),
@@ -174,17 +198,23 @@ def _dtype(keys: _Keys) -> torch.dtype:
 def _router(keys: _Keys, family: Family) -> RouterConfig:
     router = family.router
     method = keys.get(("topk_method",), None, check_choice, ["greedy", "group_limited_greedy", "noaux_tc"])
+    own_method = "noaux_tc" if router.selection_bias else "greedy"
+    if method not in (None, own_method) and "topk_method" not in family.reads.split():
+        raise ValueError(
+            f"topk_method asks for {method!r}, but this model_type's code in transformers always uses "
+            f"{own_method!r}; pass router= to say which holds"
+        )
     if method == "noaux_tc":
         router = replace(router, selection_bias=True, group_score="top2")
     elif method == "group_limited_greedy":
         router = replace(router, group_score="max")
-    grouped = family.grouped if method is None else method != "greedy"
+    grouped = method != "greedy" if method and "topk_method" in family.reads.split() else family.grouped
     groups = keys.get(_GROUPS, router.num_groups, check_int, 1) if grouped else 1
     scoring = keys.get(_SCORING, None, check_choice, _SCORINGS)
     router = replace(
         router,
         scoring=_SCORINGS[scoring] if scoring else router.scoring,
-        renormalize=keys.get(_RENORMALIZE, router.renormalize, check_type, bool),
+        renormalize=keys.get(_RENORMALIZE, router.renormalize and not keys.is_null(_RENORMALIZE), check_type, bool),
         scale=keys.get(_SCALE, router.scale, check_positive),
         num_groups=groups,
         top_groups=keys.get(("topk_group",), router.top_groups, check_int, 1) if groups > 1 else 1,
@@ -196,15 +226,16 @@ def _router(keys: _Keys, family: Family) -> RouterConfig:
         asked, kept = getattr(router, setting), getattr(family.router, setting)
         if asked != kept and setting not in family.reads.split():
             raise ValueError(
-                f"{keys.spelling(spellings)} asks for {setting}={asked!r}, but this model_type's code in "
+                f"{keys.spelling(spellings) or spellings[0]} asks for {setting}={asked!r}, but this model_type's code in "
                 f"transformers always uses {kept!r}; pass router= to say which holds"
             )
     return router
 
 
 def _activation(keys: _Keys, family: Family) -> str | Activation:
-    key = keys.spelling(_ACTIVATION)
-    asked = _ACTIVATION_NAMES.get(keys.get((key,), None, check_choice, _ACTIVATION_NAMES))
+    spellings = ("mlp_hidden_act",) if keys.spelling(("mlp_hidden_act",)) else _ACTIVATION
+    key = keys.spelling(spellings)
+    asked = _ACTIVATION_NAMES.get(keys.get(spellings, None, check_choice, _ACTIVATION_NAMES))
     name = family.activation or asked or "silu"
     if asked not in (None, name, "silu" if name.startswith("swiglu") else name):
         raise ValueError(

@@ -15,6 +15,7 @@ from moe_backends.cli import measure
 from moe_backends.cli.output import complain
 from moe_backends.cli.setup import DTYPES, Setup
 from moe_backends.cli.shapes import SHAPES
+from moe_backends.quantization.formats import FORMATS
 
 app = typer.Typer(
     help="One Mixture-of-Experts layer for PyTorch, with the same answer on every device.",
@@ -27,6 +28,9 @@ _SHAPE_HELP = f"One of {', '.join(SHAPES)}; or a model folder or hub id, of whic
 Json = Annotated[bool, typer.Option("--json", help="Print JSON instead of a table.")]
 Device = Annotated[str | None, typer.Option(help="Such as cpu or cuda:1.", show_default="the best one present")]
 Backend = Annotated[str | None, typer.Option(help="A backend's name.", show_default="automatic")]
+Quantization = Annotated[
+    str | None, typer.Option(help=f"One of {', '.join(FORMATS)}, none.", show_default="the model's")
+]
 Dtype = Annotated[str | None, typer.Option(help=f"One of {', '.join(DTYPES)}.", show_default="the model's")]
 
 
@@ -55,12 +59,13 @@ def run(
     shape: Annotated[str, typer.Argument(help=_SHAPE_HELP)] = "granite-1b",
     tokens: Annotated[int, typer.Option(min=1, help="Tokens in the batch.")] = 64,
     dtype: Dtype = None,
+    quantization: Quantization = None,
     device: Device = None,
     backend: Backend = None,
     as_json: Json = False,
 ) -> None:
     """Run one layer with random weights; show its error against the reference and its time."""
-    if not measure.run(shape, tokens, Setup.parse(dtype, device, backend), as_json):
+    if not measure.run(shape, tokens, Setup.parse(dtype, device, backend, quantization), as_json):
         raise typer.Exit(1)
 
 
@@ -71,12 +76,13 @@ def bench(
         str | None, typer.Option(help="Token counts, with commas.", show_default="1,16,128,1024; on a GPU 8192 too")
     ] = None,
     dtype: Dtype = None,
+    quantization: Quantization = None,
     device: Device = None,
     backend: Backend = None,
     as_json: Json = False,
 ) -> None:
     """Time layers over a range of token counts, from router logits to the summed output."""
-    if not measure.bench(shapes or ["granite-1b"], tokens, Setup.parse(dtype, device, backend), as_json):
+    if not measure.bench(shapes or ["granite-1b"], tokens, Setup.parse(dtype, device, backend, quantization), as_json):
         raise typer.Exit(1)
 
 

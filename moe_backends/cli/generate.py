@@ -71,7 +71,7 @@ def _load(name: str, setup: Setup) -> tuple[Any, Any]:
     """Reads safetensors only, and runs no code from the checkpoint."""
     config_path = find_file(name, "config.json")
     if read_json(config_path).get("quantization_config"):
-        raise ValueError(f"{name} is quantized, and only dense weights are supported")
+        raise ValueError(f"{name} is quantized, and generate runs only dense models")
     name = str(config_path.parent) if os.path.exists(name) else name
 
     with progress(f"reading the configuration of {name}"):

@@ -26,6 +26,7 @@ class Result:
     shape: str
     tokens: int
     dtype: str
+    quantization: str | None
     device: str
     backend: str
     error: float
@@ -35,19 +36,23 @@ class Result:
     graph_us: float | None
     tflops: float
 
+    @property
+    def numbers(self) -> str:
+        return f"{self.quantization} with {self.dtype}" if self.quantization else self.dtype
+
 
 def run(shape: str, tokens: int, setup: Setup, as_json: bool) -> bool:
     """Returns whether the output matches the reference."""
-    config = find_shape(shape, setup.dtype)
+    config = find_shape(shape, setup.dtype, setup.quantization)
     (result,) = _measure(shape, config, [tokens], setup)
     if as_json:
         print_json(dataclasses.asdict(result))
     else:
         sizes = f"hidden {config.hidden_size}, width {config.intermediate_size}"
         facts = [
-            ("layer", f"top {config.top_k} of {config.num_logical_experts} experts, {sizes}, {result.dtype}"),
+            ("layer", f"top {config.top_k} of {config.num_logical_experts} experts, {sizes}, {result.numbers}"),
             ("backend", f"{result.backend} on {result.device}"),
-            ("error", f"{result.error:.1e} relative to the reference (limit {result.tolerance:.0e})"),
+            ("error", f"{result.error:.1e} relative to the reference (limit {result.tolerance:.1e})"),
             ("time", f"{duration(result.eager_us)} a call"),
             *([("in a graph", f"{duration(result.graph_us)} a call")] if result.graph_us else []),
         ]
@@ -58,7 +63,7 @@ def run(shape: str, tokens: int, setup: Setup, as_json: bool) -> bool:
 def bench(shapes: Sequence[str], tokens: str | None, setup: Setup, as_json: bool) -> bool:
     """Returns whether every output matches the reference."""
     counts = _parse_counts(tokens or "1,16,128,1024" + ",8192" * (setup.device.type != "cpu"))
-    configs = {shape: find_shape(shape, setup.dtype) for shape in shapes}
+    configs = {shape: find_shape(shape, setup.dtype, setup.quantization) for shape in shapes}
     results = [result for shape, config in configs.items() for result in _measure(shape, config, counts, setup)]
     if as_json:
         print_json([dataclasses.asdict(result) for result in results])
@@ -69,18 +74,21 @@ def bench(shapes: Sequence[str], tokens: str | None, setup: Setup, as_json: bool
              f"{r.tflops:.3g}", f"{r.error:.1e}"]
             for r in results
         ]  # fmt: skip
-        dtypes = ", ".join(dict.fromkeys(result.dtype for result in results))
+        dtypes = ", ".join(dict.fromkeys(result.numbers for result in results))
         print_table(f"Time of a call on {setup.device}, {dtypes}", headers, rows, numbers_from=2)
     return _all_passed(results)
 
 
 def _measure(shape: str, config: MoEConfig, counts: Sequence[int], setup: Setup) -> Iterator[Result]:
-    device, tolerance = setup.device, 1e-5 if config.dtype == torch.float32 else 1e-2
+    device, tolerance = setup.device, reference.tolerance(config)
     _check_memory(config, max(counts), device)
     layer = MoELayer(config, device, setup.backend)
     with progress(f"{shape}: drawing random weights"):
         weights = random_tensors(config, device)
         layer.load_weights(**weights)
+        if quantization := config.quantizations[0]:
+            weights.clear()
+            weights = layer.read_weights()
     generator = torch.Generator(device).manual_seed(1)
     draw = functools.partial(torch.randn, device=device, generator=generator)
     widths = config.top_k * config.intermediate_size + config.shared_intermediate_size
@@ -99,8 +107,8 @@ def _measure(shape: str, config: MoEConfig, counts: Sequence[int], setup: Setup)
             calls = [functools.partial(layer, *batch) for batch in batches]
             eager, graph = eager_us(calls, device), graph_us(calls, device)
         yield Result(
-            shape, tokens, dtype_name(config.dtype), str(device), layer.backend.name, error, tolerance,
-            error <= tolerance, eager, graph, tokens * flops_per_token / (graph or eager) / 1e6,
+            shape, tokens, dtype_name(config.dtype), quantization.name if quantization else None, str(device),
+            layer.backend.name, error, tolerance, error <= tolerance, eager, graph, tokens * flops_per_token / (graph or eager) / 1e6,
         )  # fmt: skip
 
 
@@ -125,6 +133,7 @@ def _check_memory(config: MoEConfig, tokens: int, device: torch.device) -> None:
         return
     weights = sum(math.prod(expected.shape) for expected in expected_tensors(config).values())
     needed = (2 * weights + 3 * tokens * config.hidden_size) * config.dtype.itemsize
+    needed += 6 * weights if config.quantization else 0  # the reference's float32 copy, as it is unpacked
     present = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     if needed > present:
         raise MemoryError(

@@ -6,6 +6,7 @@ import torch
 
 from moe_backends.checks import check_choice
 from moe_backends.devices import resolve_device
+from moe_backends.quantization.formats import FORMATS
 
 DTYPES = {
     "bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32,
@@ -18,15 +19,20 @@ class Setup:
     dtype: torch.dtype | None
     device: torch.device
     backend: str | None
+    quantization: str | None
 
     @classmethod
-    def parse(cls, dtype: str | None, device: str | None, backend: str | None) -> "Setup":
+    def parse(
+        cls, dtype: str | None, device: str | None, backend: str | None, quantization: str | None = None
+    ) -> "Setup":
         if dtype is not None:
             check_choice("--dtype", dtype, DTYPES)
+        if quantization is not None:
+            check_choice("--quantization", quantization, [*FORMATS, "none"])
         resolved = resolve_device(device)
         if resolved.type == "meta":
             raise ValueError("--device meta holds no values; name a real device, such as cpu")
-        return cls(DTYPES[dtype] if dtype else None, resolved, backend)
+        return cls(DTYPES[dtype] if dtype else None, resolved, backend, quantization)
 
 
 def dtype_name(dtype: torch.dtype) -> str:

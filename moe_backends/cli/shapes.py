@@ -17,11 +17,12 @@ SHAPES = {
 }
 
 
-def find_shape(name: str, dtype: torch.dtype | None) -> MoEConfig:
+def find_shape(name: str, dtype: torch.dtype | None, quantization: str | None) -> MoEConfig:
     if name in SHAPES:
         config = SHAPES[name]
     elif "/" in name or Path(name).exists():
-        config = MoEConfig.from_pretrained(name, quantization=None)
+        config = MoEConfig.from_pretrained(name, **({"quantization": None} if quantization else {}))
     else:
         raise ValueError(f"unknown shape {name!r}; give one of {', '.join(SHAPES)}, a model folder or a hub id")
-    return dataclasses.replace(config, dtype=dtype or config.dtype)
+    packing = None if quantization == "none" else quantization or config.quantization
+    return dataclasses.replace(config, dtype=dtype or config.dtype, quantization=packing)

@@ -4,7 +4,7 @@ import functools
 
 import torch
 
-from moe_backends.backend import Batch, DenseExperts, RouteAndRun, Routing, Weights
+from moe_backends.backend import Batch, CanonicalExperts, RouteAndRun, Routing, Weights
 from moe_backends.chunks import most_tokens, token_chunks
 from moe_backends.kernels.few_tokens import FewTokenPath
 from moe_backends.kernels.grouped import GroupedPath
@@ -18,7 +18,7 @@ _Strides = tuple[tuple[int, ...], tuple[int, ...]]
 _Path = FewTokenPath | GroupedPath
 
 
-class TritonExperts(DenseExperts):
+class TritonExperts(CanonicalExperts):
     """Implements `backend.Experts` and `backend.FusableExperts`.
 
     Scratch comes from torch's allocator on each call and nothing is kept between calls, so a captured graph
@@ -71,7 +71,7 @@ class TritonExperts(DenseExperts):
 
     def _choose_path(self, router: TritonRouter | None, tokens: int, strides: _Strides, aligned: bool) -> _Path:
         spec = self.spec
-        shapes = spec.dense_shapes["gate_up"], spec.dense_shapes["down"]
+        shapes = spec.tensors["gate_up"].shape, spec.tensors["down"].shape
         packed = aligned and all(
             stride == (rows * depth, depth, 1) and depth * spec.dtype.itemsize % 16 == 0
             for stride, (rows, depth) in zip(strides, shapes, strict=True)

@@ -6,6 +6,7 @@ import torch
 
 from moe_backends.backend import Capabilities, Experts
 from moe_backends.portable.experts import PortableExperts
+from moe_backends.quantization.formats import FORMATS
 from moe_backends.specs import ExpertsSpec
 
 FEATURES = frozenset({
@@ -13,6 +14,7 @@ FEATURES = frozenset({
     "activation=silu", "activation=gelu", "activation=gelu_tanh", "activation=relu2",
     "activation=swiglu_clamp_input", "activation=swiglu_clamp_output", "activation=swiglu_oai",
     "bias", "weight_on_input", "borrowed", "interleaved",
+    *(f"quantization={name}" for name in FORMATS), "zero_points", "static_activations", "group_index",
 })  # fmt: skip
 
 

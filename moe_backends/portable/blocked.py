@@ -9,6 +9,7 @@ import torch
 
 from moe_backends.backend import Weights
 from moe_backends.portable.activations import activate
+from moe_backends.portable.packed import packed_linear
 from moe_backends.routes import SKIP, LocalRoutes
 from moe_backends.specs import ExpertsSpec
 
@@ -22,21 +23,26 @@ def blocked_sum(spec: ExpertsSpec, weights: Weights, x: torch.Tensor, routes: Lo
     factors = routes.weights.where(live, 0).masked_fill(~live & (ids != SKIP), math.nan)
     places, sources, owners = _lay_out(ids.where(live, slots).flatten(), slots)
 
-    def project(blocks: torch.Tensor, name: str) -> torch.Tensor:
-        matrices, biases = weights[name], weights.get(f"{name}_bias")
-        step = max(1, _MAX_GATHERED_BYTES // matrices[0].nbytes)
-        products = [
-            part @ matrices[slot].mT if biases is None else biases[slot, None].baddbmm(part, matrices[slot].mT)
-            for part, slot in zip(blocks.split(step), owners.split(step), strict=True)
-        ]
-        return torch.cat(products).flatten(0, 1)
+    def multiply(name: str, slot: torch.Tensor, blocks: torch.Tensor, factor: torch.Tensor | None) -> torch.Tensor:
+        if spec.quantization:
+            return packed_linear(spec, weights, name, slot, blocks, factor)
+        matrices, biases = weights[name][slot].mT, weights.get(f"{name}_bias")
+        blocks = (blocks if factor is None else blocks * factor).to(x.dtype)
+        return blocks @ matrices if biases is None else biases[slot, None].baddbmm(blocks, matrices)
 
-    rows = x[sources // spec.top_k]
+    def project(blocks: torch.Tensor, name: str, factor: torch.Tensor | None) -> torch.Tensor:
+        itemsize = 8 if spec.quantization else spec.dtype.itemsize  # unpacking holds an index beside each float
+        step = max(1, _MAX_GATHERED_BYTES // (math.prod(spec.matrices[name]) * itemsize))
+        spans = [slice(start, start + step) for start in range(0, len(owners), step)]
+        parts = [multiply(name, owners[s], blocks[s], None if factor is None else factor[s]) for s in spans]
+        return torch.cat(parts).flatten(0, 1)
+
+    on_input = None
     if spec.weight_on_input:
-        rows = (rows * factors.flatten()[sources, None]).to(x.dtype)
-        factors = factors.masked_fill(live, 1)
-    rows = activate(spec.activation, project(rows, "gate_up").float(), spec.interleaved)
-    rows = project(rows.to(x.dtype).unflatten(0, sources.shape), "down")
+        on_input, factors = factors.flatten()[sources, None], factors.masked_fill(live, 1)
+    rows = project(x[sources // spec.top_k], "gate_up", on_input)
+    rows = activate(spec.activation, rows.float(), spec.interleaved)
+    rows = project(rows.unflatten(0, sources.shape), "down", None)
     return (rows[places.view(ids.shape)].where(live[:, :, None], 0) * factors[:, :, None]).sum(1)
 
 

@@ -2,7 +2,7 @@
 
 import torch
 
-from moe_backends.backend import Batch, DenseExperts, Weights
+from moe_backends.backend import Batch, CanonicalExperts, Weights
 from moe_backends.chunks import most_tokens, token_chunks
 from moe_backends.modes import needs_gradients, without_autocast
 from moe_backends.portable.blocked import blocked_sum
@@ -10,7 +10,7 @@ from moe_backends.portable.looped import looped_sum
 from moe_backends.routes import LocalRoutes
 
 
-class PortableExperts(DenseExperts):
+class PortableExperts(CanonicalExperts):
     """Implements `backend.Experts`. Autograd can follow all of it."""
 
     def run(self, weights: Weights, batch: Batch, routes: LocalRoutes) -> torch.Tensor:

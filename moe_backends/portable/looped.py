@@ -9,6 +9,7 @@ import torch
 from moe_backends.backend import Weights
 from moe_backends.modes import needs_gradients
 from moe_backends.portable.activations import activate
+from moe_backends.portable.packed import packed_linear
 from moe_backends.portable.products import Products, matrix_vector
 from moe_backends.routes import SKIP, LocalRoutes
 from moe_backends.specs import ExpertsSpec
@@ -27,7 +28,8 @@ class _Stretch(NamedTuple):
 
 def looped_sum(spec: ExpertsSpec, weights: Weights, x: torch.Tensor, routes: LocalRoutes) -> torch.Tensor:
     """The float32 sum over each token's experts, in a fixed order."""
-    if x.shape[0] == 1 and x.is_cpu and not (spec.weight_on_input or needs_gradients(*weights.values())):
+    is_plain = not (spec.weight_on_input or spec.quantization or needs_gradients(*weights.values()))
+    if x.shape[0] == 1 and x.is_cpu and is_plain:
         (picks,) = routes.ids.tolist()
         if all(0 <= slot < spec.num_local_experts for slot in picks):
             return routes.weights @ _one_token(spec, weights, x, picks)
@@ -38,8 +40,13 @@ def looped_sum(spec: ExpertsSpec, weights: Weights, x: torch.Tensor, routes: Loc
     experts = {name: w.unbind() if w.requires_grad and torch.is_grad_enabled() else w for name, w in weights.items()}
     linear = Products()
 
-    def project(rows: torch.Tensor, name: str, stretch: _Stretch) -> torch.Tensor:
+    def project(rows: torch.Tensor, name: str, stretch: _Stretch, factor: torch.Tensor | None) -> torch.Tensor:
+        if spec.quantization:
+            factors = [None] * len(stretch.slots) if factor is None else factor.split_with_sizes(stretch.sizes)
+            calls = zip(stretch.slots, rows.split_with_sizes(stretch.sizes), factors, strict=True)
+            return torch.cat([packed_linear(spec, weights, name, *call) for call in calls])
         matrices, biases = experts[name], experts.get(f"{name}_bias")
+        rows = (rows if factor is None else rows * factor).to(x.dtype)
         runs = zip(rows.split_with_sizes(stretch.sizes), stretch.slots, strict=True)
         products = [linear(run, matrices[slot], None if biases is None else biases[slot]) for run, slot in runs]
         return (products[0] if len(products) == 1 else torch.cat(products)).float()
@@ -47,9 +54,8 @@ def looped_sum(spec: ExpertsSpec, weights: Weights, x: torch.Tensor, routes: Loc
     total = x.new_zeros(x.shape, dtype=torch.float32)
     for stretch in _stretches(slots, sizes, spec.num_local_experts):
         owners, factor = tokens[stretch.span], factors[stretch.span]
-        rows = x.index_select(0, owners)
-        rows = project((rows * factor).to(x.dtype) if spec.weight_on_input else rows, "gate_up", stretch)
-        rows = project(activate(spec.activation, rows, spec.interleaved).to(x.dtype), "down", stretch)
+        rows = project(x.index_select(0, owners), "gate_up", stretch, factor if spec.weight_on_input else None)
+        rows = project(activate(spec.activation, rows, spec.interleaved), "down", stretch, None)
         rows = rows if spec.weight_on_input else rows * factor
         if x.is_cpu:
             total.index_add_(0, owners, rows)

@@ -7,6 +7,7 @@ import torch
 import moe_backends as mb
 from moe_backends import reference
 from moe_backends.loading import expected_tensors, random_tensors
+from moe_backends.quantization.formats import FORMATS
 
 ACTIVATIONS = [
     "silu",
@@ -17,6 +18,15 @@ ACTIVATIONS = [
     mb.Activation("swiglu_clamp_input", limit=0.5),
     mb.Activation("swiglu_clamp_output", limit=0.5),
     mb.Activation("swiglu_oai", limit=0.75, alpha=1.3),
+]
+
+QUANTIZATIONS = [
+    *map(mb.Quantization, FORMATS),
+    mb.Quantization("w8a8-fp8", group_size="tensor", static_activations=True),
+    mb.Quantization("w4a16", group_size=32, zero_points=True, scale_dtype=torch.float16),
+    mb.Quantization("w4a16", group_size=64, zero_points=True, group_index=True),
+    mb.Quantization("w8a16", group_size="channel", zero_points=True),
+    mb.Quantization("w4a8", group_size="channel"),
 ]
 
 EVERY_OPTION = mb.MoEConfig(

@@ -1,0 +1,183 @@
+"""Each library's tensors for one matrix, turned into the canonical packing with no value changed.
+
+A decoder returns the tensors of `quantization.packing` for one part, and "_input_scale" [1] if it is static.
+"""
+
+import math
+import warnings
+from collections.abc import Callable
+
+import torch
+
+from moe_backends.checkpoints.stored import Stored
+from moe_backends.checks import FLOATS, INTEGERS
+from moe_backends.quantization.elements import ELEMENTS, decode_e8m0, pack_nibbles
+from moe_backends.quantization.formats import Quantization
+from moe_backends.quantization.packing import Matrix, layouts
+
+Decoded = dict[str, torch.Tensor]
+Decoder = Callable[[Stored, Quantization], Decoded]
+
+_E4M3, _E8M0 = torch.float8_e4m3fn, torch.float8_e8m0fnu
+_AWQ_NIBBLES = [0, 4, 1, 5, 2, 6, 3, 7]  # where each of eight columns lies in a word
+
+
+def plain(stored: Stored, quantization: Quantization) -> Decoded:
+    """8-bit floats or integers with float scales: block FP8, compressed-tensors and ModelOpt."""
+    is_fp8, rows = quantization.format.weights.element == "e4m3", stored.rows
+    values = stored.read("weight", [_E4M3 if is_fp8 else torch.int8], (rows, stored.depth))
+    shape = _scale_shape(stored, quantization)
+    if quantization.name == "fp8-block":  # despite its name, weight_scale_inv multiplies too
+        key = "weight_scale" if "weight_scale" in stored else "weight_scale_inv"
+        scale = stored.scales(key, shape, (shape[0], 1, shape[1], 1), dtypes=[*FLOATS, _E8M0]).float().reshape(shape)
+    else:
+        scale = stored.scales("weight_scale", shape, (rows,), (1,), (), (1, 1))
+        scale = scale.reshape(-1, shape[1]).expand(shape)
+    decoded = {"": values.view(torch.uint8) if is_fp8 else values, "_scale": scale}
+    if quantization.static_activations:
+        decoded["_input_scale"] = stored.scalar("input_scale")
+    _expect_zeros(stored, "weight_offset", "weight_zero_point")
+    return decoded
+
+
+def microscaled(stored: Stored, quantization: Quantization) -> Decoded:
+    """MX blocks under compressed-tensors' names, which msModelSlim and block FP8 with FP4 experts share."""
+    shape = _scale_shape(stored, quantization)
+    key = "weight_scale_inv" if "weight_scale_inv" in stored else "weight_scale"
+    scale = stored.scales(key, shape, dtypes=[torch.uint8, _E8M0, *FLOATS])
+    if scale.dtype in FLOATS:
+        exact, scale = scale.float(), (scale.float().view(torch.int32) >> 23).to(torch.uint8)
+        if not torch.equal(decode_e8m0(scale), exact):
+            raise ValueError(f"{stored.where(key)} holds a scale that is no power of two")
+    if quantization.name == "mxfp8":
+        values = stored.read("weight", [_E4M3], (stored.rows, stored.depth))
+    else:
+        values = _fp4_pairs(stored)
+    return {"": values.view(torch.uint8), "_scale": scale.view(torch.uint8)}
+
+
+def gpt_oss(stored: Stored, quantization: Quantization) -> Decoded:
+    rows, groups = shape = _scale_shape(stored, quantization)
+    blocks = stored.read("blocks", [torch.uint8], (rows, groups, 16))
+    scale = stored.scales("scales", shape, dtypes=[torch.uint8, _E8M0])
+    return {"": blocks.flatten(1)[:, : math.ceil(stored.depth / 2)], "_scale": scale.view(torch.uint8)}
+
+
+def nvfp4(stored: Stored, quantization: Quantization) -> Decoded:
+    """ModelOpt multiplies by its overall scale, and compressed-tensors divides by its own."""
+    scale = stored.scales("weight_scale", _scale_shape(stored, quantization), dtypes=[_E4M3])
+    overall = 1 / stored.scalar("weight_global_scale") if "weight_packed" in stored else stored.scalar("weight_scale_2")
+    if unused := {"input_scale", "input_global_scale"} & stored.module.tensors.keys():
+        stored.used |= unused
+        warnings.warn(f"nvfp4 leaves activations as they are, so each {min(unused)} is unused", stacklevel=1)
+    return {"": _fp4_pairs(stored).view(torch.uint8), "_scale": scale.view(torch.uint8), "_global": overall}
+
+
+def packed_words(stored: Stored, quantization: Quantization) -> Decoded:
+    """compressed-tensors' integers: words along the columns, and zero points in words along the rows."""
+    bits, (rows, groups) = _bits(quantization), _scale_shape(stored, quantization)
+    if "weight_shape" in stored and stored.read("weight_shape", INTEGERS, (2,)).tolist() != [rows, stored.depth]:
+        raise ValueError(f"{stored.where('weight_shape')} must hold {[rows, stored.depth]}, by the config")
+    codes = _fields(stored.read("weight_packed", [torch.int32], (rows, _words(stored.depth, bits))), bits)
+    zeros = None
+    if quantization.zero_points:
+        words = stored.read("weight_zero_point", [torch.int32], (_words(rows, bits), groups))
+        zeros = _fields(words.T, bits)[:, :rows].T
+    scale = stored.scales("weight_scale", (rows, groups), *[(1,), ()] * (groups == 1)).expand(rows, groups)
+    return _integers(stored, quantization, codes, zeros, scale) | _group_index(stored, "weight_g_idx", quantization)
+
+
+def gptq(stored: Stored, quantization: Quantization, zero_offset: int = 1) -> Decoded:
+    """The first version of the format stores each zero point less one."""
+    bits, (rows, groups) = _bits(quantization), _scale_shape(stored, quantization)
+    codes = _fields(stored.read("qweight", [torch.int32], (_words(stored.depth, bits), rows)).T, bits)
+    zeros = _fields(stored.read("qzeros", [torch.int32], (groups, _words(rows, bits))), bits)[:, :rows].T
+    zeros = (zeros + zero_offset) & (2**bits - 1)
+    scale = stored.scales("scales", (groups, rows)).T
+    return _integers(stored, quantization, codes, zeros, scale) | _group_index(stored, "g_idx", quantization)
+
+
+def awq(stored: Stored, quantization: Quantization) -> Decoded:
+    rows, groups = _scale_shape(stored, quantization)
+
+    def unpack(key: str, count: int) -> torch.Tensor:
+        nibbles = _fields(stored.read(key, [torch.int32], (count, _words(rows, 4))), 4)
+        return nibbles.unflatten(1, (-1, 8))[:, :, _AWQ_NIBBLES].flatten(1)[:, :rows].T
+
+    scale = stored.scales("scales", (groups, rows)).T
+    return _integers(stored, quantization, unpack("qweight", stored.depth), unpack("qzeros", groups), scale)
+
+
+def modelslim_w4a8(stored: Stored, quantization: Quantization) -> Decoded:
+    """Two's complement, in pairs along the rows. Older versions give each value a byte."""
+    rows, groups = _scale_shape(stored, quantization)
+    values = stored.read("weight", [torch.int8], (rows // 2, stored.depth), (rows, stored.depth))
+    if len(values) < rows:
+        values = torch.stack([values << 4 >> 4, values >> 4], 1).flatten(0, 1)
+    if values.min() < -8 or values.max() > 7:
+        raise ValueError(f"{stored.where('weight')} holds a value that does not fit 4 bits")
+    scale = stored.scales("weight_scale", (rows, 1), (rows,)).float().reshape(rows, 1)
+    if quantization.group_size != "channel":
+        scale = scale * stored.scales("weight_scale_second", (rows, groups)).float()
+    _expect_zeros(stored, "weight_offset", "weight_offset_second")
+    stored.used.add("scale_bias")  # the weights' own row sums, which one of Ascend's operators wants
+    return {"": pack_nibbles(values + 8), "_scale": scale}
+
+
+def is_out_of_order(stored: Stored, quantization: Quantization) -> bool:
+    """Whether the matrix has a group index that is not just runs of columns."""
+    in_order = torch.arange(stored.depth) // quantization.group_width(stored.depth)
+    indices = (stored.read(key, INTEGERS, (stored.depth,)) for key in ("g_idx", "weight_g_idx") if key in stored)
+    return any((index != in_order).any() for index in indices)
+
+
+def _group_index(stored: Stored, key: str, quantization: Quantization) -> Decoded:
+    index = torch.arange(stored.depth) // quantization.group_width(stored.depth)
+    groups = int(index[-1]) + 1
+    if key in stored:
+        index = stored.read(key, INTEGERS, (stored.depth,))
+    if index.min() < 0 or index.max() >= groups:
+        raise ValueError(f"{stored.where(key)} names a group outside 0 to {groups - 1}")
+    return {"_group_index": index.to(torch.int16)[None]} if quantization.group_index else {}
+
+
+def _integers(
+    stored: Stored, quantization: Quantization, codes: torch.Tensor, zeros: torch.Tensor | None, scale: torch.Tensor
+) -> Decoded:
+    """From unsigned codes and zero points, as bytes."""
+    middle, codes = 2 ** (_bits(quantization) - 1), codes[:, : stored.depth]
+    decoded = {"": pack_nibbles(codes) if middle == 8 else (codes - middle).view(torch.int8), "_scale": scale}
+    if zeros is not None and quantization.zero_points:
+        decoded["_zero"] = (zeros - middle).view(torch.int8)
+    elif zeros is not None and (zeros != middle).any():
+        raise ValueError(f"{stored.where('qzeros')} holds zero points, but the config says that there are none")
+    return decoded
+
+
+def _fields(words: torch.Tensor, bits: int) -> torch.Tensor:
+    """int32 [..., n] to bytes [..., 32 * n / bits], lowest bits first."""
+    octets = words.flatten().view(torch.uint8).view(len(words), -1)
+    return octets if bits == 8 else torch.stack([octets & 15, octets >> 4], -1).flatten(1)
+
+
+def _fp4_pairs(stored: Stored) -> torch.Tensor:
+    key = "weight_packed" if "weight_packed" in stored else "weight"
+    return stored.read(key, [torch.uint8, torch.int8], (stored.rows, math.ceil(stored.depth / 2)))
+
+
+def _expect_zeros(stored: Stored, *keys: str) -> None:
+    for key in keys:
+        if key in stored and stored.read(key, [stored.dtype(key)], stored.shape(key)).float().any():
+            raise ValueError(f"{stored.where(key)} is not all zeros, and this format has no zero points")
+
+
+def _scale_shape(stored: Stored, quantization: Quantization) -> tuple[int, ...]:
+    return layouts(quantization, Matrix(1, stored.rows, stored.depth))["_scale"].shape
+
+
+def _bits(quantization: Quantization) -> int:
+    return ELEMENTS[quantization.format.weights.element].bits
+
+
+def _words(count: int, bits: int) -> int:
+    return math.ceil(count * bits / 32)

@@ -1,0 +1,99 @@
+"""Which tensors of a checkpoint make up one MoE block, and what each is."""
+
+import re
+from collections import defaultdict
+from dataclasses import dataclass, field
+
+from moe_backends.checkpoints.tensors import TensorFiles
+
+_LAYER = re.compile(r"(?!.*\b(?:mtp|visual|vision\w*|audio\w*)\.)((?:.*\.)?layers\.(\d+)\.)(\w+)\.(.+)")
+_ROLES = {
+    "gate_up_proj": "gate_up", "input_linear": "gate_up", "gate_proj": "gate", "w1": "gate",
+    "up_proj": "up", "w3": "up", "down_proj": "down", "w2": "down", "output_linear": "down",
+}  # fmt: skip
+_PROJECTION = f"(?P<role>{'|'.join(_ROLES)})"
+_SHARED = r"(?:shared_experts?|shared_mlp|share_expert)"
+# Patterns on what follows the block's name.
+_PER_EXPERT = re.compile(rf"(?P<module>experts\.(?P<expert>\d+)\.{_PROJECTION})\.(?P<key>\w+)")
+_STACKED_PARAMETER = re.compile(rf"(?P<module>experts\.{_PROJECTION})(?:_(?P<key>\w+))?")
+_STACKED_MODULE = re.compile(rf"(?P<module>(?:experts\.)?{_PROJECTION})\.(?P<key>\w+)")
+_SHARED_MODULE = re.compile(rf"(?P<module>{_SHARED}\.{_PROJECTION})\.(?P<key>\w+)")
+_SELECTION_BIAS = re.compile(r"(?:\w+\.)*(?:e_score_correction_bias|expert_bias)")
+_GATE = re.compile(r"(?P<module>shared_expert_gate|(?:gate|router)(?:\.(?:layer|gate|classifier|wg))?)\.(?P<key>\w+)")
+# A parameter is named for the module itself, so its companions drop the "weight" in front.
+_PARAMETER_KEYS = {None: "weight", "scale_inv": "weight_scale_inv", "scale": "weight_scale"}
+
+
+@dataclass
+class Module:
+    """The tensors of one linear map, or of a stack of them, by their last name: "weight", "scales" and so on."""
+
+    name: str
+    is_parameter: bool = False
+    tensors: dict[str, str] = field(default_factory=dict)
+
+    def tensor(self, key: str) -> str:
+        """The full name, present or not."""
+        return self.tensors.get(key, f"{self.name}{'_' if self.is_parameter else '.'}{key}")
+
+
+Projections = dict[str, Module]  # by role: "gate", "up" or "gate_up", and "down"
+
+
+@dataclass
+class Block:
+    prefix: str
+    per_expert: dict[int, Projections] = field(default_factory=lambda: defaultdict(dict))
+    stacked: Projections = field(default_factory=dict)
+    shared: Projections = field(default_factory=dict)
+    gates: dict[str, Module] = field(default_factory=dict)
+    selection_bias: str | None = None
+
+
+def find_block(files: TensorFiles, layer: int) -> Block:
+    """Raises for a tensor in the block that has no place in a layer."""
+    members: dict[int, list[re.Match[str]]] = defaultdict(list)
+    for match in filter(None, map(_LAYER.fullmatch, files.shards)):
+        members[int(match[2])].append(match)
+    sparse = {
+        number: names
+        for number, matches in members.items()
+        if (names := {m[1] + m[3] for m in matches if m[3] == "moe" or m[4].startswith(("experts.", "router."))})
+    }
+    if layer not in sparse:
+        fact = "is dense" if layer in members else "is not there"
+        known = ", ".join(map(str, sorted(sparse))) or "none"
+        raise ValueError(f"{files.listing}: layer {layer} {fact}; the layers with experts are: {known}")
+    prefix, *others = sorted(sparse[layer])
+    if others:
+        raise ValueError(f"{files.listing}: layer {layer} has more than one set of experts: {prefix}, {others[0]}")
+
+    block, parent = Block(f"{prefix}."), prefix.rpartition(".")[0] + "."
+    for match in members[layer]:
+        if match[1] + match[3] == prefix:
+            _file_under(block, block.prefix, match[4], files)
+        elif match[1] == parent and re.fullmatch(_SHARED, match[3]):  # some families keep it beside the block
+            _file_under(block, parent, f"{match[3]}.{match[4]}", files)
+    return block
+
+
+def _file_under(block: Block, prefix: str, name: str, files: TensorFiles) -> None:
+    if _SELECTION_BIAS.fullmatch(name) and block.selection_bias is None:
+        block.selection_bias = prefix + name
+        return
+    patterns = (_PER_EXPERT, _STACKED_PARAMETER, _STACKED_MODULE, _SHARED_MODULE, _GATE)
+    match = next(filter(None, (pattern.fullmatch(name) for pattern in patterns)), None)
+    if match is None:
+        raise ValueError(f"{files.where(prefix + name)} is part of the MoE block, but a layer has no place for it")
+    if match.re is _GATE:
+        modules, role = block.gates, "shared_expert_gate" if name.startswith("shared") else "router"
+    elif match.re is _PER_EXPERT:
+        modules, role = block.per_expert[int(match["expert"])], _ROLES[match["role"]]
+    else:
+        modules, role = block.shared if match.re is _SHARED_MODULE else block.stacked, _ROLES[match["role"]]
+    module = modules.setdefault(role, Module(prefix + match["module"], match.re is _STACKED_PARAMETER))
+    if module.name != prefix + match["module"]:
+        raise ValueError(f"{files.where(prefix + name)} has the same role as {module.name}")
+    module.tensors[_PARAMETER_KEYS.get(match["key"], match["key"]) if module.is_parameter else match["key"]] = (
+        prefix + name
+    )

@@ -1,0 +1,64 @@
+"""One matrix as it lies in a checkpoint, for a decoder to take apart."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import torch
+
+from moe_backends.checkpoints.names import Module
+from moe_backends.checkpoints.tensors import TensorFiles
+from moe_backends.checks import FLOATS
+
+
+@dataclass
+class Stored:
+    """It notes which tensors were read, so that none is dropped unseen.
+
+    Attributes:
+        stack: Its index and their number, if the module's tensors hold all the experts.
+        transposed: Its two-dimensional tensors lie as [depth, rows].
+    """
+
+    files: TensorFiles
+    module: Module
+    rows: int
+    depth: int
+    stack: tuple[int, int] | None = None
+    transposed: bool = False
+    used: set[str] = field(default_factory=set)
+
+    def __contains__(self, key: str) -> bool:
+        return key in self.module.tensors
+
+    def where(self, key: str | None = None) -> str:
+        return self.files.where(self.module.tensor(key or next(iter(self.module.tensors))))
+
+    def dtype(self, key: str) -> torch.dtype:
+        return self.files.dtype(self.module.tensor(key))
+
+    def shape(self, key: str) -> tuple[int, ...]:
+        return self.files.shape(self.module.tensor(key))[1 if self.stack else 0 :]
+
+    def read(self, key: str, dtypes: Sequence[torch.dtype], *shapes: tuple[int, ...]) -> torch.Tensor:
+        self.used.add(key)
+        index, count = (self.stack[0], self.stack[1:]) if self.stack else (None, ())
+        on_disk = [(*count, *(shape[::-1] if self.transposed else shape)) for shape in shapes]
+        tensor = self.files.read(self.module.tensor(key), on_disk, dtypes, index)
+        return tensor.T if self.transposed and tensor.dim() == 2 else tensor
+
+    def scales(self, key: str, *shapes: tuple[int, ...], dtypes: Sequence[torch.dtype] = FLOATS) -> torch.Tensor:
+        scales = self.read(key, dtypes, *shapes)
+        if not (scales != 255 if scales.dtype == torch.uint8 else scales.float().isfinite()).all():
+            raise ValueError(f"{self.where(key)} holds a scale that is not finite")
+        return scales
+
+    def scalar(self, key: str) -> torch.Tensor:
+        """float32 [1], positive."""
+        value = self.scales(key, (1,), (), (1, 1)).float().reshape(1)
+        if value <= 0:
+            raise ValueError(f"{self.where(key)} is {value.item()}; it must be positive")
+        return value
+
+    def finish(self) -> None:
+        if unused := self.module.tensors.keys() - self.used:
+            raise ValueError(f"{self.where(min(unused))} has no place in a layer of this config and format")

@@ -1,0 +1,103 @@
+"""A checkpoint's safetensors files. Every error names the file and the tensor."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path, PureWindowsPath
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+
+from moe_backends.checkpoints.files import find_file, find_optional_file, read_json
+
+_BASE_NAMES = ("model", "quant_model_weights", "quant_model_weight_w8a8_dynamic")
+_DTYPES = {
+    "BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32, "F64": torch.float64,
+    "F8_E4M3": torch.float8_e4m3fn, "F8_E8M0": torch.float8_e8m0fnu,
+    "U8": torch.uint8, "I8": torch.int8, "I32": torch.int32, "I64": torch.int64,
+}  # fmt: skip
+
+
+class TensorFiles:
+    """A shard is opened, and fetched from the hub, only when one of its tensors is wanted.
+
+    Attributes:
+        listing: The file that names the tensors: the index, or the only shard.
+        shards: Each tensor's file name.
+    """
+
+    def __init__(self, model: str | os.PathLike[str]) -> None:
+        self._model = model
+        self._open: dict[str, tuple[Path, Any]] = {}
+        names = [f"{base}.safetensors{end}" for base in _BASE_NAMES for end in (".index.json", "")]
+        listing = next(filter(None, (find_optional_file(model, name) for name in names)), None)
+        if listing is None:
+            raise FileNotFoundError(f"{model} has no {names[1]} or {names[0]}; only safetensors files are read")
+        self.listing = listing
+        if listing.suffix == ".json":
+            self.shards = _read_index(listing)
+        else:
+            self.shards = dict.fromkeys(self._shard(listing.name, "its tensors")[1].keys(), listing.name)
+
+    def where(self, name: str) -> str:
+        return f"{self.listing.parent / self.shards.get(name, self.listing.name)}: {name}"
+
+    def shape(self, name: str) -> tuple[int, ...]:
+        return tuple(self._slice(name).get_shape())
+
+    def dtype(self, name: str) -> torch.dtype:
+        spelled = self._slice(name).get_dtype()
+        if spelled not in _DTYPES:
+            raise ValueError(f"{self.where(name)} has dtype {spelled}, which is not supported")
+        return _DTYPES[spelled]
+
+    def read(
+        self, name: str, shapes: Sequence[tuple[int, ...]], dtypes: Sequence[torch.dtype], index: int | None = None
+    ) -> torch.Tensor:
+        """The tensor, or one entry of its first dimension. It must have one of `shapes` and one of `dtypes`."""
+        if self.dtype(name) not in dtypes:
+            wanted = " or ".join(map(str, dtypes))
+            raise ValueError(f"{self.where(name)} has dtype {self.dtype(name)}; it must be {wanted}")
+        if self.shape(name) not in shapes:
+            raise ValueError(
+                f"{self.where(name)} has shape {list(self.shape(name))}; by the config it must be {list(shapes[0])}"
+            )
+        if index is None:
+            return self._shard(self.shards[name], name)[1].get_tensor(name)
+        return self._slice(name)[index]
+
+    def _slice(self, name: str) -> Any:
+        if name not in self.shards:
+            raise ValueError(f"{self.where(name)} is missing")
+        try:
+            return self._shard(self.shards[name], name)[1].get_slice(name)
+        except SafetensorError as error:
+            raise ValueError(f"{self.where(name)} is missing, though {self.listing.name} puts it there") from error
+
+    def _shard(self, file: str, wanted: str) -> tuple[Path, Any]:
+        if file not in self._open:
+            try:
+                path = find_file(self._model, file)
+                self._open[file] = path, safe_open(path, "pt", "cpu")
+            except FileNotFoundError as error:
+                raise FileNotFoundError(f"{error}, which holds {wanted}") from error
+            except SafetensorError as error:
+                raise ValueError(f"{path} is truncated or damaged, so {wanted} cannot be read: {error}") from error
+        return self._open[file]
+
+
+def _read_index(path: Path) -> dict[str, str]:
+    shards = read_json(path, 256).get("weight_map")  # a large quantized model names 200,000 tensors
+    if not isinstance(shards, dict):
+        raise ValueError(f"{path} has no weight_map")
+    checked = set()
+    for name, file in shards.items():
+        if not isinstance(file, str):
+            raise ValueError(f"{path}: {name} is in {file!r}, which is no file name")
+        if file not in checked:
+            # By name only: the hub's cache links each file to a blob in another folder.
+            parts = PureWindowsPath(file)  # which takes either kind of slash
+            if parts.anchor or ".." in parts.parts:
+                raise ValueError(f"{path}: {name} is in {file!r}, which is outside the checkpoint's folder")
+            checked.add(file)
+    return shards

@@ -1,0 +1,31 @@
+"""Products with quantized weights. An expert is expanded to float32 only for its own product."""
+
+import torch
+
+from moe_backends.backend import Weights
+from moe_backends.quantization.packing import dequantize, layouts
+from moe_backends.quantization.quantizer import round_inputs
+from moe_backends.specs import ExpertsSpec
+
+
+def packed_linear(
+    spec: ExpertsSpec,
+    weights: Weights,
+    name: str,
+    slot: int | torch.Tensor,
+    rows: torch.Tensor,
+    factors: torch.Tensor | None,
+) -> torch.Tensor:
+    """rows [n, depth] times the matrix `name` of one slot, or rows [b, n, depth] times those of b slots.
+
+    `factors` multiply the rows once they are rounded. The result is float32.
+    """
+    quantization, matrix = spec.quantization, spec.matrices[name]
+    assert quantization is not None
+    if grid := quantization.format.inputs:
+        static = weights[f"{name}_input_scale"][slot][..., None, None] if quantization.static_activations else None
+        rows = round_inputs(grid, rows, static)
+    rows = rows.float() if factors is None else rows.float() * factors
+    packed = {suffix: weights[name + suffix][slot] for suffix in layouts(quantization, matrix)}
+    product = (dequantize(quantization, matrix, packed) @ rows.mT).mT
+    return product + weights[f"{name}_bias"][slot].unsqueeze(-2) if spec.bias else product

@@ -1,0 +1,84 @@
+"""Rounding weights and activations to a format. Scales come from each group's extremes, with no calibration."""
+
+import math
+
+import torch
+
+from moe_backends.quantization.elements import E8M0_BIAS, ELEMENTS, Element, decode_e8m0
+from moe_backends.quantization.formats import Grid, Quantization
+from moe_backends.quantization.packing import Matrix, Packed, grouped, row_scales
+
+_TINY = torch.finfo(torch.float32).tiny  # the least scale, so that a group of zeros divides cleanly
+_LEAST_E4M3 = 2**-9
+
+
+def quantize(quantization: Quantization, matrix: Matrix, weight: torch.Tensor) -> Packed:
+    """Finite [rows, depth] in the canonical packing."""
+    element, size = ELEMENTS[quantization.format.weights.element], quantization.group_width(matrix.depth)
+    groups = grouped(weight.float().unflatten(0, (matrix.parts, -1)), size)
+    least, most = groups.amin(-1).clamp(max=0), groups.amax(-1).clamp(min=0)
+    packed = _scales(quantization, element, least, most)
+    scale = row_scales(quantization, matrix, packed)
+    values = groups / scale.unsqueeze(-1)
+    if quantization.zero_points:
+        zero = element.round(element.least - least / scale)
+        values, packed["_zero"] = values + zero.unsqueeze(-1), zero.flatten(0, 1).to(torch.int8)
+    if quantization.group_index:
+        in_order = torch.arange(matrix.depth, device=weight.device) // size
+        packed["_group_index"] = in_order.to(torch.int16).expand(matrix.parts, -1)
+    packed[""] = element.encode(element.round(values.flatten(-2)[..., : matrix.depth]).flatten(0, 1))
+    return packed
+
+
+def _scales(
+    quantization: Quantization, element: Element, least: torch.Tensor, most: torch.Tensor
+) -> dict[str, torch.Tensor]:
+    """From each group's extremes, [parts, width, groups]."""
+    grid, largest = quantization.format.weights, torch.maximum(-least, most)
+    if grid.scale == "e8m0":
+        return {"_scale": _shared_exponents(largest, element).flatten(0, 1)}
+    if grid.scale == "e4m3":
+        e4m3 = ELEMENTS["e4m3"]
+        overall = (largest.amax((1, 2)) / (element.most * e4m3.most)).clamp(min=_TINY / _LEAST_E4M3)
+        scale = e4m3.round((largest / element.most / overall[:, None, None]).clamp(min=_LEAST_E4M3))
+        return {"_scale": e4m3.encode(scale).flatten(0, 1), "_global": overall}
+    if grid.group_rows > 1:
+        largest = grouped(largest.mT, grid.group_rows).amax(-1).mT
+    if quantization.group_size == "tensor":
+        largest = largest.amax((1, 2), keepdim=True).expand(largest.shape)
+    steps = element.most - element.least
+    if quantization.zero_points:
+        scale = most / steps - least / steps
+    else:  # with only 16 values, the spare one below zero is worth half a step of clipping above
+        scale = largest / (steps / 2 if element.bits == 4 else element.most)
+    assert quantization.scale_dtype is not None
+    limits = torch.finfo(quantization.scale_dtype)
+    smallest = max(_TINY, limits.tiny * limits.eps)
+    return {"_scale": scale.clamp(min=smallest).to(quantization.scale_dtype).flatten(0, 1)}
+
+
+def _shared_exponents(largest: torch.Tensor, element: Element) -> torch.Tensor:
+    """e8m0 bytes by the MX rule: the largest value's exponent becomes the element's highest. 255 is NaN."""
+    exponent = largest.contiguous().view(torch.int32) >> 23 & 0xFF
+    codes = (exponent - math.floor(math.log2(element.most))).clamp(min=1)
+    return codes.masked_fill(exponent > 2 * E8M0_BIAS, 255).to(torch.uint8)
+
+
+def round_inputs(grid: Grid, rows: torch.Tensor, static_scale: torch.Tensor | None = None) -> torch.Tensor:
+    """float32 [..., depth] with the values that a projection's input has once it is quantized.
+
+    Gradients pass straight through.
+    """
+    element, exact = ELEMENTS[grid.element], rows.float()
+    depth = exact.shape[-1]
+    groups = grouped(exact.detach(), grid.group_size if isinstance(grid.group_size, int) else depth)
+    if static_scale is not None:
+        scale = static_scale.unsqueeze(-1)
+    elif grid.scale == "e8m0":
+        scale = decode_e8m0(_shared_exponents(groups.abs().amax(-1, keepdim=True), element))
+    else:
+        # Divided by a tensor, since a GPU would multiply by a number's reciprocal, which rounds differently.
+        largest = groups.abs().amax(-1, keepdim=True)
+        scale = (largest / torch.full_like(largest, element.most)).clamp(min=_TINY)
+    rounded = (element.round(groups / scale) * scale).flatten(-2)[..., :depth]
+    return rounded + (exact - exact.detach()) if exact.requires_grad else rounded

@@ -1,0 +1,214 @@
+"""What no library here writes, and files that are damaged."""
+
+import json
+
+import pytest
+import safetensors.torch
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import moe_backends as mb
+from tests.support.checkpoints import BLOCK, MODULES, check_layer, dense_tensors, write
+
+FP8 = {"quant_method": "fp8", "weight_block_size": [128, 128]}
+VICTIM = f"{BLOCK}.experts.2.up_proj"
+
+
+def block_fp8(hidden=256, width=384):
+    tensors, decoded = dense_tensors(hidden, width), {}
+    for name in MODULES:
+        rows, depth = tensors[f"{name}.weight"].shape
+        values = tensors[f"{name}.weight"] = (torch.randn(rows, depth) * 50).to(torch.float8_e4m3fn)
+        scale = tensors[f"{name}.weight_scale_inv"] = torch.rand(-(-rows // 128), -(-depth // 128)) / 500
+        decoded[name] = values.float() * scale[torch.arange(rows) // 128][:, torch.arange(depth) // 128]
+    return tensors, decoded
+
+
+def words(codes):
+    """Eight nibbles of the last dimension to each int32."""
+    return (codes.unflatten(-1, (-1, 8)) << torch.arange(0, 32, 4)).sum(-1).to(torch.int32)
+
+
+def gptq(width, shuffled, zero_offset=1):
+    tensors, decoded = dense_tensors(256, width), {}
+    for name in MODULES:
+        rows, depth = tensors.pop(f"{name}.weight").shape
+        groups, index = -(-depth // 128), (torch.randperm(depth) if shuffled else torch.arange(depth)) // 128
+        codes, zeros = torch.randint(16, (rows, depth)), torch.randint(16, (groups, rows))
+        scales = (torch.rand(groups, rows) / 64).half()
+        own = {
+            "qweight": words(codes).T,
+            "qzeros": words((zeros - zero_offset) % 16),
+            "scales": scales,
+            "g_idx": index.int(),
+        }
+        tensors |= {f"{name}.{key}": tensor for key, tensor in own.items()}
+        decoded[name] = (codes - zeros[index].T) * scales[index].T.float()
+    return tensors, decoded
+
+
+GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 128, "sym": False}
+
+
+def load(folder, **options):
+    return mb.MoELayer.from_pretrained(folder, device="cpu", **options)
+
+
+def test_widths_that_are_no_multiple_of_the_block(tmp_path):
+    tensors, decoded = block_fp8(200, 136)
+    check_layer(write(tmp_path, tensors, FP8, hidden=200, width=136), decoded, "fp8-block")
+
+
+@pytest.mark.parametrize("version", ["gptq", "gptq_v2"])
+@pytest.mark.parametrize("shuffled", [False, True])
+def test_gptq_with_a_partial_group_and_activation_order(tmp_path, shuffled, version):
+    tensors, decoded = gptq(192, shuffled, int(version == "gptq"))
+    layer = check_layer(write(tmp_path, tensors, GPTQ | {"checkpoint_format": version}, width=192), decoded, "w4a16")
+    assert layer.config.quantization.group_index == shuffled
+
+
+def test_msmodelslim_with_two_levels_of_scales(tmp_path):
+    tensors, decoded = dense_tensors(512, 256), {}
+    for name in MODULES:
+        rows, depth = tensors[f"{name}.weight"].shape
+        values, scale, second = torch.randint(-8, 8, (rows, depth)), torch.rand(rows, 1), torch.rand(rows, depth // 256)
+        own = {"weight": values.to(torch.int8), "weight_scale": scale / 64, "weight_scale_second": second}
+        tensors |= {f"{name}.{key}": tensor for key, tensor in own.items()}
+        decoded[name] = values * scale / 64 * second.repeat_interleave(256, 1)
+    write(tmp_path, tensors, base="quant_model_weights", hidden=512, width=256)
+    description = dict.fromkeys(tensors, "W4A8_DYNAMIC")
+    (tmp_path / "quant_model_description.json").write_text(json.dumps(description))
+    check_layer(tmp_path, decoded, "w4a8")
+
+
+def test_a_layer_left_unquantized(tmp_path):
+    write(tmp_path, dense_tensors(), FP8 | {"modules_to_not_convert": [BLOCK]})
+    assert load(tmp_path).config.quantization is None
+    assert load(tmp_path, quantization="mxfp8").config.quantization == "mxfp8"
+
+
+def test_quantized_weights_are_never_rounded_again(tmp_path):
+    write(tmp_path, block_fp8()[0], FP8)
+    assert load(tmp_path, quantization="fp8-block").config.quantization == "fp8-block"
+    with pytest.raises(ValueError, match="is already fp8-block"):
+        load(tmp_path, quantization="w4a16")
+
+
+@pytest.mark.parametrize("is_quantized", [False, True])
+def test_loading_makes_no_float_tensor_larger_than_one_expert(tmp_path, is_quantized):
+    sizes = []
+
+    class Watch(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, arguments=(), keywords=None):
+            result = function(*arguments, **keywords or {})
+            if isinstance(result, torch.Tensor) and result.is_floating_point():
+                sizes.append(result.numel())
+            return result
+
+    write(tmp_path, *((gptq(384, False)[0], GPTQ) if is_quantized else (dense_tensors(),)))
+    with Watch():
+        load(tmp_path, quantization="w4a16")
+    assert 0 < max(sizes) <= 2 * 384 * 256
+
+
+def test_a_config_saved_on_windows(tmp_path):
+    want = load(write(tmp_path, block_fp8()[0], FP8)).config
+    path = tmp_path / "config.json"
+    path.write_bytes(json.dumps(json.loads(path.read_text()), indent=1).replace("\n", "\r\n").encode("utf-8-sig"))
+    assert load(tmp_path).config == want
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({f"{VICTIM}.weight_scale_inv": None}, f"{VICTIM}.weight_scale_inv is missing"),
+        ({f"{VICTIM}.weight": None}, f"{VICTIM}.weight is missing"),
+        ({f"{VICTIM}.weight": None, f"{VICTIM}.weight_scale_inv": None}, f"{VICTIM} is missing"),
+        ({f"{BLOCK}.gate.weight": None}, f"{BLOCK}.gate is missing"),
+        ({f"{VICTIM}.weight_scale_inv": torch.ones(2, 3)}, rf"{VICTIM}.weight_scale_inv has shape \[2, 3\].*\[3, 2\]"),
+        ({f"{VICTIM}.weight_scale_inv": torch.full((3, 2), torch.nan)}, f"{VICTIM}.weight_scale_inv .* not finite"),
+        ({f"{VICTIM}.weight": torch.ones(384, 256, dtype=torch.int8)}, f"{VICTIM}.weight has dtype torch.int8"),
+        (
+            {f"{VICTIM}.weight": torch.ones(384, 256), f"{VICTIM}.weight_scale_inv": None},
+            f"{VICTIM}.weight is dense but",
+        ),
+        ({f"{VICTIM}.pre_quant_scale": torch.ones(256)}, f"{VICTIM}.pre_quant_scale has no place"),
+        ({f"{VICTIM}.bias": torch.ones(384)}, f"{VICTIM}.bias has no place"),
+        ({f"{BLOCK}.experts.4.up_proj.weight": torch.ones(1)}, f"{BLOCK}.experts.4.up_proj.weight .* has 4 experts"),
+        ({f"{BLOCK}.shared_expert.up_proj.weight": torch.ones(1)}, f"{BLOCK}.shared_expert.* no shared expert"),
+        ({f"{BLOCK}.gate.e_score_correction_bias": torch.ones(4)}, f"{BLOCK}.gate.e_score.* no selection bias"),
+        ({f"{BLOCK}.norm.weight": torch.ones(1)}, f"{BLOCK}.norm.weight is part of the MoE block"),
+    ],
+)
+def test_an_error_names_the_file_and_the_tensor(tmp_path, change, message):
+    tensors = {name: tensor for name, tensor in (block_fp8()[0] | change).items() if tensor is not None}
+    with pytest.raises(ValueError, match=f"model.safetensors: {message}"):
+        load(write(tmp_path, tensors, FP8))
+
+
+@pytest.mark.parametrize(
+    ("settings", "change", "message"),
+    [
+        ({"quant_method": "bitsandbytes"}, {}, "config.json: quant_method 'bitsandbytes'"),
+        (None, {}, "gate_proj.* does not describe its quantization"),
+        (GPTQ | {"bits": 3}, {}, "config.json.*gate_proj.*bits must be one of 4, 8"),
+        ({"quant_method": "gptq"}, {}, "config.json.*lacks 'bits'"),
+        (GPTQ | {"checkpoint_format": "marlin"}, {}, "config.json.*'marlin'"),
+        (GPTQ | {"sym": True}, {}, "qzeros holds zero points"),
+        (GPTQ | {"group_size": 64}, {}, "qzeros has shape"),
+        (GPTQ | {"dynamic": {r"+:.*2\.up_proj": {"bits": 8}}}, {}, f"{VICTIM}.* share one format"),
+        (GPTQ, {f"{VICTIM}.g_idx": torch.full((256,), 2)}, f"{VICTIM}.g_idx names a group outside 0 to 1"),
+    ],
+)
+def test_a_scheme_that_does_not_fit(tmp_path, settings, change, message):
+    with pytest.raises(ValueError, match=message):
+        load(write(tmp_path, gptq(384, False)[0] | change, settings))
+
+
+@pytest.fixture
+def sharded(tmp_path):
+    """A checkpoint with `VICTIM` in a shard of its own, and a function that points the index elsewhere."""
+    tensors, folder = block_fp8()[0], tmp_path / "model"
+    folder.mkdir()
+    own = {name: tensors.pop(name) for name in list(tensors) if name.startswith(VICTIM)}
+    write(folder, tensors, FP8, base="first")
+    for path in (folder, tmp_path):
+        safetensors.torch.save_file(own, path / "second.safetensors")
+
+    def point(file):
+        shards = dict.fromkeys(tensors, "first.safetensors") | dict.fromkeys(own, file)
+        shards["model.layers.1.mlp.gate.weight"] = "never-opened.safetensors"
+        (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": shards}))
+        return folder
+
+    return point
+
+
+@pytest.mark.parametrize("kept", [0, 5, 100, -1])
+def test_a_truncated_shard(sharded, kept):
+    folder = sharded("second.safetensors")
+    layer, x = load(folder), torch.randn(3, 256).bfloat16()
+    want = layer(x)
+    (folder / "second.safetensors").write_bytes((folder / "second.safetensors").read_bytes()[:kept])
+    with pytest.raises(ValueError, match=f"second.safetensors is truncated or damaged, so {VICTIM}"):
+        load(folder)
+    assert torch.equal(layer(x), want)
+
+
+def test_an_index_that_points_outside_its_folder(sharded, tmp_path):
+    for file in ("../second.safetensors", str(tmp_path / "second.safetensors"), r"..\second.safetensors", "C:x"):
+        with pytest.raises(ValueError, match=f"index.json: {VICTIM}.* outside the checkpoint's folder"):
+            load(sharded(file))
+
+
+def test_an_index_that_points_to_the_wrong_shard(sharded):
+    with pytest.raises(FileNotFoundError, match=f"has no third.safetensors, which holds {VICTIM}"):
+        load(sharded("third.safetensors"))
+    with pytest.raises(ValueError, match=f"first.safetensors: {VICTIM}.* is missing, though"):
+        load(sharded("first.safetensors"))
+
+
+def test_a_pickle_is_not_read(tmp_path):
+    (write(tmp_path, dense_tensors()) / "model.safetensors").rename(tmp_path / "pytorch_model.bin")
+    with pytest.raises(FileNotFoundError, match="only safetensors"):
+        load(tmp_path)

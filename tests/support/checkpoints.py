@@ -1,0 +1,53 @@
+"""Small checkpoints, and the comparison of a loaded layer with what its library decodes."""
+
+import json
+
+import safetensors.torch
+import torch
+import transformers
+
+import moe_backends as mb
+from moe_backends import reference
+from tests.support.cases import assert_close
+
+BLOCK = "model.layers.0.mlp"
+EXPERTS = 4
+MODULES = [f"{BLOCK}.experts.{e}.{part}_proj" for e in range(EXPERTS) for part in ("gate", "up", "down")]
+
+
+def qwen3_config(hidden=256, width=384, **options):
+    sizes = {"hidden_size": hidden, "moe_intermediate_size": width, "intermediate_size": 64, "vocab_size": 64}
+    sizes |= {"num_experts": EXPERTS, "num_experts_per_tok": 2, "num_hidden_layers": 1, "head_dim": 64}
+    return transformers.Qwen3MoeConfig(**sizes | options, num_attention_heads=2, num_key_value_heads=2)
+
+
+def dense_tensors(hidden=256, width=384):
+    """One block's, with a size of its own for each matrix, so that a scale from a neighbour shows."""
+    tensors = {f"{BLOCK}.gate.weight": torch.randn(EXPERTS, hidden) / 16}
+    for index, module in enumerate(MODULES):
+        shape = (hidden, width) if "down" in module else (width, hidden)
+        tensors[f"{module}.weight"] = torch.randn(shape) * (1 + index % 5) / 48
+    return {name: tensor.bfloat16() for name, tensor in tensors.items()}
+
+
+def write(folder, tensors, quantization_config=None, base="model", **sizes):
+    content = qwen3_config(**sizes).to_dict() | {"dtype": "bfloat16", "quantization_config": quantization_config}
+    (folder / "config.json").write_text(json.dumps(content))
+    safetensors.torch.save_file({n: t.contiguous().clone() for n, t in tensors.items()}, folder / f"{base}.safetensors")
+    return folder
+
+
+def check_layer(folder, decoded, name, limit=1e-6):
+    """`decoded` has each of `MODULES` as its library reads it."""
+    layer = mb.MoELayer.from_pretrained(folder, device="cpu", dtype=torch.float32)
+    assert layer.config.quantizations[0].name == mb.MoEConfig.from_pretrained(folder).quantizations[0].name == name
+    weights = layer.read_weights()
+    for expert in range(EXPERTS):
+        parts = zip(
+            ("gate", "up", "down"), (*weights["gate_up"][expert].chunk(2), weights["down"][expert]), strict=True
+        )
+        for part, got in parts:
+            assert_close(got, decoded[f"{BLOCK}.experts.{expert}.{part}_proj"], limit)
+    x = torch.randn(9, layer.config.hidden_size)
+    assert_close(layer(x), reference.forward(layer.config, weights, x), reference.tolerance(layer.config))
+    return layer
