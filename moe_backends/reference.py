@@ -37,7 +37,8 @@ def forward(
         if quantization is None or quantization.format.inputs is None:
             return rows
         static_scale = get(f"{name}_input_scale", expert) if quantization.static_activations else None
-        return round_inputs(quantization.format.inputs, rows.detach(), static_scale) + (rows - rows.detach())
+        exact = round_inputs(quantization.format.inputs, rows.detach().to(config.dtype), static_scale)
+        return exact.to(dtype) + (rows - rows.detach())  # gradients pass straight through
 
     def linear(rows: torch.Tensor, name: str, expert: int | slice = slice(None)) -> torch.Tensor:
         bias = get(f"{name}_bias", expert) if f"{name}_bias" in weights else None
@@ -130,7 +131,7 @@ def activate(activation: Activation, projected: torch.Tensor) -> torch.Tensor:
 
 
 def round_inputs(grid: Grid, rows: torch.Tensor, static_scale: torch.Tensor | None = None) -> torch.Tensor:
-    """A projection's input [rows, depth], rounded group by group, with ties to even. Scaling is in float32."""
+    """A projection's input [rows, depth], rounded group by group, with ties to even. Scales and result are float32."""
     most, bits, least_gap = _ELEMENTS[grid.element]
     groups = []
     for group in rows.float().cpu().split(grid.group_size if isinstance(grid.group_size, int) else rows.shape[1], 1):
@@ -144,7 +145,7 @@ def round_inputs(grid: Grid, rows: torch.Tensor, static_scale: torch.Tensor | No
         scaled = (group / scale).clamp(-most, most).double()
         gap = (2 ** (scaled.abs().log2().floor() - bits)).clamp(min=least_gap)
         groups.append((scaled / gap).round() * gap * scale)
-    return torch.cat(groups, 1).to(rows)
+    return torch.cat(groups, 1).float().to(rows.device)
 
 
 def tolerance(config: MoEConfig) -> float:

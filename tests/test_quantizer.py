@@ -69,10 +69,11 @@ def test_zero_points_follow_a_skewed_group():
 
 @pytest.mark.parametrize("grid", INPUT_GRIDS, ids=str)
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
-def test_inputs_are_rounded_exactly_as_the_reference_says(target, grid, dtype):
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_inputs_are_rounded_exactly_as_the_reference_says(device, grid, dtype):
     rows = (torch.randn(64, 200) * torch.logspace(-30, 30, 64)[:, None]).to(dtype).float()
     rows[0], rows[1, :150] = 0, 0
-    assert torch.equal(round_inputs(grid, rows.to(target.device)).cpu(), reference.round_inputs(grid, rows))
+    assert torch.equal(round_inputs(grid, rows.to(device)).cpu(), reference.round_inputs(grid, rows))
 
 
 @pytest.mark.parametrize("grid", INPUT_GRIDS, ids=str)

@@ -25,7 +25,7 @@ _AWQ_NIBBLES = [0, 4, 1, 5, 2, 6, 3, 7]  # where each of eight columns lies in a
 def plain(stored: Stored, quantization: Quantization) -> Decoded:
     """8-bit floats or integers with float scales: block FP8, compressed-tensors and ModelOpt."""
     is_fp8, rows = quantization.format.weights.element == "e4m3", stored.rows
-    values = stored.read("weight", [_E4M3 if is_fp8 else torch.int8], (rows, stored.depth))
+    values = _fp8_bytes(stored) if is_fp8 else stored.read("weight", [torch.int8], (rows, stored.depth))
     shape = _scale_shape(stored, quantization)
     if quantization.name == "fp8-block":  # despite its name, weight_scale_inv multiplies too
         key = "weight_scale" if "weight_scale" in stored else "weight_scale_inv"
@@ -33,7 +33,7 @@ def plain(stored: Stored, quantization: Quantization) -> Decoded:
     else:
         scale = stored.scales("weight_scale", shape, (rows,), (1,), (), (1, 1))
         scale = scale.reshape(-1, shape[1]).expand(shape)
-    decoded = {"": values.view(torch.uint8) if is_fp8 else values, "_scale": scale}
+    decoded = {"": values, "_scale": scale}
     if quantization.static_activations:
         decoded["_input_scale"] = stored.scalar("input_scale")
     _expect_zeros(stored, "weight_offset", "weight_zero_point")
@@ -49,10 +49,7 @@ def microscaled(stored: Stored, quantization: Quantization) -> Decoded:
         exact, scale = scale.float(), (scale.float().view(torch.int32) >> 23).to(torch.uint8)
         if not torch.equal(decode_e8m0(scale), exact):
             raise ValueError(f"{stored.where(key)} holds a scale that is no power of two")
-    if quantization.name == "mxfp8":
-        values = stored.read("weight", [_E4M3], (stored.rows, stored.depth))
-    else:
-        values = _fp4_pairs(stored)
+    values = _fp8_bytes(stored) if quantization.name == "mxfp8" else _fp4_pairs(stored)
     return {"": values.view(torch.uint8), "_scale": scale.view(torch.uint8)}
 
 
@@ -158,6 +155,13 @@ def _fields(words: torch.Tensor, bits: int) -> torch.Tensor:
     """int32 [..., n] to bytes [..., 32 * n / bits], lowest bits first."""
     octets = words.flatten().view(torch.uint8).view(len(words), -1)
     return octets if bits == 8 else torch.stack([octets & 15, octets >> 4], -1).flatten(1)
+
+
+def _fp8_bytes(stored: Stored) -> torch.Tensor:
+    codes = stored.read("weight", [_E4M3], (stored.rows, stored.depth)).view(torch.uint8)
+    if (codes & 0x7F).max() == 0x7F:  # which a card without FP8 would read as 480
+        raise ValueError(f"{stored.where('weight')} holds NaN")
+    return codes
 
 
 def _fp4_pairs(stored: Stored) -> torch.Tensor:

@@ -226,8 +226,8 @@ def _router(keys: _Keys, family: Family) -> RouterConfig:
         asked, kept = getattr(router, setting), getattr(family.router, setting)
         if asked != kept and setting not in family.reads.split():
             raise ValueError(
-                f"{keys.spelling(spellings) or spellings[0]} asks for {setting}={asked!r}, but this model_type's code in "
-                f"transformers always uses {kept!r}; pass router= to say which holds"
+                f"{keys.spelling(spellings) or spellings[0]} asks for {setting}={asked!r}, but this model_type's "
+                f"code in transformers always uses {kept!r}; pass router= to say which holds"
             )
     return router
 

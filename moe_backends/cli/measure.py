@@ -108,7 +108,8 @@ def _measure(shape: str, config: MoEConfig, counts: Sequence[int], setup: Setup)
             eager, graph = eager_us(calls, device), graph_us(calls, device)
         yield Result(
             shape, tokens, dtype_name(config.dtype), quantization.name if quantization else None, str(device),
-            layer.backend.name, error, tolerance, error <= tolerance, eager, graph, tokens * flops_per_token / (graph or eager) / 1e6,
+            layer.backend.name, error, tolerance, error <= tolerance, eager, graph,
+            tokens * flops_per_token / (graph or eager) / 1e6,
         )  # fmt: skip
 
 

@@ -11,6 +11,7 @@ from moe_backends.kernels.grouped import GroupedPath
 from moe_backends.kernels.platform import FewTokenTiles, GroupedTiles, Platform, Problem
 from moe_backends.kernels.projection import projections
 from moe_backends.kernels.routing import TritonRouter
+from moe_backends.kernels.unpacking import native_operand
 from moe_backends.routes import LocalRoutes
 from moe_backends.specs import ExpertsSpec, RouterSpec
 
@@ -28,7 +29,8 @@ class TritonExperts(CanonicalExperts):
     def __init__(self, spec: ExpertsSpec, device: torch.device, platform: Platform) -> None:
         super().__init__(spec, device)
         self._platform = platform
-        self._bytes_per_token = spec.top_k * (spec.hidden_size + spec.intermediate_size) * spec.dtype.itemsize
+        widths = spec.hidden_size + spec.intermediate_size * (2 if spec.quantization else 1)  # and a rounded copy
+        self._bytes_per_token = spec.top_k * widths * spec.dtype.itemsize
         self._path_for_call = functools.lru_cache(maxsize=4096)(self._choose_path)
         self._path_for_tiles = functools.cache(self._build_path)
 
@@ -52,7 +54,9 @@ class TritonExperts(CanonicalExperts):
             with torch.cuda.device(self.device):
                 return self._run(router, weights, batch, routes)
         x, addend = batch.x.contiguous(), None if batch.addend is None else batch.addend.contiguous()
-        if self.spec.bias:
+        if self.spec.quantization:
+            weights = {name: w.contiguous() for name, w in weights.items()}
+        elif self.spec.bias:
             weights = {name: w.contiguous() if w.dim() == 2 else w for name, w in weights.items()}
         gate_up, down = weights["gate_up"], weights["down"]
         layout = (gate_up.stride(), down.stride()), (gate_up.data_ptr() | down.data_ptr()) % 16 == 0
@@ -71,14 +75,18 @@ class TritonExperts(CanonicalExperts):
 
     def _choose_path(self, router: TritonRouter | None, tokens: int, strides: _Strides, aligned: bool) -> _Path:
         spec = self.spec
-        shapes = spec.tensors["gate_up"].shape, spec.tensors["down"].shape
+        shapes = spec.tensors["gate_up"], spec.tensors["down"]
         packed = aligned and all(
-            stride == (rows * depth, depth, 1) and depth * spec.dtype.itemsize % 16 == 0
-            for stride, (rows, depth) in zip(strides, shapes, strict=True)
+            stride == (rows * depth, depth, 1) and depth * dtype.itemsize % 16 == 0
+            for stride, ((rows, depth), dtype) in zip(strides, shapes, strict=True)
         )
-        return self._path_for_tiles(router, strides, self._platform.tiles(Problem(spec, tokens, packed)))
+        problem = Problem(spec, tokens, packed, native_operand(spec, self._platform.fp8) is not None)
+        return self._path_for_tiles(router, strides, self._platform.tiles(problem))
 
     def _build_path(self, router: TritonRouter | None, strides: _Strides, tiles: GroupedTiles | FewTokenTiles) -> _Path:
+        spec, fp8 = self.spec, self._platform.fp8
         if isinstance(tiles, FewTokenTiles):
-            return FewTokenPath(projections(self.spec, *strides), tiles, router, self._platform)
-        return GroupedPath(projections(self.spec, *strides), tiles, router, self._platform)
+            return FewTokenPath(projections(spec, strides, None, fp8 is not None), tiles, router, self._platform)
+        return GroupedPath(
+            projections(spec, strides, native_operand(spec, fp8), fp8 is not None), tiles, router, self._platform
+        )

@@ -12,7 +12,9 @@ from moe_backends.backend import Batch, Routing, Weights
 from moe_backends.kernels.launch import Launcher, ceil_div
 from moe_backends.kernels.platform import FewTokenTiles, Platform
 from moe_backends.kernels.projection import Projection, activate, load_bias, output_factor, weight_rows, within
+from moe_backends.kernels.rounding import Rounder, nearest
 from moe_backends.kernels.routing import TritonRouter, nth_slot, rank_rows, store_routes, tag_slots
+from moe_backends.kernels.unpacking import load_expanded
 from moe_backends.routes import LocalRoutes
 
 _MOST_COLUMNS_REDONE = 1024  # a wider row of logits does not fit one warp's registers
@@ -30,6 +32,7 @@ def _partial_products(matrix: tl.tensor, vectors: tl.tensor) -> tl.tensor:
 def _matrix_vector(
     vectors: tl.tensor,
     weight: tl.tensor,
+    tables: tl.tuple,
     slot: tl.tensor,
     live: tl.tensor,
     first: tl.tensor,
@@ -41,6 +44,7 @@ def _matrix_vector(
     The caller sums the runs. `vectors`, `slot` and `live` are [routes, 1, 1]. A route that is not live gives zeros.
     """
     COLUMNS: tl.constexpr = TILE.columns * P.parts
+    DEPTH: tl.constexpr = TILE.depth
     RUNS: tl.constexpr = TILE.depth // _RUN
     row, exists = weight_rows(first, COLUMNS, P)
     rows = weight + slot.to(tl.int64) * P.expert_stride + row[None, :, None].to(tl.int64) * P.row_stride
@@ -48,8 +52,16 @@ def _matrix_vector(
     for k in tl.range(0, P.depth, TILE.depth, loop_unroll_factor=TILE.unroll):
         depth = k + tl.arange(0, TILE.depth)[None, None, :]
         mask = live & within(depth, P.depth, TILE.depth)
-        matrix = tl.load(rows + depth * P.depth_stride, mask & exists[None, :, None], 0.0)
-        total += _partial_products(matrix, tl.load(vectors + depth, mask, 0.0))
+        if P.packing is None:
+            matrix = tl.load(rows + depth * P.depth_stride, mask & exists[None, :, None], 0.0)
+        else:
+            is_read = live & exists[None, :, None]
+            matrix = load_expanded(weight, tables, slot, row[None, :, None], is_read, k, DEPTH, P)
+        inputs = tl.load(vectors + depth, mask, 0.0)
+        if tables[4] is not None:
+            scale = tl.load(tables[4] + slot, live, 1.0)
+            inputs = nearest(tl.div_rn(inputs.to(tl.float32), scale), "e4m3") * scale
+        total += _partial_products(matrix, inputs)
     return total
 
 
@@ -58,6 +70,11 @@ def _gate_up(
     x: tl.tensor,
     weight: tl.tensor,
     bias: tl.tensor | None,
+    scale: tl.tensor | None,
+    zero: tl.tensor | None,
+    global_scale: tl.tensor | None,
+    group_index: tl.tensor | None,
+    input_scale: tl.tensor | None,
     out: tl.tensor,
     ids: tl.tensor,
     route_weights: tl.tensor,
@@ -94,7 +111,9 @@ def _gate_up(
 
     if (slot >= 0) & (slot < P.experts):
         one = tl.zeros([1, 1, 1], tl.int32)
-        total = tl.sum(_matrix_vector(x + token * P.depth + one, weight, slot + one, one == 0, first, P, TILE), 2)
+        tables = (scale, zero, global_scale, group_index, input_scale)
+        runs = _matrix_vector(x + token * P.depth + one, weight, tables, slot + one, one == 0, first, P, TILE)
+        total = tl.sum(runs, 2)
         if P.weight_on_input:
             total *= tl.load(route_weights + route)
         if bias is not None:
@@ -110,6 +129,11 @@ def _down(
     activated: tl.tensor,
     weight: tl.tensor,
     bias: tl.tensor | None,
+    scale: tl.tensor | None,
+    zero: tl.tensor | None,
+    global_scale: tl.tensor | None,
+    group_index: tl.tensor | None,
+    input_scale: tl.tensor | None,
     addend: tl.tensor | None,
     out: tl.tensor,
     ids: tl.tensor,
@@ -130,12 +154,13 @@ def _down(
     column, exists = weight_rows(first, COLUMNS, P)
     total = tl.zeros([ROUTES, COLUMNS, RUNS], tl.float32)
     biases = tl.zeros([ROUTES, COLUMNS, 1], tl.float32)
+    tables = (scale, zero, global_scale, group_index, input_scale)
     for first_pick in tl.static_range(0, TOP_K, ROUTES):
         pick = first_pick + tl.arange(0, ROUTES)[:, None, None]
         route = token * P.top_k + pick
         slot = tl.load(ids + route, pick < P.top_k, -1)
         live, factor = output_factor(slot, tl.load(route_weights + route, pick < P.top_k, 0.0), P)
-        total += factor * _matrix_vector(activated + route * P.depth, weight, slot, live, first, P, TILE)
+        total += factor * _matrix_vector(activated + route * P.depth, weight, tables, slot, live, first, P, TILE)
         if bias is not None:
             biases += factor * load_bias(bias, slot, column[None, :, None], live & exists[None, :, None], P)
     result = tl.sum(tl.sum(total, 0), 1)
@@ -155,7 +180,8 @@ class FewTokenPath:
         platform: Platform,
     ) -> None:
         gate_up, down = projections
-        self._router, self._projection = router, gate_up
+        self._router, self._projections = router, projections
+        self._round_tokens, self._round_activated = Rounder(gate_up.inputs, platform), Rounder(down.inputs, platform)
         self._gate_up_programs = gate_up.top_k * ceil_div(gate_up.width, tiles.gate_up.columns)
         self._down_programs = ceil_div(down.width, tiles.down.columns)
         choice = router.choice if router else None
@@ -165,7 +191,7 @@ class FewTokenPath:
     def __call__(
         self, weights: Weights, batch: Batch, routes: LocalRoutes | Routing, out: torch.Tensor | None
     ) -> torch.Tensor:
-        x, tokens, projection = batch.x, batch.x.shape[0], self._projection
+        x, tokens, (projection, down) = batch.x, batch.x.shape[0], self._projections
         programs = tokens * self._gate_up_programs
         routing: tuple[torch.Tensor | None, ...] = (None, None, None, None)
         if isinstance(routes, Routing):
@@ -178,9 +204,14 @@ class FewTokenPath:
                 routes = LocalRoutes(*self._router.empty_routes(routes.logits, torch.int32))
         activated = x.new_empty((tokens * projection.top_k, projection.width))
         ids, route_weights = routes.ids, routes.weights
-        gate_up = weights["gate_up"], weights.get("gate_up_bias")
-        self._gate_up(programs, x, *gate_up, activated, ids, route_weights, *routing, tokens)
-        down = weights["down"], weights.get("down_bias")
+        gate_up = weights["gate_up"], *projection.tensors(weights)
+        self._gate_up(
+            programs, self._round_tokens(x, torch.float32)[0], *gate_up, activated, ids, route_weights, *routing, tokens
+        )
+        activated, matrix = (
+            self._round_activated(activated, torch.float32)[0],
+            (weights["down"], *down.tensors(weights)),
+        )
         out = torch.empty_like(x) if out is None else out
-        self._down(tokens * self._down_programs, activated, *down, batch.addend, out, ids, route_weights, tokens)
+        self._down(tokens * self._down_programs, activated, *matrix, batch.addend, out, ids, route_weights, tokens)
         return out

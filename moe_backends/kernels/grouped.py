@@ -7,6 +7,7 @@ from moe_backends.kernels.combine import Combiner
 from moe_backends.kernels.gemm import GroupedGemm
 from moe_backends.kernels.platform import GroupedTiles, Platform
 from moe_backends.kernels.projection import Projection
+from moe_backends.kernels.rounding import Rounder
 from moe_backends.kernels.routing import TritonRouter
 from moe_backends.kernels.sorting import Sorter
 from moe_backends.routes import LocalRoutes
@@ -26,8 +27,9 @@ class GroupedPath:
         self._router, self._weight_on_input = router, gate_up.weight_on_input
         self._small_sort = Sorter(gate_up.experts, tiles.gate_up.rows, _SMALL_SORT, platform)
         self._large_sort = Sorter(gate_up.experts, tiles.gate_up.rows, _LARGE_SORT, platform)
-        self._gate_up = GroupedGemm(gate_up, tiles.gate_up, platform)
-        self._down = GroupedGemm(down, tiles.down, platform)
+        self._round = Rounder(gate_up.inputs, platform)
+        self._gate_up = GroupedGemm(gate_up, tiles.gate_up, down.inputs, platform)
+        self._down = GroupedGemm(down, tiles.down, None, platform)
         self._combine = Combiner(down, platform)
 
     def __call__(
@@ -39,9 +41,9 @@ class GroupedPath:
         sort = self._small_sort if routes.ids.numel() <= _SMALL_SORT else self._large_sort
         schedule = sort(routes.ids)
         input_weights = routes.weights if self._weight_on_input else None
-        rows = self._gate_up(batch.x, (weights["gate_up"], weights.get("gate_up_bias")), schedule, input_weights)
-        rows = self._down(rows, (weights["down"], weights.get("down_bias")), schedule)
+        rows = self._gate_up(self._round(batch.x), weights, schedule, input_weights)
+        rows = self._down(rows, weights, schedule)
         if out is None:  # allocated last, it can take the memory of the activated rows
             out = torch.empty_like(batch.x)
-        self._combine(rows, routes, batch.addend, out)
+        self._combine(rows[0], routes, batch.addend, out)
         return out

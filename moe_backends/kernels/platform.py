@@ -22,6 +22,7 @@ class MatrixTile:
         halve: Use half the rows where an expert's last tile is at most half full.
         described: Read the weights through a tensor descriptor.
         described_source: Read the rows through one too. Only for the down projection, whose rows are in order.
+        swapped: Weights that are expanded are the product's left operand, which can stay in registers.
     """
 
     rows: int
@@ -32,6 +33,7 @@ class MatrixTile:
     halve: bool = False
     described: bool = False
     described_source: bool = False
+    swapped: bool = False
 
 
 @dataclass(frozen=True)
@@ -64,11 +66,17 @@ class FewTokenTiles:
 
 @dataclass(frozen=True)
 class Problem:
-    """A call to choose tiles for. `packed` says that each weight row is contiguous and starts on 16 bytes."""
+    """A call to choose tiles for.
+
+    Attributes:
+        packed: Each weight row is contiguous and starts on 16 bytes.
+        native: A GEMM would multiply 8-bit operands. Its tiles' depth must then divide the format's groups.
+    """
 
     spec: ExpertsSpec
     tokens: int
     packed: bool
+    native: bool = False
 
 
 class Platform(Protocol):
@@ -78,10 +86,12 @@ class Platform(Protocol):
         options: Keywords for every launch.
         fence: A `triton.jit` function that each program calls before it touches memory. It waits for the
             previous kernel if `options` let launches overlap, and is otherwise `no_fence`.
+        fp8: The e4m3 type that its matrix instructions take, if there is one.
     """
 
     options: Mapping[str, Any]
     fence: Any
+    fp8: torch.dtype | None
 
     def tiles(self, problem: Problem) -> GroupedTiles | FewTokenTiles: ...
 

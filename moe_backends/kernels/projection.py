@@ -1,11 +1,16 @@
 """One of an expert's two matrices as the kernels see it, and what follows the product: bias and activation."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
+import torch
 import triton
 import triton.language as tl
 
+from moe_backends.backend import Weights
 from moe_backends.config import Activation
+from moe_backends.kernels.rounding import Rounding
+from moe_backends.kernels.unpacking import TABLES, Packing
 from moe_backends.specs import ExpertsSpec
 
 
@@ -27,24 +32,47 @@ class Projection:
     top_k: int
     weight_on_input: bool
     activation: Activation | None
+    packing: Packing | None
+    dtype: torch.dtype
+
+    @property
+    def inputs(self) -> Rounding | None:
+        return self.packing.inputs if self.packing else None
+
+    @property
+    def stored_type(self) -> tl.dtype:
+        return getattr(tl, str(self.dtype).removeprefix("torch."))
+
+    @property
+    def sums_integers(self) -> bool:
+        return self.packing is not None and self.packing.operand == torch.int8 and self.packing.groups == 1
+
+    @property
+    def scales_rows_each_step(self) -> bool:
+        return self.inputs is not None and self.inputs.groups > 1
+
+    def tensors(self, weights: Weights) -> tuple[torch.Tensor | None, ...]:
+        """The bias, then the `unpacking.TABLES`."""
+        return tuple(map(weights.get, _COMPANIONS["down" if self.activation is None else "gate_up"]))
+
+
+_COMPANIONS = {name: [name + suffix for suffix in ("_bias", *TABLES)] for name in ("gate_up", "down")}
 
 
 def projections(
-    spec: ExpertsSpec, gate_up_strides: tuple[int, ...], down_strides: tuple[int, ...]
+    spec: ExpertsSpec, strides: Sequence[tuple[int, ...]], operand: torch.dtype | None, has_fp8: bool
 ) -> tuple[Projection, Projection]:
-    def project(parts: int, width: int, depth: int, strides: tuple[int, ...], first: bool) -> Projection:
+    def project(name: str, strides: tuple[int, ...]) -> Projection:
+        matrix, first = spec.matrices[name], name == "gate_up"
         expert_stride, row_stride, depth_stride = strides
         return Projection(
-            spec.num_local_experts, parts, width, depth, spec.interleaved and first,
+            spec.num_local_experts, *matrix, spec.interleaved and first,
             expert_stride, row_stride, depth_stride,
             spec.top_k, spec.weight_on_input, spec.activation if first else None,
+            Packing.of(spec, matrix, operand, has_fp8), spec.dtype,
         )  # fmt: skip
 
-    hidden, inner = spec.hidden_size, spec.intermediate_size
-    return (
-        project(spec.activation.parts, inner, hidden, gate_up_strides, first=True),
-        project(1, hidden, inner, down_strides, first=False),
-    )
+    return project("gate_up", strides[0]), project("down", strides[1])
 
 
 @triton.jit

@@ -24,7 +24,7 @@ def packed_linear(
     assert quantization is not None
     if grid := quantization.format.inputs:
         static = weights[f"{name}_input_scale"][slot][..., None, None] if quantization.static_activations else None
-        rows = round_inputs(grid, rows, static)
+        rows = round_inputs(grid, rows.to(spec.dtype), static)
     rows = rows.float() if factors is None else rows.float() * factors
     packed = {suffix: weights[name + suffix][slot] for suffix in layouts(quantization, matrix)}
     product = (dequantize(quantization, matrix, packed) @ rows.mT).mT

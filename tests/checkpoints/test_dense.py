@@ -33,7 +33,19 @@ def block_output(decoder_layer, x):
 @pytest.mark.parametrize(
     ("family", "options"),
     [
-        *((name, {}) for name in "mixtral olmoe qwen2_moe qwen3_moe deepseek_v3 glm4_moe minimax_m2 gpt_oss".split()),
+        *(
+            (name, {})
+            for name in [
+                "mixtral",
+                "olmoe",
+                "qwen2_moe",
+                "qwen3_moe",
+                "deepseek_v3",
+                "glm4_moe",
+                "minimax_m2",
+                "gpt_oss",
+            ]
+        ),
         ("granitemoe", {"intermediate_size": 16}),  # gate_up is square
         ("granitemoeshared", {"shared_intermediate_size": 40}),
         ("llama4_text", {"intermediate_size": 16}),

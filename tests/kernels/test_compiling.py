@@ -38,3 +38,17 @@ def test_every_kernel_compiles_and_fits(architecture, instruction):
         if kernel["kernel"] == "_grouped_gemm" and kernel["tokens"] == 8192 and kernel["dtype"] != "torch.float32":
             assert instruction in instructions, kernel
             assert ("cp.async.bulk" in instructions) == (architecture in (90, 100)), kernel
+
+
+@pytest.mark.parametrize("architecture", [80, 90])
+def test_formats_compile_fit_and_use_8_bit_instructions_where_there_are_any(architecture):
+    arguments = "-m", "tests.support.compile_report", architecture, "formats"
+    kernels = json.loads(python(*arguments, cwd=Path(__file__).parents[2], TRITON_INTERPRET=None).stdout)
+    assert kernels
+    for kernel in kernels:
+        assert kernel["shared"] <= Card.of("offline", divmod(architecture, 10)).shared_memory, kernel
+        assert kernel["stack"] == 0, kernel
+        if kernel["kernel"] == "_grouped_gemm":
+            assert (".s8.s8" in kernel["instructions"]) == (kernel["format"] in ("w8a8-int8", "w4a8")), kernel
+            is_fp8 = kernel["format"] == "fp8-block" and architecture == 90
+            assert (".e4m3.e4m3" in kernel["instructions"]) == is_fp8, kernel

@@ -1,6 +1,5 @@
 """The CUDA backend's choice of tiles, and the output with each of them."""
 
-import copy
 import dataclasses
 
 import pytest
@@ -11,7 +10,7 @@ from moe_backends import reference
 from moe_backends.cli.shapes import SHAPES
 from moe_backends.specs import experts_specs
 from moe_backends_cuda.card import Card
-from tests.support.cases import Target
+from tests.support.cases import with_platform
 
 pytest.importorskip("triton")
 from moe_backends.kernels.platform import GroupedTiles, MatrixTile, Problem
@@ -63,12 +62,9 @@ def test_the_largest_tiles(kernels, tokens, described):
     """Small shapes never get them by themselves. The last tile is a half one at 150 tokens."""
     gate_up = MatrixTile(128, 128, 32, 8, 3, halve=True, described=described)
     tiles = GroupedTiles(gate_up, dataclasses.replace(gate_up, described_source=described))
-    backend = copy.copy(kernels.backend)
-    platform = backend.platform(kernels.device)
-    if described and platform.card.capability < (9, 0):
+    if described and kernels.backend.platform(kernels.device).card.capability < (9, 0):
         pytest.skip("needs TMA")
-    platform.tiles, backend.platform = lambda problem: tiles, lambda device: platform
-    Target(backend, kernels.device).check(mb.MoEConfig(136, 72, 2, 2, expert_bias=True), tokens)
+    with_platform(kernels, tiles=lambda problem: tiles).check(mb.MoEConfig(136, 72, 2, 2, expert_bias=True), tokens)
 
 
 def test_an_expert_with_more_tiles_than_a_band(kernels):

@@ -1,5 +1,6 @@
 """Layers with known weights, and the comparison with the reference."""
 
+import copy
 import dataclasses
 
 import torch
@@ -93,6 +94,14 @@ class Target:
         x = torch.zeros(tokens, config.hidden_size, dtype=config.dtype, device=self.device)
         x[:, 0] = 1
         return *self.layer(config, weights), x
+
+
+def with_platform(kernels, **members):
+    """The kernels with some members of their platform replaced."""
+    backend, platform = copy.copy(kernels.backend), kernels.backend.platform(kernels.device)
+    vars(platform).update(members)
+    backend.platform = lambda device: platform
+    return Target(backend, kernels.device)
 
 
 def column(y):

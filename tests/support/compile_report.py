@@ -31,9 +31,16 @@ CASES = [
 ]
 
 
-def report(card):
+FORMAT_CASES = [
+    (dataclasses.replace(SHAPES["qwen3-30b"], quantization=name), counts)
+    for names, counts in [(("fp8-block", "w4a16"), (1, 16, 8192)), (("w8a8-int8", "w4a8", "mxfp8", "nvfp4"), (8192,))]
+    for name in names
+]
+
+
+def report(card, cases):
     backend = OfflineBackend(card)
-    for config, counts in CASES:
+    for config, counts in cases:
         layer = mb.MoELayer(config, "meta", backend)
         layer._unloaded = ()
         for tokens in counts:
@@ -44,13 +51,14 @@ def report(card):
                     "kernel": kernel.name,
                     "hidden": config.hidden_size,
                     "dtype": str(config.dtype),
+                    "format": config.quantization,
                     "tokens": tokens,
                     "shared": kernel.metadata.shared,
                     "stack": resources(kernel)[1],
                     "instructions": sorted(
                         set(
                             re.findall(
-                                r"mma\.sync|wgmma|tcgen05\.mma|cp\.async\.bulk|griddepcontrol\.wait|\.tf32",
+                                r"mma\.sync|wgmma|tcgen05\.mma|cp\.async\.bulk|griddepcontrol\.wait|\.tf32|\.e4m3\.e4m3|\.s8\.s8",
                                 kernel.asm["ptx"],
                             )
                         )
@@ -59,4 +67,5 @@ def report(card):
 
 
 if __name__ == "__main__":
-    print(json.dumps(list(report(Card.of("offline", divmod(int(sys.argv[1]), 10))))))
+    card = Card.of("offline", divmod(int(sys.argv[1]), 10))
+    print(json.dumps(list(report(card, FORMAT_CASES if "formats" in sys.argv else CASES))))

@@ -1,6 +1,6 @@
 """The CUDA backend on a CPU, through Triton's interpreter.
 
-The interpreter keeps bfloat16 as raw 16-bit integers and computes on those, silently. `repair` makes its casts
+The interpreter keeps bfloat16 and FP8 as raw integers and computes on those, silently. `repair` makes its casts
 and dot products go through torch. These are Triton's internals, and `test_interpreter.py` checks the repair.
 """
 
@@ -32,6 +32,9 @@ class InterpretedBackend(CudaBackend):
 
 
 def _widen(handle):
+    if handle.dtype.scalar == tl.float8e4nv:
+        values = torch.from_numpy(np.array(handle.data).view(np.uint8)).view(torch.float8_e4m3fn).float()
+        return interpreter.TensorHandle(values.numpy(), tl.float32)
     if handle.dtype.scalar != tl.bfloat16:
         return handle
     return interpreter.TensorHandle((handle.data.astype(np.uint32) << 16).view(np.float32), tl.float32)
@@ -48,6 +51,9 @@ def repair():
 
     def cast_impl(self, source, target):
         source = _widen(source)
+        if target.scalar == tl.float8e4nv:
+            rounded = torch.from_numpy(np.array(source.data, dtype=np.float32)).to(torch.float8_e4m3fn)
+            return interpreter.TensorHandle(rounded.view(torch.uint8).numpy(), tl.float8e4nv)
         if target.scalar != tl.bfloat16:
             return cast(self, source, target)
         rounded = torch.from_numpy(np.array(source.data, dtype=np.float32)).bfloat16()
@@ -64,6 +70,7 @@ def repair():
         scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
 
     builder.cast_impl, builder.binary_op, interpreter._patch_lang_tensor = cast_impl, binary_op, patch_tensor
+    builder.create_fp_to_fp = lambda self, source, target, rounding: cast_impl(self, source, target)
     builder.create_dot = lambda self, a, b, *rest: dot(self, _widen(a), _widen(b), *rest)
     np.seterr(all="ignore")  # kernels rely on exp() overflowing to infinity
     _patch_language_once_per_launch()

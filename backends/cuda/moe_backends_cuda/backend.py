@@ -18,6 +18,9 @@ FEATURES = frozenset({
     "activation=silu", "activation=gelu", "activation=gelu_tanh", "activation=relu2",
     "activation=swiglu_clamp_input", "activation=swiglu_clamp_output", "activation=swiglu_oai",
     "bias", "weight_on_input", "borrowed", "interleaved",
+    "quantization=fp8-block", "quantization=w8a8-fp8", "quantization=w8a8-int8", "quantization=w8a16",
+    "quantization=w4a16", "quantization=w4a8", "quantization=mxfp8", "quantization=mxfp4",
+    "quantization=w4a4-mxfp4", "quantization=nvfp4", "zero_points", "static_activations", "group_index",
     "scoring=softmax", "scoring=sigmoid", "scoring=sqrt_softplus", "group_score=top2", "group_score=max",
     "renormalize", "scale", "selection_bias", "score_after_top_k", "force_balanced",
 })  # fmt: skip

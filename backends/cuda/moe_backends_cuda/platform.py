@@ -31,6 +31,7 @@ class CudaPlatform:
         overlaps = card.capability >= (9, 0)
         self.options: Mapping[str, Any] = {"launch_pdl": overlaps, "enable_fp_fusion": True}
         self.fence = _dependent_launch_fence if overlaps else no_fence
+        self.fp8 = torch.float8_e4m3fn if card.capability >= (8, 9) else None
 
     def tiles(self, problem: Problem) -> GroupedTiles | FewTokenTiles:
         return choose_tiles(problem, self.card)

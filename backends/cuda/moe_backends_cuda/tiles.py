@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from moe_backends.kernels.launch import ceil_div, padded
 from moe_backends.kernels.platform import FewTokenTiles, GroupedTiles, MatrixTile, Problem, VectorTile
+from moe_backends.quantization.formats import Quantization
 from moe_backends_cuda.card import Card
 
 _DATA_CENTRE = (9, 10)  # generations with TMA and matrix instructions that read shared memory
@@ -17,12 +18,20 @@ _WARP_LOAD = 256  # 16-bit values that a warp fetches with one instruction
 def choose_tiles(problem: Problem, card: Card) -> GroupedTiles | FewTokenTiles:
     spec, routes = problem.spec, problem.tokens * problem.spec.top_k
     # Matrix-vector programs read an expert once for each route, so they win while few routes share one.
-    if problem.packed and (problem.tokens == 1 or (problem.tokens <= 4 and 2 * routes <= spec.num_local_experts)):
+    in_order = not (spec.quantization and spec.quantization.group_index)
+    if (
+        problem.packed
+        and in_order
+        and (problem.tokens == 1 or (problem.tokens <= 4 and 2 * routes <= spec.num_local_experts))
+    ):
         return _few_token_tiles(problem)
     hidden, inner = spec.hidden_size, spec.intermediate_size
     gate_up = _matrix_tile(problem, card, spec.activation.parts * inner, hidden)
     down = _matrix_tile(problem, card, hidden, inner)
     has_tma = card.capability[0] in _DATA_CENTRE and problem.packed and spec.dtype.itemsize == 2
+    if spec.quantization:
+        has_tma = has_tma and problem.native and spec.quantization.format.weights.element != "int4"
+        return GroupedTiles(replace(gate_up, described=has_tma), replace(down, described=has_tma))
     return GroupedTiles(
         replace(gate_up, described=has_tma and not spec.interleaved),
         replace(down, described=has_tma, described_source=has_tma and down.rows == 128),
@@ -38,9 +47,32 @@ def _matrix_tile(problem: Problem, card: Card, width: int, depth: int) -> Matrix
     # Weights that cannot be loaded 16 bytes at a time need a register for each address.
     deepest = 32 if spec.dtype.itemsize == 4 else 256 if problem.packed else 64 if depth % 8 == 0 else 16
     tile = replace(tile, depth=max(16, min(tile.depth, deepest, padded(depth))))
-    while tile.stages * (tile.rows + tile.columns) * tile.depth * spec.dtype.itemsize + 1024 > card.shared_memory:
+    if spec.quantization:
+        tile = _for_format(tile, problem, spec.quantization, depth)
+    itemsize = (
+        1
+        if problem.native and not (spec.quantization and spec.quantization.static_activations)
+        else spec.dtype.itemsize
+    )
+    while tile.stages * (tile.rows + tile.columns) * tile.depth * itemsize + 1024 > card.shared_memory:
         tile = replace(tile, stages=tile.stages - 1) if tile.stages > 3 else replace(tile, depth=tile.depth // 2)
     return tile
+
+
+def _for_format(tile: MatrixTile, problem: Problem, quantization: Quantization, depth: int) -> MatrixTile:
+    """A dense tile, changed so that the format fits the registers. These rules are not fitted to measurements."""
+    group, grid = quantization.group_width(depth), quantization.format.weights
+    is_plain = problem.native and group == depth and grid.element != "int4" and not quantization.static_activations
+    if not problem.packed or quantization.group_index or problem.spec.dtype.itemsize == 4:
+        return replace(tile, columns=32 if tile.rows < 64 else 64, depth=32, stages=2, halve=False)
+    if is_plain:
+        return replace(tile, depth=128)
+    tile = replace(tile, columns=min(tile.columns, 128 if tile.rows == 128 else 64), warps=8 if tile.rows == 128 else 4)
+    if problem.native:
+        return replace(
+            tile, depth=64 if quantization.static_activations else min(128, group & -group if group < depth else 128)
+        )
+    return replace(tile, depth=128 if tile.rows < 64 else 64, swapped=tile.rows < 64)
 
 
 def _too_few_programs(problem: Problem, rows: int, column_tiles: int) -> bool:
@@ -72,6 +104,8 @@ def _few_token_tiles(problem: Problem) -> FewTokenTiles:
     spec = problem.spec
     gate_up = VectorTile(1, max(8, min(padded(spec.hidden_size), 512)), 1, unroll=4)
     routes, inner = min(2, spec.top_k), spec.intermediate_size
+    if spec.quantization:
+        return FewTokenTiles(VectorTile(2, 512, 1), VectorTile(2, 512 if inner > 1024 else 256, 1))
     if inner > 2048:
         return FewTokenTiles(gate_up, VectorTile(2, 1024, 4, routes, unroll=4))
     depth = max(8, min(padded(inner), _WARP_LOAD))
