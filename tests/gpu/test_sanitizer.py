@@ -23,6 +23,9 @@ def odd_shapes():
         (dataclasses.replace(EVERY_OPTION, dtype=torch.bfloat16), (1, 3, 45, 701, 4301)),
         (mb.MoEConfig(37, 19, 5, 3, num_zero_experts=1, expert_bias=True, dtype=torch.float16), (1, 7, 301)),
         (mb.MoEConfig(20, 12, 33, 3, dtype=torch.float32), (2, 67)),
+        (mb.MoEConfig(144, 48, 3, 2, quantization="fp8-block"), (1, 11)),
+        (mb.MoEConfig(96, 32, 3, 2, quantization=mb.Quantization("w4a8", group_size=64, zero_points=True)), (1, 11)),
+        (mb.MoEConfig(37, 19, 3, 2, quantization="nvfp4"), (11,)),
     ]:
         for tokens in counts:
             gpu.check(config, tokens)
@@ -37,7 +40,7 @@ def overrun():
 
 
 def sanitize(tool, function):
-    ours = "regex=^_(route|rank|scatter|grouped_gemm|combine|gate_up|down)$"
+    ours = "regex=^_(route|round|rank|scatter|grouped_gemm|combine|gate_up|down)$"
     command = [SANITIZER, "--tool", tool, "--error-exitcode", "1", "--kernel-name", ours]
     return subprocess.run(
         [*command, sys.executable, "-c", f"from {__name__} import {function}; {function}()"],

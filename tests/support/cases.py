@@ -75,7 +75,8 @@ class Target:
         logits = self.randn(tokens, config.counts.num_router_columns)
         y = layer(x, router_logits=logits)
         assert y.dtype == config.dtype
-        assert_close(y, reference.forward(config, weights, x, router_logits=logits))
+        weights = layer.read_weights() if config.quantization else weights
+        assert_close(y, reference.forward(config, weights, x, router_logits=logits), reference.tolerance(config))
         return layer, weights, x
 
     def probe(self, tokens=1, **options):
