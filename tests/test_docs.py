@@ -9,7 +9,12 @@ ROOT = Path(__file__).parents[1]
 
 
 @pytest.mark.parametrize(
-    ("page", "result"), [pytest.param("README.md", "model", marks=pytest.mark.granite), ("docs/usage.md", "y")]
+    ("page", "result"),
+    [
+        pytest.param("README.md", "model", marks=pytest.mark.granite),
+        ("docs/usage.md", "y"),
+        ("docs/quantization.md", "y"),
+    ],
 )
 def test_the_examples_run_in_order(page, result):
     names = {}

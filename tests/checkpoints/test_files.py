@@ -11,6 +11,7 @@ import moe_backends as mb
 from tests.support.checkpoints import BLOCK, MODULES, check_layer, dense_tensors, write
 
 FP8 = {"quant_method": "fp8", "weight_block_size": [128, 128]}
+MODELOPT_FP8 = {"quant_method": "modelopt", "quant_algo": "FP8"}
 VICTIM = f"{BLOCK}.experts.2.up_proj"
 
 
@@ -212,3 +213,38 @@ def test_a_pickle_is_not_read(tmp_path):
     (write(tmp_path, dense_tensors()) / "model.safetensors").rename(tmp_path / "pytorch_model.bin")
     with pytest.raises(FileNotFoundError, match="only safetensors"):
         load(tmp_path)
+
+
+@pytest.mark.parametrize("settings", [{"quant_method": "fp8", "activation_scheme": "static"}, MODELOPT_FP8])
+def test_fp8_with_a_scale_for_each_tensor(tmp_path, settings):
+    tensors, decoded = dense_tensors(), {}
+    for index, name in enumerate(MODULES):
+        values = tensors[f"{name}.weight"] = tensors[f"{name}.weight"].to(torch.float8_e4m3fn)
+        tensors |= {f"{name}.weight_scale": torch.tensor(1 + index / 8), f"{name}.input_scale": torch.tensor(0.25)}
+        decoded[name] = values.float() * (1 + index / 8)
+    tensors[f"{VICTIM}.input_scale"] = torch.tensor(0.5)
+    with pytest.warns(UserWarning, match="the larger is used"):
+        layer = check_layer(write(tmp_path, tensors, settings), decoded, "w8a8-fp8")
+    assert layer.read_weights()["gate_up_input_scale"].tolist() == [0.25, 0.25, 0.5, 0.25]
+
+
+def test_block_fp8_with_fp4_experts(tmp_path):
+    tensors, decoded = dense_tensors(), {}
+    for name in MODULES:
+        rows, depth = tensors[f"{name}.weight"].shape
+        scale = tensors[f"{name}.weight_scale_inv"] = 2.0 ** torch.randint(-9, -5, (rows, depth // 32))
+        tensors[f"{name}.weight"] = torch.full((rows, depth // 2), 0xF1, dtype=torch.uint8).view(torch.int8)
+        decoded[name] = torch.tensor([0.5, -6]).repeat(depth // 2) * scale.repeat_interleave(32, 1)
+    check_layer(write(tmp_path, tensors, FP8 | {"expert_dtype": "fp4"}), decoded, "mxfp4")
+
+
+@pytest.mark.parametrize("is_quantized", [False, True])
+def test_a_shared_expert_keeps_the_format_that_it_has(tmp_path, is_quantized):
+    tensors = block_fp8()[0]
+    source = tensors if is_quantized else dense_tensors()
+    tensors |= {name.replace("experts.0", "shared_expert"): t for name, t in source.items() if "experts.0" in name}
+    layer = load(write(tmp_path, tensors, FP8), shared_intermediate_size=384)
+    assert layer.config.shared_quantization == ("same" if is_quantized else None)
+    weights = layer.read_weights()
+    want = weights["down"][0] if is_quantized else source[f"{BLOCK}.experts.0.down_proj.weight"]
+    assert torch.equal(weights["shared_down"], want)

@@ -85,3 +85,12 @@ def test_each_choice_on_a_real_shape(kernels, config):
         want = reference.forward(config, weights, x, routes=layer.route(logits), dtype=torch.float32)
         assert ((y - want).norm(dim=1) / want.norm(dim=1)).max() <= 1e-2, tokens
         assert all(torch.equal(layer(x, router_logits=logits), y) for _ in range(10)), tokens
+
+
+@pytest.mark.parametrize("shared_memory", [101376, 65536])
+def test_an_unknown_card_gets_fp8_tiles_that_fit(shared_memory):
+    for shape in SHAPES.values():
+        (spec,) = experts_specs(dataclasses.replace(shape, quantization="fp8-block"))
+        tiles = choose_tiles(Problem(spec, 512, True, True), Card("never heard of", (9, 0), shared_memory))
+        for tile in (tiles.gate_up, tiles.down):
+            assert tile.stages * (tile.rows + tile.columns) * tile.depth <= shared_memory

@@ -3,6 +3,7 @@
 The rules come from sweeps on Hopper. Other cards get the same ones, cut down to fit.
 """
 
+import math
 from dataclasses import replace
 
 from moe_backends.kernels.launch import ceil_div, padded
@@ -16,44 +17,35 @@ _WARP_LOAD = 256  # 16-bit values that a warp fetches with one instruction
 
 
 def choose_tiles(problem: Problem, card: Card) -> GroupedTiles | FewTokenTiles:
-    spec, routes = problem.spec, problem.tokens * problem.spec.top_k
+    spec, quantization = problem.spec, problem.spec.quantization
     # Matrix-vector programs read an expert once for each route, so they win while few routes share one.
-    in_order = not (spec.quantization and spec.quantization.group_index)
-    if (
-        problem.packed
-        and in_order
-        and (problem.tokens == 1 or (problem.tokens <= 4 and 2 * routes <= spec.num_local_experts))
-    ):
+    is_few = problem.tokens == 1 or (problem.tokens <= 4 and 2 * problem.tokens * spec.top_k <= spec.num_local_experts)
+    if is_few and problem.packed and not (quantization and quantization.group_index):
         return _few_token_tiles(problem)
     hidden, inner = spec.hidden_size, spec.intermediate_size
     gate_up = _matrix_tile(problem, card, spec.activation.parts * inner, hidden)
     down = _matrix_tile(problem, card, hidden, inner)
-    has_tma = card.capability[0] in _DATA_CENTRE and problem.packed and spec.dtype.itemsize == 2
-    if spec.quantization:
-        has_tma = has_tma and problem.native and spec.quantization.format.weights.element != "int4"
-        return GroupedTiles(replace(gate_up, described=has_tma), replace(down, described=has_tma))
+    needs_unpacking = quantization and (not problem.native or quantization.format.weights.element == "int4")
+    if card.capability[0] not in _DATA_CENTRE or not problem.packed or spec.dtype.itemsize == 4 or needs_unpacking:
+        return GroupedTiles(gate_up, down)
     return GroupedTiles(
-        replace(gate_up, described=has_tma and not spec.interleaved),
-        replace(down, described=has_tma, described_source=has_tma and down.rows == 128),
+        replace(gate_up, described=not spec.interleaved),
+        replace(down, described=True, described_source=down.rows == 128 and not quantization),
     )
 
 
 def _matrix_tile(problem: Problem, card: Card, width: int, depth: int) -> MatrixTile:
-    spec = problem.spec
+    spec, itemsize = problem.spec, problem.spec.dtype.itemsize
     tile = _preferred(problem, card, depth)
     narrowest = 32 if tile.rows < 64 else 64
     while tile.columns > narrowest and _too_few_programs(problem, tile.rows, ceil_div(width, tile.columns)):
         tile = replace(tile, columns=tile.columns // 2, depth=tile.depth * (2 if tile.rows < 128 else 1))
     # Weights that cannot be loaded 16 bytes at a time need a register for each address.
-    deepest = 32 if spec.dtype.itemsize == 4 else 256 if problem.packed else 64 if depth % 8 == 0 else 16
+    deepest = 32 if itemsize == 4 else 256 if problem.packed else 64 if depth % 8 == 0 else 16
     tile = replace(tile, depth=max(16, min(tile.depth, deepest, padded(depth))))
     if spec.quantization:
         tile = _for_format(tile, problem, spec.quantization, depth)
-    itemsize = (
-        1
-        if problem.native and not (spec.quantization and spec.quantization.static_activations)
-        else spec.dtype.itemsize
-    )
+        itemsize = 1 if problem.native and not spec.quantization.static_activations else itemsize
     while tile.stages * (tile.rows + tile.columns) * tile.depth * itemsize + 1024 > card.shared_memory:
         tile = replace(tile, stages=tile.stages - 1) if tile.stages > 3 else replace(tile, depth=tile.depth // 2)
     return tile
@@ -61,18 +53,19 @@ def _matrix_tile(problem: Problem, card: Card, width: int, depth: int) -> Matrix
 
 def _for_format(tile: MatrixTile, problem: Problem, quantization: Quantization, depth: int) -> MatrixTile:
     """A dense tile, changed so that the format fits the registers. These rules are not fitted to measurements."""
-    group, grid = quantization.group_width(depth), quantization.format.weights
-    is_plain = problem.native and group == depth and grid.element != "int4" and not quantization.static_activations
     if not problem.packed or quantization.group_index or problem.spec.dtype.itemsize == 4:
         return replace(tile, columns=32 if tile.rows < 64 else 64, depth=32, stages=2, halve=False)
-    if is_plain:
-        return replace(tile, depth=128)
-    tile = replace(tile, columns=min(tile.columns, 128 if tile.rows == 128 else 64), warps=8 if tile.rows == 128 else 4)
-    if problem.native:
-        return replace(
-            tile, depth=64 if quantization.static_activations else min(128, group & -group if group < depth else 128)
-        )
-    return replace(tile, depth=128 if tile.rows < 64 else 64, swapped=tile.rows < 64)
+    smaller = replace(tile, columns=min(tile.columns, 128), warps=8)
+    if tile.rows < 128:
+        smaller = replace(tile, columns=min(tile.columns, 64), warps=4)
+    group = quantization.group_width(depth)
+    if not problem.native:
+        return replace(smaller, depth=128 if tile.rows < 64 else 64, swapped=tile.rows < 64)
+    if quantization.static_activations:
+        return replace(smaller, depth=64)
+    if group < depth:  # a step must lie within one group, and its product needs registers of its own
+        return replace(smaller, depth=math.gcd(128, group))
+    return replace(smaller if quantization.format.weights.element == "int4" else tile, depth=128)
 
 
 def _too_few_programs(problem: Problem, rows: int, column_tiles: int) -> bool:
