@@ -55,6 +55,19 @@ class ExpertBank(nn.Module):
                 tensors[name] = dequantize(spec.quantization, matrix, packed)
         return tensors
 
+    def check_state(self, state: Mapping[str, torch.Tensor], prefix: str) -> None:
+        """A quantized matrix means nothing without all of its tensors, and a kernel trusts its group index."""
+        spec = self.runner.spec
+        for name, matrix in spec.matrices.items() if spec.quantization else ():
+            keys = [prefix + key for key in self._buffers if key.startswith(name)]
+            if (absent := [key for key in keys if key not in state]) and absent != keys:
+                raise ValueError(f"{absent[0]} is missing; a quantized matrix loads whole or not at all")
+            if (index := state.get(f"{prefix}{name}_group_index")) is not None:
+                assert spec.quantization is not None
+                groups = layouts(spec.quantization, matrix)["_scale"].shape[1]
+                if index.min() < 0 or index.max() >= groups:
+                    raise ValueError(f"{prefix}{name}_group_index names a group outside 0 to {groups - 1}")
+
     def move(self, sources: Sequence[int]) -> None:
         """Give each slot what slot `sources[slot]` holds now, gradients too. All is read before any write."""
         targets = [slot for slot, source in enumerate(sources) if slot != source]

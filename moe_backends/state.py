@@ -19,6 +19,8 @@ from moe_backends.placement import Placement, SlotMap, default_placement
 from moe_backends.runner import Runner, runner_for
 from moe_backends.specs import experts_specs, router_spec
 
+_PACKING_VERSION = 1
+
 
 class LayerState(nn.Module):
     """The part of `MoELayer` that holds tensors."""
@@ -108,17 +110,33 @@ class LayerState(nn.Module):
         self.config, self.device = config, probe.device
         return self
 
+    def _packing(self) -> list[int]:
+        """What the shapes of quantized tensors leave open: the layout's version, and each bank's group size."""
+        sizes = [quantization and quantization.group_size for quantization in self.config.quantizations]
+        return [_PACKING_VERSION, *(size if isinstance(size, int) else 0 for size in sizes)]
+
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        if any(self.config.quantizations):
+            destination[f"{prefix}packing"] = torch.tensor(self._packing(), device="cpu")
+
     def _load_from_state_dict(
         self, state_dict: dict[str, Any], prefix: str, metadata: dict[str, Any], *others: Any
     ) -> None:
         """Runs before the tensors are copied. It takes the saved placement, which gives their order."""
-        own = self.state_dict()
+        own, saved = self.state_dict(), state_dict.pop(f"{prefix}packing", None)
         state = {key: state_dict[prefix + key] for key in own if prefix + key in state_dict}
         packed = {key for key, _ in self.named_buffers() if key.startswith(("experts.", "shared."))}
         for key, tensor in state.items():
             dtypes = (own[key].dtype,) if key in packed else FLOATS if own[key].is_floating_point() else INTEGERS
             check_tensor(prefix + key, tensor, dtypes)
             check_shape(prefix + key, tensor, own[key].shape, "as in this layer")
+        if saved is not None and saved.tolist() != self._packing():
+            raise ValueError(
+                f"{prefix}packing has the version and group sizes {saved.tolist()}; this layer has {self._packing()}"
+            )
+        for name, bank in self.named_children():
+            if isinstance(bank, ExpertBank):
+                bank.check_state(state, f"{name}.")
         placement = (
             Placement(state["slot_map.logical_ids"].long()) if "slot_map.logical_ids" in state else self.placement
         )

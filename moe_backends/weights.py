@@ -6,7 +6,7 @@ from typing import Any, Self
 import torch
 
 from moe_backends.backend import Backend
-from moe_backends.devices import DeviceLike
+from moe_backends.devices import DeviceLike, resolve_device
 from moe_backends.gates import Gates
 from moe_backends.loading import check_tensors
 from moe_backends.state import LayerState
@@ -59,7 +59,10 @@ class LayerWeights(LayerState):
         self._unloaded = tuple(name for name in self._unloaded if name not in given)
 
     def read_weights(self) -> dict[str, torch.Tensor]:
-        """Copies of the loaded tensors, as `load_weights` takes them. Quantized ones are expanded to float32."""
+        """Copies of the loaded tensors, named as in `load_weights`. Quantized ones are expanded to float32.
+
+        Loading those again would round them again; a state dict keeps a quantized layer exactly.
+        """
         tensors = self.experts.read(self.slot_map.serving_slots)
         if self.shared is not None:
             shared = self.shared.read([0])
@@ -85,6 +88,8 @@ class LayerWeights(LayerState):
         """
         from moe_backends.checkpoints.reader import LayerReader
 
+        if resolve_device(device).type == "meta":
+            raise ValueError("the meta device holds no values; name a real one, or use MoEConfig.from_pretrained")
         reader = LayerReader(model, layer, overrides)
         self = cls(reader.config, device, backend, parallel)
         self.load_weights(**reader.gates())

@@ -92,7 +92,7 @@ def test_a_partial_last_group_has_a_scale(target):
     down = torch.zeros(4, 128, 192)
     down[:, 0, 0], down[:, 1, 191] = -torch.arange(1.0, 5), -30
     layer.load_weights(down=down)
-    assert layer.read_weights()["down"][:, 1, 191].tolist() == [-32] * 4
+    assert layer.read_weights()["down"][:, 1, 191].tolist() == [-30] * 4
     want = reference.forward(layer.config, layer.read_weights(), x, routes=target.routes([[0, 3]], [[0.5, 0.5]]))
     assert column(layer(x, routes=target.routes([[0, 3]], [[0.5, 0.5]]))) == pytest.approx(column(want))
 
@@ -101,12 +101,12 @@ def test_a_partial_last_group_has_a_scale(target):
 def test_scales_follow_their_experts_in_place(target, quantization):
     layer, weights = target.layer(config := odd(quantization))
     x = target.randn(20, 161)
-    want, addresses = layer(x), [tensor.data_ptr() for tensor in layer.state_dict().values()]
+    want, addresses = layer(x), [tensor.data_ptr() for tensor in layer.buffers()]
     layer.rebalance(mb.Placement([5, 3, 3, 0, 1, 4, 2, 3]))
     assert_close(layer(x), want, reference.tolerance(config))
     layer.load_weights(**weights)
     assert_close(layer(x), want, reference.tolerance(config))
-    assert [tensor.data_ptr() for tensor in layer.state_dict().values()] == addresses
+    assert [tensor.data_ptr() for tensor in layer.buffers()] == addresses
 
 
 @every_format
@@ -191,3 +191,18 @@ def test_a_graph_can_be_captured(quantization, backend):
         y = layer(x)
     graph.replay()
     assert torch.equal(y, want)
+
+
+def test_packed_state_that_the_layer_would_misread_is_refused():
+    def layer(group_size):
+        quantization = mb.Quantization("w4a16", group_size=group_size, zero_points=True, group_index=True)
+        return mb.MoELayer(mb.MoEConfig(192, 192, 2, 1, quantization=quantization), "cpu")
+
+    state = layer(128).state_dict()
+    with pytest.raises(ValueError, match="group sizes"):
+        layer(96).load_state_dict(state)
+    with pytest.raises(ValueError, match="down_zero is missing"):
+        layer(128).load_state_dict({key: t for key, t in state.items() if key != "experts.down_zero"}, strict=False)
+    state["experts.down_group_index"][1, 0, 5] = 2
+    with pytest.raises(ValueError, match="group outside 0 to 1"):
+        layer(128).load_state_dict(state)

@@ -106,3 +106,9 @@ def test_a_bad_option_is_named(name, options, message):
 def test_a_format_has_one_spelling():
     config = mb.MoEConfig(8, 8, 2, 1, quantization=mb.Quantization("w4a16", group_size=128))
     assert config.quantization == "w4a16"
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_rounding_twice_changes_nothing(name):
+    once = round_trip(mb.Quantization(name), torch.randn(64, 256))
+    assert reference.relative_error(round_trip(mb.Quantization(name), once), once) < 1e-6

@@ -19,6 +19,7 @@ Decoded = dict[str, torch.Tensor]
 Decoder = Callable[[Stored, Quantization], Decoded]
 
 _E4M3, _E8M0 = torch.float8_e4m3fn, torch.float8_e8m0fnu
+_SCALES = ("weight_scale", "weight_scale_inv", "scale")  # despite its name, the second multiplies too
 _AWQ_NIBBLES = [0, 4, 1, 5, 2, 6, 3, 7]  # where each of eight columns lies in a word
 
 
@@ -27,15 +28,16 @@ def plain(stored: Stored, quantization: Quantization) -> Decoded:
     is_fp8, rows = quantization.format.weights.element == "e4m3", stored.rows
     values = _fp8_bytes(stored) if is_fp8 else stored.read("weight", [torch.int8], (rows, stored.depth))
     shape = _scale_shape(stored, quantization)
-    if quantization.name == "fp8-block":  # despite its name, weight_scale_inv multiplies too
-        key = "weight_scale" if "weight_scale" in stored else "weight_scale_inv"
+    is_block = quantization.name == "fp8-block"
+    key = stored.spelling(*_SCALES) or ("weight_scale_inv" if is_block else "weight_scale")
+    if is_block:
         scale = stored.scales(key, shape, (shape[0], 1, shape[1], 1), dtypes=[*FLOATS, _E8M0]).float().reshape(shape)
     else:
-        scale = stored.scales("weight_scale", shape, (rows,), (1,), (), (1, 1))
+        scale = stored.scales(key, shape, (rows,), (1,), (), (1, 1))
         scale = scale.reshape(-1, shape[1]).expand(shape)
     decoded = {"": values, "_scale": scale}
     if quantization.static_activations:
-        decoded["_input_scale"] = stored.scalar("input_scale")
+        decoded["_input_scale"] = stored.scalar(stored.spelling("activation_scale") or "input_scale")
     _expect_zeros(stored, "weight_offset", "weight_zero_point")
     return decoded
 
@@ -43,7 +45,7 @@ def plain(stored: Stored, quantization: Quantization) -> Decoded:
 def microscaled(stored: Stored, quantization: Quantization) -> Decoded:
     """MX blocks under compressed-tensors' names, which msModelSlim and block FP8 with FP4 experts share."""
     shape = _scale_shape(stored, quantization)
-    key = "weight_scale_inv" if "weight_scale_inv" in stored else "weight_scale"
+    key = stored.spelling(*_SCALES) or "weight_scale"
     scale = stored.scales(key, shape, dtypes=[torch.uint8, _E8M0, *FLOATS])
     if scale.dtype in FLOATS:
         exact, scale = scale.float(), (scale.float().view(torch.int32) >> 23).to(torch.uint8)
@@ -84,12 +86,14 @@ def packed_words(stored: Stored, quantization: Quantization) -> Decoded:
     return _integers(stored, quantization, codes, zeros, scale) | _group_index(stored, "weight_g_idx", quantization)
 
 
-def gptq(stored: Stored, quantization: Quantization, zero_offset: int = 1) -> Decoded:
-    """The first version of the format stores each zero point less one."""
+def gptq(stored: Stored, quantization: Quantization, less_one: str | None) -> Decoded:
+    """The format's first version takes one from each zero point: by "field", or by "word", where a 0 borrows."""
     bits, (rows, groups) = _bits(quantization), _scale_shape(stored, quantization)
     codes = _fields(stored.read("qweight", [torch.int32], (_words(stored.depth, bits), rows)).T, bits)
-    zeros = _fields(stored.read("qzeros", [torch.int32], (groups, _words(rows, bits))), bits)[:, :rows].T
-    zeros = (zeros + zero_offset) & (2**bits - 1)
+    words = stored.read("qzeros", [torch.int32], (groups, _words(rows, bits)))
+    if less_one == "word":
+        words = (words.long() + (2**32 - 1) // (2**bits - 1)).int()
+    zeros = (_fields(words, bits)[:, :rows].T + (less_one == "field")) & (2**bits - 1)
     scale = stored.scales("scales", (groups, rows)).T
     return _integers(stored, quantization, codes, zeros, scale) | _group_index(stored, "g_idx", quantization)
 

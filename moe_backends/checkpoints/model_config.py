@@ -73,7 +73,10 @@ class ModelConfig:
             self.family = _family(self._keys)
 
     def scheme(self) -> Scheme | None:
-        return find_scheme(self.model, self.path, self._keys.either("quantization_config"))
+        settings = self._keys.either("quantization_config")
+        if isinstance(settings, dict):  # DeepSeek keeps this one outside
+            settings = {"expert_dtype": self._keys.either("expert_dtype"), **settings} if settings else None
+        return find_scheme(self.model, self.path, settings)
 
     def layer_config(self, overrides: Mapping[str, Any]) -> MoEConfig:
         """Unless overridden, `quantization` is what the description gives a typical routed expert."""

@@ -60,6 +60,8 @@ def find_block(files: TensorFiles, layer: int) -> Block:
         for number, matches in members.items()
         if (names := {m[1] + m[3] for m in matches if m[3] == "moe" or m[4].startswith(("experts.", "router."))})
     }
+    if loose := [m[0] for m in members.get(layer, ()) if m[3] == "experts"]:
+        raise ValueError(f"{files.where(loose[0])} lies in no MoE block, and such layers are not supported")
     if layer not in sparse:
         fact = "is dense" if layer in members else "is not there"
         known = ", ".join(map(str, sorted(sparse))) or "none"
@@ -83,7 +85,7 @@ def _file_under(block: Block, prefix: str, name: str, files: TensorFiles) -> Non
         return
     patterns = (_PER_EXPERT, _STACKED_PARAMETER, _STACKED_MODULE, _SHARED_MODULE, _GATE)
     match = next(filter(None, (pattern.fullmatch(name) for pattern in patterns)), None)
-    if match is None:
+    if match is None or match["key"] == "tid2eid":  # a table that routes by token id
         raise ValueError(f"{files.where(prefix + name)} is part of the MoE block, but a layer has no place for it")
     if match.re is _GATE:
         modules, role = block.gates, "shared_expert_gate" if name.startswith("shared") else "router"

@@ -82,9 +82,11 @@ class LayerReader:
                 tensors[name] = stored.read("weight", FLOATS, (rows, stored.depth))
             if name == "router" and config.router.logit_bias:
                 tensors["router_bias"] = stored.read("bias", FLOATS, (rows,))
+            elif name == "router" and config.router.selection_bias and "bias" in stored and not block.selection_bias:
+                tensors["selection_bias"] = stored.read("bias", FLOATS, (rows,))  # DeepSeek's own name for it
             stored.finish()
         name = block.selection_bias or f"{block.prefix}gate.e_score_correction_bias"
-        if config.router.selection_bias:
+        if config.router.selection_bias and "selection_bias" not in tensors:
             tensors["selection_bias"] = self._files.read(name, [(columns,), (1, columns)], FLOATS).flatten()
         elif block.selection_bias:
             raise ValueError(f"{self._files.where(name)} has no place: the config has no selection bias")
@@ -177,8 +179,6 @@ class LayerReader:
             check_quantizable(stored.where("weight"), piece[""], spec.quantization)
         if spec.bias:
             piece["_bias"] = stored.read("bias", FLOATS, (stored.rows,))
-        elif "bias" in stored and stored.read("bias", FLOATS, (stored.rows,)).any():  # GPTQ tools may write zeros
-            raise ValueError(f"{stored.where('bias')} has no place: the config has no bias there")
         stored.finish()
         return piece
 

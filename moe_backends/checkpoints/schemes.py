@@ -4,6 +4,7 @@ Lists of modules left out are not consulted, since libraries match them by rules
 a float weight is dense.
 """
 
+import contextlib
 import functools
 import os
 import re
@@ -18,6 +19,7 @@ from moe_backends.checks import check_choice, check_type
 from moe_backends.quantization.formats import Quantization
 
 _Settings = Mapping[str, Any]
+_USUAL_MODULES = ("mlp.experts.0.down_proj", "block_sparse_moe.experts.0.w2", "feed_forward.experts.0.down_proj")
 
 
 class Reading(NamedTuple):
@@ -32,11 +34,19 @@ class Scheme:
     method: Callable[[_Settings, str], Reading]
 
     def typical(self) -> Quantization:
-        """The format of a routed expert, as far as the description alone tells."""
-        named = (key for key, kind in self.settings.items() if kind != "FLOAT" and ".experts." in key)
-        return self.reading(
-            next(named, "model.layers.3.mlp.experts.0.down_proj.weight").rpartition(".")[0]
-        ).quantization
+        """The format of a routed expert, where the description alone tells."""
+        named = [key for key, kind in self.settings.items() if kind != "FLOAT" and ".experts." in key][:1]
+        modules = [key.rpartition(".")[0] for key in named] or [f"model.layers.3.{name}" for name in _USUAL_MODULES]
+        formats = set()
+        for module in modules:
+            with contextlib.suppress(ValueError):
+                formats.add(self.reading(module).quantization)
+        if len(formats) > 1:
+            raise ValueError(
+                f"{self.path}: the experts' format depends on their names; "
+                "pass quantization=, or use MoELayer.from_pretrained, which reads them"
+            )
+        return formats.pop() if formats else self.reading(modules[0]).quantization
 
     def reading(self, module: str) -> Reading:
         try:
@@ -80,10 +90,12 @@ def _gptq(settings: _Settings, module: str) -> Reading:
     version = settings.get("checkpoint_format") or settings.get("format") or "gptq"
     check_choice("checkpoint_format", version, ["gptq", "gptq_v2"])
     check_choice("bits", settings["bits"], [4, 8])
+    check_type("sym", settings.get("sym", True), bool)
     quantization = Quantization(
         f"w{settings['bits']}a16", group_size=_group(settings["group_size"]), zero_points=not settings.get("sym", True)
     )
-    return Reading(quantization, functools.partial(decoders.gptq, zero_offset=int(version == "gptq")))
+    less_one = "word" if "gptqmodel" in str(settings.get("meta")) else "field"
+    return Reading(quantization, functools.partial(decoders.gptq, less_one=less_one if version == "gptq" else None))
 
 
 def _awq(settings: _Settings, module: str) -> Reading:
@@ -160,12 +172,12 @@ def _summary(arguments: _Settings, are_inputs: bool) -> tuple[str, str, Any]:
 
 
 def _config_group(settings: _Settings, module: str) -> _Settings:
-    """A target that names the module beats one that names a class."""
+    """As the library has it: the module's name beats a pattern, and a pattern beats a class."""
     groups = list(settings["config_groups"].values())
-    for group in groups:
-        check_type("each of config_groups", group, dict)
-        if any(re.match(t[3:], module) if t.startswith("re:") else t == module for t in group["targets"]):
-            return group
+    by_target = {target: group for group in groups for target in group["targets"]}
+    for target in sorted(by_target, key=lambda target: (target.startswith("re:"), target)):
+        if re.match(target[3:], module) if target.startswith("re:") else target == module:
+            return by_target[target]
     for group in groups:
         if "Linear" in group["targets"] or len(groups) == 1:
             return group
@@ -184,4 +196,8 @@ _METHODS: Mapping[str, Callable[[_Settings, str], Reading]] = {
     "mxfp4": lambda settings, module: Reading(Quantization("mxfp4"), decoders.gpt_oss),
     "modelopt": _modelopt,
 }
-_SIDE_FILES = {"quant_model_description.json": _modelslim, "hf_quant_config.json": _modelopt}
+_SIDE_FILES = {
+    "quant_model_description.json": _modelslim,
+    "quant_model_description_w8a8_dynamic.json": _modelslim,
+    "hf_quant_config.json": _modelopt,
+}

@@ -30,6 +30,9 @@ class Stored:
     def __contains__(self, key: str) -> bool:
         return key in self.module.tensors
 
+    def spelling(self, *keys: str) -> str | None:
+        return next((key for key in keys if key in self), None)
+
     def where(self, key: str | None = None) -> str:
         return self.files.where(self.module.tensor(key or next(iter(self.module.tensors))))
 
@@ -42,6 +45,8 @@ class Stored:
     def read(self, key: str, dtypes: Sequence[torch.dtype], *shapes: tuple[int, ...]) -> torch.Tensor:
         self.used.add(key)
         index, count = (self.stack[0], self.stack[1:]) if self.stack else (None, ())
+        if () in shapes and not self.files.shape(self.module.tensor(key)):  # one number for the whole stack
+            index, count = None, ()
         on_disk = [(*count, *(shape[::-1] if self.transposed else shape)) for shape in shapes]
         tensor = self.files.read(self.module.tensor(key), on_disk, dtypes, index)
         return tensor.T if self.transposed and tensor.dim() == 2 else tensor
@@ -60,5 +65,7 @@ class Stored:
         return value
 
     def finish(self) -> None:
+        if "bias" in self and "bias" not in self.used and self.read("bias", FLOATS, (self.rows,)).any():
+            self.used.remove("bias")  # zeros will do: GPTQ tools write them for a model that has none
         if unused := self.module.tensors.keys() - self.used:
             raise ValueError(f"{self.where(min(unused))} has no place in a layer of this config and format")

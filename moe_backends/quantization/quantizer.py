@@ -49,12 +49,14 @@ def _scales(
     steps = element.most - element.least
     if quantization.zero_points:
         scale = most / steps - least / steps
-    else:  # with only 16 values, the spare one below zero is worth half a step of clipping above
-        scale = largest / (steps / 2 if element.bits == 4 else element.most)
+    elif grid.element == "int4":  # the extreme becomes -8 whatever its sign, so that all 16 values are of use
+        scale = torch.where(most > -least, most, least) / element.least
+    else:
+        scale = largest / element.most
     assert quantization.scale_dtype is not None
     limits = torch.finfo(quantization.scale_dtype)
     smallest = max(_TINY, limits.tiny * limits.eps)
-    return {"_scale": scale.clamp(min=smallest).to(quantization.scale_dtype).flatten(0, 1)}
+    return {"_scale": scale.abs().clamp(min=smallest).copysign(scale).to(quantization.scale_dtype).flatten(0, 1)}
 
 
 def _shared_exponents(largest: torch.Tensor, element: Element) -> torch.Tensor:

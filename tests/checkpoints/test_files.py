@@ -138,6 +138,8 @@ def test_a_config_saved_on_windows(tmp_path):
         ({f"{BLOCK}.experts.4.up_proj.weight": torch.ones(1)}, f"{BLOCK}.experts.4.up_proj.weight .* has 4 experts"),
         ({f"{BLOCK}.shared_expert.up_proj.weight": torch.ones(1)}, f"{BLOCK}.shared_expert.* no shared expert"),
         ({f"{BLOCK}.gate.e_score_correction_bias": torch.ones(4)}, f"{BLOCK}.gate.e_score.* no selection bias"),
+        ({f"{BLOCK}.gate.tid2eid": torch.ones(1)}, f"{BLOCK}.gate.tid2eid is part of the MoE block"),
+        ({"model.layers.0.experts.down_proj": torch.ones(1)}, "model.layers.0.experts.down_proj lies in no MoE block"),
         ({f"{BLOCK}.norm.weight": torch.ones(1)}, f"{BLOCK}.norm.weight is part of the MoE block"),
     ],
 )
@@ -232,10 +234,10 @@ def test_block_fp8_with_fp4_experts(tmp_path):
     tensors, decoded = dense_tensors(), {}
     for name in MODULES:
         rows, depth = tensors[f"{name}.weight"].shape
-        scale = tensors[f"{name}.weight_scale_inv"] = 2.0 ** torch.randint(-9, -5, (rows, depth // 32))
+        scale = tensors[f"{name}.scale"] = 2.0 ** torch.randint(-9, -5, (rows, depth // 32))
         tensors[f"{name}.weight"] = torch.full((rows, depth // 2), 0xF1, dtype=torch.uint8).view(torch.int8)
         decoded[name] = torch.tensor([0.5, -6]).repeat(depth // 2) * scale.repeat_interleave(32, 1)
-    check_layer(write(tmp_path, tensors, FP8 | {"expert_dtype": "fp4"}), decoded, "mxfp4")
+    check_layer(write(tmp_path, tensors, FP8, expert_dtype="fp4"), decoded, "mxfp4")
 
 
 @pytest.mark.parametrize("is_quantized", [False, True])
@@ -248,3 +250,42 @@ def test_a_shared_expert_keeps_the_format_that_it_has(tmp_path, is_quantized):
     weights = layer.read_weights()
     want = weights["down"][0] if is_quantized else source[f"{BLOCK}.experts.0.down_proj.weight"]
     assert torch.equal(weights["shared_down"], want)
+
+
+def test_gptqmodel_takes_one_from_whole_words(tmp_path):
+    tensors, decoded = gptq(384, False, zero_offset=0)
+    tensors |= {name: (t.long() - 0x11111111).int() for name, t in tensors.items() if name.endswith("qzeros")}
+    check_layer(write(tmp_path, tensors, GPTQ | {"meta": {"quantizer": ["gptqmodel:4.0"]}}), decoded, "w4a16")
+
+
+def test_a_name_beats_a_pattern_among_config_groups(tmp_path):
+    tensors = dense_tensors()
+    for name in MODULES:
+        weight = tensors.pop(f"{name}.weight")
+        tensors[f"{name}.weight_packed"] = words(torch.randint(16, weight.shape))
+        tensors[f"{name}.weight_scale"] = torch.ones(len(weight), 1)
+    weights = {"type": "int", "num_bits": 4, "strategy": "channel"}
+    inputs = {"type": "int", "num_bits": 8, "strategy": "token", "dynamic": True}
+    groups = {"a": {"targets": ["re:.*proj"], "weights": weights, "input_activations": inputs}}
+    groups["b"] = {"targets": [*MODULES, "Linear"], "weights": weights}
+    write(
+        tmp_path, tensors, {"quant_method": "compressed-tensors", "format": "pack-quantized", "config_groups": groups}
+    )
+    assert load(tmp_path).config.quantization.name == "w4a16"
+    with pytest.raises(ValueError, match="depends on their names"):
+        mb.MoEConfig.from_pretrained(tmp_path)
+
+
+def test_other_spellings_of_fp8_scales_and_of_the_selection_bias(tmp_path):
+    values = torch.randn(4, 768, 256).to(torch.float8_e4m3fn), torch.randn(4, 256, 384).to(torch.float8_e4m3fn)
+    tensors = {"gate.weight": torch.randn(4, 256), "gate.bias": torch.arange(4.0)}
+    for name, weight in zip(("experts.gate_up_proj", "experts.down_proj"), values, strict=True):
+        tensors |= {name: weight, f"{name}_scale_inv": torch.tensor(0.5), f"{name}_activation_scale": torch.ones(4)}
+    write(
+        tmp_path,
+        {f"{BLOCK}.{n}": t for n, t in tensors.items()},
+        {"quant_method": "fp8", "activation_scheme": "static"},
+    )
+    weights = load(tmp_path, router=mb.RouterConfig(selection_bias=True)).read_weights()
+    assert torch.equal(weights["gate_up"], values[0].float() / 2)
+    assert weights["selection_bias"].tolist() == [0, 1, 2, 3]

@@ -50,5 +50,6 @@ def test_formats_compile_fit_and_use_8_bit_instructions_where_there_are_any(arch
         assert kernel["stack"] == 0, kernel
         if kernel["kernel"] == "_grouped_gemm":
             assert (".s8.s8" in kernel["instructions"]) == (kernel["format"] in ("w8a8-int8", "w4a8")), kernel
+        if kernel["kernel"] == "_grouped_gemm" and kernel["tokens"] == 8192:  # Hopper's FP8 needs tiles of 64 rows
             is_fp8 = kernel["format"] == "fp8-block" and architecture == 90
             assert (".e4m3.e4m3" in kernel["instructions"]) == is_fp8, kernel
