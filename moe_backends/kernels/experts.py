@@ -8,10 +8,10 @@ from moe_backends.backend import Batch, CanonicalExperts, RouteAndRun, Routing, 
 from moe_backends.chunks import most_tokens, token_chunks
 from moe_backends.kernels.few_tokens import FewTokenPath
 from moe_backends.kernels.grouped import GroupedPath
+from moe_backends.kernels.methods import Method
 from moe_backends.kernels.platform import FewTokenTiles, GroupedTiles, Platform, Problem
 from moe_backends.kernels.projection import projections
 from moe_backends.kernels.routing import TritonRouter
-from moe_backends.kernels.unpacking import native_operand
 from moe_backends.routes import LocalRoutes
 from moe_backends.specs import ExpertsSpec, RouterSpec
 
@@ -59,7 +59,11 @@ class TritonExperts(CanonicalExperts):
         elif self.spec.bias:
             weights = {name: w.contiguous() if w.dim() == 2 else w for name, w in weights.items()}
         gate_up, down = weights["gate_up"], weights["down"]
-        layout = (gate_up.stride(), down.stride()), (gate_up.data_ptr() | down.data_ptr()) % 16 == 0
+        starts = gate_up.data_ptr() | down.data_ptr()
+        if self.spec.quantization:
+            for tensor in weights.values():
+                starts |= tensor.data_ptr()
+        layout = (gate_up.stride(), down.stride()), starts % 16 == 0
         tokens = x.shape[0]
         if tokens <= most_tokens(self._bytes_per_token):
             return self._path_for_call(router, tokens, *layout)(weights, Batch(x, addend), routes, None)
@@ -80,13 +84,14 @@ class TritonExperts(CanonicalExperts):
             stride == (rows * depth, depth, 1) and depth * dtype.itemsize % 16 == 0
             for stride, ((rows, depth), dtype) in zip(strides, shapes, strict=True)
         )
-        problem = Problem(spec, tokens, packed, native_operand(spec, self._platform.fp8) is not None)
-        return self._path_for_tiles(router, strides, self._platform.tiles(problem))
+        method = Method.for_gemm(spec, packed, self._platform.fp8)
+        return self._path_for_tiles(router, strides, method, self._platform.tiles(Problem(spec, tokens, packed, method)))
 
-    def _build_path(self, router: TritonRouter | None, strides: _Strides, tiles: GroupedTiles | FewTokenTiles) -> _Path:
-        spec, fp8 = self.spec, self._platform.fp8
+    def _build_path(
+        self, router: TritonRouter | None, strides: _Strides, method: Method, tiles: GroupedTiles | FewTokenTiles
+    ) -> _Path:
+        spec, platform = self.spec, self._platform
         if isinstance(tiles, FewTokenTiles):
-            return FewTokenPath(projections(spec, strides, None, fp8 is not None), tiles, router, self._platform)
-        return GroupedPath(
-            projections(spec, strides, native_operand(spec, fp8), fp8 is not None), tiles, router, self._platform
-        )
+            method = Method(has_fp8=platform.fp8 is not None)
+            return FewTokenPath(projections(spec, strides, method), tiles, router, platform)
+        return GroupedPath(projections(spec, strides, method), tiles, router, platform)

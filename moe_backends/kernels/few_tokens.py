@@ -11,58 +11,12 @@ import triton.language as tl
 from moe_backends.backend import Batch, Routing, Weights
 from moe_backends.kernels.launch import Launcher, ceil_div
 from moe_backends.kernels.platform import FewTokenTiles, Platform
-from moe_backends.kernels.projection import Projection, activate, load_bias, output_factor, weight_rows, within
-from moe_backends.kernels.rounding import Rounder, nearest
+from moe_backends.kernels.projection import Projection, activate, load_bias, output_factor, weight_rows
 from moe_backends.kernels.routing import TritonRouter, nth_slot, rank_rows, store_routes, tag_slots
-from moe_backends.kernels.unpacking import load_expanded
+from moe_backends.kernels.vectors import matrix_vector
 from moe_backends.routes import LocalRoutes
 
 _MOST_COLUMNS_REDONE = 1024  # a wider row of logits does not fit one warp's registers
-_RUN = tl.constexpr(8)  # neighbours that one thread loads together, and so can sum without talking to another
-
-
-@triton.jit
-def _partial_products(matrix: tl.tensor, vectors: tl.tensor) -> tl.tensor:
-    """[routes, columns, depth] times [routes, 1, depth], summed over each run along the depth."""
-    product = matrix.to(tl.float32) * vectors.to(tl.float32)
-    return tl.sum(tl.reshape(product, [matrix.shape[0], matrix.shape[1], matrix.shape[2] // _RUN, _RUN]), 3)
-
-
-@triton.jit
-def _matrix_vector(
-    vectors: tl.tensor,
-    weight: tl.tensor,
-    tables: tl.tuple,
-    slot: tl.tensor,
-    live: tl.tensor,
-    first: tl.tensor,
-    P: tl.constexpr,
-    TILE: tl.constexpr,
-) -> tl.tensor:
-    """[routes, columns, runs]: each route's vector times its expert's rows for the outputs from `first` on.
-
-    The caller sums the runs. `vectors`, `slot` and `live` are [routes, 1, 1]. A route that is not live gives zeros.
-    """
-    COLUMNS: tl.constexpr = TILE.columns * P.parts
-    DEPTH: tl.constexpr = TILE.depth
-    RUNS: tl.constexpr = TILE.depth // _RUN
-    row, exists = weight_rows(first, COLUMNS, P)
-    rows = weight + slot.to(tl.int64) * P.expert_stride + row[None, :, None].to(tl.int64) * P.row_stride
-    total = tl.zeros([slot.shape[0], COLUMNS, RUNS], tl.float32)
-    for k in tl.range(0, P.depth, TILE.depth, loop_unroll_factor=TILE.unroll):
-        depth = k + tl.arange(0, TILE.depth)[None, None, :]
-        mask = live & within(depth, P.depth, TILE.depth)
-        if P.packing is None:
-            matrix = tl.load(rows + depth * P.depth_stride, mask & exists[None, :, None], 0.0)
-        else:
-            is_read = live & exists[None, :, None]
-            matrix = load_expanded(weight, tables, slot, row[None, :, None], is_read, k, DEPTH, P)
-        inputs = tl.load(vectors + depth, mask, 0.0)
-        if tables[4] is not None:
-            scale = tl.load(tables[4] + slot, live, 1.0)
-            inputs = nearest(tl.div_rn(inputs.to(tl.float32), scale), "e4m3") * scale
-        total += _partial_products(matrix, inputs)
-    return total
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -112,7 +66,7 @@ def _gate_up(
     if (slot >= 0) & (slot < P.experts):
         one = tl.zeros([1, 1, 1], tl.int32)
         tables = (scale, zero, global_scale, group_index, input_scale)
-        runs = _matrix_vector(x + token * P.depth + one, weight, tables, slot + one, one == 0, first, P, TILE)
+        runs = matrix_vector(x + token * P.depth + one, weight, tables, slot + one, one == 0, first, P, TILE)
         total = tl.sum(runs, 2)
         if P.weight_on_input:
             total *= tl.load(route_weights + route)
@@ -148,7 +102,7 @@ def _down(
     COLUMNS: tl.constexpr = TILE.columns
     ROUTES: tl.constexpr = TILE.routes
     TOP_K: tl.constexpr = P.top_k
-    RUNS: tl.constexpr = TILE.depth // _RUN
+    RUNS: tl.constexpr = TILE.depth // P.vector_run
     token = tl.program_id(0) % tokens
     first = tl.program_id(0) // tokens * COLUMNS
     column, exists = weight_rows(first, COLUMNS, P)
@@ -160,7 +114,7 @@ def _down(
         route = token * P.top_k + pick
         slot = tl.load(ids + route, pick < P.top_k, -1)
         live, factor = output_factor(slot, tl.load(route_weights + route, pick < P.top_k, 0.0), P)
-        total += factor * _matrix_vector(activated + route * P.depth, weight, tables, slot, live, first, P, TILE)
+        total += factor * matrix_vector(activated + route * P.depth, weight, tables, slot, live, first, P, TILE)
         if bias is not None:
             biases += factor * load_bias(bias, slot, column[None, :, None], live & exists[None, :, None], P)
     result = tl.sum(tl.sum(total, 0), 1)
@@ -181,7 +135,6 @@ class FewTokenPath:
     ) -> None:
         gate_up, down = projections
         self._router, self._projections = router, projections
-        self._round_tokens, self._round_activated = Rounder(gate_up.inputs, platform), Rounder(down.inputs, platform)
         self._gate_up_programs = gate_up.top_k * ceil_div(gate_up.width, tiles.gate_up.columns)
         self._down_programs = ceil_div(down.width, tiles.down.columns)
         choice = router.choice if router else None
@@ -205,13 +158,8 @@ class FewTokenPath:
         activated = x.new_empty((tokens * projection.top_k, projection.width))
         ids, route_weights = routes.ids, routes.weights
         gate_up = weights["gate_up"], *projection.tensors(weights)
-        self._gate_up(
-            programs, self._round_tokens(x, torch.float32)[0], *gate_up, activated, ids, route_weights, *routing, tokens
-        )
-        activated, matrix = (
-            self._round_activated(activated, torch.float32)[0],
-            (weights["down"], *down.tensors(weights)),
-        )
+        self._gate_up(programs, x, *gate_up, activated, ids, route_weights, *routing, tokens)
+        matrix = weights["down"], *down.tensors(weights)
         out = torch.empty_like(x) if out is None else out
         self._down(tokens * self._down_programs, activated, *matrix, batch.addend, out, ids, route_weights, tokens)
         return out

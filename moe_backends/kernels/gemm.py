@@ -9,8 +9,30 @@ from moe_backends.kernels import products
 from moe_backends.kernels.launch import Launcher, ceil_div
 from moe_backends.kernels.platform import MatrixTile, Platform
 from moe_backends.kernels.projection import Projection, activate, load_bias, weight_rows, within
-from moe_backends.kernels.rounding import Rounder, Rounding, Rows, store_rounded
 from moe_backends.kernels.sorting import Schedule
+from moe_backends.kernels.staging import Rows, Stager, Staging, store_staged
+
+
+@triton.jit
+def _results(
+    total: tl.tensor,
+    row_scales: tl.tensor | None,
+    factors: tl.tensor | None,
+    bias: tl.tensor | None,
+    matrix: tl.tuple,
+    P: tl.constexpr,
+    TILE: tl.constexpr,
+) -> tl.tensor:
+    """One of a program's sums to [rows, outputs] in the layer's type."""
+    COLUMNS: tl.constexpr = TILE.columns
+    _weight, _tables, expert, first = matrix
+    total = products.finish(total, row_scales, matrix, P, TILE)
+    if factors is not None:
+        total *= factors[:, None]
+    if bias is not None:
+        row, exists = weight_rows(first, COLUMNS, P, 2 if TILE.paired else 1)
+        total += load_bias(bias, expert, row, exists, P)[None, :]
+    return (total if P.activation is None else activate(total, P)).to(P.stored_type)
 
 
 @triton.jit
@@ -23,12 +45,11 @@ def _multiply(
     ROWS: tl.constexpr,
     P: tl.constexpr,
     TILE: tl.constexpr,
-    R: tl.constexpr,
+    S: tl.constexpr,
 ) -> None:
     """Sorted rows from `start`, up to `end` or ROWS of them, times the weights of the outputs from `first` on."""
     source, source_scales, described, weight, bias, tables, route_weights, out, out_scales, order = pointers
-    COLUMNS: tl.constexpr = TILE.columns
-    OUTPUTS: tl.constexpr = COLUMNS // P.parts
+    OUTPUTS: tl.constexpr = TILE.columns // P.parts
     position = start + tl.arange(0, ROWS)
     live = position < end
     route = tl.load(order + position, live, 0)
@@ -37,13 +58,12 @@ def _multiply(
     else:  # sorted rows in, routes out
         source_row, out_row = position, route
     source_rows = source + source_row[:, None].to(tl.int64) * P.depth
-    out_rows = out + out_row[:, None].to(tl.int64) * P.width
 
     row_scales = None
     if source_scales is not None:
-        row_scales = source_scales + tl.where(live, source_row, 0)[:, None].to(tl.int64) * P.inputs.groups
-    matrix = (weight, tables, expert, first)
-    total = products.start(ROWS, P, TILE)
+        row_scales = source_scales + tl.where(live, source_row, 0).to(tl.int64) * P.inputs.groups
+    matrix, neighbour = (weight, tables, expert, first), (weight, tables, expert, first + OUTPUTS)
+    total, second = products.start(ROWS, not TILE.paired, P, TILE), products.start(ROWS, True, P, TILE)
     for k in range(0, P.depth, TILE.depth):
         if TILE.described_source and TILE.rows == ROWS:
             rows = described.load([start, k])  # rows past `end` may hold anything, and are not stored
@@ -51,21 +71,22 @@ def _multiply(
             depth = k + tl.arange(0, TILE.depth)[None, :]
             rows = tl.load(source_rows + depth, live[:, None] & within(depth, P.depth, TILE.depth), 0.0)
         total = products.step(total, rows, row_scales, matrix, k, P, TILE)
-    total = products.finish(total, row_scales, matrix, P, TILE)
+        if TILE.paired:
+            second = products.step(second, rows, row_scales, neighbour, k, P, TILE)
 
+    factors = None
     if route_weights is not None:
-        total *= tl.load(route_weights + route, live, 0.0)[:, None]
-    if bias is not None:
-        row, exists = weight_rows(first, COLUMNS, P)
-        total += load_bias(bias, expert, row, exists, P)[None, :]
-    result = total if P.activation is None else activate(total, P)
-    if R is None:
-        column = first + tl.arange(0, OUTPUTS)[None, :]
-        mask = live[:, None] & within(column, P.width, OUTPUTS)
-        tl.store(out_rows + column, result.to(out.dtype.element_ty), mask)
+        factors = tl.load(route_weights + route, live, 0.0)
+    result = _results(total, row_scales, factors, bias, matrix, P, TILE)
+    if TILE.paired:
+        both = tl.join(result, _results(second, row_scales, factors, bias, neighbour, P, TILE))
+        result = tl.reshape(tl.permute(both, 0, 2, 1), [ROWS, 2 * OUTPUTS])
+    if S is None:
+        column = first + tl.arange(0, result.shape[1])[None, :]
+        mask = live[:, None] & within(column, P.width, result.shape[1])
+        tl.store(out + out_row[:, None].to(tl.int64) * P.width + column, result, mask)
     else:
-        result = result.to(P.stored_type).to(tl.float32)  # as if it had been stored and then rounded
-        store_rounded(result, out, out_scales, out_row[:, None], live[:, None], first, R)
+        store_staged(result, out, out_scales, out_row[:, None], live[:, None], first, S)
 
 
 @triton.jit
@@ -87,7 +108,7 @@ def _grouped_gemm(
     tiles: tl.tensor,
     P: tl.constexpr,
     TILE: tl.constexpr,
-    R: tl.constexpr,
+    S: tl.constexpr,
     ACROSS: tl.constexpr,
     FENCE: tl.constexpr,
 ) -> None:
@@ -103,24 +124,24 @@ def _grouped_gemm(
         band_tiles = (end - start + (TILE.rows - 1)) // TILE.rows
         in_band = tl.program_id(0) - first_tile * ACROSS
         start += in_band % band_tiles * TILE.rows
-        first = in_band // band_tiles * (TILE.columns // P.parts)
+        first = in_band // band_tiles * (TILE.span // P.parts)
         tables = (scale, zero, global_scale, group_index, input_scale)
         pointers = (source, source_scales, described, weight, bias, tables, route_weights, out, out_scales, order)
         if TILE.halve and end - start <= TILE.rows // 2:
-            _multiply(pointers, expert, start, end, first, TILE.rows // 2, P, TILE, R)
+            _multiply(pointers, expert, start, end, first, TILE.rows // 2, P, TILE, S)
         else:
-            _multiply(pointers, expert, start, end, first, TILE.rows, P, TILE, R)
+            _multiply(pointers, expert, start, end, first, TILE.rows, P, TILE, S)
 
 
 class GroupedGemm:
-    """`rounding` is that of the next product's input. It is done here where a tile holds whole groups."""
+    """`staging` is that of the next product's input. It is done here where a tile holds whole groups."""
 
-    def __init__(self, projection: Projection, tile: MatrixTile, rounding: Rounding | None, platform: Platform) -> None:
+    def __init__(self, projection: Projection, tile: MatrixTile, staging: Staging | None, platform: Platform) -> None:
         self._projection, self._tile, self._platform = projection, tile, platform
-        self._outputs = tile.columns // projection.parts
-        self._across = ceil_div(projection.width, self._outputs)
-        self._fused = rounding if rounding and rounding.group and self._outputs % rounding.group == 0 else None
-        self._round = Rounder(None if self._fused else rounding, platform)
+        outputs = tile.span // projection.parts
+        self._across = ceil_div(projection.width, outputs)
+        self._fused = staging if staging and staging.least_columns <= outputs else None
+        self._stage = Stager(staging, platform) if staging and not self._fused else None
         self._launch = Launcher(
             _grouped_gemm, platform, projection, tile, self._fused, self._across,
             num_warps=tile.warps, num_stages=tile.stages,
@@ -131,12 +152,7 @@ class GroupedGemm:
     ) -> Rows:
         """`route_weights` scale the rows."""
         projection, tile, source = self._projection, self._tile, rows[0]
-        weight = weights["down" if projection.activation is None else "gate_up"]
-        if projection.packing and projection.packing.operand and projection.packing.element == "e4m3":
-            weight = weight.view(projection.packing.operand)
-        if tile.described:  # as [experts * parts, width, depth], one load fetches gate and up together
-            parts = weight.view(-1, projection.width, projection.depth)
-            weight = self._platform.describe(parts, [projection.parts, self._outputs, tile.depth])
+        weight = self._operand(weights["down" if projection.activation is None else "gate_up"])
         described = self._platform.describe(source, [tile.rows, tile.depth]) if tile.described_source else None
         routes = schedule.order.shape[0]
         if self._fused:
@@ -145,4 +161,17 @@ class GroupedGemm:
             out = source.new_empty((routes, projection.width), dtype=projection.dtype), None
         programs, tensors = schedule.tiles.shape[0] * self._across, projection.tensors(weights)
         self._launch(programs, *rows, described, weight, *tensors, route_weights, *out, *schedule)
-        return out if self._fused else self._round(out[0])
+        return self._stage(out[0]) if self._stage else out
+
+    def _operand(self, weight: torch.Tensor) -> object:
+        projection, tile, packing = self._projection, self._tile, self._projection.packing
+        depth = tile.depth
+        if packing and packing.order:
+            weight, depth = weight.view(torch.int32), depth // packing.per_word
+        elif packing and packing.operand and packing.element == "e4m3":
+            weight = weight.view(packing.operand)
+        if not tile.described:
+            return weight
+        # As [experts * parts, width, depth], one load fetches gate and up together.
+        parts = weight.view(-1, projection.width, weight.shape[2])
+        return self._platform.describe(parts, [projection.parts, tile.columns // projection.parts, depth])

@@ -7,7 +7,6 @@ from moe_backends.kernels.combine import Combiner
 from moe_backends.kernels.gemm import GroupedGemm
 from moe_backends.kernels.platform import GroupedTiles, Platform
 from moe_backends.kernels.projection import Projection
-from moe_backends.kernels.rounding import Rounder
 from moe_backends.kernels.routing import TritonRouter
 from moe_backends.kernels.sorting import Sorter
 from moe_backends.routes import LocalRoutes
@@ -25,10 +24,9 @@ class GroupedPath:
     ) -> None:
         gate_up, down = projections
         self._router, self._weight_on_input = router, gate_up.weight_on_input
-        self._small_sort = Sorter(gate_up.experts, tiles.gate_up.rows, _SMALL_SORT, platform)
-        self._large_sort = Sorter(gate_up.experts, tiles.gate_up.rows, _LARGE_SORT, platform)
-        self._round = Rounder(gate_up.inputs, platform)
-        self._gate_up = GroupedGemm(gate_up, tiles.gate_up, down.inputs, platform)
+        self._small_sort = Sorter(gate_up.experts, tiles.gate_up.rows, _SMALL_SORT, gate_up.staging, platform)
+        self._large_sort = Sorter(gate_up.experts, tiles.gate_up.rows, _LARGE_SORT, gate_up.staging, platform)
+        self._gate_up = GroupedGemm(gate_up, tiles.gate_up, down.staging, platform)
         self._down = GroupedGemm(down, tiles.down, None, platform)
         self._combine = Combiner(down, platform)
 
@@ -39,9 +37,9 @@ class GroupedPath:
             assert self._router is not None
             routes = self._router.local_routes(routes)
         sort = self._small_sort if routes.ids.numel() <= _SMALL_SORT else self._large_sort
-        schedule = sort(routes.ids)
+        schedule, rows = sort(routes.ids, batch.x)
         input_weights = routes.weights if self._weight_on_input else None
-        rows = self._gate_up(self._round(batch.x), weights, schedule, input_weights)
+        rows = self._gate_up(rows, weights, schedule, input_weights)
         rows = self._down(rows, weights, schedule)
         if out is None:  # allocated last, it can take the memory of the activated rows
             out = torch.empty_like(batch.x)

@@ -1,13 +1,14 @@
 """What the kernels need from a vendor: tile sizes, launch options and a few device features."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 import torch
 import triton
 import triton.language as tl  # noqa: F401  (the interpreter looks for it in the globals of every kernel)
 
+from moe_backends.kernels.methods import Method
 from moe_backends.specs import ExpertsSpec
 
 
@@ -22,7 +23,9 @@ class MatrixTile:
         halve: Use half the rows where an expert's last tile is at most half full.
         described: Read the weights through a tensor descriptor.
         described_source: Read the rows through one too. Only for the down projection, whose rows are in order.
-        swapped: Weights that are expanded are the product's left operand, which can stay in registers.
+        swapped: The weights are the product's left operand. Unpacked ones can then stay in registers, and a few
+            rows can use instructions whose left side is tall.
+        paired: Take two neighbouring runs of `columns`, with a product for each.
     """
 
     rows: int
@@ -34,6 +37,12 @@ class MatrixTile:
     described: bool = False
     described_source: bool = False
     swapped: bool = False
+    paired: bool = False
+
+    @property
+    def span(self) -> int:
+        """All the rows of the weight matrix that a program takes."""
+        return self.columns * (2 if self.paired else 1)
 
 
 @dataclass(frozen=True)
@@ -69,14 +78,15 @@ class Problem:
     """A call to choose tiles for.
 
     Attributes:
-        packed: Each weight row is contiguous and starts on 16 bytes.
-        native: A GEMM would multiply 8-bit operands. Its tiles' depth must then divide the format's groups.
+        packed: Each weight row is contiguous and starts on 16 bytes, as each table of scales does.
+        method: That of a GEMM. With 8-bit operands a tile's depth must divide the format's groups, and by words it
+            must be at least 32.
     """
 
     spec: ExpertsSpec
     tokens: int
     packed: bool
-    native: bool = False
+    method: Method = field(default_factory=Method)
 
 
 class Platform(Protocol):

@@ -6,24 +6,37 @@
 import triton
 import triton.language as tl
 
+from moe_backends.kernels import words
 from moe_backends.kernels.projection import weight_rows, within
 from moe_backends.kernels.rounding import nearest
-from moe_backends.kernels.unpacking import load_codes, load_expanded, load_scales, load_zeros
+from moe_backends.kernels.unpacking import (
+    load_codes,
+    load_expanded,
+    load_global,
+    load_scales,
+    load_words,
+    load_zeros,
+    spread,
+)
 
 
 @triton.jit
-def start(ROWS: tl.constexpr, P: tl.constexpr, TILE: tl.constexpr) -> tl.tensor:
+def start(ROWS: tl.constexpr, IS_LAST: tl.constexpr, P: tl.constexpr, TILE: tl.constexpr) -> tl.tensor:
+    """Zeros for one of a program's sums, which `step` keeps in the type that they come in.
+
+    On Hopper a product runs on while the next step begins, and reads a computed left operand from registers.
+    Triton 3.6 lets that next step overwrite them. It does wait for a product whose result is used, so there the
+    last sum is carried as the bits of another type, which costs nothing else.
+    """
     COLUMNS: tl.constexpr = TILE.columns
-    if TILE.swapped:
-        total = tl.zeros([COLUMNS, ROWS], tl.float32)
-    else:
-        total = tl.zeros([ROWS, COLUMNS], tl.int32 if P.sums_integers else tl.float32)
-    return total
+    WAITS: tl.constexpr = IS_LAST and (P.unpacks if TILE.swapped else P.rounds_statically)
+    TYPE: tl.constexpr = tl.int32 if P.sums_integers != WAITS else tl.float32
+    return tl.zeros([COLUMNS, ROWS] if TILE.swapped else [ROWS, COLUMNS], TYPE)
 
 
 @triton.jit
 def step(
-    total: tl.tensor,
+    carried: tl.tensor,
     rows: tl.tensor,
     source_scales: tl.tensor | None,
     matrix: tl.tuple,
@@ -31,37 +44,61 @@ def step(
     P: tl.constexpr,
     TILE: tl.constexpr,
 ) -> tl.tensor:
+    total = _summed(carried, P)
+    if P.rounds_statically:
+        _weight, tables, expert, _first = matrix
+        rows = nearest(tl.div_rn(rows.to(tl.float32), tl.load(tables[4] + expert)), "e4m3").to(rows.dtype)
     if P.packing is None:
-        total = tl.dot(rows, _load_whole(matrix, k, P, TILE), total, input_precision="ieee")
+        total = _dot(rows, _load_whole(matrix, k, P, TILE), total, TILE)
     elif P.packing.operand is None:
-        total = _expanded_step(total, rows, matrix, k, P, TILE)
+        total = _dot(rows, tl.trans(_expand(matrix, k, P, TILE)), total, TILE)
     else:
         total = _native_step(total, rows, source_scales, matrix, k, P, TILE)
-    return total
+    return total.to(carried.dtype, bitcast=True)
 
 
 @triton.jit
 def finish(
-    total: tl.tensor, source_scales: tl.tensor | None, matrix: tl.tuple, P: tl.constexpr, TILE: tl.constexpr
+    carried: tl.tensor, source_scales: tl.tensor | None, matrix: tl.tuple, P: tl.constexpr, TILE: tl.constexpr
 ) -> tl.tensor:
     """float32 [rows, columns], with every scale applied."""
     _weight, tables, expert, _first = matrix
-    total = (tl.trans(total) if TILE.swapped else total).to(tl.float32)
+    total = _summed(carried, P).to(tl.float32)
+    if TILE.swapped:
+        total = tl.trans(total)
     if P.packing is not None:
-        if P.packing.operand is not None and P.packing.groups == 1:
-            row, exists = _rows(matrix, P, TILE)
-            total *= load_scales(tables, expert, row, exists, 0, P)[None, :]
-        if tables[4] is not None:
+        row, exists = _rows(matrix, P, TILE)
+        if P.packing.operand is not None or P.packing.order is not None:
+            if P.packing.groups == 1:
+                total *= load_scales(tables, expert, row, exists, 0, P).to(tl.float32)[None, :]
+            if tables[2] is not None:
+                total *= load_global(tables, expert, row, exists, P)[None, :]
+        if P.rounds_statically:
             total *= tl.load(tables[4] + expert)
         if source_scales is not None and not P.scales_rows_each_step:
-            total *= tl.load(source_scales)
+            total *= tl.load(source_scales)[:, None]
     return total
+
+
+@triton.jit
+def _summed(carried: tl.tensor, P: tl.constexpr) -> tl.tensor:
+    return carried.to(tl.int32 if P.sums_integers else tl.float32, bitcast=True)
 
 
 @triton.jit
 def _rows(matrix: tl.tuple, P: tl.constexpr, TILE: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     COLUMNS: tl.constexpr = TILE.columns
-    return weight_rows(matrix[3], COLUMNS, P)
+    return weight_rows(matrix[3], COLUMNS, P, 2 if TILE.paired else 1)
+
+
+@triton.jit
+def _dot(rows: tl.tensor, block: tl.tensor, total: tl.tensor, TILE: tl.constexpr) -> tl.tensor:
+    """`total` plus [rows, depth] times [depth, columns], or the transpose of that if the tile is swapped."""
+    if TILE.swapped:
+        total = tl.dot(tl.trans(block), tl.trans(rows), total, input_precision="ieee", out_dtype=total.dtype)
+    else:
+        total = tl.dot(rows, block, total, input_precision="ieee", out_dtype=total.dtype)
+    return total
 
 
 @triton.jit
@@ -73,7 +110,7 @@ def _load_whole(matrix: tl.tuple, k: tl.tensor, P: tl.constexpr, TILE: tl.conste
     if TILE.described:
         block = tl.trans(tl.reshape(weight.load([expert * P.parts, first, k]), [COLUMNS, DEPTH]))
     else:
-        row, exists = weight_rows(first, COLUMNS, P)
+        row, exists = _rows(matrix, P, TILE)
         depth = k + tl.arange(0, DEPTH)[:, None]
         rows = weight + expert.to(tl.int64) * P.expert_stride + row[None, :].to(tl.int64) * P.row_stride
         mask = exists[None, :] & within(depth, P.depth, DEPTH)
@@ -82,26 +119,100 @@ def _load_whole(matrix: tl.tuple, k: tl.tensor, P: tl.constexpr, TILE: tl.conste
 
 
 @triton.jit
-def _round_statically(rows: tl.tensor, matrix: tl.tuple) -> tl.tensor:
-    _weight, tables, expert, _first = matrix
-    return nearest(tl.div_rn(rows.to(tl.float32), tl.load(tables[4] + expert)), "e4m3")
+def _load_words(matrix: tl.tuple, k: tl.tensor, P: tl.constexpr, TILE: tl.constexpr) -> tl.tensor:
+    """[columns, words]. Load them after their scales: the last load decides which thread gets what."""
+    weight, _tables, expert, first = matrix
+    COLUMNS: tl.constexpr = TILE.columns
+    DEPTH: tl.constexpr = TILE.depth
+    WORDS: tl.constexpr = DEPTH // P.packing.per_word
+    if TILE.described:
+        block = tl.reshape(weight.load([expert * P.parts, first, k // P.packing.per_word]), [COLUMNS, WORDS])
+    else:
+        row, exists = _rows(matrix, P, TILE)
+        block = load_words(weight, expert, row[:, None], exists[:, None], k, DEPTH, P)
+    return block
 
 
 @triton.jit
-def _expanded_step(
-    total: tl.tensor, rows: tl.tensor, matrix: tl.tuple, k: tl.tensor, P: tl.constexpr, TILE: tl.constexpr
-) -> tl.tensor:
-    DEPTH: tl.constexpr = TILE.depth
-    weight, tables, expert, _first = matrix
-    if tables[4] is not None:
-        rows = _round_statically(rows, matrix).to(rows.dtype)
+def _by_word(load: tl.constexpr, matrix: tl.tuple, k: tl.tensor, P: tl.constexpr, TILE: tl.constexpr) -> tl.tensor:
+    """[columns, words]: the scale or the zero point of each word."""
+    _weight, tables, expert, _first = matrix
+    Q: tl.constexpr = P.packing
+    # With fewer entries than threads, Triton would send the whole unpacked block through shared memory.
+    RUN: tl.constexpr = min(Q.run, TILE.depth, TILE.depth * TILE.columns // (32 * TILE.warps))
+    WORDS: tl.constexpr = TILE.depth // Q.per_word
     row, exists = _rows(matrix, P, TILE)
-    block = load_expanded(weight, tables, expert, row[:, None], exists[:, None], k, DEPTH, P).to(rows.dtype)
-    if TILE.swapped:
-        total = tl.dot(block, tl.trans(rows), total, input_precision="ieee")
+    run = k // RUN + tl.arange(0, TILE.depth // RUN)[None, :]
+    group = run if Q.group == RUN else run * RUN // Q.group
+    return spread(load(tables, expert, row[:, None], exists[:, None], group, P, True), WORDS)
+
+
+@triton.jit
+def _expand(matrix: tl.tuple, k: tl.tensor, P: tl.constexpr, TILE: tl.constexpr) -> tl.tensor:
+    """[columns, depth] in the layer's type. Each weight is rounded once."""
+    weight, tables, expert, _first = matrix
+    Q: tl.constexpr = P.packing
+    TYPE: tl.constexpr = P.stored_type
+    DEPTH: tl.constexpr = TILE.depth
+    row, exists = _rows(matrix, P, TILE)
+    if Q.order is None:
+        block = load_expanded(weight, tables, expert, row[:, None], exists[:, None], k, DEPTH, P).to(TYPE)
     else:
-        total = tl.dot(rows, tl.trans(block), total, input_precision="ieee")
-    return total
+        ELEMENT: tl.constexpr = Q.element
+        ORDER: tl.constexpr = Q.order
+        zeros = None
+        if tables[1] is not None:
+            zeros = _by_word(load_zeros, matrix, k, P, TILE)
+        if Q.groups > 1:
+            scale = _by_word(load_scales, matrix, k, P, TILE)[:, :, None, None]
+        values = words.to_floats(_load_words(matrix, k, P, TILE), zeros, expert >> 31, ELEMENT, TYPE)
+        values *= tl.full([1], words.unit(ELEMENT, TYPE), TYPE)
+        # Scaled after `as_operand`, the block would take a turn through shared memory.
+        if Q.groups > 1:
+            if Q.scale == "e4m3":
+                scale = scale.to(tl.float32).to(TYPE)
+            if scale.dtype == TYPE:
+                values *= scale
+            else:
+                values = (values.to(tl.float32) * scale.to(tl.float32)).to(TYPE)
+        block = words.as_operand(values, ORDER)
+    return block
+
+
+@triton.jit
+def _load_int4(matrix: tl.tuple, k: tl.tensor, P: tl.constexpr, TILE: tl.constexpr) -> tl.tensor:
+    """int8 [columns, depth], within one group."""
+    weight, tables, expert, _first = matrix
+    Q: tl.constexpr = P.packing
+    if Q.order is None:
+        DEPTH: tl.constexpr = TILE.depth
+        row, exists = _rows(matrix, P, TILE)
+        block = load_codes(weight, expert, row[:, None], exists[:, None], k, DEPTH, P).to(tl.int8) - 8
+        if tables[1] is not None:
+            block -= load_zeros(tables, expert, row, exists, k // Q.group, P)[:, None]
+    else:
+        ORDER: tl.constexpr = Q.order
+        zeros = None
+        if tables[1] is not None:
+            zeros = _by_word(load_zeros, matrix, k, P, TILE)
+        block = words.as_operand(words.to_bytes(_load_words(matrix, k, P, TILE), zeros, expert >> 31), ORDER)
+    return block
+
+
+@triton.jit
+def _column_scales(matrix: tl.tuple, group: tl.tensor, P: tl.constexpr, TILE: tl.constexpr) -> tl.tensor:
+    """float32 [columns]."""
+    _weight, tables, expert, first = matrix
+    OUTPUTS: tl.constexpr = TILE.columns // P.parts
+    if P.packing.block_rows % OUTPUTS == 0:  # one number for each part, which leaves one operation for each sum
+        exists = first < P.width
+        scale = load_scales(tables, expert, first, exists, group, P)
+        last = load_scales(tables, expert, (P.parts - 1) * P.width + first, exists, group, P)
+        scale = tl.where(tl.arange(0, TILE.columns) < OUTPUTS, scale, last)
+    else:
+        row, exists = _rows(matrix, P, TILE)
+        scale = load_scales(tables, expert, row, exists, group, P)
+    return scale.to(tl.float32)
 
 
 @triton.jit
@@ -117,23 +228,13 @@ def _native_step(
     """8-bit operands. A step lies within one group, so the scales can wait until after its product."""
     Q: tl.constexpr = P.packing
     tl.static_assert(TILE.depth <= Q.run)
-    DEPTH: tl.constexpr = TILE.depth
-    weight, tables, expert, _first = matrix
-    row, exists = _rows(matrix, P, TILE)
-    if Q.element == "int4":
-        values = load_codes(weight, expert, row[:, None], exists[:, None], k, DEPTH, P).to(tl.int8) - 8
-        if tables[1] is not None:
-            values -= load_zeros(tables, expert, row, exists, k // Q.group, P)[:, None]
-        block = tl.trans(values)
-    else:
-        block = _load_whole(matrix, k, P, TILE)
-    if tables[4] is not None:
-        rows = _round_statically(rows, matrix).to(block.dtype)
+    block = tl.trans(_load_int4(matrix, k, P, TILE)) if Q.element == "int4" else _load_whole(matrix, k, P, TILE)
     if Q.groups == 1:
-        total = tl.dot(rows, block, total, out_dtype=total.dtype)
-    else:
-        product = tl.dot(rows, block).to(tl.float32)
+        total = _dot(rows.to(block.dtype), block, total, TILE)
+    else:  # the scales are loaded first, so that they arrive while the product runs
+        scale = tl.expand_dims(_column_scales(matrix, k // Q.group, P, TILE), 1 if TILE.swapped else 0)
         if P.scales_rows_each_step:
-            product *= tl.load(source_scales + k // Q.group)
-        total += product * load_scales(tables, expert, row, exists, k // Q.group, P)[None, :]
+            scale *= tl.expand_dims(tl.load(source_scales + k // Q.group), 0 if TILE.swapped else 1)
+        nothing = tl.zeros(total.shape, tl.int32 if Q.element == "int4" else tl.float32)
+        total += _dot(rows, block, nothing, TILE).to(tl.float32) * scale
     return total

@@ -9,7 +9,9 @@ import triton.language as tl
 
 from moe_backends.backend import Weights
 from moe_backends.config import Activation
+from moe_backends.kernels.methods import Method
 from moe_backends.kernels.rounding import Rounding
+from moe_backends.kernels.staging import Staging
 from moe_backends.kernels.unpacking import TABLES, Packing
 from moe_backends.specs import ExpertsSpec
 
@@ -33,11 +35,27 @@ class Projection:
     weight_on_input: bool
     activation: Activation | None
     packing: Packing | None
+    rounds_statically: bool
     dtype: torch.dtype
 
     @property
     def inputs(self) -> Rounding | None:
         return self.packing.inputs if self.packing else None
+
+    @property
+    def staging(self) -> Staging | None:
+        """What must be done to the rows before a GEMM reads them."""
+        order = self.packing.order if self.packing else None
+        return Staging(self.depth, self.inputs, order) if self.inputs or order else None
+
+    @property
+    def unpacks(self) -> bool:
+        return self.packing is not None and (self.packing.operand is None or self.packing.element == "int4")
+
+    @property
+    def vector_run(self) -> int:
+        """The values in 16 bytes of a 16-bit or packed row, or fewer if fewer share a scale."""
+        return min(4 * self.packing.per_word, self.packing.run) if self.packing else 8
 
     @property
     def stored_type(self) -> tl.dtype:
@@ -60,8 +78,10 @@ _COMPANIONS = {name: [name + suffix for suffix in ("_bias", *TABLES)] for name i
 
 
 def projections(
-    spec: ExpertsSpec, strides: Sequence[tuple[int, ...]], operand: torch.dtype | None, has_fp8: bool
+    spec: ExpertsSpec, strides: Sequence[tuple[int, ...]], method: Method
 ) -> tuple[Projection, Projection]:
+    is_static = spec.quantization is not None and spec.quantization.static_activations
+
     def project(name: str, strides: tuple[int, ...]) -> Projection:
         matrix, first = spec.matrices[name], name == "gate_up"
         expert_stride, row_stride, depth_stride = strides
@@ -69,31 +89,36 @@ def projections(
             spec.num_local_experts, *matrix, spec.interleaved and first,
             expert_stride, row_stride, depth_stride,
             spec.top_k, spec.weight_on_input, spec.activation if first else None,
-            Packing.of(spec, matrix, operand, has_fp8), spec.dtype,
+            Packing.of(spec, matrix, method), is_static, spec.dtype,
         )  # fmt: skip
 
     return project("gate_up", strides[0]), project("down", strides[1])
 
 
 @triton.jit
-def weight_rows(first: tl.tensor, COLUMNS: tl.constexpr, P: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """The COLUMNS weight rows behind the outputs from `first` on, in stored order, and which of them exist."""
+def weight_rows(
+    first: tl.tensor, COLUMNS: tl.constexpr, P: tl.constexpr, RUNS: tl.constexpr = 1
+) -> tuple[tl.tensor, tl.tensor]:
+    """The COLUMNS weight rows behind the outputs from `first` on, in stored order, and which of them exist.
+
+    They are one of a program's RUNS of that many.
+    """
     OUTPUTS: tl.constexpr = COLUMNS // P.parts
     index = tl.arange(0, COLUMNS)
     if P.parts == 1 or P.interleaved:
         row = first * P.parts + index
-        exists = within(row, P.parts * P.width, COLUMNS)
+        exists = within(row, P.parts * P.width, RUNS * COLUMNS)
     else:
         column = first + index % OUTPUTS
         row = index // OUTPUTS * P.width + column
-        exists = within(column, P.width, OUTPUTS)
+        exists = within(column, P.width, RUNS * OUTPUTS)
     return row, exists
 
 
 @triton.jit
 def within(index: tl.tensor, SIZE: tl.constexpr, STEP: tl.constexpr) -> tl.tensor:
     """`index < SIZE`, as a constant that compiles away where steps of STEP cannot overrun."""
-    return tl.full(index.shape, True, tl.int1) if SIZE % STEP == 0 else index < SIZE
+    return tl.full(index.shape, True, tl.int1) if tl.constexpr(SIZE) % STEP == 0 else index < SIZE
 
 
 @triton.jit

@@ -1,4 +1,4 @@
-"""A counting sort of routes by expert, which also schedules the GEMMs' tiles. Activations are never moved.
+"""A counting sort of routes by expert, which also schedules the GEMMs' tiles. Activations are never sorted.
 
 The order within an expert comes from integer atomics and may differ between calls. No result depends on it:
 each row of a GEMM is computed alike wherever it stands.
@@ -13,6 +13,7 @@ import triton.language as tl
 
 from moe_backends.kernels.launch import Launcher, ceil_div, padded
 from moe_backends.kernels.platform import Platform
+from moe_backends.kernels.staging import Pass, Rows, Staging, stage
 
 # An expert's tiles form bands of at most this many. The programs of a band run together, rows first, so that
 # they share weights and tokens in the cache.
@@ -66,21 +67,21 @@ def _rank(
 
 
 @triton.jit
-def _sum_blocks(counts: tl.tensor, S: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+def _sum_blocks(counts: tl.tensor, blocks: tl.tensor, S: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """Routes to each expert: from all blocks, and from those before this one."""
     EXPERTS: tl.constexpr = S.padded_experts
     STEP: tl.constexpr = 16 if EXPERTS <= 512 else 2
     total = tl.zeros([STEP, EXPERTS], tl.int32)
     earlier = tl.zeros([STEP, EXPERTS], tl.int32)
-    for first in range(0, tl.num_programs(0), STEP):
+    for first in range(0, blocks, STEP):
         block = first + tl.arange(0, STEP)[:, None]
-        count = tl.load(counts + block * EXPERTS + tl.arange(0, EXPERTS)[None, :], block < tl.num_programs(0), 0)
+        count = tl.load(counts + block * EXPERTS + tl.arange(0, EXPERTS)[None, :], block < blocks, 0)
         total += count
         earlier += tl.where(block < tl.program_id(0), count, 0)
     return tl.sum(total, 0), tl.sum(earlier, 0)
 
 
-@triton.jit(do_not_specialize=["routes", "most_tiles"])
+@triton.jit(do_not_specialize=["routes", "most_tiles", "tokens"])
 def _scatter(
     ids: tl.tensor,
     counts: tl.tensor,
@@ -89,11 +90,24 @@ def _scatter(
     tiles: tl.tensor,
     routes: tl.tensor,
     most_tiles: tl.tensor,
+    x: tl.tensor,
+    staged: tl.tensor,
+    staged_scales: tl.tensor | None,
+    tokens: tl.tensor,
     S: tl.constexpr,
+    PASS: tl.constexpr,
     FENCE: tl.constexpr,
 ) -> None:
-    """Write the `Schedule`. One program per block; with no `ranks` there is one block, and it ranks itself."""
+    """Write the `Schedule`. One program per block; with no `ranks` there is one block, and it ranks itself.
+
+    Those few leave the device idle, so further programs stage the tokens meanwhile.
+    """
     FENCE()
+    blocks = tl.cdiv(routes, S.block)
+    if PASS is not None:  # noqa: SIM102  (this test is made when compiling, the next when running)
+        if tl.program_id(0) >= blocks:
+            stage(x, staged, staged_scales, tokens, tl.program_id(0) - blocks, PASS)
+            return
     route, expert, live = _read_block(ids, routes, S)
     if ranks is None:
         rank = _rank_block(counts, expert, live, S)
@@ -101,7 +115,7 @@ def _scatter(
         total = tl.load(counts + tl.arange(0, S.padded_experts), volatile=True)
     else:
         rank = tl.load(ranks + route, live, 0)
-        total, earlier = _sum_blocks(counts, S)
+        total, earlier = _sum_blocks(counts, blocks, S)
         rank += tl.gather(earlier, expert, 0)
     start = tl.gather(tl.cumsum(total, 0) - total, expert, 0)
     tl.store(order + start + rank, route, live)
@@ -123,16 +137,20 @@ def _scatter(
 
 
 class Sorter:
-    """ids [T, K] to a `Schedule` for tiles of `tile_rows`: one launch for up to `block` routes, else two."""
+    """ids [T, K] to a `Schedule` for tiles of `tile_rows`: one launch for up to `block` routes, else two.
 
-    def __init__(self, experts: int, tile_rows: int, block: int, platform: Platform) -> None:
+    It also gives x [T, H] as the first GEMM reads it.
+    """
+
+    def __init__(self, experts: int, tile_rows: int, block: int, staging: Staging | None, platform: Platform) -> None:
         self._sort = _Sort(experts, padded(experts), tile_rows, block)
         warps = 4 if max(block, experts) <= 512 else 16
+        self._pass = Pass.of(staging, 1024 if warps == 4 else 16384) if staging else None
         self._rank = Launcher(_rank, platform, self._sort, num_warps=warps)
-        self._scatter = Launcher(_scatter, platform, self._sort, num_warps=warps)
+        self._scatter = Launcher(_scatter, platform, self._sort, self._pass, num_warps=warps)
 
-    def __call__(self, ids: torch.Tensor) -> Schedule:
-        sort, routes = self._sort, ids.numel()
+    def __call__(self, ids: torch.Tensor, x: torch.Tensor) -> tuple[Schedule, Rows]:
+        sort, routes, tokens = self._sort, ids.numel(), x.shape[0]
         blocks, busy = ceil_div(routes, sort.block), min(sort.experts, routes)
         most_tiles = busy + (routes - busy) // sort.tile_rows
         counts = ids.new_empty((blocks, sort.padded_experts), dtype=torch.int32)
@@ -141,5 +159,8 @@ class Sorter:
         if blocks > 1:
             ranks = counts.new_empty(routes)
             self._rank(blocks, ids, counts, ranks, routes)
-        self._scatter(blocks, ids, counts, ranks, order, tiles, routes, most_tiles)
-        return Schedule(order, tiles)
+        rows: Rows = x, None
+        if self._pass:
+            rows, blocks = self._pass.staging.allocate(x, tokens, x.dtype), blocks + self._pass.programs(tokens)
+        self._scatter(blocks, ids, counts, ranks, order, tiles, routes, most_tiles, x, *rows, tokens)
+        return Schedule(order, tiles), rows

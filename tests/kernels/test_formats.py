@@ -12,9 +12,10 @@ from moe_backends.specs import experts_specs
 from tests.support.cases import QUANTIZATIONS, assert_close, with_platform
 
 pytest.importorskip("triton")
+from moe_backends.kernels.methods import Method
 from moe_backends.kernels.platform import GroupedTiles, MatrixTile, Problem
-from moe_backends.kernels.rounding import Rounder, Rounding
-from moe_backends.kernels.unpacking import native_operand
+from moe_backends.kernels.rounding import Rounding
+from moe_backends.kernels.staging import Stager, Staging
 
 every_format = pytest.mark.parametrize("quantization", QUANTIZATIONS, ids=lambda q: q.name)
 
@@ -41,8 +42,8 @@ def test_inputs_are_rounded_exactly_as_the_reference_says(kernels, grid):
     rows = (torch.randn(24, 200) * torch.logspace(-30, 30, 24)[:, None]).bfloat16().float()
     rows[0], rows[1, :150], rows[2, 7], rows[3, 9] = 0, 0, torch.nan, torch.inf
     group = None if grid.group_size == "channel" else grid.group_size
-    rounding = Rounding(grid.element, 200, group, grid.scale == "e8m0", False, None)
-    got = Rounder(rounding, kernels.backend.platform(kernels.device))(rows.to(kernels.device))[0].cpu()
+    rounding = Rounding(grid.element, 200, group, grid.scale == "e8m0", None)
+    got = Stager(Staging(200, rounding, None), kernels.backend.platform(kernels.device))(rows.to(kernels.device))[0].cpu()
     good = got.isfinite().all(1)
     assert (~good).nonzero().flatten().tolist() == [2, 3]
     assert torch.equal(got[good], reference.round_inputs(grid, rows[good]))
@@ -76,6 +77,6 @@ def test_rounding_in_the_first_gemms_last_step(kernels, name):
 def test_each_choice_on_a_large_shape(kernels, quantization):
     config = mb.MoEConfig(2048, 1056, 16, 2, quantization=quantization)
     (spec,), platform = experts_specs(config), kernels.backend.platform(kernels.device)
-    native = native_operand(spec, platform.fp8) is not None
-    counts = {platform.tiles(Problem(spec, tokens, True, native)): tokens for tokens in (1, 5, 40, 120, 300, 1350)}
+    method = Method.for_gemm(spec, True, platform.fp8)
+    counts = {platform.tiles(Problem(spec, tokens, True, method)): tokens for tokens in (1, 5, 40, 120, 300, 1350)}
     check(kernels, config, counts.values())

@@ -1,7 +1,7 @@
 """The CUDA backend on a CPU, through Triton's interpreter.
 
-The interpreter keeps bfloat16 and FP8 as raw integers and computes on those, silently. `repair` makes its casts
-and dot products go through torch. These are Triton's internals, and `test_interpreter.py` checks the repair.
+The interpreter keeps bfloat16 and FP8 as raw integers and computes on those, silently. `repair` makes its casts,
+arithmetic and dot products go through torch, and its `fma` round once. These are Triton's internals, and `test_interpreter.py` checks the repair.
 """
 
 import numpy as np
@@ -60,16 +60,23 @@ def repair():
         return interpreter.TensorHandle(rounded.view(torch.uint16).numpy(), tl.bfloat16)
 
     def binary_op(self, left, right, op):
-        assert left.dtype.scalar != tl.bfloat16, "the kernels do their arithmetic in float32"
-        result = binary(self, left, right, op)
+        result = binary(self, _widen(left), _widen(right), op)
+        if left.dtype.scalar == tl.bfloat16 and result.data.dtype != bool:
+            return cast_impl(self, result, tl.bfloat16)
         # A comparison keeps its operands' type, which Triton 3.9 then refuses as a mask once it is broadcast.
         return interpreter.TensorHandle(result.data, tl.int1) if result.data.dtype == bool else result
+
+    def fma(self, *operands):
+        first, second, addend = (operand.data.astype(np.float64) for operand in operands)
+        return interpreter.TensorHandle((first * second + addend).astype(np.float32), tl.float32)
 
     def patch_tensor(tensor, scope):
         patch(tensor, scope)  # Triton 3.6 converts a loop bound in a way that NumPy 2.4 refuses
         scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
 
     builder.cast_impl, builder.binary_op, interpreter._patch_lang_tensor = cast_impl, binary_op, patch_tensor
+    builder.create_fma = fma
+    builder.get_bf16 = lambda self, value: cast_impl(self, self.get_fp32(value), tl.bfloat16)
     builder.create_fp_to_fp = lambda self, source, target, rounding: cast_impl(self, source, target)
     builder.create_dot = lambda self, a, b, *rest: dot(self, _widen(a), _widen(b), *rest)
     np.seterr(all="ignore")  # kernels rely on exp() overflowing to infinity

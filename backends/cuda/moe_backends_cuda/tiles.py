@@ -25,7 +25,7 @@ def choose_tiles(problem: Problem, card: Card) -> GroupedTiles | FewTokenTiles:
     hidden, inner = spec.hidden_size, spec.intermediate_size
     gate_up = _matrix_tile(problem, card, spec.activation.parts * inner, hidden)
     down = _matrix_tile(problem, card, hidden, inner)
-    needs_unpacking = quantization and (not problem.native or quantization.format.weights.element == "int4")
+    needs_unpacking = quantization and (not (problem.method.operand is not None) or quantization.format.weights.element == "int4")
     if card.capability[0] not in _DATA_CENTRE or not problem.packed or spec.dtype.itemsize == 4 or needs_unpacking:
         return GroupedTiles(gate_up, down)
     return GroupedTiles(
@@ -45,7 +45,7 @@ def _matrix_tile(problem: Problem, card: Card, width: int, depth: int) -> Matrix
     tile = replace(tile, depth=max(16, min(tile.depth, deepest, padded(depth))))
     if spec.quantization:
         tile = _for_format(tile, problem, spec.quantization, depth)
-        itemsize = 1 if problem.native and not spec.quantization.static_activations else itemsize
+        itemsize = 1 if (problem.method.operand is not None) and not spec.quantization.static_activations else itemsize
     while tile.stages * (tile.rows + tile.columns) * tile.depth * itemsize + 1024 > card.shared_memory:
         tile = replace(tile, stages=tile.stages - 1) if tile.stages > 3 else replace(tile, depth=tile.depth // 2)
     return tile
@@ -59,8 +59,8 @@ def _for_format(tile: MatrixTile, problem: Problem, quantization: Quantization, 
     if tile.rows < 128:
         smaller = replace(tile, columns=min(tile.columns, 64), warps=4)
     group = quantization.group_width(depth)
-    if not problem.native:
-        return replace(smaller, depth=128 if tile.rows < 64 else 64, swapped=tile.rows < 64)
+    if not (problem.method.operand is not None):
+        return replace(smaller, depth=128 if tile.rows < 64 else 64, swapped=problem.method.by_words)
     if quantization.static_activations:
         return replace(smaller, depth=64)
     if group < depth:  # a step must lie within one group, and its product needs registers of its own
@@ -98,7 +98,7 @@ def _few_token_tiles(problem: Problem) -> FewTokenTiles:
     gate_up = VectorTile(1, max(8, min(padded(spec.hidden_size), 512)), 1, unroll=4)
     routes, inner = min(2, spec.top_k), spec.intermediate_size
     if spec.quantization:
-        return FewTokenTiles(VectorTile(2, 512, 1), VectorTile(2, 512 if inner > 1024 else 256, 1))
+        return FewTokenTiles(VectorTile(4, 1024, 1), VectorTile(8, 512 if inner > 1024 else 256, 1, 2))
     if inner > 2048:
         return FewTokenTiles(gate_up, VectorTile(2, 1024, 4, routes, unroll=4))
     depth = max(8, min(padded(inner), _WARP_LOAD))

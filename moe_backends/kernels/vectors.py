@@ -1,0 +1,136 @@
+"""Matrix-vector products with no tensor cores, for several routes at once.
+
+Each thread loads 16 bytes of a row, a run, and sums it without talking to another.
+"""
+
+import triton
+import triton.language as tl
+
+from moe_backends.kernels import words
+from moe_backends.kernels.projection import weight_rows, within
+from moe_backends.kernels.rounding import divide, magnitudes, nearest, scale_for, scale_groups
+from moe_backends.kernels.unpacking import load_codes, load_global, load_scales, load_words, load_zeros
+
+
+@triton.jit
+def matrix_vector(
+    vectors: tl.tensor,
+    weight: tl.tensor,
+    tables: tl.tuple,
+    slot: tl.tensor,
+    live: tl.tensor,
+    first: tl.tensor,
+    P: tl.constexpr,
+    TILE: tl.constexpr,
+) -> tl.tensor:
+    """[routes, columns, runs]: each route's vector times its expert's rows for the outputs from `first` on.
+
+    The caller sums the runs. `vectors`, `slot` and `live` are [routes, 1, 1]. A route that is not live gives zeros.
+    Every program rounds the vectors for itself, while its weights are on their way.
+    """
+    COLUMNS: tl.constexpr = TILE.columns * P.parts
+    DEPTH: tl.constexpr = TILE.depth
+    RUNS: tl.constexpr = TILE.depth // P.vector_run
+    row, exists = weight_rows(first, COLUMNS, P)
+    row, exists = row[None, :, None], exists[None, :, None]
+    rows = weight + slot.to(tl.int64) * P.expert_stride + row.to(tl.int64) * P.row_stride
+    input_scale = None
+    if P.rounds_statically:
+        input_scale = tl.load(tables[4] + slot, live, 1.0)
+    elif P.inputs is not None and P.inputs.group is None:
+        input_scale = _whole_scale(vectors, live, P, TILE)
+    total = tl.zeros([slot.shape[0], COLUMNS, RUNS], tl.float32)
+    for k in tl.range(0, P.depth, TILE.depth, loop_unroll_factor=TILE.unroll):
+        if P.packing is None:
+            depth = k + tl.arange(0, TILE.depth)[None, None, :]
+            mask = live & within(depth, P.depth, TILE.depth)
+            matrix = tl.load(rows + depth * P.depth_stride, mask & exists, 0.0)
+            total += _sum_runs(matrix.to(tl.float32) * tl.load(vectors + depth, mask, 0.0).to(tl.float32), RUNS)
+        else:
+            group = (k + tl.arange(0, RUNS)[None, None, :] * P.vector_run) // P.packing.group
+            if P.packing.groups > 1:
+                scales = load_scales(tables, slot, row, live & exists, group, P).to(tl.float32)
+            if tables[1] is not None:
+                zeros = load_zeros(tables, slot, row, live & exists, group, P).to(tl.float32)
+            matrix = _unscaled(weight, slot, row, live & exists, k, DEPTH, P)
+            inputs = _rounded(_load_by_runs(vectors, live, k, P, TILE), input_scale, P)
+            sums = _sum_runs(matrix * inputs, RUNS) * _unit(P)
+            if tables[1] is not None:
+                sums -= zeros * _sum_runs(inputs, RUNS)
+            total += sums * scales if P.packing.groups > 1 else sums
+    if P.packing is not None and P.packing.groups == 1:
+        total *= load_scales(tables, slot, row, live & exists, 0, P).to(tl.float32)
+    if tables[2] is not None:
+        total *= load_global(tables, slot, row, live & exists, P)
+    return total if input_scale is None else total * input_scale
+
+
+@triton.jit
+def _sum_runs(values: tl.tensor, RUNS: tl.constexpr) -> tl.tensor:
+    return tl.sum(tl.reshape(values, [values.shape[0], values.shape[1], RUNS, values.shape[2] // RUNS]), 3)
+
+
+@triton.jit
+def _load_by_runs(vectors: tl.tensor, live: tl.tensor, k: tl.tensor, P: tl.constexpr, TILE: tl.constexpr) -> tl.tensor:
+    """float32 [routes, 1, depth], loaded in a shape that leaves each thread the values for whole runs of weights."""
+    RUN: tl.constexpr = P.vector_run
+    DEPTH: tl.constexpr = TILE.depth
+    run, piece = tl.arange(0, DEPTH // RUN)[None, :, None, None], tl.arange(0, RUN // 8)[None, None, :, None]
+    depth = k + run * RUN + piece * 8 + tl.arange(0, 8)[None, None, None, :]
+    values = tl.load(vectors[:, :, :, None] + depth, live[:, :, :, None] & within(depth, P.depth, DEPTH), 0.0)
+    return tl.reshape(values.to(tl.float32), [live.shape[0], 1, DEPTH])
+
+
+@triton.constexpr_function
+def _unit(P: tl.constexpr) -> float:
+    return 1.0 if P.packing.converts else words.unit(P.packing.element, tl.float16)
+
+
+@triton.jit
+def _unscaled(
+    weight: tl.tensor,
+    slot: tl.tensor,
+    row: tl.tensor,
+    exists: tl.tensor,
+    k: tl.tensor,
+    DEPTH: tl.constexpr,
+    P: tl.constexpr,
+) -> tl.tensor:
+    """float32 [routes, columns, DEPTH], over `_unit`."""
+    if P.packing.converts:
+        values = load_codes(weight, slot, row, exists, k, DEPTH, P).to(tl.float8e4nv, bitcast=True)
+    else:
+        ELEMENT: tl.constexpr = P.packing.element
+        packed = load_words(weight, slot, row, exists, k, DEPTH, P)
+        flat = tl.reshape(packed, [packed.shape[0] * packed.shape[1], packed.shape[2]])
+        values = words.to_float32(flat, tl.num_programs(1) - 1, ELEMENT)
+        values = tl.reshape(values, [packed.shape[0], packed.shape[1], DEPTH])
+    return values.to(tl.float32)
+
+
+@triton.jit
+def _whole_scale(vectors: tl.tensor, live: tl.tensor, P: tl.constexpr, TILE: tl.constexpr) -> tl.tensor:
+    R: tl.constexpr = P.inputs
+    DEPTH: tl.constexpr = TILE.depth
+    largest = tl.zeros([live.shape[0], 1, DEPTH], tl.int32)
+    for k in tl.range(0, P.depth, DEPTH, loop_unroll_factor=4):
+        depth = k + tl.arange(0, DEPTH)[None, None, :]
+        inputs = tl.load(vectors + depth, live & within(depth, P.depth, DEPTH), 0.0)
+        largest = tl.maximum(largest, magnitudes(inputs.to(tl.float32)))
+    return scale_for(tl.max(largest, 2, keep_dims=True), R)
+
+
+@triton.jit
+def _rounded(inputs: tl.tensor, whole_scale: tl.tensor | None, P: tl.constexpr) -> tl.tensor:
+    """float32 [routes, 1, depth] on the format's grid, over `whole_scale` if there is one."""
+    R: tl.constexpr = P.inputs
+    if P.rounds_statically:
+        inputs = nearest(tl.div_rn(inputs, whole_scale), "e4m3")
+    elif R is not None:
+        ELEMENT: tl.constexpr = R.element
+        if whole_scale is not None:
+            inputs = nearest(divide(inputs, whole_scale, R), ELEMENT)
+        else:
+            groups, scale = scale_groups(tl.reshape(inputs, [inputs.shape[0], inputs.shape[2]]), R)
+            inputs = tl.reshape(nearest(groups, ELEMENT) * scale, inputs.shape)
+    return inputs
