@@ -1,56 +1,77 @@
-"""Time this layer beside vLLM's over the grid, in one run, and print a CSV row for each.
+"""Time this layer beside its peers over the grid, in one run, and print a CSV row for each.
 
-    python -m benchmarks.gpu [SHAPE ...] > results.csv
+    python -m benchmarks.gpu [SHAPE or FORMAT or SHAPE:FORMAT ...] > results.csv
     python -m benchmarks.report results.csv
 
-Needs an NVIDIA GPU and vllm. Kernels are first compiled by parallel processes.
+Needs an NVIDIA GPU, vllm and humming-kernels. Kernels are first compiled by parallel processes.
 """
 
 import argparse
+import csv
+import dataclasses
 import importlib.metadata
 import statistics
 import subprocess
 import sys
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
 from benchmarks import grid
-from benchmarks.layers import LAYERS
+from benchmarks.layers import PEERS, Contender, moe_backends
 from moe_backends import MoELayer, reference
 
+_KEYS = "shape", "format", "tokens", "layer"
+_FIGURES = "graph_us", "eager_us", "floor_us", "error", "scratch_mib", "own_router_us"
 _LONG_BATCH = 10 * grid.TOKENS[-1]  # measured for memory only
+_WARMING_AT_ONCE = 12  # each holds up to 5 GiB on the card
+
+
+def contenders(label: str) -> tuple[Contender, ...]:
+    return *PEERS.get(label, ()), moe_backends
 
 
 @torch.inference_mode()
-def warm_up(name: str, contender: int) -> None:
-    shape = grid.SHAPES[name]
-    layer = LAYERS[contender](shape, grid.weights(shape))
+def warm_up(name: str, label: str, contender: int) -> None:
+    shape = grid.CASES[name, label]
+    layer = contenders(label)[contender](shape, grid.weights(shape))
     for tokens in grid.TOKENS:
         layer(*grid.inputs(shape, tokens)[0])
 
 
 @torch.inference_mode()
-def measure(name: str) -> None:
-    shape = grid.SHAPES[name]
-    weights = grid.weights(shape)
-    layers = {build.__name__: build(shape, weights) for build in LAYERS}
+def measure(name: str, label: str) -> Iterator[dict[str, object]]:
+    """Our error is from the reference on our quantized weights. A peer rounds its own, so its is from the dense."""
+    shape = grid.CASES[name, label]
+    dense, weights = dataclasses.replace(shape, quantization=None), grid.weights(shape)
+    layers = {build.__name__: build(shape, weights) for build in contenders(label)}
+    ours = layers["moe_backends"]
+    assert isinstance(ours, MoELayer)
+    rounded, checked = (ours.read_weights(), 8) if shape.quantization else (weights, 64)
     for tokens in grid.TOKENS:
         batches = grid.inputs(shape, tokens)
         x, logits = batches[0]
-        want = reference.forward(shape, weights, x[:64], router_logits=logits[:64], dtype=torch.float32)
-        graph, eager = (_in_turns(timer, layers, batches) for timer in (grid.graph_us, grid.eager_us))
+        graph = _in_turns(grid.graph_us, layers, batches)
+        eager = _in_turns(grid.eager_us, layers, batches) if tokens == 1 else {}
         for contender, layer in layers.items():
-            error = reference.relative_error(layer(x, logits)[:64], want)
-            times = f"{graph[contender]:.1f},{eager[contender]:.1f},{grid.floor_us(shape, tokens):.1f}"
-            scratch = grid.scratch_bytes(layer, x, logits) / 2**20
-            own = f"{grid.graph_us(_by_own_router(layer), batches):.1f}" if isinstance(layer, MoELayer) else ""
-            print(f"{name},{tokens},{contender},{times},{error:.4f},{scratch:.1f},{own}", flush=True)
-    for contender, layer in layers.items():
+            config, tensors = (shape, rounded) if layer is ours else (dense, weights)
+            want = reference.forward(config, tensors, x[:checked], router_logits=logits[:checked], dtype=torch.float32)
+            row = {
+                "graph_us": graph[contender],
+                "eager_us": eager.get(contender),
+                "floor_us": grid.floor_us(shape, tokens),
+                "error": reference.relative_error(layer(x, logits)[:checked], want),
+                "scratch_mib": grid.scratch_bytes(layer, x, logits) / 2**20,
+            }
+            if layer is ours and shape == dense:
+                row["own_router_us"] = grid.graph_us(lambda x, logits: ours(x), batches)
+            figures = {column: f"{value:.5g}" for column, value in row.items() if value is not None}
+            yield {"tokens": tokens, "layer": contender, **figures}
+    for contender, layer in layers.items() if shape == dense else ():
         scratch = grid.scratch_bytes(layer, *grid.inputs(shape, _LONG_BATCH)[0]) / 2**20
-        print(f"{name},{_LONG_BATCH},{contender},,,,,{scratch:.1f},", flush=True)
+        yield {"tokens": _LONG_BATCH, "layer": contender, "scratch_mib": f"{scratch:.5g}"}
 
 
 def _in_turns(
@@ -63,34 +84,34 @@ def _in_turns(
     return {contender: statistics.median(values) for contender, values in times.items()}
 
 
-def _by_own_router(layer: MoELayer) -> grid.Layer:
-    return lambda x, logits: layer(x)
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("shapes", nargs="*", metavar="SHAPE", help=f"of {', '.join(grid.SHAPES)}; all by default")
+    parser.add_argument("wanted", nargs="*", metavar="CASE", help="all by default")
     parser.add_argument("--warm-up", type=int, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
-    names = arguments.shapes or list(grid.SHAPES)
-    if unknown := set(names) - grid.SHAPES.keys():
-        parser.error(f"unknown shape {unknown.pop()}")
+    cases = [] if arguments.wanted else list(grid.CASES)
+    for wanted in arguments.wanted:
+        if not (found := [case for case in grid.CASES if wanted in (*case, ":".join(case))]):
+            parser.error(f"unknown case {wanted}; the cases are {', '.join(map(':'.join, grid.CASES))}")
+        cases += [case for case in found if case not in cases]
     if not torch.cuda.is_available():
         parser.error("this benchmark needs an NVIDIA GPU")
     if arguments.warm_up is not None:
-        warm_up(names[0], arguments.warm_up)
+        warm_up(*cases[0], arguments.warm_up)
         return
 
-    jobs = [[name, f"--warm-up={contender}"] for name in names for contender in range(len(LAYERS))]
-    with ThreadPoolExecutor(len(jobs)) as pool:
-        list(pool.map(lambda job: subprocess.run([sys.executable, "-m", "benchmarks.gpu", *job], check=True), jobs))
+    jobs = [[":".join(case), f"--warm-up={n}"] for case in cases for n in range(len(contenders(case[1])))]
+    with ThreadPoolExecutor(_WARMING_AT_ONCE) as pool:
+        list(pool.map(lambda job: subprocess.run([sys.executable, "-m", "benchmarks.gpu", *job], check=False), jobs))
     torch.manual_seed(0)
     bytes_per_s, flops = grid.ceilings()
     versions = ", ".join(f"{name} {importlib.metadata.version(name)}" for name in ("torch", "triton", "vllm"))
     print(f"# {torch.cuda.get_device_name()}: {bytes_per_s / 1e12:.2f} TB/s, {flops / 1e12:.0f} TFLOP/s; {versions}")
-    print("shape,tokens,layer,graph_us,eager_us,floor_us,error,scratch_mib,own_router_us")
-    for name in names:
-        measure(name)
+    writer = csv.DictWriter(sys.stdout, _KEYS + _FIGURES, lineterminator="\n")
+    writer.writeheader()
+    for name, label in cases:
+        writer.writerows({"shape": name, "format": label, **row} for row in measure(name, label))
+        sys.stdout.flush()
 
 
 if __name__ == "__main__":

@@ -1,6 +1,8 @@
 """The benchmark grid, its inputs, its hardware floor and how a cell is timed."""
 
+import dataclasses
 import functools
+import math
 import statistics
 from collections.abc import Callable
 
@@ -8,12 +10,24 @@ import torch
 
 from moe_backends.cli.shapes import SHAPES as BUILT_IN
 from moe_backends.config import MoEConfig
+from moe_backends.quantization.formats import FORMATS, Quantization
+from moe_backends.specs import experts_specs
 
 Layer = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]  # (hidden, router logits) -> output
 Batches = list[tuple[torch.Tensor, torch.Tensor]]
 
 SHAPES = {name: BUILT_IN[name] for name in ("mixtral-8x7b", "olmoe", "qwen3-30b", "deepseek-v3-tp8", "qwen3-next")}
 TOKENS = (1, 16, 128, 1024, 8192)
+
+_ON_EVERY_SHAPE = ("bf16", "fp8-block", "w8a8-int8", "w4a16", "mxfp8")
+CASES = {
+    (name, label): dataclasses.replace(shape, quantization=None if label == "bf16" else label)
+    for name, shape in SHAPES.items()
+    for label in (("bf16", *FORMATS) if name == "qwen3-30b" else _ON_EVERY_SHAPE)
+} | {
+    ("gpt-oss-20b", "w4a16-g32"): MoEConfig(2880, 2880, 32, 4, quantization=Quantization("w4a16", group_size=32)),
+    ("gpt-oss-20b", "mxfp4"): MoEConfig(2880, 2880, 32, 4, quantization="mxfp4"),
+}
 
 
 def weights(shape: MoEConfig) -> dict[str, torch.Tensor]:
@@ -43,8 +57,14 @@ def floor_us(shape: MoEConfig, tokens: int) -> float:
     """The larger of the time to read the experts hit and the time to do the arithmetic."""
     experts, per_expert = shape.num_logical_experts, 3 * shape.hidden_size * shape.intermediate_size
     hit = experts * (1 - (1 - shape.top_k / experts) ** tokens)
-    moved = 2 * hit * per_expert + 4 * tokens * shape.hidden_size
+    (spec,) = experts_specs(shape)
+    moved = (
+        hit * sum(math.prod(size) * dtype.itemsize for size, dtype in spec.tensors.values())
+        + 4 * tokens * shape.hidden_size
+    )
     bytes_per_s, flops_per_s = ceilings()
+    if shape.quantization in ("fp8-block", "w8a8-fp8", "w8a8-int8", "w4a8"):
+        flops_per_s *= 2
     return 1e6 * max(moved / bytes_per_s, 2 * tokens * shape.top_k * per_expert / flops_per_s)
 
 

@@ -5,50 +5,95 @@ python -m benchmarks.report results.csv
 
 import argparse
 import csv
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from statistics import geometric_mean
 
-from benchmarks.grid import TOKENS
+from benchmarks.grid import SHAPES, TOKENS
 
-OURS, PEER = "moe_backends", "vllm_triton"
+OURS, TRITON = "moe_backends", "vllm_triton"
+_NAMES = {TRITON: "vLLM's Triton", "vllm_deepgemm": "DeepGEMM", "vllm_marlin": "Marlin", "vllm_humming": "Humming"}
+_BY_TOKENS = [f"{tokens} token{'s' * (tokens > 1)}" for tokens in TOKENS]
+
+
+class Results:
+    def __init__(self, lines: Iterable[str]) -> None:
+        self._rows = {(r["shape"], r["format"], int(r["tokens"]), r["layer"]): r for r in csv.DictReader(lines)}
+
+    def value(self, shape: str, label: str, tokens: int, layer: str = OURS, column: str = "graph_us") -> float:
+        return float(self._rows[shape, label, tokens, layer][column])
+
+    def speedup(self, shape: str, label: str, tokens: int, peer: str) -> float:
+        return self.value(shape, label, tokens, peer) / self.value(shape, label, tokens)
+
+    def shapes(self, label: str) -> list[str]:
+        return list(dict.fromkeys(key[0] for key in self._rows if key[1] == label))
+
+    def labels(self, shape: str | None = None) -> list[str]:
+        return list(dict.fromkeys(key[1] for key in self._rows if shape in (None, key[0])))
+
+    def peers(self, label: str) -> list[str]:
+        return list(dict.fromkeys(key[3] for key in self._rows if key[1] == label and key[3] != OURS))
+
+
+def beside_peers(results: Results, label: str) -> Iterator[str]:
+    shapes, peers, value = results.shapes(label), results.peers(label), results.value
+
+    def cell(shape: str, tokens: int) -> str:
+        ratios = ", ".join(f"{results.speedup(shape, label, tokens, peer):.2f}x" for peer in peers)
+        return f"{value(shape, label, tokens):.0f} ({ratios})"
+
+    def means(ratio: Callable[[str, int], float], unit: str = "") -> list[str]:
+        return [f"{geometric_mean(ratio(shape, tokens) for shape in shapes):.2f}{unit}" for tokens in TOKENS]
+
+    def against(peer: str) -> Callable[[str, int], float]:
+        return lambda s, t: results.speedup(s, label, t, peer)
+
+    def ours(column: str) -> Callable[[str, int], float]:
+        return lambda s, t: value(s, label, t, OURS, column) / value(s, label, t)
+
+    rows, overall = [[shape, *(cell(shape, tokens) for tokens in TOKENS)] for shape in shapes], []
+    for peer in peers:
+        rows.append([f"Mean against {_NAMES[peer]}", *means(against(peer), "x")])
+        ratios = [results.speedup(shape, label, tokens, peer) for shape in shapes for tokens in TOKENS]
+        overall.append(f"{geometric_mean(ratios):.2f}x {_NAMES[peer]}, and {min(ratios):.2f}x in the worst")
+    rows.append(["Our time over the floor", *means(lambda s, t: 1 / ours("floor_us")(s, t))])
+    if label == "bf16":
+        rows.append(["With our own router, over that without", *means(ours("own_router_us"))])
+    yield _table([f"`{label}`", *_BY_TOKENS], rows)
+    yield f"Over all {len(shapes) * len(TOKENS)} cells: {'; '.join(overall)}."
+
+
+def host_and_memory(results: Results) -> Iterator[str]:
+    shapes, value, layers = results.shapes("bf16"), results.value, (OURS, TRITON)
+    times = {s: [value(s, "bf16", 1, layer, "eager_us") for layer in layers] for s in shapes}
+    eager = [[s, f"{ours:.0f}", f"{theirs:.0f}", f"{theirs / ours:.1f}x"] for s, (ours, theirs) in times.items()]
+    yield _table(["Shape", "Ours", "vLLM", "Speed-up"], eager)
+    sizes = [(tokens, layer) for tokens in (TOKENS[-1], 10 * TOKENS[-1]) for layer in layers]
+    scratch = [[s, *(f"{value(s, 'bf16', *size, 'scratch_mib'):.0f}" for size in sizes)] for s in shapes]
+    yield _table(["Shape", *(f"{'Ours' if layer == OURS else 'vLLM'}, {t} tokens" for t, layer in sizes)], scratch)
+
+
+def among_ours(results: Results) -> Iterator[str]:
+    """The formats that have no peer, each beside the nearest one of ours."""
+    rows = []
+    for label in (label for label in results.labels() if not results.peers(label)):
+        for shape in results.shapes(label):
+            base = "bf16" if shape in SHAPES else "w4a16-g32"
+            if base != label and base in results.labels(shape):
+                times = [(results.value(shape, label, t), results.value(shape, base, t)) for t in TOKENS]
+                rows.append([f"`{label}`", shape, f"`{base}`", *(f"{a:.0f} ({b / a:.2f}x)" for a, b in times)])
+    yield _table(["Format", "Shape", "Beside", *_BY_TOKENS], rows)
 
 
 def report(text: str) -> str:
     card, *lines = text.splitlines()
-    rows = {(row["shape"], int(row["tokens"]), row["layer"]): row for row in csv.DictReader(lines)}
-    shapes = list(dict.fromkeys(shape for shape, _, _ in rows))
-
-    def value(shape: str, tokens: int, layer: str, column: str = "graph_us") -> float:
-        return float(rows[shape, tokens, layer][column])
-
-    def speedup(shape: str, tokens: int, column: str = "graph_us") -> float:
-        return value(shape, tokens, PEER, column) / value(shape, tokens, OURS, column)
-
-    def over_floor(tokens: int) -> float:
-        return geometric_mean(value(s, tokens, OURS) / value(s, tokens, OURS, "floor_us") for s in shapes)
-
-    graph = [[s, *(f"{value(s, t, OURS):.0f} ({speedup(s, t):.2f}x)" for t in TOKENS)] for s in shapes]
-    graph.append(["Geometric mean", *(f"{geometric_mean(speedup(s, t) for s in shapes):.2f}x" for t in TOKENS)])
-    graph.append(["Our time over the floor", *(f"{over_floor(t):.2f}" for t in TOKENS)])
-    own = (geometric_mean(value(s, t, OURS, "own_router_us") / value(s, t, OURS) for s in shapes) for t in TOKENS)
-    graph.append(["With our own router, over that without", *(f"{ratio:.2f}" for ratio in own)])
-    ratios = [speedup(shape, tokens) for shape in shapes for tokens in TOKENS]
-    eager = [
-        [s, *(f"{value(s, 1, layer, 'eager_us'):.0f}" for layer in (OURS, PEER)), f"{speedup(s, 1, 'eager_us'):.1f}x"]
-        for s in shapes
-    ]
-    sizes = [(tokens, layer) for tokens in (TOKENS[-1], 10 * TOKENS[-1]) for layer in (OURS, PEER)]
-    scratch = [[s, *(f"{value(s, *size, 'scratch_mib'):.0f}" for size in sizes)] for s in shapes]
-    return "\n\n".join(
-        [
-            card.removeprefix("# "),
-            _table(["Shape", *(f"{tokens} token{'s' * (tokens > 1)}" for tokens in TOKENS)], graph),
-            f"Over all {len(ratios)} cells: {geometric_mean(ratios):.2f}x. The lowest: {min(ratios):.2f}x.",
-            _table(["Shape", "Ours", "vLLM", "Speed-up"], eager),
-            _table(["Shape", *(f"{'Ours' if layer == OURS else 'vLLM'}, {t} tokens" for t, layer in sizes)], scratch),
-        ]
-    )
+    results, parts = Results(lines), [card.removeprefix("# ")]
+    for label in filter(results.peers, results.labels()):
+        parts += beside_peers(results, label)
+    if results.shapes("bf16"):
+        parts += host_and_memory(results)
+    return "\n\n".join([*parts, *among_ours(results)])
 
 
 def _table(headers: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
