@@ -85,7 +85,9 @@ class TritonExperts(CanonicalExperts):
             for stride, ((rows, depth), dtype) in zip(strides, shapes, strict=True)
         )
         method = Method.for_gemm(spec, packed, self._platform.fp8)
-        return self._path_for_tiles(router, strides, method, self._platform.tiles(Problem(spec, tokens, packed, method)))
+        return self._path_for_tiles(
+            router, strides, method, self._platform.tiles(Problem(spec, tokens, packed, method))
+        )
 
     def _build_path(
         self, router: TritonRouter | None, strides: _Strides, method: Method, tiles: GroupedTiles | FewTokenTiles

@@ -63,7 +63,7 @@ def _multiply(
     if source_scales is not None:
         row_scales = source_scales + tl.where(live, source_row, 0).to(tl.int64) * P.inputs.groups
     matrix, neighbour = (weight, tables, expert, first), (weight, tables, expert, first + OUTPUTS)
-    total, second = products.start(ROWS, not TILE.paired, P, TILE), products.start(ROWS, True, P, TILE)
+    total, second = products.start(ROWS, P, TILE), products.start(ROWS, P, TILE)
     for k in range(0, P.depth, TILE.depth):
         if TILE.described_source and TILE.rows == ROWS:
             rows = described.load([start, k])  # rows past `end` may hold anything, and are not stored

@@ -88,6 +88,15 @@ class Problem:
     packed: bool
     method: Method = field(default_factory=Method)
 
+    @property
+    def rows_per_expert(self) -> float:
+        return self.tokens * self.spec.top_k / self.spec.num_local_experts
+
+    def programs(self, rows: int, column_tiles: int) -> int:
+        """About how many would have work, in a GEMM with tiles of `rows`."""
+        routes = self.tokens * self.spec.top_k
+        return max(min(routes, self.spec.num_local_experts), -(-routes // rows)) * column_tiles
+
 
 class Platform(Protocol):
     """One device.

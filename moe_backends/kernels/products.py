@@ -8,7 +8,7 @@ import triton.language as tl
 
 from moe_backends.kernels import words
 from moe_backends.kernels.projection import weight_rows, within
-from moe_backends.kernels.rounding import nearest
+from moe_backends.kernels.rounding import divide_by_static, nearest
 from moe_backends.kernels.unpacking import (
     load_codes,
     load_expanded,
@@ -21,15 +21,15 @@ from moe_backends.kernels.unpacking import (
 
 
 @triton.jit
-def start(ROWS: tl.constexpr, IS_LAST: tl.constexpr, P: tl.constexpr, TILE: tl.constexpr) -> tl.tensor:
+def start(ROWS: tl.constexpr, P: tl.constexpr, TILE: tl.constexpr) -> tl.tensor:
     """Zeros for one of a program's sums, which `step` keeps in the type that they come in.
 
     On Hopper a product runs on while the next step begins, and reads a computed left operand from registers.
     Triton 3.6 lets that next step overwrite them. It does wait for a product whose result is used, so there the
-    last sum is carried as the bits of another type, which costs nothing else.
+    sum is carried as the bits of another type, which costs nothing else.
     """
     COLUMNS: tl.constexpr = TILE.columns
-    WAITS: tl.constexpr = IS_LAST and (P.unpacks if TILE.swapped else P.rounds_statically)
+    WAITS: tl.constexpr = P.unpacks if TILE.swapped else P.rounds_statically
     TYPE: tl.constexpr = tl.int32 if P.sums_integers != WAITS else tl.float32
     return tl.zeros([COLUMNS, ROWS] if TILE.swapped else [ROWS, COLUMNS], TYPE)
 
@@ -47,7 +47,8 @@ def step(
     total = _summed(carried, P)
     if P.rounds_statically:
         _weight, tables, expert, _first = matrix
-        rows = nearest(tl.div_rn(rows.to(tl.float32), tl.load(tables[4] + expert)), "e4m3").to(rows.dtype)
+        scaled = divide_by_static(rows.to(tl.float32), tl.load(tables[4] + expert))
+        rows = nearest(scaled, "e4m3").to(rows.dtype) if P.packing.operand is None else scaled
     if P.packing is None:
         total = _dot(rows, _load_whole(matrix, k, P, TILE), total, TILE)
     elif P.packing.operand is None:

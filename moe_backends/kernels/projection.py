@@ -77,9 +77,7 @@ class Projection:
 _COMPANIONS = {name: [name + suffix for suffix in ("_bias", *TABLES)] for name in ("gate_up", "down")}
 
 
-def projections(
-    spec: ExpertsSpec, strides: Sequence[tuple[int, ...]], method: Method
-) -> tuple[Projection, Projection]:
+def projections(spec: ExpertsSpec, strides: Sequence[tuple[int, ...]], method: Method) -> tuple[Projection, Projection]:
     is_static = spec.quantization is not None and spec.quantization.static_activations
 
     def project(name: str, strides: tuple[int, ...]) -> Projection:

@@ -8,9 +8,6 @@ import triton.language as tl
 
 from moe_backends.kernels.launch import ceil_div
 
-_TINY = tl.constexpr(2.0**-126)
-_INFINITY = tl.constexpr(0x7F800000)
-
 
 @dataclass(frozen=True)
 class Rounding:
@@ -41,11 +38,16 @@ def nearest(scaled: tl.tensor, ELEMENT: tl.constexpr) -> tl.tensor:
     if ELEMENT == "int8":
         shift = 1.5 * 2**23
     else:
-        power = (scaled.to(tl.int32, bitcast=True) & _INFINITY).to(tl.float32, bitcast=True)
+        power = _power_below(scaled)
         shift = (
             tl.maximum(power, 2**-6) * (1.5 * 2**20) if ELEMENT == "e4m3" else tl.maximum(power, 1.0) * (1.5 * 2**22)
         )
     return (scaled + shift) - shift
+
+
+@triton.jit
+def _power_below(values: tl.tensor) -> tl.tensor:
+    return (values.to(tl.int32, bitcast=True) & 0x7F800000).to(tl.float32, bitcast=True)
 
 
 @triton.jit
@@ -56,23 +58,27 @@ def magnitudes(values: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def scale_for(largest: tl.tensor, R: tl.constexpr) -> tl.tensor:
-    """From the highest of a group's `magnitudes`. An infinite scale is what carries a NaN through integers."""
-    largest = tl.minimum(largest, _INFINITY)
+    """From the highest of a group's `magnitudes`. A scale that is not finite is what carries a NaN through integers."""
+    largest = largest.to(tl.float32, bitcast=True)
     if R.power_of_two:
-        scale = (largest & _INFINITY).to(tl.float32, bitcast=True) * (2**-8 if R.element == "e4m3" else 2**-2)
+        scale = _power_below(largest) * (2**-8 if R.element == "e4m3" else 2**-2)
     else:
-        scale = tl.div_rn(largest.to(tl.float32, bitcast=True), 127.0 if R.element == "int8" else 448.0)
-    return tl.maximum(scale, _TINY)
+        scale = divide(largest, tl.full([1], 127.0 if R.element == "int8" else 448.0, tl.float32))
+    return tl.maximum(scale, 2.0**-126, propagate_nan=tl.PropagateNan.ALL)
 
 
 @triton.jit
-def divide(values: tl.tensor, scale: tl.tensor, R: tl.constexpr) -> tl.tensor:
-    """The nearest float32 to each quotient, as `tl.div_rn` gives it, for one true division per scale."""
-    reciprocal = tl.div_rn(1.0, scale)
+def divide(values: tl.tensor, scale: tl.tensor) -> tl.tensor:
+    """The nearest float32 to each quotient, so that ties round as on a CPU, at a fraction of `tl.div_rn`'s cost."""
+    reciprocal = 1.0 / scale
     quotient = values * reciprocal
-    if not R.power_of_two:  # the remainder is exact
-        quotient = tl.fma(tl.fma(quotient, -scale, values), reciprocal, quotient)
-    return quotient
+    return tl.fma(tl.fma(quotient, -scale, values), reciprocal, quotient)  # the remainder is exact
+
+
+@triton.jit
+def divide_by_static(values: tl.tensor, scale: tl.tensor) -> tl.tensor:
+    """As `divide`, within e4m3's range, for a scale that the values may far exceed."""
+    return divide(tl.clamp(values, -448.0 * scale, 448.0 * scale, propagate_nan=tl.PropagateNan.ALL), scale)
 
 
 @triton.jit
@@ -81,4 +87,8 @@ def scale_groups(values: tl.tensor, R: tl.constexpr) -> tuple[tl.tensor, tl.tens
     SIZE: tl.constexpr = values.shape[1] if R.group is None else R.group
     groups = tl.reshape(values, [values.shape[0], values.shape[1] // SIZE, SIZE])
     scale = scale_for(tl.max(magnitudes(groups), 2, keep_dims=True), R)
-    return divide(groups, scale, R), scale
+    if R.power_of_two:  # negating its exponent inverts it
+        scaled = groups * (0x7F000000 - scale.to(tl.int32, bitcast=True)).to(tl.float32, bitcast=True)
+    else:
+        scaled = divide(groups, scale)
+    return scaled, scale

@@ -13,10 +13,6 @@ from moe_backends.kernels.platform import Platform
 from moe_backends.routes import LocalRoutes, LogicalRoutes
 from moe_backends.specs import RouterSpec
 
-# Experts are ranked by integer keys, so that there is one below the key of -inf: that of an expert that is
-# already taken, in a rejected group or padding. That is what keeps a token's ids distinct on any input.
-_OUT = tl.constexpr(-(2**31) + 1)
-
 
 @dataclass(frozen=True)
 class Choice:
@@ -35,6 +31,15 @@ class Choice:
         groups, columns = spec.rule.num_groups, spec.num_columns
         blocks = padded(spec.top_k), padded(groups), padded(columns // groups)
         return cls(spec.rule, columns, spec.num_logical_experts, spec.top_k, *blocks)
+
+
+@triton.constexpr_function
+def _out() -> int:
+    """The key of an expert that is already taken, in a rejected group or padding.
+
+    Experts are ranked by integers, so that this one is below the key of -inf. That keeps a token's ids distinct.
+    """
+    return -(2**31) + 1
 
 
 @triton.jit
@@ -80,9 +85,9 @@ def _score(value: tl.tensor, row: tl.tensor, top: tl.tensor, C: tl.constexpr) ->
 
 @triton.jit
 def _ordered(value: tl.tensor) -> tl.tensor:
-    """int32 keys in the order of float32 `value`, equal for 0.0 and -0.0, and all above `_OUT`."""
+    """int32 keys in the order of float32 `value`, equal for 0.0 and -0.0, and all above `_out`."""
     bits = value.to(tl.int32, bitcast=True)
-    return tl.maximum(tl.where(bits < 0, -(bits & 0x7FFFFFFF), bits), _OUT + 1)
+    return tl.maximum(tl.where(bits < 0, -(bits & 0x7FFFFFFF), bits), _out() + 1)
 
 
 @triton.jit
@@ -90,7 +95,7 @@ def _take_best(keys: tl.tensor, ids: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """The lowest id with the highest key in each row, and the keys without it."""
     highest = tl.max(keys, 1, keep_dims=True)
     best = tl.min(tl.where(keys == highest, ids, 2**30), 1, keep_dims=True)
-    return best, tl.where(ids == best, _OUT, keys)
+    return best, tl.where(ids == best, _out(), keys)
 
 
 @triton.jit
@@ -104,10 +109,10 @@ def _in_top_groups(merit: tl.tensor, C: tl.constexpr) -> tl.tensor:
         runner_up = tl.max(tl.where(is_best, float("-inf"), grouped), 2)
         score += tl.where(tl.sum(is_best.to(tl.int32), 2) > 1, score, runner_up)
     group = tl.arange(0, GROUPS)[None, :]
-    keys = tl.where(group < C.rule.num_groups, _ordered(score), _OUT)
+    keys = tl.where(group < C.rule.num_groups, _ordered(score), _out())
     for _ in range(C.rule.top_groups):
         _best, keys = _take_best(keys, group)
-    return tl.reshape(tl.broadcast_to((keys == _OUT)[:, :, None], grouped.shape), merit.shape)
+    return tl.reshape(tl.broadcast_to((keys == _out())[:, :, None], grouped.shape), merit.shape)
 
 
 @triton.jit
@@ -115,14 +120,14 @@ def _keys(row: tl.tensor, top: tl.tensor, bias: tl.tensor | None, token: tl.tens
     column, real = _columns(C)
     if C.rule.force_balanced:
         turn = token % C.logical * C.top_k % C.logical
-        keys = tl.where(real & (column < C.logical), -((column + C.logical - turn) % C.logical), _OUT)
+        keys = tl.where(real & (column < C.logical), -((column + C.logical - turn) % C.logical), _out())
     else:
         merit = row if C.rule.chooses_on_logits else _score(row, row, top, C)
         if bias is not None:
             merit += tl.load(bias + column, real, 0.0)
-        keys = tl.where(real, _ordered(merit), _OUT)
+        keys = tl.where(real, _ordered(merit), _out())
         if C.rule.num_groups > 1:
-            keys = tl.where(_in_top_groups(tl.where(real, merit, float("-inf")), C), keys, _OUT)
+            keys = tl.where(_in_top_groups(tl.where(real, merit, float("-inf")), C), keys, _out())
     return keys
 
 

@@ -15,10 +15,6 @@ from moe_backends.kernels.launch import Launcher, ceil_div, padded
 from moe_backends.kernels.platform import Platform
 from moe_backends.kernels.staging import Pass, Rows, Staging, stage
 
-# An expert's tiles form bands of at most this many. The programs of a band run together, rows first, so that
-# they share weights and tokens in the cache.
-_BAND = tl.constexpr(16)
-
 
 class Schedule(NamedTuple):
     """Attributes:
@@ -37,6 +33,9 @@ class _Sort:
     padded_experts: int
     tile_rows: int
     block: int
+    # An expert's tiles form bands of at most this many. The programs of a band run together, rows first, so that
+    # they share weights and tokens in the cache.
+    band: int = 16
 
 
 @triton.jit
@@ -125,12 +124,12 @@ def _scatter(
     first_tile = tl.gather(tl.cumsum(needed, 0) - needed, expert, 0)
     end = start + tl.gather(total, expert, 0)
     leads = live & (rank % S.tile_rows == 0)
-    band = rank // S.tile_rows // _BAND * _BAND
+    band = rank // S.tile_rows // S.band * S.band
     entry = tiles + (first_tile + rank // S.tile_rows) * 4
     tl.store(entry, expert, leads)
     tl.store(entry + 1, first_tile + band, leads)
     tl.store(entry + 2, start + band * S.tile_rows, leads)
-    tl.store(entry + 3, tl.minimum(end, start + (band + _BAND) * S.tile_rows), leads)
+    tl.store(entry + 3, tl.minimum(end, start + (band + S.band) * S.tile_rows), leads)
     spare = (route >= tl.sum(needed)) & (route < most_tiles)
     for field in tl.static_range(4):
         tl.store(tiles + route * 4 + field, 0, spare)

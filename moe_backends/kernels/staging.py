@@ -91,7 +91,12 @@ def store_staged(
 
 @triton.jit
 def stage(
-    source: tl.tensor, out: tl.tensor, scales: tl.tensor | None, count: tl.tensor, program: tl.tensor, PASS: tl.constexpr
+    source: tl.tensor,
+    out: tl.tensor,
+    scales: tl.tensor | None,
+    count: tl.tensor,
+    program: tl.tensor,
+    PASS: tl.constexpr,
 ) -> None:
     """One program's share of source [count, depth], to out and scales."""
     S: tl.constexpr = PASS.staging
@@ -104,7 +109,12 @@ def stage(
 
 @triton.jit(do_not_specialize=["count"])
 def _stage(
-    source: tl.tensor, out: tl.tensor, scales: tl.tensor | None, count: tl.tensor, PASS: tl.constexpr, FENCE: tl.constexpr
+    source: tl.tensor,
+    out: tl.tensor,
+    scales: tl.tensor | None,
+    count: tl.tensor,
+    PASS: tl.constexpr,
+    FENCE: tl.constexpr,
 ) -> None:
     FENCE()
     stage(source, out, scales, count, tl.program_id(0), PASS)

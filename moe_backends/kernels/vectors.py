@@ -8,7 +8,7 @@ import triton.language as tl
 
 from moe_backends.kernels import words
 from moe_backends.kernels.projection import weight_rows, within
-from moe_backends.kernels.rounding import divide, magnitudes, nearest, scale_for, scale_groups
+from moe_backends.kernels.rounding import divide, divide_by_static, magnitudes, nearest, scale_for, scale_groups
 from moe_backends.kernels.unpacking import load_codes, load_global, load_scales, load_words, load_zeros
 
 
@@ -47,16 +47,17 @@ def matrix_vector(
             matrix = tl.load(rows + depth * P.depth_stride, mask & exists, 0.0)
             total += _sum_runs(matrix.to(tl.float32) * tl.load(vectors + depth, mask, 0.0).to(tl.float32), RUNS)
         else:
-            group = (k + tl.arange(0, RUNS)[None, None, :] * P.vector_run) // P.packing.group
             if P.packing.groups > 1:
-                scales = load_scales(tables, slot, row, live & exists, group, P).to(tl.float32)
+                scales = _by_run(load_scales, tables, slot, row, live & exists, k, P, TILE)
             if tables[1] is not None:
-                zeros = load_zeros(tables, slot, row, live & exists, group, P).to(tl.float32)
-            matrix = _unscaled(weight, slot, row, live & exists, k, DEPTH, P)
-            inputs = _rounded(_load_by_runs(vectors, live, k, P, TILE), input_scale, P)
-            sums = _sum_runs(matrix * inputs, RUNS) * _unit(P)
+                zeros = _by_run(load_zeros, tables, slot, row, live & exists, k, P, TILE)
+            # Unpacked last, since the weights then take four to eight times the registers.
+            matrix = _load_packed(weight, slot, row, live & exists, k, DEPTH, P)
+            inputs, input_scales = _rounded(_load_by_runs(vectors, live, k, P, TILE), input_scale, P)
+            sums = _sum_runs(_unpack(matrix, P) * inputs, RUNS) * _unit(P)
             if tables[1] is not None:
                 sums -= zeros * _sum_runs(inputs, RUNS)
+            sums *= input_scales
             total += sums * scales if P.packing.groups > 1 else sums
     if P.packing is not None and P.packing.groups == 1:
         total *= load_scales(tables, slot, row, live & exists, 0, P).to(tl.float32)
@@ -71,14 +72,35 @@ def _sum_runs(values: tl.tensor, RUNS: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def _by_run(
+    load: tl.constexpr,
+    tables: tl.tuple,
+    slot: tl.tensor,
+    row: tl.tensor,
+    exists: tl.tensor,
+    k: tl.tensor,
+    P: tl.constexpr,
+    TILE: tl.constexpr,
+) -> tl.tensor:
+    """float32 [routes, columns, runs] of scales or zero points, loaded with the runs first as the threads have them."""
+    column = tl.arange(0, TILE.depth // P.vector_run)[:, None, None] * P.vector_run
+    if TILE.depth % P.packing.group == 0:
+        group = k // P.packing.group + column // P.packing.group
+    else:
+        group = (k + column) // P.packing.group
+    entries = load(tables, tl.permute(slot, 2, 0, 1), tl.permute(row, 2, 0, 1), tl.permute(exists, 2, 0, 1), group, P)
+    return tl.permute(entries, 1, 2, 0).to(tl.float32)
+
+
+@triton.jit
 def _load_by_runs(vectors: tl.tensor, live: tl.tensor, k: tl.tensor, P: tl.constexpr, TILE: tl.constexpr) -> tl.tensor:
     """float32 [routes, 1, depth], loaded in a shape that leaves each thread the values for whole runs of weights."""
     RUN: tl.constexpr = P.vector_run
     DEPTH: tl.constexpr = TILE.depth
-    run, piece = tl.arange(0, DEPTH // RUN)[None, :, None, None], tl.arange(0, RUN // 8)[None, None, :, None]
+    run, piece = tl.arange(0, DEPTH // RUN)[:, None, None, None], tl.arange(0, RUN // 8)[None, None, :, None]
     depth = k + run * RUN + piece * 8 + tl.arange(0, 8)[None, None, None, :]
-    values = tl.load(vectors[:, :, :, None] + depth, live[:, :, :, None] & within(depth, P.depth, DEPTH), 0.0)
-    return tl.reshape(values.to(tl.float32), [live.shape[0], 1, DEPTH])
+    values = tl.load(vectors[None, :, :, :] + depth, live[None, :, :, :] & within(depth, P.depth, DEPTH), 0.0)
+    return tl.reshape(tl.permute(values, 1, 0, 2, 3).to(tl.float32), [live.shape[0], 1, DEPTH])
 
 
 @triton.constexpr_function
@@ -87,7 +109,7 @@ def _unit(P: tl.constexpr) -> float:
 
 
 @triton.jit
-def _unscaled(
+def _load_packed(
     weight: tl.tensor,
     slot: tl.tensor,
     row: tl.tensor,
@@ -96,16 +118,24 @@ def _unscaled(
     DEPTH: tl.constexpr,
     P: tl.constexpr,
 ) -> tl.tensor:
-    """float32 [routes, columns, DEPTH], over `_unit`."""
     if P.packing.converts:
-        values = load_codes(weight, slot, row, exists, k, DEPTH, P).to(tl.float8e4nv, bitcast=True)
+        packed = load_codes(weight, slot, row, exists, k, DEPTH, P)
+    else:
+        packed = load_words(weight, slot, row, exists, k, DEPTH, P)
+    return packed
+
+
+@triton.jit
+def _unpack(packed: tl.tensor, P: tl.constexpr) -> tl.tensor:
+    """float32 [routes, columns, depth], over `_unit`."""
+    if P.packing.converts:
+        values = packed.to(tl.float8e4nv, bitcast=True).to(tl.float32)
     else:
         ELEMENT: tl.constexpr = P.packing.element
-        packed = load_words(weight, slot, row, exists, k, DEPTH, P)
         flat = tl.reshape(packed, [packed.shape[0] * packed.shape[1], packed.shape[2]])
         values = words.to_float32(flat, tl.num_programs(1) - 1, ELEMENT)
-        values = tl.reshape(values, [packed.shape[0], packed.shape[1], DEPTH])
-    return values.to(tl.float32)
+        values = tl.reshape(values, [packed.shape[0], packed.shape[1], values.shape[1]])
+    return values
 
 
 @triton.jit
@@ -121,16 +151,31 @@ def _whole_scale(vectors: tl.tensor, live: tl.tensor, P: tl.constexpr, TILE: tl.
 
 
 @triton.jit
-def _rounded(inputs: tl.tensor, whole_scale: tl.tensor | None, P: tl.constexpr) -> tl.tensor:
-    """float32 [routes, 1, depth] on the format's grid, over `whole_scale` if there is one."""
+def _rounded(inputs: tl.tensor, whole_scale: tl.tensor | None, P: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """float32 [routes, 1, depth] as the format's elements, and each run's scale unless there is a `whole_scale`."""
     R: tl.constexpr = P.inputs
+    RUN: tl.constexpr = P.vector_run
+    ROUTES: tl.constexpr = inputs.shape[0]
+    RUNS: tl.constexpr = inputs.shape[2] // RUN
+    scales = tl.full([1, 1, 1], 1.0, tl.float32)
     if P.rounds_statically:
-        inputs = nearest(tl.div_rn(inputs, whole_scale), "e4m3")
+        inputs = _nearest(divide_by_static(inputs, whole_scale), "e4m3", P)
     elif R is not None:
         ELEMENT: tl.constexpr = R.element
         if whole_scale is not None:
-            inputs = nearest(divide(inputs, whole_scale, R), ELEMENT)
+            inputs = _nearest(divide(inputs, whole_scale), ELEMENT, P)
         else:
-            groups, scale = scale_groups(tl.reshape(inputs, [inputs.shape[0], inputs.shape[2]]), R)
-            inputs = tl.reshape(nearest(groups, ELEMENT) * scale, inputs.shape)
-    return inputs
+            groups, scales = scale_groups(tl.reshape(inputs, [ROUTES, inputs.shape[2]]), R)
+            inputs = tl.reshape(_nearest(groups, ELEMENT, P), inputs.shape)
+            scales = tl.broadcast_to(scales, [ROUTES, groups.shape[1], groups.shape[2] // RUN])
+            scales = tl.reshape(scales, [ROUTES, 1, RUNS])
+    return inputs, scales
+
+
+@triton.jit
+def _nearest(scaled: tl.tensor, ELEMENT: tl.constexpr, P: tl.constexpr) -> tl.tensor:
+    if P.packing.converts:
+        scaled = tl.clamp(scaled, -448.0, 448.0, propagate_nan=tl.PropagateNan.ALL).to(tl.float8e4nv).to(tl.float32)
+    else:
+        scaled = nearest(scaled, ELEMENT)
+    return scaled

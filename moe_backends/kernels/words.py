@@ -54,7 +54,7 @@ def to_floats(
     `zeros` is [n, words]. `nought` is a 0 that the compiler cannot see. It keeps a mask in a register, so that
     masking and setting bits is one instruction, which has room for only one constant.
     """
-    IS_BRAIN: tl.constexpr = TYPE == tl.bfloat16
+    IS_BRAIN: tl.constexpr = tl.bfloat16 == TYPE
     BITS: tl.constexpr = 4 if ELEMENT == "int4" or ELEMENT == "e2m1" else 8
     register = tl.arange(0, 16 // BITS)[None, None, :]
     words = words[:, :, None]

@@ -25,6 +25,7 @@ def odd_shapes():
         (mb.MoEConfig(20, 12, 33, 3, dtype=torch.float32), (2, 67)),
         (mb.MoEConfig(144, 48, 3, 2, quantization="fp8-block"), (1, 11)),
         (mb.MoEConfig(96, 32, 3, 2, quantization=mb.Quantization("w4a8", group_size=64, zero_points=True)), (1, 11)),
+        (mb.MoEConfig(96, 160, 3, 2, quantization="mxfp4"), (1, 170)),
         (mb.MoEConfig(37, 19, 3, 2, quantization="nvfp4"), (11,)),
     ]:
         for tokens in counts:
@@ -40,7 +41,7 @@ def overrun():
 
 
 def sanitize(tool, function):
-    ours = "regex=^_(route|round|rank|scatter|grouped_gemm|combine|gate_up|down)$"
+    ours = "regex=^_(route|stage|rank|scatter|grouped_gemm|combine|gate_up|down)$"
     command = [SANITIZER, "--tool", tool, "--error-exitcode", "1", "--kernel-name", ours]
     return subprocess.run(
         [*command, sys.executable, "-c", f"from {__name__} import {function}; {function}()"],

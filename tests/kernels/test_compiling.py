@@ -1,6 +1,8 @@
 """The shipped tiles compile for each architecture, fit it, and use its matrix instructions."""
 
+import importlib
 import json
+import pkgutil
 from pathlib import Path
 
 import pytest
@@ -9,6 +11,10 @@ from moe_backends_cuda.card import Card
 from tests.support.processes import python
 
 pytest.importorskip("triton")
+import triton
+
+from moe_backends import kernels as kernels_package
+from tests.support.machine_code import overwritten_operands
 
 
 @pytest.mark.parametrize(
@@ -48,8 +54,23 @@ def test_formats_compile_fit_and_use_8_bit_instructions_where_there_are_any(arch
     for kernel in kernels:
         assert kernel["shared"] <= Card.of("offline", divmod(architecture, 10)).shared_memory, kernel
         assert kernel["stack"] == 0, kernel
+        assert not kernel["overwritten"], kernel
+        assert not kernel["stores_in_loop"], kernel  # unpacked weights go from registers to the product
         if kernel["kernel"] == "_grouped_gemm":
             assert (".s8.s8" in kernel["instructions"]) == (kernel["format"] in ("w8a8-int8", "w4a8")), kernel
         if kernel["kernel"] == "_grouped_gemm" and kernel["tokens"] == 8192:  # Hopper's FP8 needs tiles of 64 rows
             is_fp8 = kernel["format"] == "fp8-block" and architecture == 90
             assert (".e4m3.e4m3" in kernel["instructions"]) == is_fp8, kernel
+
+
+def test_an_operand_that_is_overwritten_too_early_is_noticed():
+    product, write = "HGMMA.64x16x16.F32.BF16 R24, R8, gdesc[UR4], R24, gsb0", "HMUL2.BF16_V2 R11, R2, R3"
+    assert overwritten_operands([write, product, "WARPGROUP.DEPBAR.LE gsb0, 0x1"]) == [write]
+    assert not overwritten_operands([write, product, "WARPGROUP.DEPBAR.LE gsb0, 0x0"])
+
+
+def test_no_kernel_reads_a_global_constant():
+    """Triton 3.6 hashes one into a key or not by the order of first use, so other processes would compile again."""
+    for module in pkgutil.iter_modules(kernels_package.__path__, "moe_backends.kernels."):
+        members = vars(importlib.import_module(module.name))
+        assert not [name for name, value in members.items() if isinstance(value, triton.language.constexpr)]

@@ -7,8 +7,10 @@ import torch
 
 import moe_backends as mb
 from moe_backends import reference
+from moe_backends.cli.shapes import SHAPES
 from moe_backends.quantization.formats import FORMATS
 from moe_backends.specs import experts_specs
+from moe_backends_cuda.card import Card
 from tests.support.cases import QUANTIZATIONS, assert_close, with_platform
 
 pytest.importorskip("triton")
@@ -16,6 +18,7 @@ from moe_backends.kernels.methods import Method
 from moe_backends.kernels.platform import GroupedTiles, MatrixTile, Problem
 from moe_backends.kernels.rounding import Rounding
 from moe_backends.kernels.staging import Stager, Staging
+from moe_backends_cuda.platform import CudaPlatform
 
 every_format = pytest.mark.parametrize("quantization", QUANTIZATIONS, ids=lambda q: q.name)
 
@@ -43,7 +46,9 @@ def test_inputs_are_rounded_exactly_as_the_reference_says(kernels, grid):
     rows[0], rows[1, :150], rows[2, 7], rows[3, 9] = 0, 0, torch.nan, torch.inf
     group = None if grid.group_size == "channel" else grid.group_size
     rounding = Rounding(grid.element, 200, group, grid.scale == "e8m0", None)
-    got = Stager(Staging(200, rounding, None), kernels.backend.platform(kernels.device))(rows.to(kernels.device))[0].cpu()
+    got = Stager(Staging(200, rounding, None), kernels.backend.platform(kernels.device))(rows.to(kernels.device))[
+        0
+    ].cpu()
     good = got.isfinite().all(1)
     assert (~good).nonzero().flatten().tolist() == [2, 3]
     assert torch.equal(got[good], reference.round_inputs(grid, rows[good]))
@@ -66,17 +71,72 @@ def test_fp8_on_a_card_that_has_none(kernels, name):
 
 
 @pytest.mark.parametrize("name", ["fp8-block", "w4a4-mxfp4"])
-def test_rounding_in_the_first_gemms_last_step(kernels, name):
-    tile = MatrixTile(16, 256, 128, 4, 2)
-    target = with_platform(kernels, tiles=lambda problem: GroupedTiles(tile, dataclasses.replace(tile, columns=64)))
-    check(target, mb.MoEConfig(128, 160, 2, 1, quantization=name), (9,))
+@pytest.mark.parametrize("tile", [MatrixTile(16, 256, 128, 4, 2), MatrixTile(16, 128, 128, 4, 2, paired=True)])
+def test_rounding_in_the_first_gemms_last_step(kernels, name, tile):
+    """The last program's second run of columns lies beyond both matrices."""
+    target = with_platform(kernels, tiles=lambda problem: GroupedTiles(tile, tile))
+    check(target, mb.MoEConfig(384, 192, 2, 1, quantization=name, expert_bias=True), (9,))
+
+
+@pytest.mark.parametrize("name", ["fp8-block", "w8a16", "w4a16", "mxfp4", "nvfp4"])
+def test_tall_tiles_in_float16(kernels, name):
+    """Rows of three scales, so that every other one starts within a word."""
+    check(kernels, mb.MoEConfig(384, 96, 1, 1, quantization=name, dtype=torch.float16), (170,))
+
+
+def test_scales_that_do_not_start_on_a_word(kernels):
+    layer, _ = kernels.layer(mb.MoEConfig(256, 64, 2, 1, quantization="w4a16"))
+    x = kernels.randn(9, 256, dtype=torch.bfloat16)
+    want, state = layer(x), layer.state_dict()
+    for name in (name for name in state if name.endswith("_scale")):
+        state[name] = torch.cat([state[name].new_zeros(1), state[name].flatten()])[1:].view_as(state[name])
+    layer.load_state_dict(state, assign=True)
+    assert_close(layer(x), want)
+
+
+def choices(config, platform):
+    """A token count for each tile that a layer can get."""
+    (spec,), counts = experts_specs(config), {}
+    method = Method.for_gemm(spec, True, platform.fp8)
+    for per_expert in (0, 2.9, 7.9, 17, 19.5, 45, 90, 168, 300):
+        tokens = max(1, int(per_expert * spec.num_local_experts / spec.top_k))
+        tiles = platform.tiles(Problem(spec, tokens, True, method))
+        counts |= {tile: counts.get(tile, tokens) for tile in [("gate_up", tiles.gate_up), ("down", tiles.down)]}
+    return counts
+
+
+LARGE_SHAPES = {
+    "even": mb.MoEConfig(2048, 1056, 32, 4),
+    "narrow": mb.MoEConfig(4096, 256, 32, 8),
+    "wide": mb.MoEConfig(2048, 4352, 8, 2, dtype=torch.float16),
+    "short": mb.MoEConfig(1024, 512, 32, 8),
+    "three-steps": mb.MoEConfig(256, 768, 8, 8),
+    "ten-routes": mb.MoEConfig(256, 512, 12, 10),
+}
+
+
+def to_check(quantization, platform):
+    """Each tile with the first of those shapes that gets it."""
+    found = {}
+    for name, shape in LARGE_SHAPES.items():
+        for tile, tokens in choices(dataclasses.replace(shape, quantization=quantization), platform).items():
+            found.setdefault(tile, (name, tokens))
+    return found
 
 
 @pytest.mark.gpu
 @every_format
-def test_each_choice_on_a_large_shape(kernels, quantization):
-    config = mb.MoEConfig(2048, 1056, 16, 2, quantization=quantization)
-    (spec,), platform = experts_specs(config), kernels.backend.platform(kernels.device)
-    method = Method.for_gemm(spec, True, platform.fp8)
-    counts = {platform.tiles(Problem(spec, tokens, True, method)): tokens for tokens in (1, 5, 40, 120, 300, 1350)}
-    check(kernels, config, counts.values())
+@pytest.mark.parametrize("shape", LARGE_SHAPES)
+def test_each_choice_on_a_large_shape(kernels, shape, quantization):
+    """A right answer with one tile proves nothing about another."""
+    cases = to_check(quantization, kernels.backend.platform(kernels.device)).values()
+    counts = {1} | {tokens for name, tokens in cases if name == shape}
+    check(kernels, dataclasses.replace(LARGE_SHAPES[shape], quantization=quantization), sorted(counts))
+
+
+@every_format
+def test_those_shapes_get_every_tile_that_real_models_do(quantization):
+    platform = CudaPlatform(Card.of("Hopper", (9, 0)))
+    for shape in SHAPES.values():
+        shipped = choices(dataclasses.replace(shape, quantization=quantization), platform)
+        assert shipped.keys() <= to_check(quantization, platform).keys()

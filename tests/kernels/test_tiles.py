@@ -13,6 +13,7 @@ from moe_backends_cuda.card import Card
 from tests.support.cases import with_platform
 
 pytest.importorskip("triton")
+from moe_backends.kernels.methods import Method
 from moe_backends.kernels.platform import GroupedTiles, MatrixTile, Problem
 from moe_backends_cuda.tiles import choose_tiles
 
@@ -91,6 +92,8 @@ def test_each_choice_on_a_real_shape(kernels, config):
 def test_an_unknown_card_gets_fp8_tiles_that_fit(shared_memory):
     for shape in SHAPES.values():
         (spec,) = experts_specs(dataclasses.replace(shape, quantization="fp8-block"))
-        tiles = choose_tiles(Problem(spec, 512, True, True), Card("never heard of", (9, 0), shared_memory))
+        tiles = choose_tiles(
+            Problem(spec, 512, True, Method(torch.float8_e4m3fn)), Card("never heard of", (9, 0), shared_memory)
+        )
         for tile in (tiles.gate_up, tiles.down):
             assert tile.stages * (tile.rows + tile.columns) * tile.depth <= shared_memory

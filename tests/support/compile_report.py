@@ -14,7 +14,8 @@ import moe_backends as mb
 from moe_backends.cli.shapes import SHAPES
 from moe_backends_cuda.card import Card
 from tests.support.cases import EVERY_OPTION
-from tests.support.offline import OfflineBackend, compiling_for, resources
+from tests.support.machine_code import overwritten_operands, product_loops, stack_bytes
+from tests.support.offline import OfflineBackend, compiling_for
 
 CASES = [
     (SHAPES["qwen3-30b"], (1, 16, 256, 640, 1024, 8192)),
@@ -47,6 +48,7 @@ def report(card, cases):
             with compiling_for(card) as kernels:
                 layer(torch.empty(tokens, config.hidden_size, dtype=config.dtype, device="meta"))
             for kernel in kernels:
+                loops = product_loops(kernel) if "wgmma" in kernel.asm["ptx"] else []
                 yield {
                     "kernel": kernel.name,
                     "hidden": config.hidden_size,
@@ -54,7 +56,9 @@ def report(card, cases):
                     "format": config.quantization,
                     "tokens": tokens,
                     "shared": kernel.metadata.shared,
-                    "stack": resources(kernel)[1],
+                    "stack": stack_bytes(kernel),
+                    "overwritten": [write for loop in loops for write in overwritten_operands(loop)],
+                    "stores_in_loop": any(text.startswith("STS") for loop in loops for text in loop),
                     "instructions": sorted(
                         set(
                             re.findall(

@@ -1,7 +1,8 @@
 """The CUDA backend on a CPU, through Triton's interpreter.
 
 The interpreter keeps bfloat16 and FP8 as raw integers and computes on those, silently. `repair` makes its casts,
-arithmetic and dot products go through torch, and its `fma` round once. These are Triton's internals, and `test_interpreter.py` checks the repair.
+arithmetic and dot products go through torch, and its `fma` round once. These are Triton's internals, and
+`test_interpreter.py` checks the repair.
 """
 
 import numpy as np

@@ -5,9 +5,6 @@ model shapes cost no memory, and Triton specialises each kernel just as it would
 """
 
 import contextlib
-import re
-import subprocess
-import tempfile
 from types import SimpleNamespace
 from unittest import mock
 
@@ -52,13 +49,3 @@ def compiling_for(card):
         mock.patch.object(Launcher, "__call__", compile_only),
     ):
         yield compiled
-
-
-def resources(kernel):
-    """Registers per thread, and bytes of stack, which is where spills go."""
-    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
-        file.write(kernel.asm["cubin"])
-        file.flush()
-        command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", file.name]
-        report = subprocess.run(command, check=True, capture_output=True, text=True).stdout
-    return tuple(int(re.search(rf"{name}:(\d+)", report)[1]) for name in ("REG", "STACK"))

@@ -17,10 +17,16 @@ class Card:
     name: str
     capability: tuple[int, int]
     shared_memory: int
+    enough_programs: int = 100  # about one for each multiprocessor of a large card
 
     @classmethod
     def of(cls, name: str, capability: tuple[int, int]) -> "Card":
         return cls(name, capability, _SHARED_MEMORY.get(capability, _LEAST_SHARED_MEMORY))
+
+    @property
+    def is_data_centre(self) -> bool:
+        """Of a generation with TMA and matrix instructions that read shared memory."""
+        return self.capability[0] in (9, 10)
 
 
 def find_card(device: torch.device) -> Card:

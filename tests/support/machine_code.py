@@ -1,0 +1,50 @@
+"""Reading a compiled NVIDIA kernel."""
+
+import re
+import subprocess
+import tempfile
+
+import triton
+
+
+def _dump(kernel, option):
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(kernel.asm["cubin"])
+        file.flush()
+        command = [triton.knobs.nvidia.cuobjdump.path, option, file.name]
+        return subprocess.run(command, check=True, capture_output=True, text=True).stdout
+
+
+def stack_bytes(kernel):
+    """The stack is where spills go."""
+    return int(re.search(r"STACK:(\d+)", _dump(kernel, "--dump-resource-usage"))[1])
+
+
+def product_loops(kernel):
+    """The instructions of each innermost loop that holds one of Hopper's asynchronous products."""
+    code = [
+        (int(at, 16), text) for at, text in re.findall(r"/\*(\w{4,5})\*/\s+(?:@\S+ )?(.*?);", _dump(kernel, "-sass"))
+    ]
+    jumps = [(int(target[1], 16), at) for at, text in code if (target := re.match(r"BRA.*0x(\w+)", text))]
+    products = [at for at, text in code if "GMMA" in text]
+    around = ([(first, last) for first, last in jumps if first <= at <= last] for at in products)
+    loops = {min(spans, key=lambda span: span[1] - span[0]) for spans in around if spans}
+    return [[text for at, text in code if first <= at <= last] for first, last in loops]
+
+
+def overwritten_operands(loop):
+    """The instructions that write to a register while a product that was started earlier may still read it."""
+    running, started, writes = [], set(), []
+    for text in loop + loop:
+        if "GMMA" in text:
+            if operand := re.match(r"\S+ R\d+, R(\d+),", text):
+                started |= set(range(int(operand[1]), int(operand[1]) + 4))
+            if "gsb0" in text:  # closes a group of products
+                running, started = [*running, started], set()
+        elif wait := re.match(r"WARPGROUP.DEPBAR.LE gsb0, 0x(\w+)", text):
+            running = running[max(0, len(running) - int(wait[1], 16)) :]
+        elif write := re.match(r"(\S+) R(\d+),", text):
+            count = 4 if re.search(r"\.128|88\.4", write[1]) else 2 if re.search(r"\.64|WIDE|88\.2", write[1]) else 1
+            if started.union(*running) & set(range(int(write[2]), int(write[2]) + count)):
+                writes.append(text)
+    return writes
