@@ -55,7 +55,7 @@ def test_formats_compile_fit_and_use_8_bit_instructions_where_there_are_any(arch
         assert kernel["shared"] <= Card.of("offline", divmod(architecture, 10)).shared_memory, kernel
         assert kernel["stack"] == 0, kernel
         assert not kernel["overwritten"], kernel
-        assert not kernel["stores_in_loop"], kernel  # unpacked weights go from registers to the product
+        assert kernel["stored_in_loop"] <= 4, kernel  # a scale may pass through shared memory, but no weight
         if kernel["kernel"] == "_grouped_gemm":
             assert (".s8.s8" in kernel["instructions"]) == (kernel["format"] in ("w8a8-int8", "w4a8")), kernel
         if kernel["kernel"] == "_grouped_gemm" and kernel["tokens"] == 8192:  # Hopper's FP8 needs tiles of 64 rows

@@ -14,7 +14,7 @@ import moe_backends as mb
 from moe_backends.cli.shapes import SHAPES
 from moe_backends_cuda.card import Card
 from tests.support.cases import EVERY_OPTION
-from tests.support.machine_code import overwritten_operands, product_loops, stack_bytes
+from tests.support.machine_code import overwritten_operands, product_loops, shared_bytes_stored, stack_bytes
 from tests.support.offline import OfflineBackend, compiling_for
 
 CASES = [
@@ -58,7 +58,7 @@ def report(card, cases):
                     "shared": kernel.metadata.shared,
                     "stack": stack_bytes(kernel),
                     "overwritten": [write for loop in loops for write in overwritten_operands(loop)],
-                    "stores_in_loop": any(text.startswith("STS") for loop in loops for text in loop),
+                    "stored_in_loop": max(map(shared_bytes_stored, loops), default=0),
                     "instructions": sorted(
                         set(
                             re.findall(

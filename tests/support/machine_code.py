@@ -32,6 +32,12 @@ def product_loops(kernel):
     return [[text for at, text in code if first <= at <= last] for first, last in loops]
 
 
+def shared_bytes_stored(loop):
+    """By each thread in one turn, asynchronous copies aside."""
+    sizes = {"U8": 1, "U16": 2, "64": 8, "128": 16, "2": 8, "4": 16}
+    return sum(sizes.get(text.split()[0].split(".")[-1], 4) for text in loop if text.startswith("STS"))
+
+
 def overwritten_operands(loop):
     """The instructions that write to a register while a product that was started earlier may still read it."""
     running, started, writes = [], set(), []

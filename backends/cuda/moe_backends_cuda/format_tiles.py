@@ -52,9 +52,11 @@ def _unpacked(problem: Problem, card: Card) -> MatrixTile:
     per_expert = problem.rows_per_expert
     if per_expert <= 20:
         return MatrixTile(8 if per_expert <= 3 else 16 if per_expert <= 8 else 32, 128, 128, 4, 3, swapped=True)
+    if not card.is_data_centre:  # both operands need registers
+        return MatrixTile(64, 64, 128 if problem.method.operand else 64, 4, 3, swapped=True)
     if problem.method.operand is not None:  # each step's product needs registers of its own
-        return MatrixTile(64, 128 if card.is_data_centre else 64, 128, 4, 3, swapped=True)
-    return MatrixTile(128 if per_expert > 96 and card.is_data_centre else 64, 128, 64, 4, 4, halve=True, swapped=True)
+        return MatrixTile(64, 128, 128, 4, 3, swapped=True)
+    return MatrixTile(128 if per_expert > 96 else 64, 128, 64, 4, 4, halve=True, swapped=True)
 
 
 def _rescaled(problem: Problem, card: Card, depth: int) -> MatrixTile:
