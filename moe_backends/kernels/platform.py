@@ -49,7 +49,8 @@ class MatrixTile:
 class VectorTile:
     """One program's share of a matrix-vector product: `columns` outputs, for `routes` routes at a time.
 
-    It takes `unroll` steps of `depth` at once along the summed dimension.
+    It takes `unroll` steps of `depth` at once along the summed dimension. With packed weights, `routes` times `depth`
+    must give every thread 16 bytes. Otherwise threads share a run, and Triton 3.6 finds wrong maxima for its inputs.
     """
 
     columns: int

@@ -14,7 +14,7 @@ pytest.importorskip("triton")
 import triton
 
 from moe_backends import kernels as kernels_package
-from tests.support.machine_code import overwritten_operands
+from tests.support.machine_code import overwritten_operands, scattered_reductions
 
 
 @pytest.mark.parametrize(
@@ -39,6 +39,7 @@ def test_every_kernel_compiles_and_fits(architecture, instruction):
         instructions = kernel["instructions"]
         assert kernel["shared"] <= card.shared_memory, kernel
         assert kernel["stack"] == 0, kernel
+        assert not kernel["scattered"], kernel
         assert ".tf32" not in instructions, kernel
         assert ("griddepcontrol.wait" in instructions) == (architecture >= 90), kernel
         if kernel["kernel"] == "_grouped_gemm" and kernel["tokens"] == 8192 and kernel["dtype"] != "torch.float32":
@@ -55,6 +56,7 @@ def test_formats_compile_fit_and_use_8_bit_instructions_where_there_are_any(arch
         assert kernel["shared"] <= Card.of("offline", divmod(architecture, 10)).shared_memory, kernel
         assert kernel["stack"] == 0, kernel
         assert not kernel["overwritten"], kernel
+        assert not kernel["scattered"], kernel
         assert kernel["stored_in_loop"] <= 4, kernel  # a scale may pass through shared memory, but no weight
         if kernel["kernel"] == "_grouped_gemm":
             assert (".s8.s8" in kernel["instructions"]) == (kernel["format"] in ("w8a8-int8", "w4a8")), kernel
@@ -67,6 +69,13 @@ def test_an_operand_that_is_overwritten_too_early_is_noticed():
     product, write = "HGMMA.64x16x16.F32.BF16 R24, R8, gdesc[UR4], R24, gsb0", "HMUL2.BF16_V2 R11, R2, R3"
     assert overwritten_operands([write, product, "WARPGROUP.DEPBAR.LE gsb0, 0x1"]) == [write]
     assert not overwritten_operands([write, product, "WARPGROUP.DEPBAR.LE gsb0, 0x0"])
+
+
+def test_a_reduction_over_scattered_lanes_is_noticed():
+    ir = """#linear = #ttg.linear<{lane = [[0, 2], [0, 4], [0, 8], [1, 0], [0, 1]], warp = []}>
+        "tt.reduce"(%values) <{axis = AXIS : i32}> ({ }) : (tensor<2x16xi32, #linear>)"""
+    assert scattered_reductions(ir.replace("AXIS", "1"))
+    assert not scattered_reductions(ir.replace("AXIS", "0"))
 
 
 def test_no_kernel_reads_a_global_constant():

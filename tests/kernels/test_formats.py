@@ -1,6 +1,7 @@
 """Each format through each of the kernels' ways of multiplying it."""
 
 import dataclasses
+import itertools
 
 import pytest
 import torch
@@ -8,6 +9,7 @@ import torch
 import moe_backends as mb
 from moe_backends import reference
 from moe_backends.cli.shapes import SHAPES
+from moe_backends.quantization.elements import ELEMENTS
 from moe_backends.quantization.formats import FORMATS
 from moe_backends.specs import experts_specs
 from moe_backends_cuda.card import Card
@@ -105,12 +107,23 @@ def choices(config, platform):
     return counts
 
 
+@every_format
+def test_vector_tiles_give_every_thread_a_load(quantization):
+    bits, platform = ELEMENTS[quantization.format.weights.element].bits, CudaPlatform(Card.of("Hopper", (9, 0)))
+    for hidden, inner, top_k in itertools.product((64, 4096), (32, 256, 512, 768, 2048, 8192), range(1, 11)):
+        (spec,) = experts_specs(mb.MoEConfig(hidden, inner, 16, top_k, quantization=quantization))
+        tiles = platform.tiles(Problem(spec, 1, True))
+        for tile in () if isinstance(tiles, GroupedTiles) else (tiles.gate_up, tiles.down):
+            assert tile.routes * tile.depth * bits >= tile.warps * 32 * 128, tile
+
+
 LARGE_SHAPES = {
     "even": mb.MoEConfig(2048, 1056, 32, 4),
     "narrow": mb.MoEConfig(4096, 256, 32, 8),
     "wide": mb.MoEConfig(2048, 4352, 8, 2, dtype=torch.float16),
     "short": mb.MoEConfig(1024, 512, 32, 8),
     "three-steps": mb.MoEConfig(256, 768, 8, 8),
+    "one-route": mb.MoEConfig(256, 256, 2, 1),
     "ten-routes": mb.MoEConfig(256, 512, 12, 10),
 }
 

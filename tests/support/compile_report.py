@@ -14,7 +14,13 @@ import moe_backends as mb
 from moe_backends.cli.shapes import SHAPES
 from moe_backends_cuda.card import Card
 from tests.support.cases import EVERY_OPTION
-from tests.support.machine_code import overwritten_operands, product_loops, shared_bytes_stored, stack_bytes
+from tests.support.machine_code import (
+    overwritten_operands,
+    product_loops,
+    scattered_reductions,
+    shared_bytes_stored,
+    stack_bytes,
+)
 from tests.support.offline import OfflineBackend, compiling_for
 
 CASES = [
@@ -36,7 +42,7 @@ FORMAT_CASES = [
     (dataclasses.replace(SHAPES["qwen3-30b"], quantization=name), counts)
     for names, counts in [(("fp8-block", "w4a16"), (1, 16, 8192)), (("w8a8-int8", "w4a8", "mxfp8", "nvfp4"), (8192,))]
     for name in names
-]
+] + [(mb.MoEConfig(256, 256, 1, 1, quantization="fp8-block"), (1,))]
 
 
 def report(card, cases):
@@ -58,6 +64,7 @@ def report(card, cases):
                     "shared": kernel.metadata.shared,
                     "stack": stack_bytes(kernel),
                     "overwritten": [write for loop in loops for write in overwritten_operands(loop)],
+                    "scattered": scattered_reductions(kernel.asm["ttgir"]),
                     "stored_in_loop": max(map(shared_bytes_stored, loops), default=0),
                     "instructions": sorted(
                         set(

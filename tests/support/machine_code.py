@@ -1,5 +1,6 @@
 """Reading a compiled NVIDIA kernel."""
 
+import json
 import re
 import subprocess
 import tempfile
@@ -54,3 +55,20 @@ def overwritten_operands(loop):
             if started.union(*running) & set(range(int(write[2]), int(write[2]) + count)):
                 writes.append(text)
     return writes
+
+
+def scattered_reductions(ir):
+    """The layouts in TTGIR that are reduced along an axis whose lane or warp bits have a gap.
+
+    Triton 3.6 takes those bits to be neighbours, and silently combines the wrong threads.
+    """
+    layouts, found = dict(re.findall(r"^(#linear\d*) = (.*)", ir, re.MULTILINE)), []
+    for axis, layout in re.findall(r'"tt\.reduce".*?axis = (\d).*?\}\) : \(tensor<\w+, ([^)]*)', ir, re.DOTALL):
+        axis, layout = int(axis), layout.split(", tensor<")[0]
+        for sliced in re.findall(r"dim = (\d)", layout):
+            axis += axis >= int(sliced)
+        for name in re.findall(r"#linear\d*", layout):
+            for bases in re.findall(r"(?:lane|warp) = (\[\[.*?\]\])", layouts[name]):
+                if "0" in "".join(str(int(basis[axis] > 0)) for basis in json.loads(bases)).strip("0"):
+                    found.append(layouts[name])
+    return found

@@ -97,6 +97,7 @@ def few_token_tiles(problem: Problem, quantization: Quantization) -> FewTokenTil
 
     depth = 2048 if inner > 4096 else 1024 if inner > 1024 else 256 if inner % 512 else 512
     routes = min(padded(spec.top_k), 4 if inner <= 256 else 4 * warp_load // depth)
+    depth = max(depth, warp_load // routes)  # as `VectorTile` asks
     unroll = min(3, ceil_div(inner, depth)) if depth == 256 and warp_load == 512 else 1
     down = VectorTile(4 if 256 < inner <= 4096 else 8, depth, ceil_div(routes * depth, warp_load), routes, unroll)
     return FewTokenTiles(gate_up, down)
