@@ -105,7 +105,8 @@ def main() -> None:
         list(pool.map(lambda job: subprocess.run([sys.executable, "-m", "benchmarks.gpu", *job], check=False), jobs))
     torch.manual_seed(0)
     bytes_per_s, flops = grid.ceilings()
-    versions = ", ".join(f"{name} {importlib.metadata.version(name)}" for name in ("torch", "triton", "vllm"))
+    packages = "torch", "triton", "vllm", "humming-kernels"
+    versions = ", ".join(f"{name} {importlib.metadata.version(name)}" for name in packages)
     print(f"# {torch.cuda.get_device_name()}: {bytes_per_s / 1e12:.2f} TB/s, {flops / 1e12:.0f} TFLOP/s; {versions}")
     writer = csv.DictWriter(sys.stdout, _KEYS + _FIGURES, lineterminator="\n")
     writer.writeheader()

@@ -13,12 +13,16 @@ from benchmarks.grid import SHAPES, TOKENS
 
 OURS, TRITON = "moe_backends", "vllm_triton"
 _NAMES = {TRITON: "vLLM's Triton", "vllm_deepgemm": "DeepGEMM", "vllm_marlin": "Marlin", "vllm_humming": "Humming"}
+_MOST_ERROR = 0.3  # rounding weights to int4 costs a peer about 0.2, and a miswired layer is off by 1 or more
 _BY_TOKENS = [f"{tokens} token{'s' * (tokens > 1)}" for tokens in TOKENS]
 
 
 class Results:
     def __init__(self, lines: Iterable[str]) -> None:
         self._rows = {(r["shape"], r["format"], int(r["tokens"]), r["layer"]): r for r in csv.DictReader(lines)}
+        for key, row in self._rows.items():
+            if row["error"] and not float(row["error"]) <= _MOST_ERROR:
+                raise ValueError(f"{key} has a relative error of {row['error']}, so its time means nothing")
 
     def value(self, shape: str, label: str, tokens: int, layer: str = OURS, column: str = "graph_us") -> float:
         return float(self._rows[shape, label, tokens, layer][column])
@@ -57,6 +61,9 @@ def beside_peers(results: Results, label: str) -> Iterator[str]:
         rows.append([f"Mean against {_NAMES[peer]}", *means(against(peer), "x")])
         ratios = [results.speedup(shape, label, tokens, peer) for shape in shapes for tokens in TOKENS]
         overall.append(f"{geometric_mean(ratios):.2f}x {_NAMES[peer]}, and {min(ratios):.2f}x in the worst")
+    if len(peers) > 1:
+        best = [min(results.speedup(shape, label, t, peer) for peer in peers) for shape in shapes for t in TOKENS]
+        overall.append(f"{geometric_mean(best):.2f}x the faster of them in each cell")
     rows.append(["Our time over the floor", *means(lambda s, t: 1 / ours("floor_us")(s, t))])
     if label == "bf16":
         rows.append(["With our own router, over that without", *means(ours("own_router_us"))])

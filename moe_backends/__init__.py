@@ -2,10 +2,12 @@
 
 from moe_backends import reference
 from moe_backends.backend import BackendError
+from moe_backends.balancing.policy import balance
 from moe_backends.config import Activation, ExpertCounts, MoEConfig, RouterConfig
 from moe_backends.discovery import current_backend, explain
 from moe_backends.functional import fused_experts
 from moe_backends.layer import MoELayer
+from moe_backends.parallel.options import Parallel
 from moe_backends.placement import Placement
 from moe_backends.quantization.formats import Quantization
 from moe_backends.routes import LogicalRoutes
@@ -17,9 +19,11 @@ __all__ = [
     "LogicalRoutes",
     "MoEConfig",
     "MoELayer",
+    "Parallel",
     "Placement",
     "Quantization",
     "RouterConfig",
+    "balance",
     "current_backend",
     "explain",
     "fused_experts",

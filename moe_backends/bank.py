@@ -8,9 +8,10 @@ from torch import nn
 
 from moe_backends.backend import BackendError, CanonicalExperts, Weights
 from moe_backends.modes import keeping_dtype
-from moe_backends.quantization.packing import dequantize, layouts
+from moe_backends.quantization.packing import Matrix, dequantize, layouts
 from moe_backends.quantization.quantizer import quantize
 from moe_backends.runner import Runner
+from moe_backends.sharding import Shard
 
 
 class ExpertBank(nn.Module):
@@ -20,9 +21,9 @@ class ExpertBank(nn.Module):
     changes it.
     """
 
-    def __init__(self, runner: Runner) -> None:
+    def __init__(self, runner: Runner, shard: Shard) -> None:
         super().__init__()
-        self.runner = runner
+        self.runner, self.shard = runner, shard
         for name, tensor in runner.experts.allocate().items():
             if runner.spec.quantization is None or name.endswith("_bias"):
                 self.register_parameter(name, nn.Parameter(tensor, requires_grad=False))
@@ -35,12 +36,17 @@ class ExpertBank(nn.Module):
         return tensors
 
     def load(self, expert: Mapping[str, torch.Tensor], slots: Sequence[int]) -> None:
-        """Write one expert's tensors to its slots. A matrix that comes without scales is quantized here."""
+        """Write this shard of one expert's tensors to its slots.
+
+        A matrix that comes without scales is quantized first, so that every layout has the same weights.
+        """
         spec, expert = self.runner.spec, dict(expert)
         for name, matrix in spec.matrices.items():
             if spec.quantization and name in expert and f"{name}_scale" not in expert:
-                packed = quantize(spec.quantization, matrix, expert[name].to(self.runner.device))
+                (rows, depth), dense = expert[name].shape, expert[name].to(self.runner.device)
+                packed = quantize(spec.quantization, Matrix(matrix.parts, rows // matrix.parts, depth), dense)
                 expert |= {name + suffix: tensor for suffix, tensor in packed.items()}
+        expert = {name: self.shard.take(spec, name, tensor) for name, tensor in expert.items()}
         for slot in slots:
             self.runner.experts.load(self.weights, slot, expert)
 
@@ -68,13 +74,10 @@ class ExpertBank(nn.Module):
                 if index.min() < 0 or index.max() >= groups:
                     raise ValueError(f"{prefix}{name}_group_index names a group outside 0 to {groups - 1}")
 
-    def move(self, sources: Sequence[int]) -> None:
-        """Give each slot what slot `sources[slot]` holds now, gradients too. All is read before any write."""
-        targets = [slot for slot, source in enumerate(sources) if slot != source]
-        tensors = [t for weight in self.weights.values() for t in (weight, weight.grad) if t is not None]
-        moving = [(tensor, tensor[[sources[slot] for slot in targets]]) for tensor in tensors]
-        for tensor, rows in moving:
-            tensor[targets] = rows
+    def movable(self) -> dict[str, torch.Tensor]:
+        """All that belongs to an expert and must move with it."""
+        gradients = {f"{name}.grad": tensor.grad for name, tensor in self.weights.items() if tensor.grad is not None}
+        return {**self.weights, **gradients}
 
     def extra_repr(self) -> str:
         return ", ".join(f"{name}={list(tensor.shape)}" for name, tensor in self.weights.items())

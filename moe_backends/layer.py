@@ -1,10 +1,13 @@
-"""The path of a token: route, place, run the experts, add what is shared."""
+"""The path of a token: route, place, dispatch, run the experts, combine with what is shared, finish."""
 
 import torch
 
 from moe_backends.backend import Batch, Routing
-from moe_backends.checks import FLOATS, as_rows, check_tensor, check_tokens, check_type
-from moe_backends.routes import LocalRoutes, LogicalRoutes, check_id_range, checked_routes
+from moe_backends.checks import FLOATS, as_rows, check_int, check_tensor, check_tokens, check_type
+from moe_backends.modes import needs_gradients
+from moe_backends.parallel.capacity import check_overflow, fill
+from moe_backends.parallel.partial import Partial
+from moe_backends.routes import SKIP, LocalRoutes, LogicalRoutes, check_id_range, checked_routes
 from moe_backends.weights import EXPERT_TENSORS, LayerWeights
 
 
@@ -16,41 +19,56 @@ class MoELayer(LayerWeights):
     Args:
         device: By default the best one present.
         backend: A backend's name. It beats `MOE_BACKEND`, which beats automatic selection.
-        parallel: None, for one rank that holds every expert.
+        parallel: The ranks that share the layer, all of which must build it and call it. None for this one alone.
     """
 
     def forward(
-        self, x: torch.Tensor, router_logits: torch.Tensor | None = None, routes: LogicalRoutes | None = None
+        self,
+        x: torch.Tensor,
+        router_logits: torch.Tensor | None = None,
+        routes: LogicalRoutes | None = None,
+        *,
+        capacity: int | None = None,
     ) -> torch.Tensor:
-        """[..., H] to [..., H], finished: routed, shared and zero experts summed.
+        """[..., H] to [..., H], finished: routed, shared and zero experts summed over all ranks.
 
         Args:
             router_logits: [T, E + zero experts], in place of the layer's own router.
             routes: Used as given, in place of all routing.
+            capacity: For this call, in place of that of `Parallel`. It must be the same on every rank.
         """
+        return self.partial(x, router_logits, routes, capacity=capacity).finish()
+
+    def partial(
+        self,
+        x: torch.Tensor,
+        router_logits: torch.Tensor | None = None,
+        routes: LogicalRoutes | None = None,
+        *,
+        capacity: int | None = None,
+    ) -> Partial:
+        """As a call, but short of the last all-reduce, for a caller that has one of its own to join it to."""
+        if self._share.exchanges and torch.compiler.is_compiling():  # it cannot follow collectives in flight
+            return torch.compiler.disable(self.partial)(x, router_logits, routes, capacity=capacity)
         config, bank, slot_map = self.config, self.experts, self.slot_map
-        runner = bank.runner
         check_tokens(x, config.hidden_size, config.dtype, self.device)
+        if capacity is not None:
+            check_int("capacity", capacity, 1)
         self._require(*EXPERT_TENSORS)
-        tokens, weights = x if x.dim() == 2 else x.reshape(-1, config.hidden_size), bank.weights
-        given = routes is not None
+        tokens = x if x.dim() == 2 else x.reshape(-1, config.hidden_size)
         if routes is not None:
             routes = self._checked_routes(routes, router_logits, x)
-            addend = self._shared_output(tokens)
+            self._wants_gradients(tokens, routes.weights)
+            y = self._run(tokens, routes, capacity)
         else:
             logits, bias = self._logits(router_logits, x), self._selection_bias()
-            addend = self._shared_output(tokens)
-            batch = Batch(tokens, addend)
-            if not config.num_zero_experts and runner.can_fuse(weights, batch, logits):
-                y = runner.route_and_run(weights, batch, Routing(logits, bias, slot_map.slots, slot_map.load))
-                return y if x.dim() == 2 else y.view(x.shape)
-            routes = runner.route(logits, bias)
-        if config.num_zero_experts:
-            identity = routes.weights.where(routes.ids >= config.num_logical_experts, 0).sum(1, keepdim=True)
-            passed = tokens.where(identity != 0, 0) * identity
-            addend = passed if addend is None else passed + addend
-        local = slot_map.localize(slot_map.place(slot_map.admit(routes) if given else routes))
-        return runner.run(weights, Batch(tokens, addend), local).view(x.shape)
+            has_steps_between = config.num_zero_experts or slot_map.spreads or self._share.exchanges
+            if not (self._wants_gradients(tokens, logits) or has_steps_between) and bank.runner.can_fuse:
+                routing = Routing(logits, bias, slot_map.slots, slot_map.load)
+                y = bank.runner.route_and_run(bank.weights, Batch(tokens, self._shared_output(tokens)), routing)
+            else:
+                y = self._run(tokens, bank.runner.route(logits, bias), capacity)
+        return Partial(y if x.dim() == 2 else y.view(x.shape), self._share.owed)
 
     def route(self, router_logits: torch.Tensor) -> LogicalRoutes:
         """The routes for logits [..., E + zero experts]: int64 ids and float32 weights, each [T, K]."""
@@ -62,6 +80,53 @@ class MoELayer(LayerWeights):
                 f"its last dimension must be logical + zero experts = {columns}"
             )
         return self.experts.runner.route(router_logits.reshape(-1, columns), self._selection_bias())
+
+    def _run(self, x: torch.Tensor, routes: LogicalRoutes, capacity: int | None) -> torch.Tensor:
+        bank, slot_map, share, count = self.experts, self.slot_map, self._share, x.shape[0]
+        physical, passed = slot_map.place(routes, share.first_replica), self._zero_output(x, routes)
+        capacity = (capacity or self._ranks.options.capacity) if share.exchanges else None
+        if capacity is not None:
+            x, physical, passed = fill(x, physical, passed, capacity)
+
+        outer = share.over_tensor.dispatch(x, physical, capacity is not None)
+        (x, passed), physical = outer.receive(passed)
+        inner = share.over_experts.dispatch(x, physical, capacity is not None)
+        shared = self._shared_output(x)  # while the tokens travel
+        batch, physical = inner.receive(passed if shared is None else shared if passed is None else passed + shared)
+        y = outer.combine(inner.combine(bank.runner.run(bank.weights, batch, slot_map.localize(physical))))
+
+        if capacity is not None:
+            check_overflow(count, capacity, physical, self._ranks)
+            y = y[:count]
+        slot_map.count(routes)
+        return y
+
+    def _zero_output(self, x: torch.Tensor, routes: LogicalRoutes) -> torch.Tensor | None:
+        """Of the ranks that are given the same tokens, the first adds it."""
+        if not self.config.num_zero_experts or any(group.rank() for group in self._share.owed):
+            return None
+        is_zero = (routes.ids >= self.config.num_logical_experts) & (routes.ids < self.slot_map.columns)
+        identity = routes.weights.where(is_zero, 0).sum(1, keepdim=True)
+        return x.where(identity != 0, 0) * identity
+
+    def _shared_output(self, x: torch.Tensor) -> torch.Tensor | None:
+        if self.shared is None:
+            return None
+        ones = x.new_ones((x.shape[0], 1), dtype=torch.float32)
+        ids = torch.full_like(ones, SKIP if self._share.turns > 1 else 0, dtype=torch.int32)
+        if self._share.turns > 1:
+            ids[self._share.turn :: self._share.turns].zero_()
+        output = self.shared.runner.run(self.shared.weights, Batch(x), LocalRoutes(ids, ones))
+        return output * self.gates.shared_weights(x) if self.config.shared_expert_gate else output
+
+    def _wants_gradients(self, *inputs: torch.Tensor) -> bool:
+        if not torch.is_grad_enabled():
+            return False
+        shared = () if self.shared is None else (*self.shared.weights.values(), self.gates.shared_expert_gate)
+        wanted = needs_gradients(*inputs, *self.experts.weights.values(), *shared)
+        if wanted and not self._ranks.is_alone:
+            raise RuntimeError("a parallel layer gives no gradients: call it under torch.no_grad() or inference_mode()")
+        return wanted
 
     def _logits(self, router_logits: torch.Tensor | None, x: torch.Tensor) -> torch.Tensor:
         if router_logits is None:
@@ -84,12 +149,4 @@ class MoELayer(LayerWeights):
         check_type("routes", routes, LogicalRoutes)
         ids, weights = checked_routes(routes.ids, routes.weights, x, self.config.top_k)
         check_id_range(ids, self.slot_map.columns)
-        return LogicalRoutes(ids, weights)
-
-    def _shared_output(self, tokens: torch.Tensor) -> torch.Tensor | None:
-        if self.shared is None:
-            return None
-        ones = tokens.new_ones((tokens.shape[0], 1), dtype=torch.float32)
-        everyone = LocalRoutes(torch.zeros_like(ones, dtype=torch.int32), ones)
-        output = self.shared.runner.run(self.shared.weights, Batch(tokens), everyone)
-        return output * self.gates.shared_weights(tokens) if self.config.shared_expert_gate else output
+        return self.slot_map.admit(LogicalRoutes(ids, weights))

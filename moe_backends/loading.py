@@ -9,6 +9,8 @@ from moe_backends.checks import FLOATS, check_shape, check_tensor
 from moe_backends.config import Activation, MoEConfig
 from moe_backends.quantization.formats import Quantization
 
+ROUTED = ("gate_up", "down", "gate_up_bias", "down_bias", "gate_up_input_scale", "down_input_scale")
+
 
 class Expected(NamedTuple):
     shape: tuple[int, ...]

@@ -1,31 +1,37 @@
 """Which logical expert each slot holds, and the only conversions between the three id spaces."""
 
-from collections.abc import Callable, Iterable
+import itertools
+import json
+import os
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Self
 
 import torch
 from torch import nn
 
+from moe_backends.checkpoints.files import read_json
 from moe_backends.checks import check_int, check_type
 from moe_backends.config import MAX_EXPERTS, ExpertCounts
 from moe_backends.modes import keeping_dtype
-from moe_backends.routes import SKIP, LocalRoutes, LogicalRoutes, PhysicalRoutes
+from moe_backends.routes import SKIP, STRAY, LocalRoutes, LogicalRoutes, PhysicalRoutes
+from moe_backends.storage import write_atomically
 
-_STRAY = SKIP - 1  # what any id that names no expert becomes
+_FORMAT, _VERSION = "moe_backends.placement", 1
 
 
 @dataclass(frozen=True, init=False)
 class Placement:
-    """The logical expert in each slot, in rank order."""
+    """The logical expert in each slot, in rank order. If slots do not divide evenly the first ranks hold one more."""
 
     logical_ids: tuple[int, ...]
     num_ranks: int
 
     def __init__(self, logical_ids: Iterable[int] | torch.Tensor, num_ranks: int = 1) -> None:
-        ids = tuple(logical_ids.tolist() if isinstance(logical_ids, torch.Tensor) else logical_ids)
+        ids = tuple(logical_ids.tolist() if hasattr(logical_ids, "tolist") else logical_ids)
         check_int("the number of logical_ids", len(ids), 1, MAX_EXPERTS)
-        check_int("num_ranks", num_ranks, 1)
+        check_int("num_ranks", num_ranks, 1, len(ids))
         for logical_id in ids:
             check_int("each of logical_ids", logical_id, 0, MAX_EXPERTS - 1)
         if absent := sorted(set(range(max(ids))) - set(ids)):
@@ -33,69 +39,134 @@ class Placement:
         object.__setattr__(self, "logical_ids", ids)
         object.__setattr__(self, "num_ranks", num_ranks)
 
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write a JSON file, atomically."""
+        content = {"format": _FORMAT, "version": _VERSION, "num_ranks": self.num_ranks, "logical_ids": self.logical_ids}
+        write_atomically(Path(path), f"{json.dumps(content)}\n".encode())
 
-def default_placement(counts: ExpertCounts) -> Placement:
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> Self:
+        content = read_json(Path(path))
+        if content.get("format") != _FORMAT:
+            raise ValueError(f"{path} is no placement: its format must be {_FORMAT!r}")
+        if content.get("version") != _VERSION:
+            raise ValueError(f"{path} has version {content.get('version')!r}; this release reads version {_VERSION}")
+        try:
+            check_type("logical_ids", content.get("logical_ids"), list)
+            return cls(content["logical_ids"], content.get("num_ranks", "nothing"))
+        except (TypeError, ValueError) as error:
+            raise ValueError(f"{path} is damaged: {error}") from error
+
+
+def default_placement(counts: ExpertCounts, num_ranks: int = 1) -> Placement:
     """Experts 0 to E-1, then replicas of 0, 1 and so on."""
-    return Placement(slot % counts.num_logical_experts for slot in range(counts.num_physical_experts))
+    return Placement((slot % counts.num_logical_experts for slot in range(counts.num_physical_experts)), num_ranks)
+
+
+def divide(span: range, ways: int) -> tuple[range, ...]:
+    """Into consecutive parts, of which the first have one more."""
+    size, extra = divmod(len(span), ways)
+    return tuple(span[part * size + min(part, extra) :][: size + (part < extra)] for part in range(ways))
 
 
 class SlotMap(nn.Module):
     """A placement as tensors that are rewritten in place, so that captured graphs follow it.
 
-    Attributes:
-        logical_ids: [physical] The placement, saved beside the weights whose order it gives.
-        slots: [columns + 2] The slot that serves each router column; `SKIP` for a zero expert.
-        load: [columns + 2] Routes to each column so far.
+    `holders` are the physical slots that lie together on a device, and this rank has those of `holders[holder]`.
 
-    The two last entries of `slots` and `load` are those of ids -2 (any stray id) and -1, modulo their length.
+    Attributes:
+        spreads: Whether an expert can have replicas on several holders, among which its tokens take turns.
+        logical_ids: [physical] The placement, saved beside the weights whose order it gives.
+        load: [columns + 2] Routes to each column so far.
+        slots: [columns + 2] Unless it `spreads`, the local slot for each router column, or `SKIP`.
+        first, copies: [columns + 2] Where each column's physical slots start in `replicas`, and their number.
+        local: [physical + 3] Each physical slot's local id, then those of the negative ids.
+
+    The two last entries of a table by columns are those of ids -2 (any stray id) and -1, modulo its length.
     """
 
     logical_ids: torch.Tensor
-    slots: torch.Tensor
     load: torch.Tensor
+    slots: torch.Tensor
+    first: torch.Tensor
+    copies: torch.Tensor
+    replicas: torch.Tensor
+    local: torch.Tensor
 
-    def __init__(self, counts: ExpertCounts, device: torch.device) -> None:
+    def __init__(
+        self, counts: ExpertCounts, num_ranks: int, holders: Sequence[range], holder: int, device: torch.device
+    ) -> None:
         super().__init__()
-        self.counts = counts
-        self.columns = counts.num_router_columns
-        entries = self.columns + 2
-        self.register_buffer("logical_ids", torch.empty(counts.num_physical_experts, device=device).int())
-        self.register_buffer("slots", torch.empty(entries, device=device).int(), persistent=False)
-        self.register_buffer("load", torch.zeros(entries, device=device).long(), persistent=False)
-        self.assign(default_placement(counts))
+        self.counts, self.columns, self._holders, self._own = (
+            counts,
+            counts.num_router_columns,
+            holders,
+            holders[holder],
+        )
+        self.spreads = len(holders) > 1 and counts.num_redundant_experts > 0
+        self.register_buffer("load", torch.zeros(self.columns + 2, device=device).long(), persistent=False)
+        self.assign(default_placement(counts, num_ranks))
 
     def check(self, placement: Placement) -> None:
         check_type("placement", placement, Placement)
         found = len(placement.logical_ids), max(placement.logical_ids) + 1, placement.num_ranks
-        wanted = self.counts.num_physical_experts, self.counts.num_logical_experts, 1
+        wanted = self.counts.num_physical_experts, self.counts.num_logical_experts, self.placement.num_ranks
         if found != wanted:
             text = "{} slots for {} logical experts on {} rank(s)"
             raise ValueError(f"the placement has {text.format(*found)}; this layer has {text.format(*wanted)}")
 
     def assign(self, placement: Placement) -> None:
-        """Follow `placement`. Within a rank one replica serves all tokens, so its weights are read once."""
-        self.slots_of_each: list[list[int]] = [[] for _ in range(self.counts.num_logical_experts)]
-        for slot, logical_id in enumerate(placement.logical_ids):
-            self.slots_of_each[logical_id].append(slot)
-        self.serving_slots = [slots[0] for slots in self.slots_of_each]
-        self.placement = placement
-        self.logical_ids.copy_(torch.tensor(placement.logical_ids, device="cpu"))
-        slots = [*self.serving_slots, *[SKIP] * self.counts.num_zero_experts, _STRAY, SKIP]
-        self.slots.copy_(torch.tensor(slots, device="cpu"))
+        """Follow `placement`. Within a holder one replica serves for all, so its weights are read once."""
+        self.placement, ids = placement, placement.logical_ids
+        self.slots_of_each: dict[int, list[int]] = {}  # the local ones, of each logical expert that has any
+        for index, slot in enumerate(self._own):
+            self.slots_of_each.setdefault(ids[slot], []).append(index)
+        replicas: list[list[int]] = [[] for _ in range(self.counts.num_logical_experts)]
+        for slots in self._holders:
+            serving: dict[int, int] = {}
+            for slot in slots:
+                replicas[ids[slot]].append(serving.setdefault(ids[slot], slot))
+        replicas += [[SKIP]] * self.counts.num_zero_experts + [[STRAY], [SKIP]]
+        local = [slot - self._own.start if slot in self._own else SKIP for slot in range(len(ids))] + [
+            SKIP,
+            STRAY,
+            SKIP,
+        ]
+        copies = [len(slots) for slots in replicas]
+        tables = {
+            "logical_ids": ids,
+            "slots": [local[slots[0]] for slots in replicas],
+            "first": [0, *itertools.accumulate(copies[:-1])],
+            "copies": copies,
+            "replicas": [slot for slots in replicas for slot in slots],
+            "local": local,
+        }
+        for name, values in tables.items():
+            if name not in self._buffers:
+                self.register_buffer(name, self.load.new_empty(len(values), dtype=torch.int32), name == "logical_ids")
+            getattr(self, name).copy_(torch.tensor(values, device="cpu"))
 
     def admit(self, routes: LogicalRoutes) -> LogicalRoutes:
         """A caller's routes, with each id turned into an entry of the tables, as a router's ids already are."""
-        return LogicalRoutes(routes.ids.long().clamp(_STRAY, self.columns) % (self.columns + 2), routes.weights)
+        return LogicalRoutes(routes.ids.long().clamp(STRAY, self.columns) % (self.columns + 2), routes.weights)
 
-    def place(self, routes: LogicalRoutes) -> PhysicalRoutes:
-        """Send each route to a slot, and count it unless its weight is NaN, as those of padding rows are."""
-        counted = (routes.weights == routes.weights).long()
-        self.load.scatter_add_(0, routes.ids.flatten(), counted.flatten())
-        return PhysicalRoutes(self.slots[routes.ids], routes.weights)
+    def count(self, routes: LogicalRoutes) -> None:
+        """Add each route to the load unless its weight is NaN, as those of padding rows are."""
+        self.load.scatter_add_(0, routes.ids.flatten(), (routes.weights == routes.weights).long().flatten())
+
+    def place(self, routes: LogicalRoutes, turn: int = 0) -> PhysicalRoutes:
+        """Send each route to a slot. Token t goes to its expert's replica number `turn` + t, modulo their number."""
+        if len(self._holders) == 1:
+            return PhysicalRoutes(self.slots[routes.ids], routes.weights)
+        entries = self.first[routes.ids]
+        if self.spreads:
+            turns = torch.arange(turn, turn + routes.ids.shape[0], device=entries.device)
+            entries = entries + turns[:, None] % self.copies[routes.ids]
+        return PhysicalRoutes(self.replicas[entries], routes.weights)
 
     def localize(self, routes: PhysicalRoutes) -> LocalRoutes:
-        """A single rank holds every slot."""
-        return LocalRoutes(routes.ids, routes.weights)
+        """Routes to other ranks' slots are skipped."""
+        return LocalRoutes(self.local[routes.ids], routes.weights)
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
         return super()._apply(keeping_dtype(fn), recurse)  # Module.type() casts integers too

@@ -9,6 +9,10 @@ from moe_backends.modes import is_free_to_read
 
 SKIP = -1
 """The id of a route that adds nothing, whatever its weight."""
+STRAY = -2
+"""What any id that names no expert becomes."""
+OVERFLOW = -3
+"""Between ranks, in the rows of one that had more tokens than there was room for. It adds nothing."""
 
 
 @dataclass(frozen=True, eq=False)

@@ -68,11 +68,12 @@ class Runner:
             return run_by_key(self.key, weights, batch, routes)
         return self._run_now(weights, batch, routes)
 
-    def can_fuse(self, weights: Weights, batch: Batch, logits: torch.Tensor) -> bool:
-        return self._fused is not None and not needs_gradients(*batch, logits, *weights.values())
+    @property
+    def can_fuse(self) -> bool:
+        return self._fused is not None
 
     def route_and_run(self, weights: Weights, batch: Batch, routing: Routing) -> torch.Tensor:
-        """Only where `can_fuse` says so."""
+        """Only if it `can_fuse`. This gives no gradients."""
         if torch.compiler.is_compiling():
             return _route_and_run(self.key, " ".join(weights), list(weights.values()), *batch, *routing)
         return self._route_and_run_now(weights, batch, routing)

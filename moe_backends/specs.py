@@ -17,6 +17,7 @@ class ExpertsSpec:
         weight_on_input: A route's weight multiplies the expert's input rather than its output.
         borrowed: The weights are the caller's own dense tensors, with any strides, and may differ each call.
         interleaved: Gate rows are the even rows of `gate_up` and up rows the odd, rather than two halves.
+        live_share: About what fraction of the routes in a call are not skipped. It is a hint for choosing tiles.
     """
 
     hidden_size: int
@@ -30,6 +31,7 @@ class ExpertsSpec:
     borrowed: bool = False
     interleaved: bool = False
     quantization: Quantization | None = None
+    live_share: float = 1.0
 
     @property
     def features(self) -> frozenset[str]:

@@ -1,25 +1,28 @@
-"""What a layer holds and how torch may change that: building, rebalancing, casting and state dicts."""
+"""What a layer holds and how torch may change that: building, rebalancing and casting."""
 
 import dataclasses
+import uuid
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Self
 
 import torch
 from torch import nn
 
 from moe_backends.backend import Backend, BackendError, CanonicalExperts
 from moe_backends.bank import ExpertBank
-from moe_backends.checks import FLOATS, INTEGERS, check_shape, check_tensor, check_type
+from moe_backends.checks import check_type
 from moe_backends.config import MoEConfig
 from moe_backends.devices import DeviceLike, resolve_device
 from moe_backends.discovery import select
 from moe_backends.gates import Gates
-from moe_backends.loading import check_tensors, expected_tensors, holds_values, mark_empty
-from moe_backends.placement import Placement, SlotMap, default_placement
+from moe_backends.loading import ROUTED, expected_tensors, mark_empty
+from moe_backends.parallel.moves import Moves
+from moe_backends.parallel.options import Parallel
+from moe_backends.parallel.ranks import Ranks
+from moe_backends.parallel.share import Share
+from moe_backends.placement import Placement, SlotMap
 from moe_backends.runner import Runner, runner_for
-from moe_backends.specs import experts_specs, router_spec
-
-_PACKING_VERSION = 1
+from moe_backends.specs import router_spec
 
 
 class LayerState(nn.Module):
@@ -28,21 +31,21 @@ class LayerState(nn.Module):
     _unloaded: tuple[str, ...]
 
     def __init__(
-        self, config: MoEConfig, device: DeviceLike = None, backend: str | Backend | None = None, parallel: None = None
+        self,
+        config: MoEConfig,
+        device: DeviceLike = None,
+        backend: str | Backend | None = None,
+        parallel: Parallel | None = None,
     ) -> None:
         super().__init__()
-        check_type("config", config, MoEConfig)
-        if parallel is not None:
-            raise ValueError(f"parallel={parallel!r} is not supported: the layer runs on one rank")
-        self.config, self.device, self._requested_backend = config, resolve_device(device), backend
-        routed, *shared = self._runners(config, self.device)
-        shapes = {name: expected.shape for name, expected in expected_tensors(config).items()}
-        with torch.inference_mode(False):  # or the tensors could not be written to outside that mode
-            self.gates = Gates(shapes, self.device)
-            self.slot_map = SlotMap(config.counts, self.device)
-            self.experts = ExpertBank(routed)
-            self.shared = ExpertBank(shared[0]) if shared else None
-            self._forget_weights()
+        self.device, self._requested_backend, self._ranks = resolve_device(device), backend, Ranks(parallel)
+        with self._ranks.together("building a layer", self.device) as facts:
+            check_type("config", config, MoEConfig)
+            facts |= vars(config) | self._ranks.options.settings
+            self.config, self._share = config, Share.of(config, self._ranks)
+            self._allocate()
+        # Two layers of one config could otherwise trade experts unnoticed, if ranks rebalanced them out of step.
+        self._identity = self._ranks.gather(uuid.uuid4().hex, self.device)[0]
 
     @property
     def backend(self) -> Backend:
@@ -54,22 +57,63 @@ class LayerState(nn.Module):
 
     @torch.no_grad()
     def rebalance(self, placement: Placement) -> None:
-        """Move the experts to the slots of `placement`, in place. The output does not change."""
-        self.slot_map.check(placement)
-        self.experts.move([self.slot_map.serving_slots[logical_id] for logical_id in placement.logical_ids])
-        self.slot_map.assign(placement)
+        """Move the experts to the slots of `placement`, in place. Every rank must call it. The output does not change.
 
-    def expert_load(self) -> torch.Tensor:
-        """int64 [E]: the tokens that each logical expert has been given, less those with non-finite logits."""
-        return self.slot_map.load[: self.config.num_logical_experts].clone()
+        An error before the move leaves the old placement serving. After one during it the layer refuses to run until
+        its routed experts are loaded again.
+        """
+        bank, routed = self.experts, [name for name in expected_tensors(self.config) if name in ROUTED]
+        with self._ranks.together("rebalancing", self.device) as facts:
+            self.slot_map.check(placement)
+            loaded = [name for name in routed if name not in self._unloaded]
+            tensors = bank.movable() if loaded else {}
+            layout = "canonical" if isinstance(bank.runner.experts, CanonicalExperts) else self.backend.name
+            facts |= {"which layer this is": self._identity, "the placement": placement, "what is loaded": loaded}
+            facts["the weights' layout"] = layout, {name: tensor.dtype for name, tensor in tensors.items()}
+            moves = Moves(self.placement, placement, self._share.holders, self._ranks, self.device)
+        try:
+            moves.run(tensors.values())
+            with self._ranks.together("finishing a rebalance", self.device):
+                pass
+        except BaseException as error:
+            self._unloaded = tuple(dict.fromkeys([*routed, *self._unloaded]))
+            for tensor in bank.state_dict().values():  # or a captured graph would run on
+                mark_empty(tensor)
+            error.add_note("The routed experts were left half moved. Load them again, or build a new layer.")
+            raise
+        finally:  # so that all ranks have the same one, whichever of them saw an error
+            self.slot_map.assign(placement)
+
+    def expert_load(self, *, reset: bool = False) -> torch.Tensor:
+        """int64 [E]: the tokens that each logical expert has been given, less those with non-finite logits.
+
+        They are counted over all ranks, each of which must call this. `reset` starts the count anew.
+        """
+        load = self.slot_map.load[: self.config.num_logical_experts].clone()
+        for group in self._share.apart:
+            load = group.sum(load)
+        if reset:
+            self.slot_map.load.zero_()
+        return load
 
     def extra_repr(self) -> str:
         config = self.config
         formats = ", ".join(map(str, filter(None, (config.dtype, config.quantization))))
         return f"top {config.top_k} of {config.num_logical_experts}, {formats}, backend={self.backend.name}"
 
+    def _allocate(self) -> None:
+        config, share = self.config, self._share
+        runners = self._runners(config, self.device)
+        shapes = {name: expected.shape for name, expected in expected_tensors(config).items()}
+        with torch.inference_mode(False):  # or the tensors could not be written to outside that mode
+            self.gates = Gates(shapes, self.device)
+            self.slot_map = SlotMap(config.counts, self._ranks.expert.size, share.holders, share.holder, self.device)
+            self.experts, *shared = map(ExpertBank, runners, share.shards)
+            self.shared = shared[0] if shared else None
+            self._forget_weights()
+
     def _runners(self, config: MoEConfig, device: torch.device) -> list[Runner]:
-        routed, *shared = specs = experts_specs(config)
+        routed, *shared = specs = self._share.specs(config)
         backend = select(specs, device, self._requested_backend)
         return [
             runner_for(backend, routed, router_spec(config), device),
@@ -110,61 +154,7 @@ class LayerState(nn.Module):
         self.config, self.device = config, probe.device
         return self
 
-    def _packing(self) -> list[int]:
-        """What the shapes of quantized tensors leave open: the layout's version, and each bank's group size."""
-        sizes = [quantization and quantization.group_size for quantization in self.config.quantizations]
-        return [_PACKING_VERSION, *(size if isinstance(size, int) else 0 for size in sizes)]
-
-    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
-        if any(self.config.quantizations):
-            destination[f"{prefix}packing"] = torch.tensor(self._packing(), device="cpu")
-
-    def _load_from_state_dict(
-        self, state_dict: dict[str, Any], prefix: str, metadata: dict[str, Any], *others: Any
-    ) -> None:
-        """Runs before the tensors are copied. It takes the saved placement, which gives their order."""
-        own, saved = self.state_dict(), state_dict.pop(f"{prefix}packing", None)
-        state = {key: state_dict[prefix + key] for key in own if prefix + key in state_dict}
-        packed = {key for key, _ in self.named_buffers() if key.startswith(("experts.", "shared."))}
-        for key, tensor in state.items():
-            dtypes = (own[key].dtype,) if key in packed else FLOATS if own[key].is_floating_point() else INTEGERS
-            check_tensor(prefix + key, tensor, dtypes)
-            check_shape(prefix + key, tensor, own[key].shape, "as in this layer")
-        if saved is not None and saved.tolist() != self._packing():
-            raise ValueError(
-                f"{prefix}packing has the version and group sizes {saved.tolist()}; this layer has {self._packing()}"
-            )
-        for name, bank in self.named_children():
-            if isinstance(bank, ExpertBank):
-                bank.check_state(state, f"{name}.")
-        placement = (
-            Placement(state["slot_map.logical_ids"].long()) if "slot_map.logical_ids" in state else self.placement
-        )
-        self.slot_map.check(placement)
-        has_experts = any(key.startswith("experts.") for key in state)
-        if has_experts and "slot_map.logical_ids" not in state and placement != default_placement(self.config.counts):
-            raise ValueError(f"the layer was rebalanced, so the experts' order needs {prefix}slot_map.logical_ids")
-        if (bias := state.get("gates.selection_bias")) is not None and holds_values(bias):
-            check_tensors(self.config, {"selection_bias": bias})
-
-        if metadata.get("assign_to_params_buffers"):  # the tensors will bring their own dtype and device
-            for weight in [tensor for key, tensor in state.items() if key.startswith("experts.")][:1]:
-                self.to(self.config.dtype if self.config.quantization else weight.dtype)
-                (self.to_empty if self.device.type == "meta" else self.to)(device=weight.device)
-            own = self.state_dict()
-            state_dict |= {prefix + key: tensor.to(own[key]) for key, tensor in state.items()}
-        self.rebalance(placement)
-        holds = {_keyword(key): holds_values(state.get(f"{key}_scale", tensor)) for key, tensor in state.items()}
-        names = expected_tensors(self.config)
-        self._unloaded = tuple(name for name in names if not holds.get(name, name not in self._unloaded))
-        super()._load_from_state_dict(state_dict, prefix, metadata, *others)
-
 
 def _discards_values(convert: Callable[[torch.Tensor], torch.Tensor]) -> bool:
     """Whether this is `to_empty`, which a parent module passes down only as a function."""
     return "to_empty" in getattr(convert, "__qualname__", "")
-
-
-def _keyword(key: str) -> str:
-    """The keyword of `load_weights` for a key of the state dict."""
-    return key.removeprefix("experts.").removeprefix("gates.").replace("shared.", "shared_")

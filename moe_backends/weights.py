@@ -8,15 +8,16 @@ import torch
 from moe_backends.backend import Backend
 from moe_backends.devices import DeviceLike, resolve_device
 from moe_backends.gates import Gates
-from moe_backends.loading import check_tensors
-from moe_backends.state import LayerState
+from moe_backends.loading import ROUTED, check_tensors
+from moe_backends.parallel.options import Parallel
+from moe_backends.parallel.ranks import Ranks
+from moe_backends.state_dicts import LayerStateDicts
 
-_ROUTED = ("gate_up", "down", "gate_up_bias", "down_bias", "gate_up_input_scale", "down_input_scale")
-_SHARED = {f"shared_{name}": name for name in _ROUTED}
-EXPERT_TENSORS = (*_ROUTED, *_SHARED, "shared_expert_gate")
+_SHARED = {f"shared_{name}": name for name in ROUTED}
+EXPERT_TENSORS = (*ROUTED, *_SHARED, "shared_expert_gate")
 
 
-class LayerWeights(LayerState):
+class LayerWeights(LayerStateDicts):
     """The part of `MoELayer` that loads."""
 
     @torch.no_grad()
@@ -39,6 +40,7 @@ class LayerWeights(LayerState):
 
         `gate_up` is [E, 2I, H] with the gate rows first, or [E, I, H] if the activation has no gate, and `down`
         is [E, H, I]. Writes are in place, so captured graphs see them, and start only once all have been checked.
+        Each rank of a parallel layer is given the whole tensors, and keeps its part.
         A quantized layer rounds them one expert at a time. With static activations it also needs
         `gate_up_input_scale` and `down_input_scale`, each [E], and the same with `shared_` in front, each [1].
         """
@@ -49,8 +51,8 @@ class LayerWeights(LayerState):
             raise ValueError("the layer is on the meta device; call layer.to_empty(device=...) before loading")
         own = {tensor.untyped_storage().data_ptr() for tensor in self.state_dict().values()}
         given = {name: t.clone() if t.untyped_storage().data_ptr() in own else t for name, t in given.items()}
-        for logical_id, slots in enumerate(self.slot_map.slots_of_each):
-            self.experts.load({name: given[name][logical_id] for name in _ROUTED if name in given}, slots)
+        for logical_id, slots in self.slot_map.slots_of_each.items():
+            self.experts.load({name: given[name][logical_id] for name in ROUTED if name in given}, slots)
         if self.shared is not None:
             shared = {part: given[name] for name, part in _SHARED.items() if name in given}
             self.shared.load({part: t[0] if part.endswith("_scale") else t for part, t in shared.items()}, [0])
@@ -63,7 +65,9 @@ class LayerWeights(LayerState):
 
         Loading those again would round them again; a state dict keeps a quantized layer exactly.
         """
-        tensors = self.experts.read(self.slot_map.serving_slots)
+        if self._ranks.expert.size * self._ranks.tensor.size > 1:
+            raise RuntimeError("no rank of a parallel layer has whole tensors to read; state_dict() gives its part")
+        tensors = self.experts.read([slots[0] for _, slots in sorted(self.slot_map.slots_of_each.items())])
         if self.shared is not None:
             shared = self.shared.read([0])
             tensors |= {f"shared_{name}": t if name.endswith("_scale") else t[0] for name, t in shared.items()}
@@ -78,25 +82,29 @@ class LayerWeights(LayerState):
         device: DeviceLike = None,
         *,
         backend: str | Backend | None = None,
-        parallel: None = None,
+        parallel: Parallel | None = None,
         **overrides: Any,
     ) -> Self:
         """The MoE block of decoder layer number `layer`, from a folder or a hub id, read one expert at a time.
 
         `overrides` replace fields of its config. By default `dtype` and `quantization` are the checkpoint's. A
         `quantization` is applied to dense weights; those already quantized stay as they are, or are refused.
+        Each rank of a parallel layer reads its own part.
         """
         from moe_backends.checkpoints.reader import LayerReader
 
-        if resolve_device(device).type == "meta":
+        device, ranks = resolve_device(device), Ranks(parallel)
+        if device.type == "meta":
             raise ValueError("the meta device holds no values; name a real one, or use MoEConfig.from_pretrained")
-        reader = LayerReader(model, layer, overrides)
+        with ranks.together("opening a checkpoint", device) as facts:
+            reader = LayerReader(model, layer, overrides, ranks.expert.size, ranks.expert.rank)
+            facts["layer"] = layer
         self = cls(reader.config, device, backend, parallel)
-        self.load_weights(**reader.gates())
-        with torch.no_grad():
-            for logical_id, slots in enumerate(self.slot_map.slots_of_each):
-                self.experts.load(reader.expert(logical_id), slots)
+        with ranks.together("reading a checkpoint", device), torch.no_grad():
+            self.load_weights(**reader.gates())
+            for logical_id, slots in self.slot_map.slots_of_each.items():
+                self.experts.load(reader.expert(logical_id, self.experts.shard), slots)
             if self.shared is not None:
-                self.shared.load(reader.shared_expert(), [0])
+                self.shared.load(reader.shared_expert(self.shared.shard), [0])
         self._unloaded = tuple(name for name in self._unloaded if name in Gates.NAMES)
         return self

@@ -132,3 +132,41 @@ def test_a_mistake_gets_one_line(command, arguments, message):
     assert output.err.startswith("error: ")
     assert message in output.err
     assert len(output.err.splitlines()) == 1
+
+
+def test_balance_charts_and_saves_one_layer(command, tmp_path):
+    loads, saved, plot = (tmp_path / name for name in ("loads.json", "placement.json", "loads.png"))
+    loads.write_text("[30, 30, 10, 10]")
+    shown = command("balance", loads, "--ranks", 2, "--output", saved, "--plot", plot).out
+    assert [line.split()[2::2] for line in shown.splitlines() if "█" in line] == [["60", "40"], ["20", "40"]]
+    assert shown.split()[-4:] == ["0", "50.0%", "0.0%", "2"]
+    assert plot.read_bytes().startswith(b"\x89PNG")
+    (again,) = json.loads(command("balance", loads, "--previous", saved, "--json").out)
+    assert (again["before"], again["moved"]) == ([40, 40], 0)
+
+
+def test_balance_takes_many_layers(command, tmp_path):
+    (tmp_path / "loads.json").write_text("[[1, 1, 1, 1], [1, 1, 90, 1]]")
+    arguments = "balance", tmp_path / "loads.json", "--output", tmp_path / "placements"
+    assert "layer 1, the least even" in command(*arguments, "--ranks", 2, "--redundant", 2).out
+    layers = json.loads(command(*arguments, "--previous", tmp_path / "placements", "--json").out)
+    assert [(layer["placement"].count(2), layer["moved"]) for layer in layers] == [(1, 0), (2, 0)]
+
+
+@pytest.mark.parametrize(
+    ("text", "options", "message"),
+    [
+        ("[1, 2]", [], "pass --ranks"),
+        ("[1, 2]", ["--ranks", 3], "num_ranks must be at most 2"),
+        ("[[1, 2], [1, -2]]", ["--ranks", 2], "layer 1: load must be"),
+        ('{"a": 1}', ["--ranks", 2], "must hold a list"),
+        ("[1, 2", ["--ranks", 2], "not valid JSON"),
+        ("[1, 2]", ["--ranks", 2, "--plot", "loads.json"], "would replace the loads"),
+        ("[1, 2]", ["--ranks", 2, "--plot", "chart.doc"], "'doc' is not supported"),
+    ],
+)
+def test_balance_writes_nothing_for_bad_input(command, tmp_path, monkeypatch, text, options, message):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "loads.json").write_text(text)
+    assert message in command("balance", "loads.json", "--output", "out", *options, status=1).err
+    assert [path.read_text() for path in tmp_path.iterdir()] == [text]

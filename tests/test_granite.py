@@ -1,6 +1,7 @@
 """A real model, loaded by name."""
 
 import json
+from pathlib import Path
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ import moe_backends as mb
 import moe_backends.integrations.transformers as hook
 from moe_backends.cli.app import app
 from tests.support.cases import assert_close
+from tests.support.processes import python
 
 pytestmark = pytest.mark.granite
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
@@ -22,7 +24,7 @@ def test_its_config():
     assert mb.MoEConfig.from_pretrained(GRANITE) == mb.MoEConfig(1024, 512, 32, 8, router=router)
 
 
-def test_it_generates_the_same_32_tokens_as_eager_experts(monkeypatch):
+def test_one_process_and_two_ranks_generate_the_same_32_tokens_as_eager_experts(monkeypatch):
     calls = []
     monkeypatch.setattr(hook, "fused_experts", lambda *a, **k: calls.append(None) or mb.fused_experts(*a, **k))
     options = ["--dtype", "float32", "--device", "cpu", "--max-new-tokens", "32", "--json"]
@@ -38,6 +40,14 @@ def test_it_generates_the_same_32_tokens_as_eager_experts(monkeypatch):
     want = model.generate(**inputs, max_new_tokens=32, do_sample=False)[0, inputs["input_ids"].shape[1] :]
     assert len(want) == 32
     assert json.loads(result.stdout)["token_ids"] == want.tolist()
+
+    del model
+    torchrun = "-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", 2
+    example = Path(__file__).parents[1] / "examples/parallel_granite.py"
+    parallel = json.loads(python(*torchrun, example, PROMPT, CUDA_VISIBLE_DEVICES="").stdout)
+    assert parallel["token_ids"] == want.tolist()
+    assert parallel["slots_here"] == 17
+    assert parallel["rebalances"] > 24
 
 
 def test_a_layer_loads_from_the_hub():

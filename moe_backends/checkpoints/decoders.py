@@ -26,7 +26,7 @@ _AWQ_NIBBLES = [0, 4, 1, 5, 2, 6, 3, 7]  # where each of eight columns lies in a
 def plain(stored: Stored, quantization: Quantization) -> Decoded:
     """8-bit floats or integers with float scales: block FP8, compressed-tensors and ModelOpt."""
     is_fp8, rows = quantization.format.weights.element == "e4m3", stored.rows
-    values = _fp8_bytes(stored) if is_fp8 else stored.read("weight", [torch.int8], (rows, stored.depth))
+    values = _fp8_bytes(stored) if is_fp8 else stored.values("weight", [torch.int8], (rows, stored.depth))
     shape = _scale_shape(stored, quantization)
     is_block = quantization.name == "fp8-block"
     key = stored.spelling(*_SCALES) or ("weight_scale_inv" if is_block else "weight_scale")
@@ -57,7 +57,7 @@ def microscaled(stored: Stored, quantization: Quantization) -> Decoded:
 
 def gpt_oss(stored: Stored, quantization: Quantization) -> Decoded:
     rows, groups = shape = _scale_shape(stored, quantization)
-    blocks = stored.read("blocks", [torch.uint8], (rows, groups, 16))
+    blocks = stored.values("blocks", [torch.uint8], (rows, groups, 16), (1, 32))
     scale = stored.scales("scales", shape, dtypes=[torch.uint8, _E8M0])
     return {"": blocks.flatten(1)[:, : math.ceil(stored.depth / 2)], "_scale": scale.view(torch.uint8)}
 
@@ -77,7 +77,8 @@ def packed_words(stored: Stored, quantization: Quantization) -> Decoded:
     bits, (rows, groups) = _bits(quantization), _scale_shape(stored, quantization)
     if "weight_shape" in stored and stored.read("weight_shape", INTEGERS, (2,)).tolist() != [rows, stored.depth]:
         raise ValueError(f"{stored.where('weight_shape')} must hold {[rows, stored.depth]}, by the config")
-    codes = _fields(stored.read("weight_packed", [torch.int32], (rows, _words(stored.depth, bits))), bits)
+    shape = rows, _words(stored.depth, bits)
+    codes = _fields(stored.values("weight_packed", [torch.int32], shape, (1, 32 // bits)), bits)
     zeros = None
     if quantization.zero_points:
         words = stored.read("weight_zero_point", [torch.int32], (_words(rows, bits), groups))
@@ -89,7 +90,8 @@ def packed_words(stored: Stored, quantization: Quantization) -> Decoded:
 def gptq(stored: Stored, quantization: Quantization, less_one: str | None) -> Decoded:
     """The format's first version takes one from each zero point: by "field", or by "word", where a 0 borrows."""
     bits, (rows, groups) = _bits(quantization), _scale_shape(stored, quantization)
-    codes = _fields(stored.read("qweight", [torch.int32], (_words(stored.depth, bits), rows)).T, bits)
+    shape = _words(stored.depth, bits), rows
+    codes = _fields(stored.values("qweight", [torch.int32], shape, (1, 32 // bits), flipped=True).T, bits)
     words = stored.read("qzeros", [torch.int32], (groups, _words(rows, bits)))
     if less_one == "word":
         words = (words.long() + (2**32 - 1) // (2**bits - 1)).int()
@@ -101,19 +103,21 @@ def gptq(stored: Stored, quantization: Quantization, less_one: str | None) -> De
 def awq(stored: Stored, quantization: Quantization) -> Decoded:
     rows, groups = _scale_shape(stored, quantization)
 
-    def unpack(key: str, count: int) -> torch.Tensor:
-        nibbles = _fields(stored.read(key, [torch.int32], (count, _words(rows, 4))), 4)
-        return nibbles.unflatten(1, (-1, 8))[:, :, _AWQ_NIBBLES].flatten(1)[:, :rows].T
+    def unpack(words: torch.Tensor) -> torch.Tensor:
+        return _fields(words, 4).unflatten(1, (-1, 8))[:, :, _AWQ_NIBBLES].flatten(1)[:, :rows].T
 
     scale = stored.scales("scales", (groups, rows)).T
-    return _integers(stored, quantization, unpack("qweight", stored.depth), unpack("qzeros", groups), scale)
+    codes = unpack(stored.values("qweight", [torch.int32], (stored.depth, _words(rows, 4)), (8, 1), flipped=True))
+    zeros = unpack(stored.read("qzeros", [torch.int32], (groups, _words(rows, 4))))
+    return _integers(stored, quantization, codes, zeros, scale)
 
 
 def modelslim_w4a8(stored: Stored, quantization: Quantization) -> Decoded:
     """Two's complement, in pairs along the rows. Older versions give each value a byte."""
     rows, groups = _scale_shape(stored, quantization)
-    values = stored.read("weight", [torch.int8], (rows // 2, stored.depth), (rows, stored.depth))
-    if len(values) < rows:
+    together = 1 if stored.shape("weight") == (rows, stored.depth) else 2
+    values = stored.values("weight", [torch.int8], (rows // together, stored.depth), (together, 1))
+    if together == 2:
         values = torch.stack([values << 4 >> 4, values >> 4], 1).flatten(0, 1)
     if values.min() < -8 or values.max() > 7:
         raise ValueError(f"{stored.where('weight')} holds a value that does not fit 4 bits")
@@ -162,7 +166,7 @@ def _fields(words: torch.Tensor, bits: int) -> torch.Tensor:
 
 
 def _fp8_bytes(stored: Stored) -> torch.Tensor:
-    codes = stored.read("weight", [_E4M3], (stored.rows, stored.depth)).view(torch.uint8)
+    codes = stored.values("weight", [_E4M3], (stored.rows, stored.depth)).view(torch.uint8)
     if (codes & 0x7F).max() == 0x7F:  # which a card without FP8 would read as 480
         raise ValueError(f"{stored.where('weight')} holds NaN")
     return codes
@@ -170,7 +174,7 @@ def _fp8_bytes(stored: Stored) -> torch.Tensor:
 
 def _fp4_pairs(stored: Stored) -> torch.Tensor:
     key = "weight_packed" if "weight_packed" in stored else "weight"
-    return stored.read(key, [torch.uint8, torch.int8], (stored.rows, math.ceil(stored.depth / 2)))
+    return stored.values(key, [torch.uint8, torch.int8], (stored.rows, math.ceil(stored.depth / 2)), (1, 2))
 
 
 def _expect_zeros(stored: Stored, *keys: str) -> None:

@@ -47,17 +47,21 @@ def find_optional_file(model: str | os.PathLike[str], name: str) -> Path | None:
 
 
 def read_json(path: Path, most_mib: int = 16) -> dict[str, Any]:
-    with path.open("rb") as file:
-        data = file.read(most_mib * 2**20 + 1)
-    if len(data) > most_mib * 2**20:
-        raise ValueError(f"{path} is over {most_mib} MiB, too large to be a model's configuration")
-    try:
-        content = json.loads(data, object_pairs_hook=_without_conflicts)  # from bytes it detects a BOM or UTF-16
-    except (ValueError, RecursionError) as error:
-        raise ValueError(f"{path} is not valid JSON: {error}") from error
+    content = read_any_json(path, most_mib)
     if not isinstance(content, dict):
         raise ValueError(f"{path} must hold a JSON object, not a {type(content).__name__}")
     return content
+
+
+def read_any_json(path: Path, most_mib: int) -> object:
+    with path.open("rb") as file:
+        data = file.read(most_mib * 2**20 + 1)
+    if len(data) > most_mib * 2**20:
+        raise ValueError(f"{path} is over {most_mib} MiB, too large for a file of its kind")
+    try:
+        return json.loads(data, object_pairs_hook=_without_conflicts)  # from bytes it detects a BOM or UTF-16
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"{path} is not valid JSON: {error}") from error
 
 
 def _without_conflicts(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

@@ -12,12 +12,15 @@ from moe_backends.checkpoints.decoders import is_out_of_order
 from moe_backends.checkpoints.model_config import ModelConfig
 from moe_backends.checkpoints.names import Module, Projections, find_block
 from moe_backends.checkpoints.schemes import Reading
-from moe_backends.checkpoints.stored import Stored
+from moe_backends.checkpoints.stored import Stored, Window
 from moe_backends.checkpoints.tensors import TensorFiles
 from moe_backends.checks import FLOATS, check_int
 from moe_backends.loading import check_quantizable
+from moe_backends.parallel.share import slots_of_ranks
+from moe_backends.placement import default_placement
 from moe_backends.quantization.formats import Quantization, simplest
 from moe_backends.quantization.packing import Matrix, dequantize
+from moe_backends.sharding import Shard
 from moe_backends.specs import ExpertsSpec, experts_specs
 
 _Expert = dict[str, list[Stored]]  # for gate_up and down, the one or two stored matrices that make it up
@@ -26,9 +29,14 @@ _SCALE_KEYS = ("scales", "weight_scale", "weight_scale_second")
 
 
 class LayerReader:
-    """Building one reads headers and group indices only. `config` then has the formats that the files have."""
+    """Building one reads headers and group indices only. `config` then has the formats that the files have.
 
-    def __init__(self, model: str | os.PathLike[str], layer: int, overrides: Mapping[str, Any]) -> None:
+    It looks only at the experts that the default placement gives to number `rank` of `ranks`.
+    """
+
+    def __init__(
+        self, model: str | os.PathLike[str], layer: int, overrides: Mapping[str, Any], ranks: int = 1, rank: int = 0
+    ) -> None:
         check_int("layer", layer, 0)
         source = ModelConfig(model)
         overrides = {name: value for name, value in overrides.items() if name != "dtype" or value is not None}
@@ -37,18 +45,19 @@ class LayerReader:
         self._files = TensorFiles(source.model)
         self._block = find_block(self._files, layer)
         routed, *shared = experts_specs(dataclasses.replace(config, num_redundant_experts=0))
-        self._experts = self._routed_experts(routed)
+        logical_ids = default_placement(config.counts).logical_ids
+        self._experts = self._routed_experts(
+            routed, {logical_ids[slot] for slot in slots_of_ranks(config, ranks)[rank]}
+        )
         self._shared = [self._expert(spec, self._block.shared, "shared_experts.") for spec in shared]
         if not shared:
             self._refuse(self._block.shared.values(), "the config has no shared expert")
 
         asked = overrides.get("quantization")
-        quantization = self._settle(self._experts, asked)
+        quantization = self._settle(self._experts.values(), asked)
         shared_asked = overrides.get("shared_quantization", "same")
         if shared_asked == "same":  # a checkpoint that leaves its shared expert dense means it
-            is_own = self._reading(self._experts[0]["down"][0]) or any(
-                self._reading(e["down"][0]) for e in self._shared
-            )
+            is_own = any(self._reading(expert["down"][0]) for expert in (*self._experts.values(), *self._shared))
             shared_asked = None if is_own else asked
         shared_quantization = self._settle(self._shared, shared_asked) if shared else quantization
         self.config = dataclasses.replace(
@@ -58,11 +67,12 @@ class LayerReader:
         )
         self._specs = experts_specs(self.config)
 
-    def expert(self, logical_id: int) -> dict[str, torch.Tensor]:
-        return self._read(self._specs[0], self._experts[logical_id])
+    def expert(self, logical_id: int, shard: Shard) -> dict[str, torch.Tensor]:
+        """Its weights are cut to `shard` where they can be read that way. Scales and biases are whole."""
+        return self._read(self._specs[0], self._experts[logical_id], shard)
 
-    def shared_expert(self) -> dict[str, torch.Tensor]:
-        return self._read(self._specs[1], self._shared[0])
+    def shared_expert(self, shard: Shard) -> dict[str, torch.Tensor]:
+        return self._read(self._specs[1], self._shared[0], shard)
 
     def gates(self) -> dict[str, torch.Tensor]:
         """Keywords for `load_weights`. A gate that was quantized is expanded."""
@@ -92,14 +102,14 @@ class LayerReader:
             raise ValueError(f"{self._files.where(name)} has no place: the config has no selection bias")
         return tensors
 
-    def _routed_experts(self, spec: ExpertsSpec) -> list[_Expert]:
+    def _routed_experts(self, spec: ExpertsSpec, wanted: set[int]) -> dict[int, _Expert]:
         block, count = self._block, spec.num_local_experts
         if not block.per_expert:
-            return [self._expert(spec, block.stacked, "experts.", (index, count)) for index in range(count)]
+            return {index: self._expert(spec, block.stacked, "experts.", (index, count)) for index in sorted(wanted)}
         self._refuse(block.stacked.values(), "the other experts are stored one by one")
         for index in block.per_expert.keys() - range(count):
             self._refuse(block.per_expert[index].values(), f"the config has {count} experts")
-        return [self._expert(spec, block.per_expert[index], f"experts.{index}.") for index in range(count)]
+        return {index: self._expert(spec, block.per_expert[index], f"experts.{index}.") for index in sorted(wanted)}
 
     def _expert(
         self, spec: ExpertsSpec, modules: Projections, prefix: str, stack: tuple[int, int] | None = None
@@ -157,10 +167,10 @@ class LayerReader:
             )
         return quantization
 
-    def _read(self, spec: ExpertsSpec, expert: _Expert) -> dict[str, torch.Tensor]:
+    def _read(self, spec: ExpertsSpec, expert: _Expert, shard: Shard) -> dict[str, torch.Tensor]:
         tensors: dict[str, torch.Tensor] = {}
         for name, matrices in expert.items():
-            pieces = [self._read_matrix(spec, stored) for stored in matrices]
+            pieces = [self._read_matrix(spec, self._narrowed(spec, name, stored, shard)) for stored in matrices]
             if len(pieces) < spec.matrices[name].parts:
                 pieces = self._split(spec, matrices[0], pieces[0])
             tensors |= {name + suffix: torch.cat([piece[suffix] for piece in pieces]) for suffix in pieces[0]}
@@ -170,12 +180,23 @@ class LayerReader:
                 tensors[f"{name}_input_scale"] = scales.max()
         return tensors
 
+    def _narrowed(self, spec: ExpertsSpec, name: str, stored: Stored, shard: Shard) -> Stored:
+        wanted = None if self._reading(stored) else spec.quantization
+        has_wide_scales = wanted and (isinstance(wanted.group_size, str) or wanted.format.weights.scale == "e4m3")
+        if shard.is_whole or has_wide_scales:  # which the quantizer finds from all shards
+            return stored
+        spans = [(shard.start, shard.end)]
+        if name == "gate_up" and stored.rows > shard.width:  # both are in this one matrix
+            up = shard.width + shard.start, shard.width + shard.end
+            spans = [(2 * shard.start, 2 * shard.end)] if self._interleaved else [*spans, up]
+        return dataclasses.replace(stored, window=Window(int(name == "down"), spans))
+
     def _read_matrix(self, spec: ExpertsSpec, stored: Stored) -> dict[str, torch.Tensor]:
         if reading := self._reading(stored):
             assert spec.quantization is not None
             piece = reading.decode(stored, spec.quantization)
         else:
-            piece = {"": stored.read("weight", FLOATS, (stored.rows, stored.depth))}
+            piece = {"": stored.values("weight", FLOATS, (stored.rows, stored.depth))}
             check_quantizable(stored.where("weight"), piece[""], spec.quantization)
         if spec.bias:
             piece["_bias"] = stored.read("bias", FLOATS, (stored.rows,))

@@ -2,12 +2,20 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import torch
 
 from moe_backends.checkpoints.names import Module
 from moe_backends.checkpoints.tensors import TensorFiles
 from moe_backends.checks import FLOATS
+
+
+class Window(NamedTuple):
+    """Spans of a matrix's rows (axis 0) or columns (axis 1)."""
+
+    axis: int
+    spans: Sequence[tuple[int, int]]
 
 
 @dataclass
@@ -17,6 +25,7 @@ class Stored:
     Attributes:
         stack: Its index and their number, if the module's tensors hold all the experts.
         transposed: Its two-dimensional tensors lie as [depth, rows].
+        window: The part of its values that is wanted.
     """
 
     files: TensorFiles
@@ -25,6 +34,7 @@ class Stored:
     depth: int
     stack: tuple[int, int] | None = None
     transposed: bool = False
+    window: Window | None = None
     used: set[str] = field(default_factory=set)
 
     def __contains__(self, key: str) -> bool:
@@ -42,14 +52,36 @@ class Stored:
     def shape(self, key: str) -> tuple[int, ...]:
         return self.files.shape(self.module.tensor(key))[1 if self.stack else 0 :]
 
-    def read(self, key: str, dtypes: Sequence[torch.dtype], *shapes: tuple[int, ...]) -> torch.Tensor:
+    def read(
+        self, key: str, dtypes: Sequence[torch.dtype], *shapes: tuple[int, ...], part: tuple[slice, ...] = ()
+    ) -> torch.Tensor:
         self.used.add(key)
-        index, count = (self.stack[0], self.stack[1:]) if self.stack else (None, ())
+        index, count = (self.stack[:1], self.stack[1:]) if self.stack else ((), ())
         if () in shapes and not self.files.shape(self.module.tensor(key)):  # one number for the whole stack
-            index, count = None, ()
-        on_disk = [(*count, *(shape[::-1] if self.transposed else shape)) for shape in shapes]
-        tensor = self.files.read(self.module.tensor(key), on_disk, dtypes, index)
+            index, count = (), ()
+        order = -1 if self.transposed else 1
+        on_disk = [(*count, *shape[::order]) for shape in shapes]
+        tensor = self.files.read(self.module.tensor(key), on_disk, dtypes, (*index, *part[::order]))
         return tensor.T if self.transposed and tensor.dim() == 2 else tensor
+
+    def values(
+        self,
+        key: str,
+        dtypes: Sequence[torch.dtype],
+        shape: tuple[int, ...],
+        entry: tuple[int, int] = (1, 1),
+        flipped: bool = False,
+    ) -> torch.Tensor:
+        """As `read`, for the tensor of the weights themselves: its `window`, or all if that would split an entry.
+
+        An `entry` holds that many rows and columns of the matrix. A `flipped` tensor has the columns first.
+        """
+        if self.window is None or any(edge % entry[self.window.axis] for span in self.window.spans for edge in span):
+            return self.read(key, dtypes, shape)
+        size, axis = entry[self.window.axis], self.window.axis ^ flipped
+        spans = [slice(start // size, end // size) for start, end in self.window.spans]
+        parts = [(slice(None), span) if axis else (span, slice(None)) for span in spans]
+        return torch.cat([self.read(key, dtypes, shape, part=part) for part in parts], axis)
 
     def scales(self, key: str, *shapes: tuple[int, ...], dtypes: Sequence[torch.dtype] = FLOATS) -> torch.Tensor:
         scales = self.read(key, dtypes, *shapes)

@@ -52,9 +52,13 @@ class TensorFiles:
         return _DTYPES[spelled]
 
     def read(
-        self, name: str, shapes: Sequence[tuple[int, ...]], dtypes: Sequence[torch.dtype], index: int | None = None
+        self,
+        name: str,
+        shapes: Sequence[tuple[int, ...]],
+        dtypes: Sequence[torch.dtype],
+        index: tuple[int | slice, ...] = (),
     ) -> torch.Tensor:
-        """The tensor, or one entry of its first dimension. It must have one of `shapes` and one of `dtypes`."""
+        """The tensor, or just `index` of it. It must have one of `shapes` and one of `dtypes`."""
         if self.dtype(name) not in dtypes:
             wanted = " or ".join(map(str, dtypes))
             raise ValueError(f"{self.where(name)} has dtype {self.dtype(name)}; it must be {wanted}")
@@ -62,7 +66,7 @@ class TensorFiles:
             raise ValueError(
                 f"{self.where(name)} has shape {list(self.shape(name))}; by the config it must be {list(shapes[0])}"
             )
-        if index is None:
+        if not index:
             return self._shard(self.shards[name], name)[1].get_tensor(name)
         return self._slice(name)[index]
 

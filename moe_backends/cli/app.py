@@ -3,12 +3,14 @@
 import importlib.metadata
 import sys
 import warnings
+from pathlib import Path
 from typing import Annotated
 
 import torch
 import typer
 
 from moe_backends.backend import BackendError
+from moe_backends.cli import balance as balance_command
 from moe_backends.cli import doctor as doctor_command
 from moe_backends.cli import generate as generate_command
 from moe_backends.cli import measure
@@ -100,6 +102,23 @@ def generate(
     """Stream greedy text from a transformers model whose experts run here."""
     request = generate_command.Request(model, prompt, max_new_tokens, chat)
     generate_command.generate(request, Setup.parse(dtype, device, backend), as_json)
+
+
+@app.command()
+def balance(
+    loads: Annotated[Path, typer.Argument(help="JSON: a list of each expert's load, or one such list for each layer.")],
+    ranks: Annotated[int | None, typer.Option(min=1, help="Start from the default placement on this many.")] = None,
+    redundant: Annotated[int | None, typer.Option(min=0, help="Its spare slots.", show_default="0")] = None,
+    previous: Annotated[Path | None, typer.Option(help="Start from what --output saved instead.")] = None,
+    nodes: Annotated[int, typer.Option(min=1, help="Keep each group within one of this many nodes.")] = 1,
+    groups: Annotated[int, typer.Option(min=1, help="Groups of consecutive experts.")] = 1,
+    output: Annotated[Path | None, typer.Option(help="A file for the placement; for many layers, a folder.")] = None,
+    plot: Annotated[Path | None, typer.Option(help="Also draw the chart into a .png, .svg or .pdf file.")] = None,
+    as_json: Json = False,
+) -> None:
+    """Place experts for recorded loads, and chart the load on each rank before and after."""
+    request = balance_command.Request(loads, ranks, redundant, previous, nodes, groups, output, plot)
+    balance_command.run(request, as_json)
 
 
 def main() -> None:

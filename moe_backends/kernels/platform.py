@@ -1,5 +1,6 @@
 """What the kernels need from a vendor: tile sizes, launch options and a few device features."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
@@ -90,12 +91,17 @@ class Problem:
     method: Method = field(default_factory=Method)
 
     @property
+    def live_routes(self) -> int:
+        """About how many are to this rank's experts."""
+        return math.ceil(self.tokens * self.spec.top_k * self.spec.live_share)
+
+    @property
     def rows_per_expert(self) -> float:
-        return self.tokens * self.spec.top_k / self.spec.num_local_experts
+        return self.live_routes / self.spec.num_local_experts
 
     def programs(self, rows: int, column_tiles: int) -> int:
         """About how many would have work, in a GEMM with tiles of `rows`."""
-        routes = self.tokens * self.spec.top_k
+        routes = self.live_routes
         return max(min(routes, self.spec.num_local_experts), -(-routes // rows)) * column_tiles
 
 

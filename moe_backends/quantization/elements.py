@@ -54,12 +54,9 @@ def _encode_e2m1(values: torch.Tensor) -> torch.Tensor:
 
 
 def _look_up(name: str, codes: torch.Tensor) -> torch.Tensor:
-    return (
-        _table(name, codes.device)
-        .index_select(0, codes.flatten().int())
-        .view(torch.float32)
-        .view(*codes.shape[:-1], -1)
-    )
+    table = _table(name, codes.device)
+    values = table.index_select(0, codes.flatten().int()).view(torch.float32)
+    return values.view(*codes.shape[:-1], codes.shape[-1] * table.itemsize // 4)
 
 
 @functools.cache

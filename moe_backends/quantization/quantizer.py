@@ -72,15 +72,40 @@ def round_inputs(grid: Grid, rows: torch.Tensor, static_scale: torch.Tensor | No
     Gradients pass straight through.
     """
     element, exact = ELEMENTS[grid.element], rows.float()
-    depth = exact.shape[-1]
-    groups = grouped(exact.detach(), grid.group_size if isinstance(grid.group_size, int) else depth)
-    if static_scale is not None:
-        scale = static_scale.unsqueeze(-1)
-    elif grid.scale == "e8m0":
-        scale = decode_e8m0(_shared_exponents(groups.abs().amax(-1, keepdim=True), element))
-    else:
-        # Divided by a tensor, since a GPU would multiply by a number's reciprocal, which rounds differently.
-        largest = groups.abs().amax(-1, keepdim=True)
-        scale = (largest / torch.full_like(largest, element.most)).clamp(min=_TINY)
-    rounded = (element.round(groups / scale) * scale).flatten(-2)[..., :depth]
+    groups = _input_groups(grid, exact.detach())
+    scale = _as_floats(_input_scales(grid, groups)) if static_scale is None else static_scale.unsqueeze(-1)
+    rounded = (element.round(groups / scale) * scale).flatten(-2)[..., : exact.shape[-1]]
     return rounded + (exact - exact.detach()) if exact.requires_grad else rounded
+
+
+def pack_inputs(grid: Grid, rows: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """[n, depth] as the bytes of its rounded values, and their scales [n, groups].
+
+    Unpacked and cast back to the dtype of `rows`, they round to the same values and scales again: a group's largest
+    value keeps its scale, and the cast moves no value by half a step.
+    """
+    element, groups = ELEMENTS[grid.element], _input_groups(grid, rows.float())
+    scale = _input_scales(grid, groups)
+    return element.encode(element.round(groups / _as_floats(scale)).flatten(1)[:, : rows.shape[1]]), scale.squeeze(2)
+
+
+def unpack_inputs(grid: Grid, values: torch.Tensor, scale: torch.Tensor, depth: int) -> torch.Tensor:
+    """float32 [n, depth] from what `pack_inputs` gave."""
+    groups = _input_groups(grid, ELEMENTS[grid.element].decode(values)[:, :depth])
+    return (groups * _as_floats(scale).unsqueeze(2)).flatten(1)[:, :depth]
+
+
+def _input_groups(grid: Grid, rows: torch.Tensor) -> torch.Tensor:
+    return grouped(rows, grid.group_size if isinstance(grid.group_size, int) else rows.shape[-1])
+
+
+def _input_scales(grid: Grid, groups: torch.Tensor) -> torch.Tensor:
+    element, largest = ELEMENTS[grid.element], groups.abs().amax(-1, keepdim=True)
+    if grid.scale == "e8m0":
+        return _shared_exponents(largest, element)
+    # Divided by a tensor, since a GPU would multiply by a number's reciprocal, which rounds differently.
+    return (largest / torch.full_like(largest, element.most)).clamp(min=_TINY)
+
+
+def _as_floats(scale: torch.Tensor) -> torch.Tensor:
+    return decode_e8m0(scale) if scale.dtype == torch.uint8 else scale

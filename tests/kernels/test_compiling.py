@@ -47,7 +47,7 @@ def test_every_kernel_compiles_and_fits(architecture, instruction):
             assert ("cp.async.bulk" in instructions) == (architecture in (90, 100)), kernel
 
 
-@pytest.mark.parametrize("architecture", [80, 90])
+@pytest.mark.parametrize("architecture", [80, 90, 100])
 def test_formats_compile_fit_and_use_8_bit_instructions_where_there_are_any(architecture):
     arguments = "-m", "tests.support.compile_report", architecture, "formats"
     kernels = json.loads(python(*arguments, cwd=Path(__file__).parents[2], TRITON_INTERPRET=None).stdout)
@@ -58,11 +58,11 @@ def test_formats_compile_fit_and_use_8_bit_instructions_where_there_are_any(arch
         assert not kernel["overwritten"], kernel
         assert not kernel["scattered"], kernel
         assert kernel["stored_in_loop"] <= 4, kernel  # a scale may pass through shared memory, but no weight
-        if kernel["kernel"] == "_grouped_gemm":
+        if kernel["kernel"] == "_grouped_gemm" and architecture < 100:  # from there on types are in a descriptor
             assert (".s8.s8" in kernel["instructions"]) == (kernel["format"] in ("w8a8-int8", "w4a8")), kernel
-        if kernel["kernel"] == "_grouped_gemm" and kernel["tokens"] == 8192:  # Hopper's FP8 needs tiles of 64 rows
-            is_fp8 = kernel["format"] == "fp8-block" and architecture == 90
-            assert (".e4m3.e4m3" in kernel["instructions"]) == is_fp8, kernel
+            if kernel["tokens"] == 8192:  # Hopper's FP8 needs tiles of 64 rows
+                is_fp8 = kernel["format"] == "fp8-block" and architecture == 90
+                assert (".e4m3.e4m3" in kernel["instructions"]) == is_fp8, kernel
 
 
 def test_an_operand_that_is_overwritten_too_early_is_noticed():

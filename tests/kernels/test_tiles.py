@@ -68,6 +68,12 @@ def test_the_largest_tiles(kernels, tokens, described):
     with_platform(kernels, tiles=lambda problem: tiles).check(mb.MoEConfig(136, 72, 2, 2, expert_bias=True), tokens)
 
 
+@pytest.mark.parametrize("quantization", [None, "w8a8-int8"])
+def test_one_token_with_many_routes_is_not_unrolled(quantization):
+    (spec,) = experts_specs(mb.MoEConfig(2048, 8192, 64, 64, quantization=quantization))
+    assert isinstance(choose_tiles(Problem(spec, 1, True), Card.of("Hopper", (9, 0))), GroupedTiles)
+
+
 def test_an_expert_with_more_tiles_than_a_band(kernels):
     kernels.check(mb.MoEConfig(32, 160, 1, 1), 17 * 128 + 30)
 

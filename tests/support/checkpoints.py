@@ -8,6 +8,10 @@ import transformers
 
 import moe_backends as mb
 from moe_backends import reference
+from moe_backends.bank import ExpertBank
+from moe_backends.checkpoints.reader import LayerReader
+from moe_backends.runner import runner_for
+from moe_backends.sharding import cut
 from tests.support.cases import assert_close
 
 BLOCK = "model.layers.0.mlp"
@@ -50,4 +54,17 @@ def check_layer(folder, decoded, name, limit=1e-6):
             assert_close(got, decoded[f"{BLOCK}.experts.{expert}.{part}_proj"], limit)
     x = torch.randn(9, layer.config.hidden_size)
     assert_close(layer(x), reference.forward(layer.config, weights, x), reference.tolerance(layer.config))
+    check_shards(folder, layer)
     return layer
+
+
+def check_shards(folder, layer, number=0, **overrides):
+    """What a tensor rank reads is that part of the whole. Three ways gives uneven shards."""
+    reader = LayerReader(folder, number, {"dtype": layer.config.dtype, **overrides})
+    spec, last = layer.experts.runner.spec, layer.config.num_logical_experts - 1
+    for ways in (2, 3):
+        for shard in filter(None, (cut(spec, ways, index, True) for index in range(ways))):
+            bank = ExpertBank(runner_for(layer.backend, shard.of(spec), None, layer.device), shard)
+            bank.load(reader.expert(last, shard), [0])
+            for name, whole in layer.experts.weights.items():
+                assert torch.equal(bank.weights[name][0], shard.take(spec, name, whole[last])), (name, shard)

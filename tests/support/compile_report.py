@@ -42,7 +42,10 @@ FORMAT_CASES = [
     (dataclasses.replace(SHAPES["qwen3-30b"], quantization=name), counts)
     for names, counts in [(("fp8-block", "w4a16"), (1, 16, 8192)), (("w8a8-int8", "w4a8", "mxfp8", "nvfp4"), (8192,))]
     for name in names
-] + [(mb.MoEConfig(256, 256, 1, 1, quantization="fp8-block"), (1,))]
+] + [
+    (mb.MoEConfig(256, 256, 1, 1, quantization="fp8-block"), (1,)),
+    (mb.MoEConfig(4096, 1024, 8, 2, quantization="fp8-block"), (8192,)),
+]
 
 
 def report(card, cases):

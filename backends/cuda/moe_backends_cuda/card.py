@@ -28,6 +28,10 @@ class Card:
         """Of a generation with TMA and matrix instructions that read shared memory."""
         return self.capability[0] in (9, 10)
 
+    @property
+    def is_hopper(self) -> bool:
+        return self.capability[0] == 9
+
 
 def find_card(device: torch.device) -> Card:
     if not torch.cuda.is_initialized():

@@ -67,7 +67,7 @@ def _rescaled(problem: Problem, card: Card, depth: int) -> MatrixTile:
     if not card.is_data_centre:
         return MatrixTile(64, 64, 128, 4, 3)
     # Tall tiles save reads from the cache, but only one fits a multiprocessor. That pays over a long first product.
-    if per_expert < 200 or problem.spec.hidden_size < 4096:
+    if per_expert < 200 or problem.spec.hidden_size < 4096 or not card.is_hopper:
         return MatrixTile(64, 128, 128, 4, 3)
     return MatrixTile(128, 128, 128, 8, 3, halve=True, paired=True)
 
@@ -79,7 +79,7 @@ def _summed_whole(problem: Problem, card: Card, depth: int, is_static: bool) -> 
         return MatrixTile(16, 64, 256, 4, 3)
     if per_expert <= 20:
         return MatrixTile(16 if per_expert <= 8 else 32, 128, 128, 4, 3)
-    if per_expert <= 96 or is_static or not card.is_data_centre:
+    if per_expert <= 96 or is_static or not card.is_hopper:
         return MatrixTile(64, 128, 64 if is_static else 128, 4, 3)
     return MatrixTile(128, 128, 128, 4, 3, halve=True)
 

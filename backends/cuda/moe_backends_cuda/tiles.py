@@ -12,14 +12,17 @@ from moe_backends_cuda.card import Card
 from moe_backends_cuda.fitting import fit
 
 _WARP_LOAD = 256  # 16-bit values that a warp fetches with one instruction
+_MOST_UNROLLED = 8  # copies of a matrix-vector product in one kernel; many more spill, and take minutes to compile
 
 
 def choose_tiles(problem: Problem, card: Card) -> GroupedTiles | FewTokenTiles:
     spec, quantization = problem.spec, problem.spec.quantization
     # Matrix-vector programs read an expert once for each route, so they win while few routes share one.
-    is_few = problem.tokens == 1 or (problem.tokens <= 4 and 2 * problem.tokens * spec.top_k <= spec.num_local_experts)
+    is_few = problem.tokens == 1 or (problem.tokens <= 4 and 2 * problem.live_routes <= spec.num_local_experts)
     if is_few and problem.packed and not (quantization and quantization.group_index):
-        return format_tiles.few_token_tiles(problem, quantization) if quantization else _few_token_tiles(problem)
+        tiles = format_tiles.few_token_tiles(problem, quantization) if quantization else _few_token_tiles(problem)
+        if spec.top_k <= _MOST_UNROLLED * tiles.down.routes:
+            return tiles
     if quantization:
         return format_tiles.grouped_tiles(problem, quantization, card)
     hidden, inner = spec.hidden_size, spec.intermediate_size

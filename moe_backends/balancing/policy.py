@@ -1,0 +1,125 @@
+"""The next placement, from the load and the one in use."""
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+
+from moe_backends.balancing.nodes import experts_of_nodes
+from moe_backends.balancing.replicas import replicate
+from moe_backends.balancing.swaps import Floats, Integers, even_out
+from moe_backends.checks import check_int, check_positive, check_type
+from moe_backends.placement import Placement, divide
+
+Load = torch.Tensor | Sequence[float] | Floats
+
+# How much more a replica must be needed elsewhere before it moves. The keener ones are tried only if swaps fall short.
+_MARGINS = (1.5, 1.0)
+
+
+def balance(
+    load: Load, previous: Placement, *, num_nodes: int = 1, num_groups: int = 1, tolerance: float = 0.0095
+) -> Placement:
+    """A placement near `previous` on which no rank has more than 1 + `tolerance` times the mean load, if one is found.
+
+    Otherwise the most even that was. Equal arguments give equal results, so each rank can call this for itself.
+
+    Args:
+        load: [E], the tokens of each logical expert, as from `layer.expert_load()`.
+        num_nodes, num_groups: The ranks form that many nodes and the experts that many groups, each of consecutive
+            ids, and a group stays within one node. Ranks are then even within each node.
+    """
+    weights = _checked_load(load, previous)
+    check_positive("tolerance", tolerance)
+    _check_nodes(previous, num_nodes, num_groups)
+    ids, ranks = np.array(previous.logical_ids), _ranks_of_slots(previous)
+    nodes = ranks // (previous.num_ranks // num_nodes)
+    for node, members in enumerate(experts_of_nodes(ids, weights, nodes, num_groups)):
+        own = nodes == node
+        ids[own] = _balance_node(ids[own], weights, ranks[own] - ranks[own][0], members, tolerance)
+    return Placement(_in_their_old_slots(ids.tolist(), previous), previous.num_ranks)
+
+
+def rank_loads(load: Load, placement: Placement) -> Floats:
+    """[ranks]. An expert's copies share its load equally."""
+    return _totals(np.array(placement.logical_ids), _checked_load(load, placement), _ranks_of_slots(placement))
+
+
+def moved_slots(before: Placement, after: Placement) -> int:
+    """How many slots get an expert that their rank did not have for them."""
+    held = (Counter(zip(_ranks_of_slots(p).tolist(), p.logical_ids, strict=True)) for p in (after, before))
+    return (next(held) - next(held)).total()
+
+
+def _balance_node(ids: Integers, load: Floats, ranks: Integers, members: Integers, tolerance: float) -> Integers:
+    mean = load[members].sum() / (ranks[-1] + 1)
+    best, least = ids, _totals(ids, load, ranks).max() if set(ids.tolist()) == set(members.tolist()) else math.inf
+    for margin in _MARGINS:
+        if least <= mean * (1 + tolerance):
+            break
+        filled = replicate(ids, load, ranks, members, margin)
+        found = even_out(filled, ids, _per_copy(filled, load), ranks, mean * (1 + tolerance))
+        busiest = _totals(found, load, ranks).max()
+        if busiest <= mean * (1 + tolerance) or busiest < least - mean * tolerance:  # less is not worth a move
+            best, least = found, busiest
+    return best
+
+
+def _per_copy(ids: Integers, load: Floats) -> Floats:
+    return load / np.maximum(np.bincount(ids, minlength=len(load)), 1)
+
+
+def _totals(ids: Integers, load: Floats, ranks: Integers) -> Floats:
+    return np.bincount(ranks, _per_copy(ids, load)[ids]).astype(np.float64)
+
+
+def _ranks_of_slots(placement: Placement) -> Integers:
+    spans = divide(range(len(placement.logical_ids)), placement.num_ranks)
+    return np.repeat(np.arange(placement.num_ranks), [len(span) for span in spans])
+
+
+def _in_their_old_slots(ids: list[int], previous: Placement) -> list[int]:
+    """The same experts on each rank, with any that stayed there in the slot that it had."""
+    ordered = list(previous.logical_ids)
+    for span in divide(range(len(ids)), previous.num_ranks):
+        waiting, free = Counter(ids[span.start : span.stop]), []
+        for slot in span:
+            if waiting[ordered[slot]]:
+                waiting[ordered[slot]] -= 1
+            else:
+                free.append(slot)
+        for slot, logical_id in zip(free, waiting.elements(), strict=True):
+            ordered[slot] = logical_id
+    return ordered
+
+
+def _checked_load(load: Load, placement: Placement) -> Floats:
+    check_type("previous", placement, Placement)
+    experts = max(placement.logical_ids) + 1
+    try:
+        weights = np.array(load.tolist() if isinstance(load, torch.Tensor) else load, np.float64)
+    except (TypeError, ValueError, OverflowError) as error:
+        raise ValueError(f"load must be a number for each logical expert: {error}") from error
+    if weights.shape != (experts,):
+        raise ValueError(f"load has shape {list(weights.shape)}; it must be [logical experts] = [{experts}]")
+    if not (np.isfinite(weights.sum()) and weights.min() >= 0):
+        raise ValueError("load must be finite and not negative")
+    return weights
+
+
+def _check_nodes(placement: Placement, num_nodes: int, num_groups: int) -> None:
+    check_int("num_nodes", num_nodes, 1)
+    check_int("num_groups", num_groups, 1)
+    experts, ranks = max(placement.logical_ids) + 1, placement.num_ranks
+    for name, count, total, what in [
+        ("num_nodes", num_nodes, ranks, "ranks"),
+        ("num_nodes", num_nodes, num_groups, "groups; set num_groups"),
+        ("num_groups", num_groups, experts, "logical experts"),
+    ]:
+        if total % count:
+            raise ValueError(f"{name}={count} does not divide the {total} {what}")
+    slots = int((_ranks_of_slots(placement) >= ranks - ranks // num_nodes).sum())
+    if slots < experts // num_nodes:
+        raise ValueError(f"the last node has {slots} slots, too few for its {experts // num_nodes} experts")

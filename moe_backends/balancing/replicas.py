@@ -1,0 +1,31 @@
+"""Which experts get the spare slots."""
+
+import numpy as np
+
+from moe_backends.balancing.swaps import Floats, Integers
+
+
+def replicate(ids: Integers, load: Floats, ranks: Integers, members: Integers, margin: float) -> Integers:
+    """Fill the slots with `members` only, each at least once, changing few of `ids`. `ranks` has each slot's rank.
+
+    A replica goes to another expert while that one's copies each carry over `margin` times what the loser's then would.
+    """
+    is_member = np.zeros(len(load), bool)
+    is_member[members] = True
+    ids = np.where(is_member[ids], ids, -1)
+    copies = np.bincount(ids[ids >= 0], minlength=len(load))
+    while True:
+        per_copy = load / np.maximum(copies, 1)
+        # More copies than ranks must lie unevenly, which does least harm to the coldest expert.
+        need = np.select([~is_member, copies == 0, copies > ranks[-1]], [-np.inf, np.inf, -per_copy], per_copy)
+        loss = np.select([copies < 2, copies > ranks[-1] + 1], [np.inf, 0], load / np.maximum(copies - 1, 1))
+        winner, loser = need.argmax(), loss.argmin() if ids.min() >= 0 else -1
+        if loser >= 0 and need[winner] <= margin * loss[loser]:
+            return ids
+        # A second copy on one rank is of no use, so look first at ranks that have none, then at the lightest.
+        (slots,), totals = np.nonzero(ids == loser), np.bincount(ranks, np.where(ids < 0, 0, per_copy[ids]))
+        has_winner = np.bincount(ranks, ids == winner)
+        ids[slots[np.lexsort((totals[ranks[slots]], has_winner[ranks[slots]]))[0]]] = winner
+        copies[winner] += 1
+        if loser >= 0:
+            copies[loser] -= 1

@@ -1,0 +1,1 @@
+"""A layer on many ranks. Only this package uses `torch.distributed`."""

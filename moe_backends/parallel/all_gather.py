@@ -1,0 +1,46 @@
+"""Each rank has tokens of its own and gets everyone's. One reduce-scatter sums the outputs and returns them."""
+
+from collections.abc import Sequence
+
+import torch
+import torch.distributed as dist
+
+from moe_backends.backend import Batch
+from moe_backends.parallel.group import Group
+from moe_backends.parallel.message import Message
+from moe_backends.parallel.protocol import DispatchSpec, Exchange
+from moe_backends.routes import PhysicalRoutes
+
+
+class AllGather:
+    owed: tuple[dist.ProcessGroup, ...] = ()
+
+    def __init__(self, spec: DispatchSpec) -> None:
+        self._group = Group(spec.group)
+
+    def dispatch(self, x: torch.Tensor, routes: PhysicalRoutes, even: bool) -> Exchange:
+        counts = [len(x)] * self._group.size if even else self._group.gather_counts(len(x), x.device)
+        return Gathering(self._group, Message(x, routes, None), counts)
+
+
+class Gathering:
+    def __init__(self, group: Group, message: Message, counts: Sequence[int]) -> None:
+        self._group, self._message, self._counts = group, message, counts
+        self._arrival = group.gather(message.rows, counts)
+
+    def receive(self, addend: torch.Tensor | None) -> tuple[Batch, PhysicalRoutes]:
+        self._addend = addend
+        x, routes = self._message.read(self._arrival())
+        return Batch(x), routes
+
+    def combine(self, rows: torch.Tensor) -> torch.Tensor:
+        """The terms travel to their owner, which moves as many bytes as a ring would and lets the sum be float32."""
+        ranks, own = self._group.size, self._counts[self._group.rank]
+        terms = self._group.swap(rows, self._counts, [own] * ranks)()
+        return sum_terms(terms.unflatten(0, (ranks, own)), self._addend)
+
+
+def sum_terms(terms: torch.Tensor, addend: torch.Tensor | None) -> torch.Tensor:
+    """[n, T, H] to [T, H], rounded once."""
+    total = terms.sum(0, dtype=torch.float32)
+    return (total if addend is None else total + addend).to(terms.dtype)

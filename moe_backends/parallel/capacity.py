@@ -1,0 +1,31 @@
+"""Exchanges of a fixed size: every rank sends `capacity` rows, however many tokens it has."""
+
+import torch
+import torch.nn.functional as F
+
+from moe_backends.modes import is_free_to_read
+from moe_backends.parallel.ranks import Ranks
+from moe_backends.routes import OVERFLOW, SKIP, PhysicalRoutes
+
+
+def fill(
+    x: torch.Tensor, routes: PhysicalRoutes, addend: torch.Tensor | None, capacity: int
+) -> tuple[torch.Tensor, PhysicalRoutes, torch.Tensor | None]:
+    """A rank with too many tokens sends none but says so, so that the others are not left waiting."""
+    kept, spare_id = (len(x), SKIP) if len(x) <= capacity else (0, OVERFLOW)
+
+    def padded(rows: torch.Tensor, value: int = 0) -> torch.Tensor:
+        return rows if len(rows) == capacity else F.pad(rows[:kept], (0, 0, 0, capacity - kept), value=value)
+
+    routes = PhysicalRoutes(padded(routes.ids, spare_id), padded(routes.weights))
+    return padded(x), routes, None if addend is None else padded(addend)
+
+
+def check_overflow(tokens: int, capacity: int, received: PhysicalRoutes, ranks: Ranks) -> None:
+    """Another rank's overflow is looked for only where that costs no wait. It never spoils this rank's output."""
+    cure = "raise it, split the batch on all ranks, or leave capacity out"
+    if tokens > capacity:
+        raise ValueError(f"this rank has {tokens} tokens, more than capacity={capacity}; {cure}")
+    is_free = is_free_to_read(received.ids) or ranks.expert.goes_through_host or ranks.tensor.goes_through_host
+    if is_free and (received.ids == OVERFLOW).any():
+        raise ValueError(f"another rank has more tokens than capacity={capacity}; {cure}")

@@ -1,0 +1,77 @@
+"""The few collectives that a layer uses, on rows of any dtype."""
+
+import json
+from collections.abc import Callable, Sequence
+from typing import Any, Self
+
+import torch
+import torch.distributed as dist
+
+from moe_backends.devices import resolve_device
+
+Pending = Callable[[], torch.Tensor]
+"""Waits for a collective and gives its result. With NCCL the device's stream waits, and the host does not."""
+
+_MOST_NARROW_TERMS = 8  # an all-reduce may round after each term, so a longer one is done in float32
+
+
+class Group:
+    """A process group, or with None this rank alone."""
+
+    def __init__(self, process_group: dist.ProcessGroup | None) -> None:
+        self.process_group = process_group
+        self.size, self.rank = (1, 0) if process_group is None else (process_group.size(), process_group.rank())
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self
+
+    @property
+    def goes_through_host(self) -> bool:
+        return self.process_group is not None and dist.get_backend(self.process_group) == "gloo"
+
+    def sum(self, tensor: torch.Tensor) -> torch.Tensor:
+        """It may overwrite `tensor`."""
+        total = tensor.float() if tensor.is_floating_point() and self.size > _MOST_NARROW_TERMS else tensor
+        dist.all_reduce(total, group=self.process_group)
+        return total.to(tensor.dtype)
+
+    def gather(self, rows: torch.Tensor, counts: Sequence[int]) -> Pending:
+        """Every rank's rows, of which rank r has `counts[r]`, in rank order."""
+        if min(counts) != max(counts):
+            return self.swap(rows.repeat(self.size, 1), [len(rows)] * self.size, counts)
+        out = rows.new_empty((sum(counts), rows.shape[1]))
+        all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor  # its older name
+        return _pending(out, all_gather(out, rows.contiguous(), self.process_group, async_op=True))
+
+    def swap(self, rows: torch.Tensor, sent: Sequence[int], received: Sequence[int]) -> Pending:
+        """Send rank r the next `sent[r]` rows, and get `received[r]` from it."""
+        if self.process_group is None:
+            return lambda: rows
+        out = rows.new_empty((sum(received), *rows.shape[1:]))
+        target, source = (tensor.flatten().view(torch.uint8) for tensor in (out, rows.contiguous()))
+        width = rows.shape[1:].numel() * rows.itemsize
+        received, sent = ([count * width for count in counts] for counts in (received, sent))
+        return _pending(out, dist.all_to_all_single(target, source, received, sent, self.process_group, async_op=True))
+
+    def gather_counts(self, count: int, device: torch.device) -> list[int]:
+        return self.gather(torch.tensor([[count]], device=device), [1] * self.size)().flatten().tolist()
+
+    def gather_json(self, value: object, device: torch.device) -> list[Any]:
+        """Each rank's `value`. Unlike torch's own, this unpickles nothing. `device` is used if the CPU cannot be."""
+        if self.size == 1:
+            return [value]
+        kinds = [pair.split(":")[0] for pair in dist.get_backend_config(self.process_group).split(",")]
+        if "cpu" in kinds or device.type not in kinds:
+            device = resolve_device("cpu" if "cpu" in kinds else kinds[0])
+        text = json.dumps(value).encode()
+        longest = max(self.gather_counts(len(text), device))
+        row = torch.frombuffer(bytearray(text.ljust(longest)), dtype=torch.uint8).to(device)
+        return [json.loads(each.tobytes()) for each in self.gather(row[None], [1] * self.size)().cpu().numpy()]
+
+
+def _pending(out: torch.Tensor, work: Any) -> Pending:
+    def wait() -> torch.Tensor:
+        work.wait()
+        return out
+
+    return wait

@@ -1,0 +1,33 @@
+"""Tokens and their routes as one row of bytes each, so that one collective carries them all."""
+
+import torch
+
+from moe_backends.quantization.formats import Grid
+from moe_backends.quantization.quantizer import pack_inputs, unpack_inputs
+from moe_backends.routes import PhysicalRoutes
+
+
+class Message:
+    """`rows` is uint8 [T, bytes]. Given a `grid`, the tokens in it are rounded."""
+
+    def __init__(self, x: torch.Tensor, routes: PhysicalRoutes, grid: Grid | None) -> None:
+        self._grid, self._hidden, self._dtype = grid, x.shape[1], x.dtype
+        fields = [routes.ids.int(), routes.weights, *(pack_inputs(grid, x) if grid else [x])]
+        self._layout = [(field.shape[1], field.dtype) for field in fields]
+        octets = [_flat(field).view(torch.uint8).view(len(x), field.shape[1] * field.itemsize) for field in fields]
+        self.rows = torch.cat(octets, 1)
+
+    def read(self, rows: torch.Tensor) -> tuple[torch.Tensor, PhysicalRoutes]:
+        """Take apart any number of rows like these."""
+        pieces = rows.split([width * dtype.itemsize for width, dtype in self._layout], 1)
+        ids, weights, *tokens = (
+            _flat(piece).view(dtype).view(len(rows), width)
+            for piece, (width, dtype) in zip(pieces, self._layout, strict=True)
+        )
+        x = unpack_inputs(self._grid, tokens[0], tokens[1], self._hidden).to(self._dtype) if self._grid else tokens[0]
+        return x, PhysicalRoutes(ids, weights)
+
+
+def _flat(rows: torch.Tensor) -> torch.Tensor:
+    """In a form that can be viewed as another dtype. One row counts as contiguous whatever its offset and strides."""
+    return (rows.contiguous() if len(rows) > 1 else rows.clone(memory_format=torch.contiguous_format)).view(-1)

@@ -1,0 +1,78 @@
+"""How a user asks for a parallel layout."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import KW_ONLY, dataclass
+from typing import Any, Self
+
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
+
+from moe_backends.checks import check_choice, check_int, check_type
+from moe_backends.parallel.all_gather import AllGather
+from moe_backends.parallel.all_to_all import AllToAll
+from moe_backends.parallel.protocol import Dispatcher, DispatchSpec
+from moe_backends.parallel.replicated import Replicated
+
+Build = Callable[[DispatchSpec], Dispatcher]
+DISPATCHERS: Mapping[str, Build] = {"replicated": Replicated, "all-gather": AllGather, "all-to-all": AllToAll}
+
+
+@dataclass(frozen=True)
+class Parallel:
+    """The ranks that share a layer.
+
+    Attributes:
+        expert_group: Its ranks hold different experts. A process group, or a DeviceMesh of one dimension.
+        tensor_group: Its ranks divide the same experts. It has only this rank in common with the expert group.
+        dispatch: "replicated", where every rank is given the same tokens; "all-gather" or "all-to-all", where each
+            rank of the expert group has its own; or a function that builds a `Dispatcher`.
+        sequence_parallel: The ranks of the tensor group have their own tokens too.
+        capacity: The most tokens that a rank will be given. Exchanges then have a fixed size and can be captured.
+        round_per_shard: Cut experts along their width even if the format rounds whole rows of activations. Each
+            shard then has scales of its own, which changes the output by the format's rounding error.
+    """
+
+    expert_group: dist.ProcessGroup | DeviceMesh | None = None
+    tensor_group: dist.ProcessGroup | DeviceMesh | None = None
+    dispatch: str | Build = "replicated"
+    _: KW_ONLY
+    sequence_parallel: bool = False
+    capacity: int | None = None
+    round_per_shard: bool = False
+
+    def __post_init__(self) -> None:
+        for name in ("expert_group", "tensor_group"):
+            object.__setattr__(self, name, _process_group(name, getattr(self, name)))
+        if not callable(self.dispatch):
+            check_choice("dispatch", self.dispatch, DISPATCHERS)
+        check_type("sequence_parallel", self.sequence_parallel, bool)
+        check_type("round_per_shard", self.round_per_shard, bool)
+        if self.capacity is not None:
+            check_int("capacity", self.capacity, 1)
+        if self.sequence_parallel and self.dispatch == "replicated":
+            raise ValueError(
+                'sequence_parallel gives ranks different tokens, so it needs dispatch="all-gather" or "all-to-all"'
+            )
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self
+
+    @property
+    def settings(self) -> dict[str, object]:
+        """What must be the same on every rank."""
+        named = {name: value for name, value in vars(self).items() if not name.endswith("_group")}
+        if callable(self.dispatch):
+            named["dispatch"] = getattr(self.dispatch, "__qualname__", type(self.dispatch).__qualname__)
+        return named
+
+
+def _process_group(name: str, group: Any) -> dist.ProcessGroup | None:
+    if isinstance(group, DeviceMesh):
+        if group.ndim != 1:
+            raise ValueError(f"{name} is a mesh of {group.ndim} dimensions; pass one of them, as in mesh['experts']")
+        return group.get_group()
+    if group is None or isinstance(group, dist.ProcessGroup):
+        return group
+    if isinstance(group, int) and group == dist.GroupMember.NON_GROUP_MEMBER:
+        raise ValueError(f"this rank is no member of {name}; pass the group that it belongs to")
+    raise TypeError(f"{name} must be a process group, a DeviceMesh or None, got {type(group).__name__}")

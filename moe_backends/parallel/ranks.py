@@ -1,0 +1,57 @@
+"""The grid of ranks behind one layer, and the steps that they all take or all refuse."""
+
+import contextlib
+import textwrap
+from collections.abc import Iterator
+from typing import Any, cast
+
+import torch
+import torch.distributed as dist
+
+from moe_backends.checks import check_type
+from moe_backends.parallel.group import Group
+from moe_backends.parallel.options import Parallel
+
+
+class Ranks:
+    def __init__(self, parallel: Parallel | None) -> None:
+        self.options = Parallel() if parallel is None else parallel
+        check_type("parallel", self.options, Parallel)
+        self.expert = Group(cast(dist.ProcessGroup | None, self.options.expert_group))
+        self.tensor = Group(cast(dist.ProcessGroup | None, self.options.tensor_group))
+        self.is_alone = self.expert.process_group is None and self.tensor.process_group is None
+
+    def gather(self, value: object, device: torch.device) -> list[Any]:
+        """Every rank's `value`, by expert rank and then by tensor rank."""
+        rows = self.expert.gather_json(self.tensor.gather_json(value, device), device)
+        return [each for row in rows for each in row]
+
+    @contextlib.contextmanager
+    def together(self, action: str, device: torch.device) -> Iterator[dict[str, object]]:
+        """Raise on every rank if the block raises on one, or if the facts that it puts in this dictionary differ."""
+        facts: dict[str, object] = {"what they are doing": action}
+        own = {"rank": 0 if self.is_alone else dist.get_rank(), "place": [self.expert.rank, self.tensor.rank]}
+        try:
+            yield facts
+        except Exception as error:
+            self.gather(own | {"error": f"{type(error).__name__}: {error}"}, device)
+            raise
+        reports = self.gather(own | {"facts": {name: str(fact) for name, fact in facts.items()}}, device)
+        places = [[e, t] for e in range(self.expert.size) for t in range(self.tensor.size)]
+        if [report["place"] for report in reports] != places or len({r["rank"] for r in reports}) < len(reports):
+            raise ValueError(
+                "expert_group and tensor_group must be the two axes of one grid of ranks, as in a DeviceMesh; "
+                f"these give the grid {[report['rank'] for report in reports]}"
+            )
+        for report in reports:
+            if "error" in report:
+                raise RuntimeError(f"{action} failed on rank {report['rank']}: {report['error']}")
+        for name in reports[0]["facts"]:
+            for report in reports:
+                if report["facts"].get(name) != reports[0]["facts"][name]:
+                    first, other = (_quote(each, name) for each in (reports[0], report))
+                    raise ValueError(f"the ranks disagree on {name}: {first}, but {other}")
+
+
+def _quote(report: dict[str, Any], name: str) -> str:
+    return f"rank {report['rank']} has {textwrap.shorten(str(report['facts'].get(name)), 300)}"

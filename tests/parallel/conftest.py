@@ -1,0 +1,10 @@
+import pytest
+import torch
+
+from tests.support.cases import Target
+
+
+@pytest.fixture(params=["portable", pytest.param("cuda", marks=pytest.mark.gpu)])
+def target(request):
+    """On a GPU the ranks share the one card."""
+    return Target(request.param, torch.device("cpu") if request.param == "portable" else torch.device("cuda", 0))

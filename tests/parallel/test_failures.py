@@ -1,0 +1,188 @@
+"""Ranks that disagree, fail or die get an error, and never a wrong answer."""
+
+import copy
+import dataclasses
+import os
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import moe_backends as mb
+from moe_backends.parallel import moves
+from tests.support.cases import EVERY_OPTION, Target, assert_close
+from tests.support.ranks import Layout, parallel_layer, recording, run_ranks
+
+CPU = Target("portable", torch.device("cpu"))
+MOVED = mb.Placement([5, 4, 3, 3, 2, 1, 0, 5], 2)
+
+
+def built(parallel, config=EVERY_OPTION):
+    single, weights = CPU.layer(config)
+    x = torch.randn(9, config.hidden_size, dtype=config.dtype)
+    return parallel_layer(CPU, config, weights, parallel), weights, x, single(x)
+
+
+def disagreeing_at_construction():
+    groups, is_odd = tuple(Layout(2, 2).groups()), dist.get_rank() == 3
+    for name, value in [("top_k", 2), ("num_redundant_experts", 0), ("quantization", "w8a16"), ("dtype", torch.half)]:
+        config = dataclasses.replace(EVERY_OPTION, **{name: value}) if is_odd else EVERY_OPTION
+        with pytest.raises(ValueError, match=f"disagree on {name}: rank 0 has .*, but rank 3 has {value}"):
+            mb.MoELayer(config, "cpu", parallel=mb.Parallel(*groups))
+    for name, value in [("dispatch", "all-to-all"), ("capacity", 8)]:
+        with pytest.raises(ValueError, match=f"disagree on {name}"):
+            mb.MoELayer(EVERY_OPTION, "cpu", parallel=mb.Parallel(*groups, **({name: value} if is_odd else {})))
+    with pytest.raises(RuntimeError, match="unknown backend" if is_odd else r"failed on rank 3: .*unknown backend"):
+        mb.MoELayer(EVERY_OPTION, "cpu", "fast" if is_odd else None, mb.Parallel(*groups))
+    for expert_group, tensor_group in [(groups[0], groups[0]), (dist.group.WORLD, groups[1])]:
+        with pytest.raises(ValueError, match="two axes of one grid"):
+            mb.MoELayer(EVERY_OPTION, "cpu", parallel=mb.Parallel(expert_group, tensor_group))
+    with pytest.raises(ValueError, match="4 ranks for 3 slots"):
+        mb.MoELayer(mb.MoEConfig(8, 8, 3, 1), "cpu", parallel=mb.Parallel(dist.group.WORLD))
+    with pytest.raises(ValueError, match="cannot be cut 4 ways"):
+        mb.MoELayer(mb.MoEConfig(8, 2, 3, 1), "cpu", parallel=mb.Parallel(None, dist.group.WORLD))
+    with pytest.raises(ValueError, match="2 dimensions"):
+        mb.Parallel(dist.device_mesh.init_device_mesh("cpu", (2, 2)))
+
+
+def test_all_raise_at_construction():
+    run_ranks(4, disagreeing_at_construction)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"expert_group": 2}, "expert_group must be a process group"),
+        ({"tensor_group": -100}, "no member of tensor_group"),
+        ({"dispatch": "alltoall"}, "dispatch must be one of"),
+        ({"sequence_parallel": True}, "needs dispatch"),
+        ({"capacity": 0}, "capacity must be at least 1"),
+    ],
+)
+def test_bad_options(options, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        mb.Parallel(**options)
+
+
+def disagreeing_at_rebalance():
+    parallel, is_odd = mb.Parallel(*Layout(2, 2).groups()), dist.get_rank() == 3
+    (layer, _, x, want), (other, *_) = built(parallel), built(parallel)
+    before = layer.placement
+    with pytest.raises(ValueError, match="disagree on the placement"):
+        layer.rebalance(before if is_odd else MOVED)
+    with pytest.raises(ValueError, match="disagree on which layer"):
+        (other if is_odd else layer).rebalance(MOVED)
+    with pytest.raises(ValueError if is_odd else RuntimeError, match="on 1 rank"):
+        layer.rebalance(mb.Placement(MOVED.logical_ids) if is_odd else MOVED)
+    with (
+        mock.patch.object(moves, "PIECE_BYTES", 2**60 if is_odd else 2**10),
+        pytest.raises(RuntimeError, match="allocate"),
+    ):
+        layer.rebalance(MOVED)
+    assert layer.placement == before
+    assert_close(layer(x), want)
+
+
+def test_all_raise_at_a_rebalance_and_the_old_placement_serves_on():
+    run_ranks(4, disagreeing_at_rebalance)
+
+
+def interrupted(failing):
+    layer, weights, x, want = built(mb.Parallel(dist.group.WORLD))
+    swaps, real = iter(range(2 if dist.get_rank() in failing else 99)), dist.all_to_all_single
+
+    def swap(*arguments, **keywords):
+        if next(swaps, None) is None:
+            raise RuntimeError("the link is down")
+        return real(*arguments, **keywords)
+
+    with mock.patch.object(dist, "all_to_all_single", swap), pytest.raises(RuntimeError) as error:
+        layer.rebalance(MOVED)
+    assert "half moved" in error.value.__notes__[0]
+    with pytest.raises(RuntimeError, match=r"gate_up, down.* not loaded"):
+        layer(x)
+    assert layer.experts.gate_up[:, 0, 0].isnan().all()  # for a captured graph
+    if len(failing) == 2:
+        layer.load_weights(**weights)
+        assert_close(layer(x), want)
+
+
+@pytest.mark.parametrize("failing", [(1,), (0, 1)])
+def test_after_an_error_during_the_move_every_rank_refuses_to_run(failing):
+    run_ranks(2, interrupted, failing)
+
+
+def dying(dispatch, how):
+    group = dist.new_group(timeout=dist.default_pg_timeout / 1800 * 3)
+    layer, _, x, _ = built(mb.Parallel(group, dispatch=dispatch))
+    if dist.get_rank() == 0:
+        with pytest.raises(RuntimeError, match="Timed out" if how == "stalls" else "peer|Timed out"):
+            layer(x)
+    elif how == "dies":
+        os._exit(0)
+    if how == "stalls":
+        dist.barrier()
+
+
+@pytest.mark.parametrize(
+    ("dispatch", "how"),
+    [("replicated", "dies"), ("all-gather", "dies"), ("all-to-all", "dies"), ("all-to-all", "stalls")],
+)
+def test_a_dead_rank_gives_an_error(dispatch, how):
+    run_ranks(2, dying, dispatch, how)
+
+
+def in_pieces(quantization):
+    config = dataclasses.replace(EVERY_OPTION, intermediate_size=256, quantization=quantization)
+    layer, _, x, want = built(mb.Parallel(*Layout(2, 2).groups()), config)
+    addresses = [tensor.data_ptr() for tensor in (*layer.parameters(), *layer.buffers())]
+    with mock.patch.object(moves, "PIECE_BYTES", 4096), recording() as calls:
+        layer.rebalance(MOVED)
+    assert 0 < max(t.nbytes for name, arguments in calls if name == "all_to_all" for t in arguments[:2]) <= 4096
+    assert addresses == [tensor.data_ptr() for tensor in (*layer.parameters(), *layer.buffers())]
+    assert_close(layer(x), want)
+    with recording() as calls:
+        layer.rebalance(MOVED)
+    assert "all_to_all" not in dict(calls)
+
+
+@pytest.mark.parametrize("quantization", [None, "w8a8-int8"])
+def test_a_rebalance_is_in_place_and_through_a_bounded_buffer(quantization):
+    run_ranks(4, in_pieces, quantization)
+
+
+def state_dicts(folder):
+    from safetensors.torch import load_file, save_file
+
+    parallel, rank = mb.Parallel(*Layout(2, 2).groups()), dist.get_rank()
+    layer, _, x, want = built(parallel)
+    layer.rebalance(MOVED)
+    save_file(layer.state_dict(), folder / f"{rank}.safetensors")
+    dist.barrier()
+    restored = mb.MoELayer(EVERY_OPTION, "meta", parallel=parallel)
+    with pytest.raises(RuntimeError if rank else ValueError, match="share has the"):
+        restored.load_state_dict(load_file(folder / f"{rank or 1}.safetensors"), assign=True)
+    restored.load_state_dict(load_file(folder / f"{rank}.safetensors"), assign=True)
+    assert restored.placement == MOVED
+    assert_close(copy.deepcopy(restored)(x), want)
+    assert_close(restored.bfloat16()(x.bfloat16()), layer.bfloat16()(x.bfloat16()))
+
+
+def test_each_rank_restores_its_own_state_and_no_other(tmp_path):
+    run_ranks(4, state_dicts, tmp_path)
+
+
+def refusing():
+    layer, _, x, _ = built(mb.Parallel(dist.group.WORLD))
+    with pytest.raises(RuntimeError, match="no gradients"):
+        layer(x.clone().requires_grad_())
+    layer.shared.requires_grad_()
+    with pytest.raises(RuntimeError, match="no gradients"):
+        layer(x)
+    with pytest.raises(RuntimeError, match="whole tensors"):
+        layer.read_weights()
+
+
+def test_what_one_rank_cannot_give_is_refused():
+    run_ranks(2, refusing)
