@@ -51,7 +51,7 @@ class VectorTile:
     """One program's share of a matrix-vector product: `columns` outputs, for `routes` routes at a time.
 
     It takes `unroll` steps of `depth` at once along the summed dimension. With packed weights, `routes` times `depth`
-    must give every thread 16 bytes. Otherwise threads share a run, and Triton 3.6 finds wrong maxima for its inputs.
+    should give every thread 16 bytes of them.
     """
 
     columns: int

@@ -87,8 +87,14 @@ def scale_groups(values: tl.tensor, R: tl.constexpr) -> tuple[tl.tensor, tl.tens
     SIZE: tl.constexpr = values.shape[1] if R.group is None else R.group
     groups = tl.reshape(values, [values.shape[0], values.shape[1] // SIZE, SIZE])
     scale = scale_for(tl.max(magnitudes(groups), 2, keep_dims=True), R)
+    return divide_by_dynamic(groups, scale, R), scale
+
+
+@triton.jit
+def divide_by_dynamic(values: tl.tensor, scale: tl.tensor, R: tl.constexpr) -> tl.tensor:
+    """As `divide`, for a scale from `scale_for`."""
     if R.power_of_two:  # negating its exponent inverts it
-        scaled = groups * (0x7F000000 - scale.to(tl.int32, bitcast=True)).to(tl.float32, bitcast=True)
+        scaled = values * (0x7F000000 - scale.to(tl.int32, bitcast=True)).to(tl.float32, bitcast=True)
     else:
-        scaled = divide(groups, scale)
-    return scaled, scale
+        scaled = divide(values, scale)
+    return scaled

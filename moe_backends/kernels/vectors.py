@@ -8,7 +8,7 @@ import triton.language as tl
 
 from moe_backends.kernels import words
 from moe_backends.kernels.projection import weight_rows, within
-from moe_backends.kernels.rounding import divide, divide_by_static, magnitudes, nearest, scale_for, scale_groups
+from moe_backends.kernels.rounding import divide, divide_by_dynamic, divide_by_static, magnitudes, nearest, scale_for
 from moe_backends.kernels.unpacking import load_codes, load_global, load_scales, load_words, load_zeros
 
 
@@ -165,9 +165,12 @@ def _rounded(inputs: tl.tensor, whole_scale: tl.tensor | None, P: tl.constexpr) 
         if whole_scale is not None:
             inputs = _nearest(divide(inputs, whole_scale), ELEMENT, P)
         else:
-            groups, scales = scale_groups(tl.reshape(inputs, [ROUTES, inputs.shape[2]]), R)
-            inputs = tl.reshape(_nearest(groups, ELEMENT, P), inputs.shape)
-            scales = tl.broadcast_to(scales, [ROUTES, groups.shape[1], groups.shape[2] // RUN])
+            # One axis at a time, as they were loaded. The threads along a merged one need not be neighbours, and
+            # Triton before 3.8 then combines the wrong ones.
+            groups = tl.reshape(inputs, [ROUTES, RUNS * RUN // R.group, R.group // RUN, RUN])
+            scales = scale_for(tl.max(tl.max(magnitudes(groups), 3, keep_dims=True), 2, keep_dims=True), R)
+            inputs = tl.reshape(_nearest(divide_by_dynamic(groups, scales, R), ELEMENT, P), inputs.shape)
+            scales = tl.broadcast_to(scales, [ROUTES, groups.shape[1], groups.shape[2], 1])
             scales = tl.reshape(scales, [ROUTES, 1, RUNS])
     return inputs, scales
 

@@ -60,7 +60,7 @@ def overwritten_operands(loop):
 def scattered_reductions(ir):
     """The layouts in TTGIR that are reduced along an axis whose lane or warp bits have a gap.
 
-    Triton 3.6 takes those bits to be neighbours, and silently combines the wrong threads.
+    Triton 3.6 and 3.7 take those bits to be neighbours, and silently combine the wrong threads.
     """
     layouts, found = dict(re.findall(r"^(#linear\d*) = (.*)", ir, re.MULTILINE)), []
     for axis, layout in re.findall(r'"tt\.reduce".*?axis = (\d).*?\}\) : \(tensor<\w+, ([^)]*)', ir, re.DOTALL):
