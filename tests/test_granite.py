@@ -12,7 +12,7 @@ import moe_backends as mb
 import moe_backends.integrations.transformers as hook
 from moe_backends.cli.app import app
 from tests.support.cases import assert_close
-from tests.support.processes import python
+from tests.support.processes import torchrun
 
 pytestmark = pytest.mark.granite
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
@@ -42,9 +42,8 @@ def test_one_process_and_two_ranks_generate_the_same_32_tokens_as_eager_experts(
     assert json.loads(result.stdout)["token_ids"] == want.tolist()
 
     del model
-    torchrun = "-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", 2
     example = Path(__file__).parents[1] / "examples/parallel_granite.py"
-    parallel = json.loads(python(*torchrun, example, PROMPT, CUDA_VISIBLE_DEVICES="").stdout)
+    parallel = json.loads(torchrun(2, example, PROMPT, CUDA_VISIBLE_DEVICES="").stdout)
     assert parallel["token_ids"] == want.tolist()
     assert parallel["slots_here"] == 17
     assert parallel["rebalances"] > 24

@@ -15,3 +15,8 @@ def python(*arguments, path=None, cwd=None, check=True, **variables):
     )
     assert not check or result.returncode == 0, result.stdout + result.stderr
     return result
+
+
+def torchrun(ranks, *arguments, **variables):
+    options = "--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", ranks
+    return python("-m", "torch.distributed.run", *options, *arguments, **variables)
