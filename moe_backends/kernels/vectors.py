@@ -47,6 +47,10 @@ def matrix_vector(
             matrix = tl.load(rows + depth * P.depth_stride, mask & exists, 0.0)
             total += _sum_runs(matrix.to(tl.float32) * tl.load(vectors + depth, mask, 0.0).to(tl.float32), RUNS)
         else:
+            if P.packing.converts and P.depth % DEPTH != 0:
+                # Less a 0 that the compiler cannot see. If it knew that a whole load lay past the end, it would
+                # convert a constant from FP8, for which ptxas 12.8 makes up a value that may be NaN.
+                k -= (tl.num_programs(1) - 1) * DEPTH
             if P.packing.groups > 1:
                 scales = _by_run(load_scales, tables, slot, row, live & exists, k, P, TILE)
             if tables[1] is not None:

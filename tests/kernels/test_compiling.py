@@ -56,6 +56,7 @@ def test_formats_compile_fit_and_use_8_bit_instructions_where_there_are_any(arch
         assert kernel["shared"] <= Card.of("offline", divmod(architecture, 10)).shared_memory, kernel
         assert kernel["stack"] == 0, kernel
         assert not kernel["overwritten"], kernel
+        assert not kernel["converted_constants"], kernel
         assert not kernel["scattered"], kernel
         assert kernel["stored_in_loop"] <= 4, kernel  # a scale may pass through shared memory, but no weight
         if kernel["kernel"] == "_grouped_gemm" and architecture < 100:  # from there on types are in a descriptor

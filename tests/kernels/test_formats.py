@@ -62,6 +62,11 @@ def test_aligned_widths_that_end_in_a_partial_group(kernels, quantization):
 
 
 @every_format
+def test_one_token_of_a_shared_expert_that_is_narrower_than_a_tile(kernels, quantization):
+    check(kernels, mb.MoEConfig(160, 64, 1, 1, quantization=quantization), (1,))
+
+
+@every_format
 def test_odd_widths(kernels, quantization):
     router = mb.RouterConfig(weight_on_input=True)
     check(kernels, mb.MoEConfig(37, 131, 2, 1, quantization=quantization, router=router, dtype=torch.float16), (7,))

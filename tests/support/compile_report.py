@@ -15,6 +15,7 @@ from moe_backends.cli.shapes import SHAPES
 from moe_backends_cuda.card import Card
 from tests.support.cases import EVERY_OPTION
 from tests.support.machine_code import (
+    converted_constants,
     overwritten_operands,
     product_loops,
     scattered_reductions,
@@ -68,6 +69,7 @@ def report(card, cases):
                     "stack": stack_bytes(kernel),
                     "overwritten": [write for loop in loops for write in overwritten_operands(loop)],
                     "scattered": scattered_reductions(kernel.asm["ttgir"]),
+                    "converted_constants": converted_constants(kernel),
                     "stored_in_loop": max(map(shared_bytes_stored, loops), default=0),
                     "instructions": sorted(
                         set(

@@ -21,6 +21,13 @@ def stack_bytes(kernel):
     return int(re.search(r"STACK:(\d+)", _dump(kernel, "--dump-resource-usage"))[1])
 
 
+def converted_constants(kernel):
+    """Conversions from FP8 of an operand that is no register. ptxas 12.8 gives them arbitrary bits."""
+    if "cvt.rn.f16x2.e4m3x2" not in kernel.asm["ptx"]:
+        return []
+    return re.findall(r"E4M3\.UNPACK_B R\d+, (?:RZ|[^R])[^;]*", _dump(kernel, "-sass"))
+
+
 def product_loops(kernel):
     """The instructions of each innermost loop that holds one of Hopper's asynchronous products."""
     code = [
