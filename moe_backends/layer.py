@@ -7,6 +7,7 @@ from moe_backends.checks import FLOATS, as_rows, check_int, check_tensor, check_
 from moe_backends.modes import needs_gradients
 from moe_backends.parallel.capacity import check_overflow, fill
 from moe_backends.parallel.partial import Partial
+from moe_backends.parallel.step import leave, rejoin
 from moe_backends.routes import SKIP, LocalRoutes, LogicalRoutes, check_id_range, checked_routes
 from moe_backends.weights import EXPERT_TENSORS, LayerWeights
 
@@ -50,6 +51,27 @@ class MoELayer(LayerWeights):
         """As a call, but short of the last all-reduce, for a caller that has one of its own to join it to."""
         if self._share.exchanges and torch.compiler.is_compiling():  # it cannot follow collectives in flight
             return torch.compiler.disable(self.partial)(x, router_logits, routes, capacity=capacity)
+        rejoin(self._ranks.shared_groups)
+        try:
+            return Partial(self._term(x, router_logits, routes, capacity), self._share.owed)
+        except BaseException as error:
+            leave(self._ranks.shared_groups, self._identity.name, error)
+            raise
+
+    def route(self, router_logits: torch.Tensor) -> LogicalRoutes:
+        """The routes for logits [..., E + zero experts]: int64 ids and float32 weights, each [T, K]."""
+        columns = self.slot_map.columns
+        check_tensor("router_logits", router_logits, FLOATS, self.device)
+        if router_logits.shape[-1:] != (columns,):
+            raise ValueError(
+                f"router_logits has shape {list(router_logits.shape)}; "
+                f"its last dimension must be logical + zero experts = {columns}"
+            )
+        return self.experts.runner.route(router_logits.reshape(-1, columns), self._selection_bias())
+
+    def _term(
+        self, x: torch.Tensor, router_logits: torch.Tensor | None, routes: LogicalRoutes | None, capacity: int | None
+    ) -> torch.Tensor:
         config, bank, slot_map = self.config, self.experts, self.slot_map
         check_tokens(x, config.hidden_size, config.dtype, self.device)
         if capacity is not None:
@@ -68,18 +90,7 @@ class MoELayer(LayerWeights):
                 y = bank.runner.route_and_run(bank.weights, Batch(tokens, self._shared_output(tokens)), routing)
             else:
                 y = self._run(tokens, bank.runner.route(logits, bias), capacity)
-        return Partial(y if x.dim() == 2 else y.view(x.shape), self._share.owed)
-
-    def route(self, router_logits: torch.Tensor) -> LogicalRoutes:
-        """The routes for logits [..., E + zero experts]: int64 ids and float32 weights, each [T, K]."""
-        columns = self.slot_map.columns
-        check_tensor("router_logits", router_logits, FLOATS, self.device)
-        if router_logits.shape[-1:] != (columns,):
-            raise ValueError(
-                f"router_logits has shape {list(router_logits.shape)}; "
-                f"its last dimension must be logical + zero experts = {columns}"
-            )
-        return self.experts.runner.route(router_logits.reshape(-1, columns), self._selection_bias())
+        return y if x.dim() == 2 else y.view(x.shape)
 
     def _run(self, x: torch.Tensor, routes: LogicalRoutes, capacity: int | None) -> torch.Tensor:
         bank, slot_map, share, count = self.experts, self.slot_map, self._share, x.shape[0]

@@ -155,13 +155,16 @@ class SlotMap(nn.Module):
         self.load.scatter_add_(0, routes.ids.flatten(), (routes.weights == routes.weights).long().flatten())
 
     def place(self, routes: LogicalRoutes, turn: int = 0) -> PhysicalRoutes:
-        """Send each route to a slot. Token t goes to its expert's replica number `turn` + t, modulo their number."""
+        """Send each route to a slot. Tokens take turns among an expert's replicas, starting from `turn`.
+
+        The sum of a token's ids shifts its turn, so that batches of one token do not all go to the first replica.
+        """
         if len(self._holders) == 1:
             return PhysicalRoutes(self.slots[routes.ids], routes.weights)
         entries = self.first[routes.ids]
         if self.spreads:
             turns = torch.arange(turn, turn + routes.ids.shape[0], device=entries.device)
-            entries = entries + turns[:, None] % self.copies[routes.ids]
+            entries = entries + (turns + routes.ids.sum(1))[:, None] % self.copies[routes.ids]
         return PhysicalRoutes(self.replicas[entries], routes.weights)
 
     def localize(self, routes: PhysicalRoutes) -> LocalRoutes:

@@ -18,8 +18,9 @@ from moe_backends.gates import Gates
 from moe_backends.loading import ROUTED, expected_tensors, mark_empty
 from moe_backends.parallel.moves import Moves
 from moe_backends.parallel.options import Parallel
-from moe_backends.parallel.ranks import Ranks
+from moe_backends.parallel.ranks import Identity, Ranks
 from moe_backends.parallel.share import Share
+from moe_backends.parallel.step import rejoin
 from moe_backends.placement import Placement, SlotMap
 from moe_backends.runner import Runner, runner_for
 from moe_backends.specs import router_spec
@@ -44,8 +45,7 @@ class LayerState(nn.Module):
             facts |= vars(config) | self._ranks.options.settings
             self.config, self._share = config, Share.of(config, self._ranks)
             self._allocate()
-        # Two layers of one config could otherwise trade experts unnoticed, if ranks rebalanced them out of step.
-        self._identity = self._ranks.gather(uuid.uuid4().hex, self.device)[0]
+        self._identity = Identity(self._ranks.gather(uuid.uuid4().hex, self.device)[0])
 
     @property
     def backend(self) -> Backend:
@@ -68,7 +68,7 @@ class LayerState(nn.Module):
             loaded = [name for name in routed if name not in self._unloaded]
             tensors = bank.movable() if loaded else {}
             layout = "canonical" if isinstance(bank.runner.experts, CanonicalExperts) else self.backend.name
-            facts |= {"which layer this is": self._identity, "the placement": placement, "what is loaded": loaded}
+            facts |= {"which layer this is": self._identity.name, "the placement": placement, "what is loaded": loaded}
             facts["the weights' layout"] = layout, {name: tensor.dtype for name, tensor in tensors.items()}
             moves = Moves(self.placement, placement, self._share.holders, self._ranks, self.device)
         try:
@@ -89,6 +89,7 @@ class LayerState(nn.Module):
 
         They are counted over all ranks, each of which must call this. `reset` starts the count anew.
         """
+        rejoin(self._ranks.shared_groups)
         load = self.slot_map.load[: self.config.num_logical_experts].clone()
         for group in self._share.apart:
             load = group.sum(load)

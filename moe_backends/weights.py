@@ -1,6 +1,7 @@
 """Weights into and out of a layer, as logical tensors or from a checkpoint."""
 
 import os
+import zlib
 from typing import Any, Self
 
 import torch
@@ -99,9 +100,16 @@ class LayerWeights(LayerStateDicts):
         with ranks.together("opening a checkpoint", device) as facts:
             reader = LayerReader(model, layer, overrides, ranks.expert.size, ranks.expert.rank)
             facts["layer"] = layer
+        if len(set(ranks.gather(str(reader.config.quantizations), device))) > 1:  # such as a group index in only some
+            with ranks.together("opening a checkpoint", device):
+                reader = LayerReader(model, layer, overrides)
         self = cls(reader.config, device, backend, parallel)
-        with ranks.together("reading a checkpoint", device), torch.no_grad():
-            self.load_weights(**reader.gates())
+        with ranks.together("reading a checkpoint", device) as facts, torch.no_grad():
+            self.load_weights(**(gates := reader.gates()))
+            if not ranks.is_alone:
+                facts["the checkpoint, by its router's checksum"] = zlib.crc32(
+                    gates["router"].float().numpy().tobytes()
+                )
             for logical_id, slots in self.slot_map.slots_of_each.items():
                 self.experts.load(reader.expert(logical_id, self.experts.shard), slots)
             if self.shared is not None:

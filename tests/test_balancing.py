@@ -35,6 +35,14 @@ def test_a_hot_expert_takes_the_spare_slots_and_nothing_else_moves():
     assert mb.balance(torch.tensor([1, 1, 100, 1]), previous).logical_ids in [(0, 1, 2, 3, 2, 1), (0, 1, 2, 3, 0, 2)]
 
 
+@pytest.mark.parametrize("hot", [1, 2, 8, 16])
+def test_a_few_experts_with_nearly_all_the_load(hot):
+    load = np.full(256, 0.01 * hot / 256)
+    load[100 : 100 + hot] = 1
+    totals = rank_loads(load, mb.balance(load, default_placement(mb.ExpertCounts(256, 32), 32)))
+    assert totals.max() <= 1.01 * totals.mean()
+
+
 @pytest.mark.parametrize("load", [[0] * 4, [5] * 4, [100, 0, 0, 0]])
 def test_nothing_moves_for_no_gain(load):
     previous = mb.Placement([2, 0, 3, 1], 2)
@@ -48,7 +56,7 @@ def test_any_load_gives_a_valid_placement_that_is_no_worse(data):
     ids = [*range(len(load)), *data.draw(st.lists(st.integers(0, len(load) - 1), max_size=14))]
     previous = mb.Placement(data.draw(st.permutations(ids)), data.draw(st.integers(1, len(ids))))
     placement = mb.balance(load, previous)
-    assert placement == mb.balance(np.array(load), previous)
+    assert placement == mb.balance(np.array(load), previous) == mb.balance(load, placement)
     assert (len(placement.logical_ids), set(placement.logical_ids)) == (len(ids), set(ids))
     assert rank_loads(load, placement).max() <= rank_loads(load, previous).max()
     changed = sum(old != new for old, new in zip(previous.logical_ids, placement.logical_ids, strict=True))

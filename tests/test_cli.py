@@ -157,8 +157,10 @@ def test_balance_takes_many_layers(command, tmp_path):
     ("text", "options", "message"),
     [
         ("[1, 2]", [], "pass --ranks"),
-        ("[1, 2]", ["--ranks", 3], "num_ranks must be at most 2"),
+        ("[1, 2]", ["--ranks", 3], "--ranks must be at most 2"),
         ("[[1, 2], [1, -2]]", ["--ranks", 2], "layer 1: load must be"),
+        ('["1", "2"]', ["--ranks", 2], "a number for each"),
+        ("[1, 2]", ["--previous", "."], "must be a file"),
         ('{"a": 1}', ["--ranks", 2], "must hold a list"),
         ("[1, 2", ["--ranks", 2], "not valid JSON"),
         ("[1, 2]", ["--ranks", 2, "--plot", "loads.json"], "would replace the loads"),

@@ -4,7 +4,7 @@ import numpy as np
 
 from moe_backends.balancing.swaps import Floats, Integers, even_out
 
-_WORTH_MOVING = 0.02  # a swap of two groups moves many experts, so it must take this much off the busiest node
+_WORTH_MOVING = 0.05  # a swap of two groups moves many experts, so it must take this much off the busiest node
 
 
 def experts_of_nodes(ids: Integers, load: Floats, nodes: Integers, num_groups: int) -> Integers:

@@ -2,21 +2,20 @@
 
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import torch
 
 from moe_backends.balancing.nodes import experts_of_nodes
-from moe_backends.balancing.replicas import replicate
+from moe_backends.balancing.replicas import replicate, without_surplus
 from moe_backends.balancing.swaps import Floats, Integers, even_out
 from moe_backends.checks import check_int, check_positive, check_type
 from moe_backends.placement import Placement, divide
 
 Load = torch.Tensor | Sequence[float] | Floats
 
-# How much more a replica must be needed elsewhere before it moves. The keener ones are tried only if swaps fall short.
-_MARGINS = (1.5, 1.0)
+_MARGIN = 1.5  # how much more a replica must be needed elsewhere before it moves, while swaps do the rest
 
 
 def balance(
@@ -56,15 +55,27 @@ def moved_slots(before: Placement, after: Placement) -> int:
 def _balance_node(ids: Integers, load: Floats, ranks: Integers, members: Integers, tolerance: float) -> Integers:
     mean = load[members].sum() / (ranks[-1] + 1)
     best, least = ids, _totals(ids, load, ranks).max() if set(ids.tolist()) == set(members.tolist()) else math.inf
-    for margin in _MARGINS:
-        if least <= mean * (1 + tolerance):
-            break
-        filled = replicate(ids, load, ranks, members, margin)
-        found = even_out(filled, ids, _per_copy(filled, load), ranks, mean * (1 + tolerance))
-        busiest = _totals(found, load, ranks).max()
-        if busiest <= mean * (1 + tolerance) or busiest < least - mean * tolerance:  # less is not worth a move
-            best, least = found, busiest
+    limit, has_gained = mean * (1 + tolerance), True
+    while has_gained and least > limit:
+        has_gained = False
+        for filled in _fillings(best, load, ranks, members, limit):
+            found = even_out(filled, ids, _per_copy(filled, load), ranks, limit)
+            busiest = _totals(found, load, ranks).max()
+            if busiest <= limit:
+                return found
+            if busiest < least - mean * tolerance:  # less is not worth a move
+                best, least, has_gained = found, busiest, True
     return best
+
+
+def _fillings(ids: Integers, load: Floats, ranks: Integers, members: Integers, limit: float) -> Iterator[Integers]:
+    """Ways to use the spare slots, from the one that changes least."""
+    one_on_each_rank = np.full(len(load), ranks[-1] + 1)
+    yield replicate(ids, load, ranks, members, _MARGIN, one_on_each_rank)
+    yield replicate(ids, load, ranks, members, 1, one_on_each_rank)
+    # Where a few experts have nearly all the load, more copies than they need only put two on some rank.
+    needed = np.ceil(load / (limit or 1)).clip(1, one_on_each_rank).astype(np.int64)
+    yield replicate(without_surplus(ids, needed), load, ranks, members, 1, needed)
 
 
 def _per_copy(ids: Integers, load: Floats) -> Floats:
@@ -99,7 +110,8 @@ def _checked_load(load: Load, placement: Placement) -> Floats:
     check_type("previous", placement, Placement)
     experts = max(placement.logical_ids) + 1
     try:
-        weights = np.array(load.tolist() if isinstance(load, torch.Tensor) else load, np.float64)
+        given = np.array(load.tolist() if isinstance(load, torch.Tensor) else load)
+        weights = given.astype(np.float64, casting="same_kind")
     except (TypeError, ValueError, OverflowError) as error:
         raise ValueError(f"load must be a number for each logical expert: {error}") from error
     if weights.shape != (experts,):

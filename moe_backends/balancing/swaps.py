@@ -6,6 +6,8 @@ import numpy.typing as npt
 Integers = npt.NDArray[np.int64]
 Floats = npt.NDArray[np.float64]
 
+_MOST_TRIED = 32
+
 
 def even_out(items: Integers, before: Integers, weights: Floats, bins: Integers, limit: float) -> Integers:
     """Swap entries of `items` until no bin weighs more than `limit`, or no swap lightens the heaviest.
@@ -20,6 +22,8 @@ def even_out(items: Integers, before: Integers, weights: Floats, bins: Integers,
     np.add.at(held, (bins, items), 1)
     while totals[heaviest := totals.argmax()] > limit:
         (own,) = np.nonzero(bins == heaviest)
+        if len(own) > _MOST_TRIED:  # evenly from its lightest to its heaviest
+            own = own[weight[own].argsort()[np.linspace(0, len(own) - 1, _MOST_TRIED).astype(np.int64)]]
         shift = weight[own, None] - weight
         outcome = np.maximum(totals[heaviest] - shift, totals[bins] + shift)
         outcome[(held[heaviest, items] > 0) | (held[:, items[own]].T[:, bins] > 0)] = np.inf

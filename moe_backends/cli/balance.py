@@ -1,6 +1,7 @@
 """`balance`: placements for recorded loads, with a chart of the load on each rank before and after."""
 
 import io
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -50,12 +51,17 @@ def run(request: Request, as_json: bool) -> None:
     def file(path: Path, index: int) -> Path:
         return path / f"{index}.json" if is_many else path
 
+    for option, path in (("--previous", request.previous), ("--output", request.output)):
+        if path and path.exists() and path.is_dir() != is_many:
+            wanted = "a folder, for the loads of many layers" if is_many else "a file, for the loads of one layer"
+            raise ValueError(f"{option} {path} must be {wanted}")
     layers = []
     for index, load in enumerate(content if is_many else [content]):
         try:
             layers.append(_balance(request, load, request.previous and file(request.previous, index)))
         except ValueError as error:
-            raise ValueError(f"{request.loads}{f', layer {index}' * is_many}: {error}") from error
+            cause = re.sub(r"num_(ranks|nodes|groups)", r"--\1", str(error))
+            raise ValueError(f"{request.loads}{f', layer {index}' * is_many}: {cause}") from error
     if any(path and path.resolve() == request.loads.resolve() for path in (request.output, request.plot)):
         raise ValueError(f"writing to {request.loads} would replace the loads; name another file")
 

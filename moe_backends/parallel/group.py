@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Callable, Sequence
-from typing import Any, Self
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -21,9 +21,6 @@ class Group:
     def __init__(self, process_group: dist.ProcessGroup | None) -> None:
         self.process_group = process_group
         self.size, self.rank = (1, 0) if process_group is None else (process_group.size(), process_group.rank())
-
-    def __deepcopy__(self, memo: object) -> Self:
-        return self
 
     @property
     def goes_through_host(self) -> bool:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import KW_ONLY, dataclass
-from typing import Any, Self
+from typing import Any
 
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
@@ -53,9 +53,6 @@ class Parallel:
             raise ValueError(
                 'sequence_parallel gives ranks different tokens, so it needs dispatch="all-gather" or "all-to-all"'
             )
-
-    def __deepcopy__(self, memo: object) -> Self:
-        return self
 
     @property
     def settings(self) -> dict[str, object]:

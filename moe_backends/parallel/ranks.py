@@ -3,7 +3,8 @@
 import contextlib
 import textwrap
 from collections.abc import Iterator
-from typing import Any, cast
+from dataclasses import dataclass
+from typing import Any, Self, cast
 
 import torch
 import torch.distributed as dist
@@ -11,6 +12,19 @@ import torch.distributed as dist
 from moe_backends.checks import check_type
 from moe_backends.parallel.group import Group
 from moe_backends.parallel.options import Parallel
+from moe_backends.parallel.step import rejoin
+
+
+@dataclass
+class Identity:
+    """A layer's name on all ranks. Two layers of one config could otherwise be taken for each other."""
+
+    name: str
+    copies: int = 0
+
+    def __deepcopy__(self, memo: object) -> "Identity":
+        self.copies += 1
+        return Identity(f"{self.name}, copy {self.copies}")
 
 
 class Ranks:
@@ -20,9 +34,14 @@ class Ranks:
         self.expert = Group(cast(dist.ProcessGroup | None, self.options.expert_group))
         self.tensor = Group(cast(dist.ProcessGroup | None, self.options.tensor_group))
         self.is_alone = self.expert.process_group is None and self.tensor.process_group is None
+        self.shared_groups = [g.process_group for g in (self.expert, self.tensor) if g.process_group and g.size > 1]
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self
 
     def gather(self, value: object, device: torch.device) -> list[Any]:
         """Every rank's `value`, by expert rank and then by tensor rank."""
+        rejoin(self.shared_groups)
         rows = self.expert.gather_json(self.tensor.gather_json(value, device), device)
         return [each for row in rows for each in row]
 

@@ -61,6 +61,39 @@ def test_a_file_that_only_one_rank_opens_fails_all_if_it_is_damaged(folder):
     run_ranks(2, damaged, folder)
 
 
+def from_two(folders):
+    with pytest.raises(ValueError, match="disagree on the checkpoint"):
+        mb.MoELayer.from_pretrained(folders[dist.get_rank()], device="cpu", parallel=mb.Parallel(dist.group.WORLD))
+
+
+def test_ranks_with_different_checkpoints_raise(folder, tmp_path_factory):
+    from tests.support import checkpoints
+
+    run_ranks(2, from_two, [folder, checkpoints.write(tmp_path_factory.mktemp("other"), checkpoints.dense_tensors())])
+
+
+def matching(folder):
+    single = mb.MoELayer.from_pretrained(folder, device="cpu")
+    layer = mb.MoELayer.from_pretrained(folder, device="cpu", parallel=mb.Parallel(dist.group.WORLD))
+    assert layer.config.quantization.group_index
+    assert_close(layer(x := torch.randn(9, 256, dtype=torch.bfloat16)), single(x))
+
+
+def test_a_group_index_that_only_one_ranks_experts_need(tmp_path):
+    from tests.support import checkpoints
+
+    tensors = checkpoints.dense_tensors()
+    for module in checkpoints.MODULES:
+        rows, depth = tensors.pop(f"{module}.weight").shape
+        columns = torch.randperm(depth) if module == checkpoints.MODULES[0] else torch.arange(depth)
+        tensors[f"{module}.g_idx"] = columns.int() // 128
+        tensors[f"{module}.qweight"] = torch.randint(-(2**31), 2**31, (depth // 8, rows), dtype=torch.int32)
+        tensors[f"{module}.qzeros"] = torch.full((depth // 128, rows // 8), 0x77777777, dtype=torch.int32)
+        tensors[f"{module}.scales"] = torch.rand(depth // 128, rows).half() / 64
+    scheme = {"quant_method": "gptq", "bits": 4, "group_size": 128, "sym": True, "desc_act": True}
+    run_ranks(2, matching, checkpoints.write(tmp_path, tensors, scheme))
+
+
 def rebalancing(target, folder):
     options = {"device": target.device, "backend": target.backend, "quantization": "w8a8-int8"}
     single = mb.MoELayer.from_pretrained(folder, **options)

@@ -129,6 +129,11 @@ def spread():
         layer(x[:1], routes=CPU.routes([[0]], [[1.0]]))
     assert calls[0][1][0].view(torch.int64).sum() == 1  # so ranks with one token each do not all pick one replica
 
+    single, weights, x = CPU.probe(num_redundant_experts=1)
+    layer = parallel_layer(CPU, single.config, weights, mb.Parallel(dist.group.WORLD))
+    alone = (layer.partial(x, routes=CPU.routes([[0, other]], [[1.0, 0]])).take()[0] for other in (1, 2))
+    assert sum(column(term)[0] for term in alone) == 1
+
 
 def test_tokens_take_turns_among_replicas():
     run_ranks(2, spread)

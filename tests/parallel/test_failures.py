@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 
 import moe_backends as mb
-from moe_backends.parallel import moves
+from moe_backends.parallel import moves, step
 from tests.support.cases import EVERY_OPTION, Target, assert_close
 from tests.support.ranks import Layout, parallel_layer, recording, run_ranks
 
@@ -71,8 +71,9 @@ def disagreeing_at_rebalance():
     before = layer.placement
     with pytest.raises(ValueError, match="disagree on the placement"):
         layer.rebalance(before if is_odd else MOVED)
-    with pytest.raises(ValueError, match="disagree on which layer"):
-        (other if is_odd else layer).rebalance(MOVED)
+    for twin in (other, copy.deepcopy(layer)):
+        with pytest.raises(ValueError, match="disagree on which layer"):
+            (twin if is_odd else layer).rebalance(MOVED)
     with pytest.raises(ValueError if is_odd else RuntimeError, match="on 1 rank"):
         layer.rebalance(mb.Placement(MOVED.logical_ids) if is_odd else MOVED)
     with (
@@ -131,6 +132,30 @@ def dying(dispatch, how):
 )
 def test_a_dead_rank_gives_an_error(dispatch, how):
     run_ranks(2, dying, dispatch, how)
+
+
+def carrying_on(dispatch):
+    group = dist.new_group(timeout=dist.default_pg_timeout / 1800 * 2)
+    (first, _, x, want), (second, *_) = (built(mb.Parallel(group, dispatch=dispatch)) for _ in range(2))
+    with pytest.raises(TypeError):  # on all ranks, which stay in step
+        second(x.double())
+    assert_close(first(x), want)
+    if dist.get_rank() == 0:
+        with pytest.raises(RuntimeError, match="Timed out"):
+            second(x)
+    else:
+        with pytest.raises(TypeError):
+            second(x.double())
+        with mock.patch.object(step, "PATIENCE", step.PATIENCE / 300):
+            for call in (lambda: first(x), first.expert_load, lambda: first.rebalance(MOVED)):
+                with pytest.raises(RuntimeError, match="out of step"):
+                    call()
+    dist.barrier()
+
+
+@pytest.mark.parametrize("dispatch", ["replicated", "all-to-all"])
+def test_a_rank_that_raised_alone_is_not_paired_with_another_layers_call(dispatch):
+    run_ranks(2, carrying_on, dispatch)
 
 
 def in_pieces(quantization):

@@ -121,15 +121,15 @@ def over_capacity(target, layout):
         assert not layer.expert_load().any()
         near(layer(x, routes=routes, capacity=5), [2.5] * len(x))
 
-        with (  # as under NCCL, where no rank looks at what it receives
-            mock.patch("moe_backends.parallel.capacity.is_free_to_read", return_value=False),
-            mock.patch("moe_backends.parallel.group.Group.goes_through_host", False),
-        ):
-            if len(x) > 4:
-                with pytest.raises(ValueError, match="5 tokens"):
-                    layer(x, routes=routes)
-            else:
-                near(layer(x, routes=routes), [2.5])
+    with (  # as under NCCL, where no rank looks at what it receives
+        mock.patch("moe_backends.parallel.capacity.is_free_to_read", return_value=False),
+        mock.patch("moe_backends.parallel.group.Group.goes_through_host", False),
+    ):
+        if len(x) > 4:
+            with pytest.raises(ValueError, match="5 tokens"):
+                layer(x, routes=routes)
+        else:
+            near(layer(x, routes=routes), [2.5])
 
 
 @pytest.mark.parametrize("layout", [Layout(2), Layout(2, 2)], ids=str)
