@@ -39,13 +39,14 @@ class LayerStateDicts(LayerState):
     ) -> None:
         """Runs before the tensors are copied. It takes the saved placement, which gives their order."""
         with self._ranks.together("loading a state dict", self.device):
+            keys = [key for key in self.state_dict() if key not in _RECORDS]
+            state = {key: state_dict[prefix + key] for key in keys if prefix + key in state_dict}
+            placement = self._checked_placement(state, prefix)
             for name, values in self._records().items():
                 if (saved := state_dict.pop(prefix + name, None)) is not None and saved.tolist() != values:
                     raise ValueError(
                         f"{prefix}{name} has the {_RECORDS[name]} {saved.tolist()}; this layer has {values}"
                     )
-            state = {key: state_dict[prefix + key] for key in self.state_dict() if prefix + key in state_dict}
-            placement = self._checked_placement(state, prefix)
 
         if metadata.get("assign_to_params_buffers"):  # the tensors will bring their own dtype and device
             for weight in [tensor for key, tensor in state.items() if key.startswith("experts.")][:1]:

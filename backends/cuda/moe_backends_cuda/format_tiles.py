@@ -55,7 +55,7 @@ def _unpacked(problem: Problem, card: Card) -> MatrixTile:
     if not card.is_data_centre:  # both operands need registers
         return MatrixTile(64, 64, 128 if problem.method.operand else 64, 4, 3, swapped=True)
     if problem.method.operand is not None:  # each step's product needs registers of its own
-        return MatrixTile(64, 128, 128, 4, 3, swapped=True)
+        return MatrixTile(64, 128 if card.is_hopper else 64, 128, 4, 3, swapped=True)
     return MatrixTile(128 if per_expert > 96 else 64, 128, 64, 4, 4, halve=True, swapped=True)
 
 
@@ -84,13 +84,13 @@ def _summed_whole(problem: Problem, card: Card, depth: int, is_static: bool) -> 
     return MatrixTile(128, 128, 128, 4, 3, halve=True)
 
 
-def few_token_tiles(problem: Problem, quantization: Quantization) -> FewTokenTiles:
+def few_token_tiles(problem: Problem, quantization: Quantization, card: Card) -> FewTokenTiles:
     """More columns to a program than dense weights get, since it converts and perhaps rounds its vectors."""
     spec, element = problem.spec, quantization.format.weights.element
     inner, warp_load = spec.intermediate_size, 32 * 128 // ELEMENTS[element].bits
     if spec.top_k * inner < 4 * _ENOUGH_WARPS and spec.hidden_size >= 2048:
         gate_up = VectorTile(4, 2048, 2048 // warp_load)
-    elif element == "e2m1":  # its unpacking takes more registers
+    elif element == "e2m1" or (element == "int4" and card.capability[0] >= 10):  # unpacking takes more registers
         gate_up = VectorTile(2, 1024, 1, unroll=2)
     else:
         gate_up = VectorTile(4, 1024, 1)

@@ -20,7 +20,7 @@ def choose_tiles(problem: Problem, card: Card) -> GroupedTiles | FewTokenTiles:
     # Matrix-vector programs read an expert once for each route, so they win while few routes share one.
     is_few = problem.tokens == 1 or (problem.tokens <= 4 and 2 * problem.live_routes <= spec.num_local_experts)
     if is_few and problem.packed and not (quantization and quantization.group_index):
-        tiles = format_tiles.few_token_tiles(problem, quantization) if quantization else _few_token_tiles(problem)
+        tiles = format_tiles.few_token_tiles(problem, quantization, card) if quantization else _few_token_tiles(problem)
         if spec.top_k <= _MOST_UNROLLED * tiles.down.routes:
             return tiles
     if quantization:
