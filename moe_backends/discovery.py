@@ -74,6 +74,12 @@ def explain(config: MoEConfig | None = None, device: DeviceLike = None, backend:
     return Explanation(device, chosen, tuple(verdicts.values()), problem)
 
 
+def wanted_device(backend: str | Backend | None) -> torch.device:
+    """The CPU for a backend, asked for by name, that runs only there. Otherwise the best device present."""
+    plugin = plugins().get(_requested(backend)[0] or "") if backend is None or isinstance(backend, str) else backend
+    return resolve_device("cpu" if getattr(plugin, "device_type", None) == "cpu" else None)
+
+
 def select(specs: Sequence[ExpertsSpec], device: torch.device, backend: str | Backend | None) -> Backend:
     """A backend asked for never falls back. Automatic selection warns once of a broken or passed-over one."""
     chosen = _select_quietly(specs, device, backend)

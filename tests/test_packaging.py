@@ -32,6 +32,7 @@ def check_installing(requirement, folder):
         Path(line).is_relative_to(site) for line in python("-c", modules, path=site, cwd=folder).stdout.splitlines()
     ] == [True, True]
     assert json.loads(python(site / "bin/moe-backends", "run", "--json", path=site, cwd=folder).stdout)["passed"]
+    assert (site / "moe_backends/testing/test_conformance.py").is_file()
 
 
 def test_a_wheel(sources, tmp_path):

@@ -11,6 +11,7 @@ import typer
 
 from moe_backends.backend import BackendError
 from moe_backends.cli import balance as balance_command
+from moe_backends.cli import check as check_command
 from moe_backends.cli import doctor as doctor_command
 from moe_backends.cli import generate as generate_command
 from moe_backends.cli import measure
@@ -18,6 +19,7 @@ from moe_backends.cli.output import complain
 from moe_backends.cli.setup import DTYPES, Setup
 from moe_backends.cli.shapes import SHAPES
 from moe_backends.quantization.formats import FORMATS
+from moe_backends.testing.subject import Subject
 
 app = typer.Typer(
     help="One Mixture-of-Experts layer for PyTorch, with the same answer on every device.",
@@ -53,6 +55,19 @@ def _options(
 def doctor(as_json: Json = False) -> None:
     """Show the devices, the backends, and why each is or is not chosen."""
     if not doctor_command.report(as_json):
+        raise typer.Exit(1)
+
+
+@app.command()
+def check(
+    backend: Backend = None,
+    device: Device = None,
+    junit: Annotated[Path | None, typer.Option(help="Write the results there as JUnit XML.")] = None,
+    matrix: Annotated[Path | None, typer.Option(help="Write the support matrix there as Markdown.")] = None,
+    as_json: Json = False,
+) -> None:
+    """Test a backend against the reference on everything that it declares."""
+    if not check_command.run(Subject.find(backend, device), junit, matrix, as_json):
         raise typer.Exit(1)
 
 

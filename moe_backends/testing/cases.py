@@ -1,0 +1,134 @@
+"""The cases for a backend, from the features that it declares."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from moe_backends.config import ACTIVATIONS, DTYPES, GROUP_SCORES, SCORINGS, Activation, MoEConfig, RouterConfig
+from moe_backends.quantization.formats import FORMATS, Quantization
+from moe_backends.specs import experts_specs, router_spec
+from moe_backends.testing import checks
+from moe_backends.testing.subject import Subject
+
+Check = Callable[[Subject, MoEConfig], None]
+
+_DTYPES = {f"dtype={str(dtype).removeprefix('torch.')}": dtype for dtype in DTYPES}
+_ROUTERS: Mapping[str, Mapping[str, Any]] = {
+    **{f"scoring={name}": {"scoring": name} for name in SCORINGS},
+    **{f"group_score={name}": {"num_groups": 4, "top_groups": 2, "group_score": name} for name in GROUP_SCORES},
+    **{flag: {flag: True} for flag in ("renormalize", "selection_bias", "score_after_top_k", "force_balanced")},
+    "scale": {"scale": 2.5},
+}
+_SIZES: Mapping[str, Mapping[str, Any]] = {
+    "odd widths": {"hidden_size": 37, "intermediate_size": 131},
+    "widths that end in a partial block": {"hidden_size": 160, "intermediate_size": 192},
+    "one expert": {"num_logical_experts": 1, "top_k": 1},
+}
+_MORE_SIZES: Mapping[str, Mapping[str, Any]] = {
+    "384 experts": {"hidden_size": 64, "intermediate_size": 64, "num_logical_experts": 384, "top_k": 3},
+    "every expert for every token": {"top_k": 5},
+    "a shared expert": {"shared_intermediate_size": 256, "shared_expert_gate": True},
+    "zero experts": {"num_zero_experts": 2},
+}
+_FOR_EVERY_FORMAT = (checks.bad_rows, checks.reload, checks.rebalance, checks.expert_range, checks.graph_replay)
+
+
+@dataclass(frozen=True)
+class Case:
+    """`feature` is its row in the support matrix."""
+
+    feature: str
+    title: str
+    check: Check
+    config: MoEConfig
+
+    @property
+    def name(self) -> str:
+        return f"{self.feature}: {self.title}"
+
+    def run(self, subject: Subject) -> None:
+        with torch.no_grad():
+            self.check(subject, self.config)
+
+
+def cases_for(features: frozenset[str]) -> list[Case]:
+    """Every case that needs no feature beyond these. Each varies a layer of the first dtype and activation there."""
+    dtype = next((dtype for feature, dtype in _DTYPES.items() if feature in features), DTYPES[0])
+    activation = next((_activation(name) for name in ACTIVATIONS if f"activation={name}" in features), "silu")
+    base = MoEConfig(256, 128, 5, 2, dtype=dtype, activation=activation)
+    return [
+        case
+        for case in (*_expert_cases(base), *_format_cases(base), *_router_cases(base, features))
+        if (case.feature == "dense" or case.feature in features)
+        and all(spec.features <= features for spec in experts_specs(case.config))
+    ]
+
+
+def _expert_cases(base: MoEConfig) -> Iterator[Case]:
+    varied = functools.partial(dataclasses.replace, base)
+    for feature, dtype in _DTYPES.items():
+        yield Case(feature, "token counts", checks.token_counts, varied(dtype=dtype))
+    for name in ACTIVATIONS:
+        yield Case(f"activation={name}", "output", checks.output, varied(activation=_activation(name)))
+    for title, sizes in _MORE_SIZES.items():
+        yield Case("dense", title, checks.output, varied(**sizes))
+    for check in (checks.output, checks.odd_routes, checks.rebalance):
+        yield Case("bias", _title(check), check, varied(expert_bias=True))
+    yield Case("weight_on_input", "output", checks.output, varied(router=RouterConfig(weight_on_input=True)))
+    yield Case("borrowed", "output", checks.borrowed, base)
+    yield Case("interleaved", "output", functools.partial(checks.borrowed, interleaved=True), base)
+
+
+def _format_cases(base: MoEConfig) -> Iterator[Case]:
+    for name in (None, *FORMATS):
+        feature, config = f"quantization={name}" if name else "dense", dataclasses.replace(base, quantization=name)
+        for check in (checks.output, checks.odd_routes, *_FOR_EVERY_FORMAT):
+            yield Case(feature, _title(check), check, config)
+        for title, sizes in _SIZES.items():
+            yield Case(feature, title, checks.output, dataclasses.replace(config, **sizes))
+        for other, dtype in _DTYPES.items() if name else ():
+            if dtype != base.dtype:
+                yield Case(feature, other, checks.output, dataclasses.replace(config, dtype=dtype))
+        yield from _option_cases(config, name) if name else ()
+
+
+def _option_cases(config: MoEConfig, name: str) -> Iterator[Case]:
+    """A rebalance, since that shows both a wrong output and a tensor that is left behind."""
+    options = FORMATS[name].options
+    sizes: tuple[int | str, ...] = ("tensor",) if name == "w8a8-fp8" else (32, "channel")
+    for size in sizes if "group_size" in options else ():
+        varied = dataclasses.replace(config, quantization=Quantization(name, group_size=size))
+        yield Case(f"quantization={name}", f"group_size={size}", checks.rebalance, varied)
+    for flag in ("zero_points", "static_activations", "group_index"):
+        if flag in options:
+            switch: dict[str, Any] = {flag: True}
+            yield Case(
+                flag, name, checks.rebalance, dataclasses.replace(config, quantization=Quantization(name, **switch))
+            )
+
+
+def _router_cases(base: MoEConfig, features: frozenset[str]) -> Iterator[Case]:
+    """Each rule with each scoring. One that the backend does not declare would only test the portable router."""
+    base = dataclasses.replace(base, hidden_size=64, intermediate_size=64, num_logical_experts=12, top_k=3)
+    for feature, rule in _ROUTERS.items():
+        for scoring in [rule["scoring"]] if "scoring" in rule else SCORINGS:
+            config = dataclasses.replace(
+                base, router=RouterConfig(**{"scoring": scoring, "renormalize": False, **rule})
+            )
+            if router_spec(config).features <= features:
+                yield Case(feature, f"routing by {scoring}", checks.routing, config)
+
+
+def _activation(name: str) -> Activation:
+    """With a limit that unit-scale values reach, so that an ignored clamp shows."""
+    return Activation(
+        name, **{key: value for key, value in (("limit", 0.5), ("alpha", 1.3)) if key in ACTIVATIONS[name]}
+    )
+
+
+def _title(check: Check) -> str:
+    return check.__name__.replace("_", " ")

@@ -1,0 +1,164 @@
+"""What can be checked about one config on one backend."""
+
+import dataclasses
+import math
+
+import torch
+
+from moe_backends import reference
+from moe_backends.backend import Batch
+from moe_backends.bank import ExpertBank
+from moe_backends.config import MoEConfig
+from moe_backends.functional import fused_experts
+from moe_backends.loading import ROUTED
+from moe_backends.placement import Placement, SlotMap, divide
+from moe_backends.routes import STRAY, LocalRoutes, LogicalRoutes
+from moe_backends.runner import runner_for
+from moe_backends.sharding import Shard
+from moe_backends.specs import experts_specs
+from moe_backends.testing.subject import NotApplicableError, Subject, expect, expect_close
+
+
+def output(subject: Subject, config: MoEConfig) -> None:
+    subject.compare(*subject.layer(config), 1, 19)
+
+
+def token_counts(subject: Subject, config: MoEConfig) -> None:
+    """On either side of where backends tend to change kernels."""
+    subject.compare(*subject.layer(config), 0, 2, 3, 5, 33, 129, 515)
+
+
+def routing(subject: Subject, config: MoEConfig) -> None:
+    """Ties go to the lowest id, a row with no meaning gets valid ids, and the load is counted once."""
+    layer, weights = subject.layer(config)
+    subject.compare(layer, weights, 1, 19)
+    x, logits = subject.inputs(config, 9)
+    logits[0], logits[1], logits[2, 1], logits[3, 0] = 0, math.nan, math.inf, -math.inf
+    got, want = layer.route(logits), reference.route(config, logits.cpu().double(), weights.get("selection_bias"))
+    expect(got.ids.tolist() == want.ids.tolist(), f"the ids are {got.ids.tolist()}, not {want.ids.tolist()}")
+    close = torch.allclose(got.weights.cpu().double(), want.weights, 1e-5, 1e-7, equal_nan=True)
+    expect(close, f"the weights are {got.weights.tolist()}, not {want.weights.tolist()}")
+    layer.expert_load(reset=True)
+    layer(x, logits)
+    counted = want.ids[~want.weights.isnan()].bincount(minlength=config.num_logical_experts)
+    expect(layer.expert_load().tolist() == counted.tolist(), "the load is not the number of routes to each expert")
+
+
+def odd_routes(subject: Subject, config: MoEConfig) -> None:
+    """A skipped route adds nothing, whatever its weight. A token may name an expert twice, and most may be idle."""
+    layer, weights = subject.layer(config)
+    for rows in ([[0, -1]], [[-1, -1]], [[3, 3]], [[-1, -1]] * 7 + [[-1, 1]], [[2, 2], [-1, -1], [2, -1]] * 7):
+        ids, (x, _) = torch.tensor(rows), subject.inputs(config, len(rows))
+        factors = torch.full(ids.shape, 0.75).masked_fill(ids < 0, math.nan)
+        want = reference.forward(config, weights, x.cpu(), routes=LogicalRoutes(ids, factors))
+        y = layer(x, routes=LogicalRoutes(ids.to(x.device), factors.to(x.device)))
+        expect_close(config, y, want, f"the output for ids {rows[-3:]}")
+
+
+def bad_rows(subject: Subject, config: MoEConfig) -> None:
+    """A row of NaN, or one with an id that names no slot, comes out as NaN and touches no other. Zeros stay finite."""
+    layer, _ = subject.layer(config)
+    x, logits = subject.inputs(config, 12)
+    x[4] = 0
+    routes, bank = layer.route(logits), layer.experts
+    ids = routes.ids.int()
+    clean = bank.runner.run(bank.weights, Batch(x), LocalRoutes(ids, routes.weights))
+    expect(clean.isfinite().all(), "a row of zeros gave NaN or infinity")
+    x[0], ids[1, 0], ids[2, 1] = math.nan, STRAY, config.num_physical_experts
+    y = bank.runner.run(bank.weights, Batch(x), LocalRoutes(ids, routes.weights))
+    expect(y[:3].isnan().any(1).all(), "a row of NaN or a stray id gave a finite output")
+    expect_close(config, y[3:], clean[3:].cpu().double(), "the output beside bad rows")
+
+
+def reload(subject: Subject, config: MoEConfig) -> None:
+    """Loading again, all of an expert or one matrix, leaves nothing of the old weights and moves no tensor."""
+    layer, old = subject.layer(config)
+    subject.compare(layer, old, 3)
+    addresses, (given, new) = (
+        [tensor.data_ptr() for tensor in layer.experts.weights.values()],
+        subject.weights(config, 1),
+    )
+    layer.load_weights(down=given["down"])
+    subject.compare(layer, {**old, "down": new["down"]}, 3)
+    layer.load_weights(**given)
+    subject.compare(layer, new, 3)
+    expect(addresses == [t.data_ptr() for t in layer.experts.weights.values()], "a reload moved the weights")
+
+
+def rebalance(subject: Subject, config: MoEConfig) -> None:
+    """All that belongs to an expert is among the layer's tensors, and no id is taken for a logical one."""
+    layer, weights = subject.layer(dataclasses.replace(config, num_redundant_experts=2))
+    subject.compare(layer, weights, 3)
+    layer.rebalance(_scrambled(config, 1))
+    subject.compare(layer, weights, 1, 19)
+
+
+def expert_range(subject: Subject, config: MoEConfig) -> None:
+    """Each of two ranks in turn, with logical, physical and local counts all unequal. Their terms add up."""
+    config = dataclasses.replace(config, num_redundant_experts=2)
+    (whole,), holders = experts_specs(config), divide(range(config.num_physical_experts), 2)
+    (given, weights), ranks = subject.weights(config), []
+    for rank, slots in enumerate(holders):
+        subject.admit(spec := dataclasses.replace(whole, num_local_experts=len(slots), live_share=0.5))
+        slot_map = SlotMap(config.counts, 2, holders, rank, subject.device)
+        slot_map.assign(_scrambled(config, 2))
+        bank = ExpertBank(runner_for(subject.backend, spec, None, subject.device), Shard.whole(spec))
+        for logical_id, own in slot_map.slots_of_each.items():
+            bank.load({name: given[name][logical_id] for name in ROUTED if name in given}, own)
+        ranks.append((slot_map, bank))
+    for tokens in (1, 19):
+        x, logits = subject.inputs(config, tokens)
+        routes = reference.route(config, logits)
+        terms = [bank.runner.run(bank.weights, Batch(x), each.localize(each.place(routes))) for each, bank in ranks]
+        want = reference.forward(config, weights, x.cpu(), router_logits=logits.cpu())
+        expect_close(config, terms[0] + terms[1], want, f"the sum of two ranks' terms for {tokens} tokens")
+
+
+def graph_replay(subject: Subject, config: MoEConfig) -> None:
+    """A captured call follows new input, a rebalance and a reload."""
+    module = getattr(torch, subject.device.type, None)
+    kind = getattr(module, f"{subject.device.type.upper()}Graph", None)
+    if module is None or kind is None:
+        raise NotApplicableError(f"torch has no graphs for {subject.device.type} devices")
+    config = dataclasses.replace(config, num_redundant_experts=2)
+    for tokens in (1, 19):
+        (layer, _), (x, logits), graph = subject.layer(config), subject.inputs(config, tokens), kind()
+        with module.device(subject.device):
+            layer(x, logits)
+            with module.graph(graph):
+                y = layer(x, logits)
+            given, weights = subject.weights(config, 1)
+            layer.load_weights(**given)
+            layer.rebalance(_scrambled(config, 1))
+            for tensor, values in zip((x, logits), subject.inputs(config, tokens, 1), strict=True):
+                tensor.copy_(values)
+            graph.replay()
+        want = reference.forward(config, weights, x.cpu(), router_logits=logits.cpu())
+        expect_close(config, y, want, f"a replay with {tokens} tokens")
+
+
+def borrowed(subject: Subject, config: MoEConfig, interleaved: bool = False) -> None:
+    """The caller's own tensors, as they lie and transposed."""
+    subject.admit(dataclasses.replace(experts_specs(config)[0], borrowed=True, interleaved=interleaved))
+    (given, weights), (x, logits) = subject.weights(config), subject.inputs(config, 19)
+    gate_up, down, routes = given["gate_up"], given["down"], reference.route(config, logits)
+    if interleaved:
+        gate_up = torch.stack(gate_up.chunk(2, 1), 2).flatten(1, 2)
+    want = reference.forward(config, weights, x.cpu(), router_logits=logits.cpu())
+    layouts = {"contiguous": (gate_up, down), "transposed": (_transposed(gate_up), _transposed(down))}
+    for what, (first, second) in layouts.items():
+        y = fused_experts(
+            x, first, second, routes.ids, routes.weights,
+            activation=config.activation, interleaved=interleaved, backend=subject.backend,
+        )  # fmt: skip
+        expect_close(config, y, want, f"the output for {what} weights")
+
+
+def _transposed(weights: torch.Tensor) -> torch.Tensor:
+    return weights.mT.contiguous().mT
+
+
+def _scrambled(config: MoEConfig, ranks: int) -> Placement:
+    """With two redundant slots. Expert 1 is on both ranks, and expert 0 only in a slot beyond the logical count."""
+    others = range(1, config.num_logical_experts)
+    return Placement([*others, others[-1], 1, 0], ranks)

@@ -1,0 +1,86 @@
+"""Running cases, and their results as a support matrix and as JUnit XML."""
+
+import time
+import traceback
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from xml.etree import ElementTree
+
+from moe_backends.portable.backend import FEATURES
+from moe_backends.testing.cases import Case, cases_for
+from moe_backends.testing.subject import NotApplicableError, Subject
+
+
+@dataclass(frozen=True)
+class Result:
+    """`status` is "passed", "failed" or "skipped"."""
+
+    feature: str
+    title: str
+    status: str
+    reason: str
+    seconds: float
+
+
+def run_case(case: Case, subject: Subject) -> Result:
+    start, status, reason = time.perf_counter(), "passed", ""
+    try:
+        case.run(subject)
+    except NotApplicableError as error:
+        status, reason = "skipped", str(error)
+    except AssertionError as error:
+        status, reason = "failed", str(error) or traceback.format_exc(-3)
+    except Exception:
+        status, reason = "failed", traceback.format_exc(-3)
+    return Result(case.feature, case.title, status, reason, time.perf_counter() - start)
+
+
+def conforms(results: Sequence[Result]) -> bool:
+    """Refusing every case is no way to pass."""
+    return {result.status for result in results} - {"skipped"} == {"passed"}
+
+
+def support(results: Sequence[Result], features: frozenset[str]) -> dict[str, str]:
+    """A verdict for each feature that experts can have, and for each other one that was declared."""
+    verdicts = {}
+    for feature in dict.fromkeys([*(case.feature for case in cases_for(FEATURES)), *sorted(features)]):
+        counts = Counter(result.status for result in results if result.feature == feature)
+        figures = ", ".join(
+            f"{counts[status]} {status}" for status in ("failed", "passed", "skipped") if counts[status]
+        )
+        verdict = "FAILS" if counts["failed"] else "yes" if counts["passed"] else "not shown"
+        verdicts[feature] = f"{verdict} ({figures or 'no case'})" if counts or feature in features else "no"
+    return verdicts
+
+
+def markdown(title: str, verdicts: dict[str, str]) -> str:
+    rows = [f"| Feature | {title} |", "|---|---|", *(f"| `{name}` | {verdict} |" for name, verdict in verdicts.items())]
+    return "\n".join(rows) + "\n"
+
+
+def junit(title: str, results: Sequence[Result]) -> bytes:
+    counts, suites = Counter(result.status for result in results), ElementTree.Element("testsuites")
+    totals = {"tests": len(results), "failures": counts["failed"], "errors": 0, "skipped": counts["skipped"]}
+    suite = ElementTree.SubElement(suites, "testsuite", {name: str(n) for name, n in totals.items()}, name=title)
+    for result in results:
+        element = ElementTree.SubElement(
+            suite, "testcase", classname=result.feature, name=result.title, time=f"{result.seconds:.3f}"
+        )
+        if result.status != "passed":
+            text = "".join(c for c in result.reason if c.isprintable() or c == "\n")  # XML allows no control codes
+            ElementTree.SubElement(element, "failure" if result.status == "failed" else "skipped", message=text)
+    return ElementTree.tostring(suites, "utf-8", xml_declaration=True)
+
+
+def declared(backends: Mapping[str, frozenset[str]]) -> str:
+    """A Markdown table of what backends declare. Features that all treat alike share a row."""
+    rows = defaultdict(list)
+    for feature in dict.fromkeys(case.feature for case in cases_for(frozenset().union(*backends.values()))):
+        kind, _, value = feature.rpartition("=")
+        rows[kind, *("yes" if feature in {"dense", *known} else "no" for known in backends.values())].append(value)
+    lines = [
+        f"| {f'`{kind}=` ' * bool(kind)}{', '.join(f'`{value}`' for value in values)} | {' | '.join(verdicts)} |"
+        for (kind, *verdicts), values in rows.items()
+    ]
+    return "\n".join([f"| Features | {' | '.join(backends)} |", "|---" * (len(backends) + 1) + "|", *lines])

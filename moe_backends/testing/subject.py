@@ -1,0 +1,98 @@
+"""A backend under test, and the comparison of its layers with the reference."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Self
+
+import torch
+
+from moe_backends import reference
+from moe_backends.backend import Backend
+from moe_backends.config import MoEConfig
+from moe_backends.devices import DeviceLike, resolve_device
+from moe_backends.discovery import select, wanted_device
+from moe_backends.layer import MoELayer
+from moe_backends.loading import random_tensors
+from moe_backends.portable.backend import PortableBackend
+from moe_backends.specs import ExpertsSpec, experts_specs
+
+Tensors = Mapping[str, torch.Tensor]
+_PORTABLE = PortableBackend()
+
+
+class NotApplicableError(Exception):
+    """A case cannot be run here, which is no failure: the backend refuses its sizes, or the device lacks something."""
+
+
+@dataclass(frozen=True)
+class Subject:
+    backend: Backend
+    device: torch.device
+
+    @classmethod
+    def find(cls, backend: str | Backend | None = None, device: DeviceLike = None) -> Self:
+        """By default a named backend is tried on its own kind of device."""
+        resolved = wanted_device(backend) if device is None else resolve_device(device)
+        return cls(select((), resolved, backend), resolved)
+
+    @property
+    def features(self) -> frozenset[str]:
+        return self.backend.probe(self.device).features
+
+    def admit(self, *specs: ExpertsSpec) -> None:
+        if reasons := [reason for spec in specs for reason in self.backend.refusals(spec, self.device)]:
+            raise NotApplicableError(f"refused: {'; '.join(dict.fromkeys(reasons))}")
+
+    def layer(self, config: MoEConfig) -> tuple[MoELayer, Tensors]:
+        """A layer with random weights, and those weights as the reference takes them."""
+        self.admit(*experts_specs(config))
+        layer, (given, rounded) = MoELayer(config, self.device, self.backend), self.weights(config)
+        layer.load_weights(**given)
+        return layer, rounded
+
+    def weights(self, config: MoEConfig, seed: int = 0) -> tuple[Tensors, Tensors]:
+        """As loaded, and after quantizing. Each expert has a size of its own, so that another's scale shows."""
+        given = random_tensors(config, self.device, seed)
+        sizes = torch.linspace(0.6, 1.5, config.num_logical_experts).to(self.device, config.dtype)
+        given["gate_up"] *= sizes[:, None, None]
+        given["down"] /= sizes[:, None, None]
+        twin = MoELayer(config, self.device, _PORTABLE)
+        twin.load_weights(**given)
+        return given, {name: tensor.cpu() for name, tensor in twin.read_weights().items()}
+
+    def inputs(self, config: MoEConfig, tokens: int, seed: int = 0) -> tuple[torch.Tensor, torch.Tensor]:
+        """x and router logits."""
+        generator = torch.Generator().manual_seed(1000 * seed + tokens)
+        x, logits = (
+            torch.randn(tokens, width, generator=generator)
+            for width in (config.hidden_size, config.counts.num_router_columns)
+        )
+        return x.to(self.device, config.dtype), logits.to(self.device)
+
+    def compare(self, layer: MoELayer, weights: Tensors, *counts: int) -> None:
+        """At each number of tokens: from logits, which a backend may fuse, and from routes."""
+        for tokens in counts:
+            x, logits = self.inputs(layer.config, tokens)
+            want, before = reference.forward(layer.config, weights, x.cpu(), router_logits=logits.cpu()), x.clone()
+            y = layer(x, logits)
+            expect_close(layer.config, y, want, f"the output for {tokens} tokens")
+            expect_close(layer.config, layer(x, routes=layer.route(logits)), want, f"that for {tokens} given routes")
+            expect(torch.equal(x, before), "a call wrote to its input")
+            expect(torch.equal(layer(x, logits), y), f"a second call with {tokens} tokens gave other bits")
+
+
+def expect(holds: object, complaint: str) -> None:
+    """Unlike `assert`, this survives `python -O`."""
+    if not holds:
+        raise AssertionError(complaint)
+
+
+def expect_close(config: MoEConfig, got: torch.Tensor, want: torch.Tensor, what: str) -> None:
+    """Over all rows, and then row by row, so that one wrong tile is not lost among many right ones."""
+    expect(got.dtype == config.dtype, f"{what} has dtype {got.dtype}, not {config.dtype}")
+    limit, error = reference.tolerance(config), reference.relative_error(got, want)
+    expect(error <= limit, f"{what} is off the reference by {error:.2g} in relative L2; the limit is {limit:.2g}")
+    if len(want):
+        sizes = want.norm(dim=1)
+        errors = (got.cpu() - want).norm(dim=1) / sizes.maximum(sizes.mean()).clamp(min=1e-300)
+        expect(errors.max() <= 3 * limit, f"row {int(errors.argmax())} of {what} is off by {errors.max():.2g}")

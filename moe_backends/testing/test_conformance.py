@@ -1,0 +1,23 @@
+"""The kit under pytest, on the backend that `MOE_BACKEND` names or else the one that this machine gets."""
+
+import pytest
+
+from moe_backends.testing.cases import Case, cases_for
+from moe_backends.testing.subject import NotApplicableError, Subject
+
+SUBJECT = Subject.find()
+CASES = cases_for(SUBJECT.features)
+
+
+def test_it_declares_and_accepts_a_plain_layer() -> None:
+    plain = [case for case in CASES if case.name == "dense: output"]
+    assert plain, f"backend {SUBJECT.backend.name} declares no dtype or no activation"
+    plain[0].run(SUBJECT)
+
+
+@pytest.mark.parametrize("case", CASES, ids=[case.name for case in CASES])
+def test_it_conforms(case: Case) -> None:
+    try:
+        case.run(SUBJECT)
+    except NotApplicableError as error:
+        pytest.skip(str(error))
