@@ -1,0 +1,75 @@
+"""The grouped matmul of one [R, K] input with one [E, K, N] weight, grouped by rows."""
+
+import torch
+
+from tests.support.npu import products
+from tests.support.npu.rules import DTYPES, FLOAT8S, absent, covered, expect, require, undefined
+
+
+def grouped_matmul(
+    chip, x, weight, bias, scale, antiquant_scale, antiquant_offset, per_token_scale, group_list, split_item,
+    group_type, group_list_type, output_dtype, x_dtype, weight_dtype, scale_dtype, per_token_scale_dtype,
+):  # fmt: skip
+    covered(group_type == 0, f"group_type {group_type}")
+    require(split_item in (2, 3), "split_item must be 2 or 3")
+    x, weight = _only(x), _only(weight)
+    require(x.dim() == 2 and weight.dim() == 3, "x must have 2 dimensions and weight 3")
+    require(x.is_contiguous() or not products.is_transposed(x), "x cannot be transposed")
+    require(x.shape[1] > 0, "K cannot be 0")
+    lists = {
+        "bias": bias, "scale": scale, "antiquant_scale": antiquant_scale, "antiquant_offset": antiquant_offset,
+        "per_token_scale": per_token_scale,
+    }  # fmt: skip
+    codes = {
+        "x_dtype": x_dtype, "weight_dtype": weight_dtype, "scale_dtype": scale_dtype,
+        "per_token_scale_dtype": per_token_scale_dtype,
+    }  # fmt: skip
+    if chip != "A5":
+        absent(**codes)
+    require(chip != "310P" or x.dtype == weight.dtype == torch.float16, "x and weight must be torch.float16")
+    output = x.dtype if output_dtype is None else DTYPES[output_dtype]
+    given = {name: _only(value) for name, value in lists.items() if value}
+    given |= {name: DTYPES.get(code, code) for name, code in codes.items() if code is not None}
+
+    product = _format(x, weight, given)
+    require(product is not products.w4a8 or group_list_type == 1, "W4A8 takes counts only: group_list_type must be 1")
+    width, multiply = product(chip, x, weight, output, **given)
+    inner = x.shape[1] if products.is_transposed(weight) else max(x.shape[1], width)
+    require(chip not in ("A2", "A3") or inner < 65536, "the last stored dimension of x and weight must be below 65536")
+    require(chip != "310P" or width % 16 == 0, "N must be a multiple of 16")
+    result, start = undefined((len(x), width), output), 0
+    for expert, end in enumerate(_ends(chip, group_list, group_list_type, len(weight), len(x))):
+        if end > start:
+            result[start:end] = multiply(expert, slice(start, end))
+        start = end
+    return [result]
+
+
+def _only(tensors):
+    covered(len(tensors) == 1, "lists of several tensors")
+    return tensors[0]
+
+
+def _format(x, weight, given):
+    if x.dtype in FLOAT8S or "x_dtype" in given or "scale_dtype" in given:
+        return products.microscaled
+    if x.dtype == torch.int8:
+        return products.w4a8 if weight.dtype == torch.int32 else products.w8a8
+    covered(x.dtype != torch.int32, "integer W4A4")
+    covered(weight.dtype not in (torch.int8, *FLOAT8S), "8-bit weights under float activations")
+    return products.w4a16 if weight.dtype == torch.int32 else products.dense
+
+
+def _ends(chip, group_list, kind, experts, rows):
+    """The row at which each expert's group ends."""
+    covered(kind in (0, 1), f"group_list_type {kind}")
+    expect("group_list", group_list, torch.int64, (experts,))
+    # Older editions of op-plugin's page forbid counts of length 1, where the current one forbids length 0.
+    require(1 <= experts <= 1024, "there must be 1 to 1024 groups")
+    ends = group_list.cumsum(0) if kind else group_list
+    require(ends[0] >= 0 and (ends.diff() >= 0).all(), "no group may have a negative size")
+    # For the A2 and A3 op-plugin's page wants every row in a group, but CANN's leaves the rest unwritten, and
+    # vllm-ascend relies on that. Nothing widens the rule for the 310P.
+    require(ends[-1] <= rows, f"the groups hold {ends[-1]} rows, but x has {rows}")
+    require(chip != "310P" or ends[-1] == rows, "the groups must hold every row")
+    return ends.tolist()

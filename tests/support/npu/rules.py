@@ -1,0 +1,70 @@
+"""The terms in which the operators' contracts are stated."""
+
+import torch
+
+SOC_VERSIONS = {"310P": 202, "A2": 222, "A3": 253, "A5": 260}
+DTYPE_CODES = {
+    "int4": 285, "hifloat8": 290, "float8_e5m2": 291, "float8_e4m3fn": 292, "float8_e8m0fnu": 293,
+    "float4_e2m1fn_x2": 296, "float4_e1m2fn_x2": 297,
+}  # fmt: skip
+# A dtype reaches an operator as an integer: torch's own number for it, or torch_npu's.
+DTYPES = {
+    1: torch.int8, 3: torch.int32, 5: torch.float16, 6: torch.float32, 15: torch.bfloat16, 16: torch.quint4x2,
+    23: torch.float8_e5m2, 24: torch.float8_e4m3fn, 291: torch.float8_e5m2, 292: torch.float8_e4m3fn,
+    293: torch.float8_e8m0fnu, 296: torch.float4_e2m1fn_x2,
+}  # fmt: skip
+HALVES = torch.float16, torch.bfloat16
+FLOATS = *HALVES, torch.float32
+FLOAT8S = torch.float8_e4m3fn, torch.float8_e5m2
+
+
+class Forbidden(RuntimeError):
+    """The vendor's documents rule this call out on this chip."""
+
+
+def require(condition, rule):
+    if not condition:
+        raise Forbidden(rule)
+
+
+def covered(condition, what):
+    if not condition:
+        raise NotImplementedError(f"the model does not cover {what}")
+
+
+def absent(**arguments):
+    for name, value in arguments.items():
+        require(value is None, f"{name} must be left out")
+
+
+def expect(name, tensor, dtypes, *shapes):
+    """`tensor` has one of `dtypes`, and one of `shapes` if any are given. None in a shape stands for any size."""
+    dtypes = dtypes if isinstance(dtypes, tuple) else (dtypes,)
+    require(tensor is not None, f"{name} is required")
+    require(tensor.dtype in dtypes, f"{name} must be {' or '.join(map(str, dtypes))}, not {tensor.dtype}")
+    fits = any(
+        len(shape) == tensor.dim() and all(want in (None, size) for want, size in zip(shape, tensor.shape, strict=True))
+        for shape in shapes
+    )
+    require(fits or not shapes, f"{name} must have shape {' or '.join(map(str, shapes))}, not {tuple(tensor.shape)}")
+
+
+def within(name, tensor, lowest, end):
+    require(((tensor >= lowest) & (tensor < end)).all(), f"{name} must lie in [{lowest}, {end})")
+
+
+def floats_of(chip):
+    return (torch.float16, torch.float32) if chip == "310P" else FLOATS
+
+
+def undefined(shape, dtype):
+    """Memory that an operator never wrote. All ones is NaN in every float type, and 255 is the NaN of an MX scale."""
+    byte = 255 if dtype.is_floating_point or dtype == torch.uint8 else 119
+    return torch.full((torch.Size(shape).numel() * dtype.itemsize,), byte, dtype=torch.uint8).view(dtype).view(shape)
+
+
+def padded(defined, rows):
+    """`defined`, followed by undefined rows up to `rows` in all."""
+    result = undefined((rows, *defined.shape[1:]), defined.dtype)
+    result[: len(defined)] = defined
+    return result
