@@ -7,11 +7,14 @@ import torch
 from torch import nn
 
 from moe_backends.backend import BackendError, CanonicalExperts, Weights
+from moe_backends.loading import holds_values
 from moe_backends.modes import keeping_dtype
 from moe_backends.quantization.packing import Matrix, dequantize, layouts
 from moe_backends.quantization.quantizer import quantize
 from moe_backends.runner import Runner
 from moe_backends.sharding import Shard
+
+_NEGATIVE_ZERO = 0x80  # in e4m3
 
 
 class ExpertBank(nn.Module):
@@ -35,6 +38,13 @@ class ExpertBank(nn.Module):
         tensors: Any = {**self._buffers, **self._parameters} if self._buffers else self._parameters
         return tensors
 
+    @property
+    def _e4m3(self) -> tuple[str, ...]:
+        """The tensors that are kept as canonical e4m3 bytes."""
+        spec = self.runner.spec
+        is_e4m3 = spec.quantization is not None and spec.quantization.format.weights.element == "e4m3"
+        return tuple(spec.matrices) if is_e4m3 and isinstance(self.runner.experts, CanonicalExperts) else ()
+
     def load(self, expert: Mapping[str, torch.Tensor], slots: Sequence[int]) -> None:
         """Write this shard of one expert's tensors to its slots.
 
@@ -47,6 +57,8 @@ class ExpertBank(nn.Module):
                 packed = quantize(spec.quantization, Matrix(matrix.parts, rows // matrix.parts, depth), dense)
                 expert |= {name + suffix: tensor for suffix, tensor in packed.items()}
         expert = {name: self.shard.take(spec, name, tensor) for name, tensor in expert.items()}
+        for name in expert.keys() & self._e4m3:
+            expert[name] = expert[name].masked_fill(expert[name] == _NEGATIVE_ZERO, 0)
         for slot in slots:
             self.runner.experts.load(self.weights, slot, expert)
 
@@ -68,6 +80,9 @@ class ExpertBank(nn.Module):
             keys = [prefix + key for key in self._buffers if key.startswith(name)]
             if (absent := [key for key in keys if key not in state]) and absent != keys:
                 raise ValueError(f"{absent[0]} is missing; a quantized matrix loads whole or not at all")
+            is_loaded_e4m3 = name in self._e4m3 and not absent and holds_values(state[f"{prefix}{name}_scale"])
+            if is_loaded_e4m3 and any((codes & 0x7F == 0x7F).any() for codes in state[prefix + name]):
+                raise ValueError(f"{prefix}{name} holds NaN")
             if (index := state.get(f"{prefix}{name}_group_index")) is not None:
                 assert spec.quantization is not None
                 groups = layouts(spec.quantization, matrix)["_scale"].shape[1]
@@ -81,6 +96,13 @@ class ExpertBank(nn.Module):
 
     def extra_repr(self) -> str:
         return ", ".join(f"{name}={list(tensor.shape)}" for name, tensor in self.weights.items())
+
+    def _load_from_state_dict(self, *arguments: Any) -> None:
+        super()._load_from_state_dict(*arguments)
+        for name in self._e4m3:
+            for codes in () if self.weights[name].is_meta else self.weights[name]:
+                if (is_negative_zero := codes == _NEGATIVE_ZERO).any():
+                    codes.masked_fill_(is_negative_zero, 0)
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
         packed, move = {id(tensor) for tensor in self.buffers()}, keeping_dtype(fn)

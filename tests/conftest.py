@@ -11,7 +11,7 @@ os.environ.pop("MOE_BACKEND", None)
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
 
-from tests.support.cases import Target  # noqa: E402
+from tests.support.cases import Target, with_platform  # noqa: E402
 
 hypothesis.settings.register_profile(
     "seeded",
@@ -22,6 +22,16 @@ hypothesis.settings.register_profile(
     suppress_health_check=list(hypothesis.HealthCheck),
 )
 hypothesis.settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--exhaustive", action="store_true", help="also run the tests that take an hour or more")
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("exhaustive"):
+        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("exhaustive")])
+        items[:] = [item for item in items if not item.get_closest_marker("exhaustive")]
 
 
 def pytest_runtest_setup(item):
@@ -46,6 +56,23 @@ def kernels():
 
     repair()
     return Target(InterpretedBackend(), torch.device("cpu"))
+
+
+@pytest.fixture(scope="session")
+def rocm(kernels):
+    """From an AMD target's name to its backend in the interpreter. An NVIDIA GPU runs its tiles and methods."""
+    from tests.support.interpreter import InterpretedRocm
+
+    def on(target):
+        backend = InterpretedRocm(target)
+        if not HAS_GPU:
+            return Target(backend, kernels.device)
+        platform = backend.platform(kernels.device)
+        if platform.instructions.fp8 == torch.float8_e4m3fnuz:
+            pytest.skip("NVIDIA has no FNUZ")
+        return with_platform(kernels, tiles=platform.tiles, instructions=platform.instructions)
+
+    return on
 
 
 @pytest.fixture(scope="session", params=["portable", "kernels", pytest.param("portable-gpu", marks=pytest.mark.gpu)])

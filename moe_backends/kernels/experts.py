@@ -84,7 +84,7 @@ class TritonExperts(CanonicalExperts):
             stride == (rows * depth, depth, 1) and depth * dtype.itemsize % 16 == 0
             for stride, ((rows, depth), dtype) in zip(strides, shapes, strict=True)
         )
-        method = Method.for_gemm(spec, packed, self._platform.fp8)
+        method = Method.for_gemm(spec, packed, self._platform.instructions)
         return self._path_for_tiles(
             router, strides, method, self._platform.tiles(Problem(spec, tokens, packed, method))
         )
@@ -94,6 +94,6 @@ class TritonExperts(CanonicalExperts):
     ) -> _Path:
         spec, platform = self.spec, self._platform
         if isinstance(tiles, FewTokenTiles):
-            method = Method(has_fp8=platform.fp8 is not None)
+            method = Method.for_vectors(platform.instructions)
             return FewTokenPath(projections(spec, strides, method), tiles, router, platform)
         return GroupedPath(projections(spec, strides, method), tiles, router, platform)

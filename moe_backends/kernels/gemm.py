@@ -57,7 +57,9 @@ def _multiply(
         source_row, out_row = route // P.top_k, position
     else:  # sorted rows in, routes out
         source_row, out_row = position, route
-    source_rows = source + source_row[:, None].to(tl.int64) * P.depth
+    ENTRIES: tl.constexpr = P.depth // P.inputs_per_entry
+    STEP: tl.constexpr = TILE.depth // P.inputs_per_entry
+    source_rows = source + source_row[:, None].to(tl.int64) * ENTRIES
 
     row_scales = None
     if source_scales is not None:
@@ -68,8 +70,8 @@ def _multiply(
         if TILE.described_source and TILE.rows == ROWS:
             rows = described.load([start, k])  # rows past `end` may hold anything, and are not stored
         else:
-            depth = k + tl.arange(0, TILE.depth)[None, :]
-            rows = tl.load(source_rows + depth, live[:, None] & within(depth, P.depth, TILE.depth), 0.0)
+            depth = k // P.inputs_per_entry + tl.arange(0, STEP)[None, :]
+            rows = tl.load(source_rows + depth, live[:, None] & within(depth, ENTRIES, STEP), 0.0)
         total = products.step(total, rows, row_scales, matrix, k, P, TILE)
         if TILE.paired:
             second = products.step(second, rows, row_scales, neighbour, k, P, TILE)

@@ -14,19 +14,23 @@ class Launcher:
 
     `kernel[grid](...)` spends tens of microseconds finding the compiled code again on each call. Here sizes and
     strides are compile-time arguments, and kernels mark their integers `do_not_specialize`, so the only things
-    left that select the code are each tensor's dtype and whether it starts on 16 bytes.
+    left that select the code are each tensor's dtype and whether it starts on 16 bytes, and on some platforms
+    whether it is small.
     """
 
     def __init__(self, kernel: Any, platform: Platform, *constants: object, **options: int) -> None:
         self._kernel = kernel
         self._constants = (*constants, platform.fence)
         self._options = {**platform.options, **options}
+        self._has_short_offsets = platform.has_short_offsets
         self._compiled: dict[tuple[object, ...], Any] = {}
 
     def __call__(self, programs: int, *arguments: object) -> None:
-        variant = tuple(
+        variant: tuple[object, ...] = tuple(
             [(a.dtype, a.data_ptr() % 16 == 0) if isinstance(a, torch.Tensor) else a is None for a in arguments]
         )
+        if self._has_short_offsets:
+            variant += tuple([a.untyped_storage().nbytes() < 2**31 for a in arguments if isinstance(a, torch.Tensor)])
         compiled = self._compiled.get(variant)
         if compiled is None or _is_profiled():  # always so in Triton's interpreter, which compiles nothing
             kernel = self._kernel[(programs,)](*arguments, *self._constants, **self._options)

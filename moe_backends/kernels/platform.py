@@ -9,7 +9,7 @@ import torch
 import triton
 import triton.language as tl  # noqa: F401  (the interpreter looks for it in the globals of every kernel)
 
-from moe_backends.kernels.methods import Method
+from moe_backends.kernels.methods import Instructions, Method
 from moe_backends.specs import ExpertsSpec
 
 
@@ -27,6 +27,7 @@ class MatrixTile:
         swapped: The weights are the product's left operand. Unpacked ones can then stay in registers, and a few
             rows can use instructions whose left side is tall.
         paired: Take two neighbouring runs of `columns`, with a product for each.
+        lanes: The threads in a warp.
     """
 
     rows: int
@@ -39,6 +40,7 @@ class MatrixTile:
     described_source: bool = False
     swapped: bool = False
     paired: bool = False
+    lanes: int = 32
 
     @property
     def span(self) -> int:
@@ -99,6 +101,13 @@ class Problem:
     def rows_per_expert(self) -> float:
         return self.live_routes / self.spec.num_local_experts
 
+    @property
+    def suits_vectors(self) -> bool:
+        """Matrix-vector programs read an expert once for each route, so they win while few routes share one."""
+        spec = self.spec
+        is_few = self.tokens == 1 or (self.tokens <= 4 and 2 * self.live_routes <= spec.num_local_experts)
+        return is_few and self.packed and not (spec.quantization and spec.quantization.group_index)
+
     def programs(self, rows: int, column_tiles: int) -> int:
         """About how many would have work, in a GEMM with tiles of `rows`."""
         routes = self.live_routes
@@ -112,12 +121,13 @@ class Platform(Protocol):
         options: Keywords for every launch.
         fence: A `triton.jit` function that each program calls before it touches memory. It waits for the
             previous kernel if `options` let launches overlap, and is otherwise `no_fence`.
-        fp8: The e4m3 type that its matrix instructions take, if there is one.
+        has_short_offsets: Triton compiles other code, with 32-bit offsets, for a tensor whose storage is under 2 GiB.
     """
 
     options: Mapping[str, Any]
     fence: Any
-    fp8: torch.dtype | None
+    instructions: Instructions
+    has_short_offsets: bool
 
     def tiles(self, problem: Problem) -> GroupedTiles | FewTokenTiles: ...
 

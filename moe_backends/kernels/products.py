@@ -8,7 +8,7 @@ import triton.language as tl
 
 from moe_backends.kernels import words
 from moe_backends.kernels.projection import weight_rows, within
-from moe_backends.kernels.rounding import divide_by_static, nearest
+from moe_backends.kernels.rounding import divide_by_static, nearest, to_operand
 from moe_backends.kernels.unpacking import (
     load_codes,
     load_expanded,
@@ -51,6 +51,8 @@ def step(
         rows = nearest(scaled, "e4m3").to(rows.dtype) if P.packing.operand is None else scaled
     if P.packing is None:
         total = _dot(rows, _load_whole(matrix, k, P, TILE), total, TILE)
+    elif P.block_scaled:
+        total = _block_scaled_step(total, rows, source_scales, matrix, k, P, TILE)
     elif P.packing.operand is None:
         total = _dot(rows, tl.trans(_expand(matrix, k, P, TILE)), total, TILE)
     else:
@@ -67,13 +69,15 @@ def finish(
     total = _summed(carried, P).to(tl.float32)
     if TILE.swapped:
         total = tl.trans(total)
-    if P.packing is not None:
+    if P.packing is not None and not P.block_scaled:
         row, exists = _rows(matrix, P, TILE)
         if P.packing.operand is not None or P.packing.order is not None:
             if P.packing.groups == 1:
                 total *= load_scales(tables, expert, row, exists, 0, P).to(tl.float32)[None, :]
             if tables[2] is not None:
                 total *= load_global(tables, expert, row, exists, P)[None, :]
+        if P.packing.is_fnuz:
+            total *= 4.0
         if P.rounds_statically:
             total *= tl.load(tables[4] + expert)
         if source_scales is not None and not P.scales_rows_each_step:
@@ -104,17 +108,18 @@ def _dot(rows: tl.tensor, block: tl.tensor, total: tl.tensor, TILE: tl.constexpr
 
 @triton.jit
 def _load_whole(matrix: tl.tuple, k: tl.tensor, P: tl.constexpr, TILE: tl.constexpr) -> tl.tensor:
-    """[depth, columns] of weights that need no unpacking."""
+    """[entries, columns] of weights that need no unpacking."""
     weight, _tables, expert, first = matrix
     COLUMNS: tl.constexpr = TILE.columns
-    DEPTH: tl.constexpr = TILE.depth
+    DEPTH: tl.constexpr = TILE.depth // P.inputs_per_entry
+    k //= P.inputs_per_entry
     if TILE.described:
         block = tl.trans(tl.reshape(weight.load([expert * P.parts, first, k]), [COLUMNS, DEPTH]))
     else:
         row, exists = _rows(matrix, P, TILE)
         depth = k + tl.arange(0, DEPTH)[:, None]
         rows = weight + expert.to(tl.int64) * P.expert_stride + row[None, :].to(tl.int64) * P.row_stride
-        mask = exists[None, :] & within(depth, P.depth, DEPTH)
+        mask = exists[None, :] & within(depth, P.depth // P.inputs_per_entry, DEPTH)
         block = tl.load(rows + depth.to(tl.int64) * P.depth_stride, mask, 0.0)
     return block
 
@@ -140,7 +145,7 @@ def _by_word(load: tl.constexpr, matrix: tl.tuple, k: tl.tensor, P: tl.constexpr
     _weight, tables, expert, _first = matrix
     Q: tl.constexpr = P.packing
     # With fewer entries than threads, Triton would send the whole unpacked block through shared memory.
-    RUN: tl.constexpr = min(Q.run, TILE.depth, TILE.depth * TILE.columns // (32 * TILE.warps))
+    RUN: tl.constexpr = min(Q.run, TILE.depth, TILE.depth * TILE.columns // (TILE.lanes * TILE.warps))
     WORDS: tl.constexpr = TILE.depth // Q.per_word
     row, exists = _rows(matrix, P, TILE)
     run = k // RUN + tl.arange(0, TILE.depth // RUN)[None, :]
@@ -157,7 +162,7 @@ def _expand(matrix: tl.tuple, k: tl.tensor, P: tl.constexpr, TILE: tl.constexpr)
     DEPTH: tl.constexpr = TILE.depth
     row, exists = _rows(matrix, P, TILE)
     if Q.order is None:
-        block = load_expanded(weight, tables, expert, row[:, None], exists[:, None], k, DEPTH, P).to(TYPE)
+        block = _narrow(load_expanded(weight, tables, expert, row[:, None], exists[:, None], k, DEPTH, P), P)
     else:
         ELEMENT: tl.constexpr = Q.element
         ORDER: tl.constexpr = Q.order
@@ -166,18 +171,30 @@ def _expand(matrix: tl.tuple, k: tl.tensor, P: tl.constexpr, TILE: tl.constexpr)
             zeros = _by_word(load_zeros, matrix, k, P, TILE)
         if Q.groups > 1:
             scale = _by_word(load_scales, matrix, k, P, TILE)[:, :, None, None]
-        values = words.to_floats(_load_words(matrix, k, P, TILE), zeros, expert >> 31, ELEMENT, TYPE)
-        values *= tl.full([1], words.unit(ELEMENT, TYPE), TYPE)
+        UNPACKED: tl.constexpr = tl.float16 if Q.widens else TYPE
+        values = words.to_floats(_load_words(matrix, k, P, TILE), zeros, expert >> 31, ELEMENT, UNPACKED)
+        values *= tl.full([1], words.unit(ELEMENT, UNPACKED), UNPACKED)
         # Scaled after `as_operand`, the block would take a turn through shared memory.
         if Q.groups > 1:
             if Q.scale == "e4m3":
-                scale = scale.to(tl.float32).to(TYPE)
-            if scale.dtype == TYPE:
+                scale = scale.to(tl.float32).to(UNPACKED)
+            if scale.dtype == TYPE and not Q.widens:
                 values *= scale
             else:
-                values = (values.to(tl.float32) * scale.to(tl.float32)).to(TYPE)
-        block = words.as_operand(values, ORDER)
+                values = values.to(tl.float32) * scale.to(tl.float32)
+        block = words.as_operand(_narrow(values, P), ORDER)
     return block
+
+
+@triton.jit
+def _narrow(values: tl.tensor, P: tl.constexpr) -> tl.tensor:
+    """To the layer's type. Where that takes software, a cast would test each value for NaN, with a register apiece."""
+    if P.packing.widens:
+        bits = values.to(tl.float32).to(tl.int32, bitcast=True)
+        if P.packing.scale == "float" or P.packing.order is None:  # others are exact
+            bits += 0x7FFF + (bits >> 16 & 1)
+        values = (bits >> 16).to(tl.int16).to(tl.bfloat16, bitcast=True)
+    return values.to(P.stored_type)
 
 
 @triton.jit
@@ -231,7 +248,7 @@ def _native_step(
     tl.static_assert(TILE.depth <= Q.run)
     block = tl.trans(_load_int4(matrix, k, P, TILE)) if Q.element == "int4" else _load_whole(matrix, k, P, TILE)
     if Q.groups == 1:
-        total = _dot(rows.to(block.dtype), block, total, TILE)
+        total = _dot(to_operand(rows, block.dtype) if P.rounds_statically else rows, block, total, TILE)
     else:  # the scales are loaded first, so that they arrive while the product runs
         scale = tl.expand_dims(_column_scales(matrix, k // Q.group, P, TILE), 1 if TILE.swapped else 0)
         if P.scales_rows_each_step:
@@ -239,3 +256,28 @@ def _native_step(
         nothing = tl.zeros(total.shape, tl.int32 if Q.element == "int4" else tl.float32)
         total += _dot(rows, block, nothing, TILE).to(tl.float32) * scale
     return total
+
+
+@triton.jit
+def _block_scaled_step(
+    total: tl.tensor,
+    rows: tl.tensor,
+    source_scales: tl.tensor,
+    matrix: tl.tuple,
+    k: tl.tensor,
+    P: tl.constexpr,
+    TILE: tl.constexpr,
+) -> tl.tensor:
+    """MX on both sides, as it is stored."""
+    _weight, tables, expert, _first = matrix
+    Q: tl.constexpr = P.packing
+    ELEMENT: tl.constexpr = Q.element
+    BLOCKS: tl.constexpr = TILE.depth // 32
+    tl.static_assert(not TILE.swapped)
+    row, exists = _rows(matrix, P, TILE)
+    group = k // 32 + tl.arange(0, BLOCKS)[None, :]
+    is_inside = within(group, Q.groups, BLOCKS)
+    table = tables[0] + expert.to(tl.int64) * (P.parts * P.width * Q.groups)
+    scales = tl.load(table + row[:, None] * Q.groups + group, exists[:, None] & is_inside, 0)
+    row_scales = tl.load(source_scales[:, None] + group, is_inside, 0)
+    return tl.dot_scaled(rows, row_scales, ELEMENT, _load_whole(matrix, k, P, TILE), scales, ELEMENT, total)

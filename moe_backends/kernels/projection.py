@@ -49,6 +49,11 @@ class Projection:
         return Staging(self.depth, self.inputs, order) if self.inputs or order else None
 
     @property
+    def inputs_per_entry(self) -> int:
+        """The values in each entry of the rows that a GEMM reads."""
+        return self.inputs.per_byte if self.inputs else 1
+
+    @property
     def unpacks(self) -> bool:
         return self.packing is not None and (self.packing.operand is None or self.packing.element == "int4")
 
@@ -68,6 +73,10 @@ class Projection:
     @property
     def scales_rows_each_step(self) -> bool:
         return self.inputs is not None and self.inputs.groups > 1
+
+    @property
+    def block_scaled(self) -> bool:
+        return self.packing is not None and self.packing.block_scaled
 
     def tensors(self, weights: Weights) -> tuple[torch.Tensor | None, ...]:
         """The bias, then the `unpacking.TABLES`."""

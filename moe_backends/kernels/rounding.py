@@ -15,8 +15,8 @@ class Rounding:
 
     Attributes:
         group: Values that share a scale; None for the whole row.
-        storage: The type that the rounded values are kept in, beside their float32 scales. With None they are
-            multiplied out again.
+        storage: The type that the rounded values are kept in, beside their scales: e8m0 bytes if those are
+            powers of two, or else float32. With None they are multiplied out again.
     """
 
     element: str
@@ -28,6 +28,10 @@ class Rounding:
     @property
     def groups(self) -> int:
         return ceil_div(self.depth, self.group or self.depth)
+
+    @property
+    def per_byte(self) -> int:
+        return 2 if self.storage is not None and self.element == "e2m1" else 1
 
 
 @triton.jit
@@ -43,6 +47,21 @@ def nearest(scaled: tl.tensor, ELEMENT: tl.constexpr) -> tl.tensor:
             tl.maximum(power, 2**-6) * (1.5 * 2**20) if ELEMENT == "e4m3" else tl.maximum(power, 1.0) * (1.5 * 2**22)
         )
     return (scaled + shift) - shift
+
+
+@triton.jit
+def to_operand(scaled: tl.tensor, TYPE: tl.constexpr) -> tl.tensor:
+    """A cast of values within TYPE's range. FNUZ gets the byte that e4m3fn would have, which there is worth half."""
+    return (scaled * 0.5 if tl.float8e4b8 == TYPE else scaled).to(TYPE)
+
+
+@triton.jit
+def pack_e2m1(values: tl.tensor) -> tl.tensor:
+    """[n, columns] of `nearest` values to bytes [n, columns / 2], the even column in the low half."""
+    size = tl.abs(values)
+    codes = tl.minimum(tl.minimum(2 * size, size + 2), size * 0.5 + 4).to(tl.int32) | tl.where(values < 0, 8, 0)
+    low, high = tl.split(tl.reshape(codes, [codes.shape[0], codes.shape[1] // 2, 2]))
+    return (low | high << 4).to(tl.uint8)
 
 
 @triton.jit

@@ -8,7 +8,7 @@ import triton.language as tl
 
 from moe_backends.kernels.launch import Launcher, ceil_div, padded
 from moe_backends.kernels.platform import Platform
-from moe_backends.kernels.rounding import Rounding, nearest, scale_groups
+from moe_backends.kernels.rounding import Rounding, nearest, pack_e2m1, scale_groups, to_operand
 from moe_backends.kernels.words import Order, reorder
 
 Rows = tuple[torch.Tensor, torch.Tensor | None]  # values, and their scales if those are kept apart
@@ -28,11 +28,16 @@ class Staging:
         group = (self.rounding.group or padded(self.depth)) if self.rounding else 1
         return max(group, self.order.period if self.order else 1)
 
+    @property
+    def stored_depth(self) -> int:
+        return self.depth // (self.rounding.per_byte if self.rounding else 1)
+
     def allocate(self, like: torch.Tensor, rows: int, dtype: torch.dtype) -> Rows:
-        if self.rounding is None or self.rounding.storage is None:
+        rounding = self.rounding
+        if rounding is None or rounding.storage is None:
             return like.new_empty((rows, self.depth), dtype=dtype), None
-        scales = like.new_empty((rows, self.rounding.groups), dtype=torch.float32)
-        return like.new_empty((rows, self.depth), dtype=self.rounding.storage), scales
+        scales = like.new_empty((rows, rounding.groups), dtype=torch.uint8 if rounding.power_of_two else torch.float32)
+        return like.new_empty((rows, self.stored_depth), dtype=rounding.storage), scales
 
 
 @dataclass(frozen=True)
@@ -79,14 +84,20 @@ def store_staged(
             GROUPS: tl.constexpr = scale.shape[1]
             group = first // COLUMNS * GROUPS + tl.arange(0, GROUPS)[None, :]
             scale = tl.reshape(scale, [scale.shape[0], GROUPS])
+            if R.power_of_two:
+                scale = (scale.to(tl.int32, bitcast=True) >> 23).to(tl.uint8)
             tl.store(scales + row.to(tl.int64) * R.groups + group, scale, live & (group < R.groups))
-            if ELEMENT == "int8":  # the cast to FP8 rounds by itself
+            if ELEMENT != "e4m3" or R.power_of_two:  # the cast to FP8 rounds by itself, but need not saturate
                 rounded = nearest(rounded, ELEMENT)
-        values = tl.reshape(rounded, values.shape).to(out.dtype.element_ty)
+        values = tl.reshape(rounded, values.shape)
+        if R.per_byte == 2:
+            values, column = pack_e2m1(values), first // 2 + tl.arange(0, COLUMNS // 2)[None, :]
+        else:
+            values = to_operand(values, out.dtype.element_ty)
     if S.order is not None:
         ORDER: tl.constexpr = S.order
         values = reorder(values, ORDER)
-    tl.store(out + row.to(tl.int64) * S.depth + column, values, live & (column < S.depth))
+    tl.store(out + row.to(tl.int64) * S.stored_depth + column, values, live & (column < S.stored_depth))
 
 
 @triton.jit

@@ -31,7 +31,7 @@ class Packing:
         run: The longest power of two of columns that always share one.
         block_rows, blocks: Rows that share a scale, and rows of scales in each part.
         inputs: How its inputs are rounded, unless by the expert's own static scale.
-        operand: As in `Method`.
+        operand, block_scaled, widens: As in `Method`.
         order: Set if a GEMM unpacks whole words.
         converts: The device converts the element by itself.
     """
@@ -46,6 +46,8 @@ class Packing:
     blocks: int
     inputs: Rounding | None
     operand: torch.dtype | None
+    block_scaled: bool
+    widens: bool
     order: Order | None
     converts: bool
 
@@ -62,11 +64,17 @@ class Packing:
         run = 1 if quantization.group_index else 2**30 if group == matrix.depth else group & -group
         groups, blocks = ceil_div(matrix.depth, group), ceil_div(matrix.width, weights.group_rows)
         per_word, per_register = 32 // ELEMENTS[weights.element].bits, 4 if method.operand else 2
-        order = Order(per_word // per_register, per_register) if method.by_words else None
+        order = Order(per_word // per_register, per_register, method.by_words) if method.by_words else None
         return cls(
             weights.element, weights.scale, per_word, group, groups, run, weights.group_rows, blocks,
-            rounding, method.operand, order, method.has_fp8 and weights.element == "e4m3",
+            rounding, method.operand, method.block_scaled, method.widens, order,
+            method.has_fp8 and weights.element == "e4m3",
         )  # fmt: skip
+
+    @property
+    def is_fnuz(self) -> bool:
+        """Both operands then hold the bytes of their e4m3fn values, and so are worth half of them."""
+        return self.operand == torch.float8_e4m3fnuz
 
 
 @triton.jit

@@ -14,16 +14,17 @@ import triton.language as tl
 class Order:
     """The order along the depth in which a matrix instruction gets unpacked words.
 
-    A word becomes `registers` registers of `values` each. Four threads share a row and take a word each, so the
-    instruction sees their first registers, then their second ones, and so on.
+    A word becomes `registers` registers of `values` each. Where `threads` share a row and take a word each, the
+    instruction sees their first registers, then their second ones, and so on. With 1 a word's values stay together.
     """
 
     registers: int
     values: int
+    threads: int
 
     @property
     def period(self) -> int:
-        return 4 * self.registers * self.values
+        return self.threads * self.registers * self.values
 
 
 @triton.jit
@@ -32,8 +33,9 @@ def as_operand(unpacked: tl.tensor, ORDER: tl.constexpr) -> tl.tensor:
     N: tl.constexpr = unpacked.shape[0]
     REGISTERS: tl.constexpr = ORDER.registers
     VALUES: tl.constexpr = ORDER.values
-    fours = tl.reshape(unpacked, [N, unpacked.shape[1] // 4, 4, REGISTERS, VALUES])
-    return tl.reshape(tl.permute(fours, 0, 1, 3, 2, 4), [N, unpacked.shape[1] * REGISTERS * VALUES])
+    THREADS: tl.constexpr = ORDER.threads
+    periods = tl.reshape(unpacked, [N, unpacked.shape[1] // THREADS, THREADS, REGISTERS, VALUES])
+    return tl.reshape(tl.permute(periods, 0, 1, 3, 2, 4), [N, unpacked.shape[1] * REGISTERS * VALUES])
 
 
 @triton.jit
@@ -41,8 +43,9 @@ def reorder(rows: tl.tensor, ORDER: tl.constexpr) -> tl.tensor:
     """[n, depth] from the stored order to ORDER."""
     REGISTERS: tl.constexpr = ORDER.registers
     VALUES: tl.constexpr = ORDER.values
-    fours = tl.reshape(rows, [rows.shape[0], rows.shape[1] // (4 * REGISTERS * VALUES), 4, VALUES, REGISTERS])
-    return tl.reshape(tl.permute(fours, 0, 1, 4, 2, 3), rows.shape)
+    THREADS: tl.constexpr = ORDER.threads
+    periods = tl.reshape(rows, [rows.shape[0], rows.shape[1] // ORDER.period, THREADS, VALUES, REGISTERS])
+    return tl.reshape(tl.permute(periods, 0, 1, 4, 2, 3), rows.shape)
 
 
 @triton.jit

@@ -9,7 +9,8 @@ on the matrix's name:
     "_global"       [parts] float32, where the scales are e4m3
     "_group_index"  [parts, depth] int16, with a group index
 
-A weight is (value - zero) * scale * global.
+A weight is (value - zero) * scale * global. A layer holds no e4m3 that is NaN or -0, so that FNUZ hardware can read the
+same bytes: there they would be 240 and NaN.
 """
 
 from collections.abc import Mapping

@@ -16,7 +16,7 @@ from moe_backends_cuda.card import Card
 from tests.support.cases import QUANTIZATIONS, assert_close, with_platform
 
 pytest.importorskip("triton")
-from moe_backends.kernels.methods import Method
+from moe_backends.kernels.methods import Instructions, Method
 from moe_backends.kernels.platform import GroupedTiles, MatrixTile, Problem
 from moe_backends.kernels.rounding import Rounding
 from moe_backends.kernels.staging import Stager, Staging
@@ -74,7 +74,7 @@ def test_odd_widths(kernels, quantization):
 
 @pytest.mark.parametrize("name", ["fp8-block", "w8a8-fp8", "mxfp8", "nvfp4"])
 def test_fp8_on_a_card_that_has_none(kernels, name):
-    check(with_platform(kernels, fp8=None), mb.MoEConfig(64, 64, 2, 1, quantization=name), (1, 5))
+    check(with_platform(kernels, instructions=Instructions()), mb.MoEConfig(64, 64, 2, 1, quantization=name), (1, 5))
 
 
 @pytest.mark.parametrize("name", ["fp8-block", "w4a4-mxfp4"])
@@ -104,7 +104,7 @@ def test_scales_that_do_not_start_on_a_word(kernels):
 def choices(config, platform):
     """A token count for each tile that a layer can get."""
     (spec,), counts = experts_specs(config), {}
-    method = Method.for_gemm(spec, True, platform.fp8)
+    method = Method.for_gemm(spec, True, platform.instructions)
     for per_expert in (0, 2.9, 7.9, 17, 19.5, 45, 90, 168, 300):
         tokens = max(1, int(per_expert * spec.num_local_experts / spec.top_k))
         tiles = platform.tiles(Problem(spec, tokens, True, method))

@@ -45,7 +45,8 @@ CASES = [
 
 
 @pytest.mark.parametrize(("name", "dtype", "with_zeros"), CASES, ids=str)
-def test_every_byte_in_every_place(kernels, name, dtype, with_zeros):
+@pytest.mark.parametrize("threads", [1, 4])
+def test_every_byte_in_every_place(kernels, name, dtype, with_zeros, threads):
     element = ELEMENTS[name]
     per_word, per_register = 32 // element.bits, 4 // dtype.itemsize
     codes = torch.stack([torch.randperm(256) for _ in range(4)], 1).to(torch.uint8).view(ROWS, 64)
@@ -55,7 +56,7 @@ def test_every_byte_in_every_place(kernels, name, dtype, with_zeros):
     if with_zeros:
         zeros = torch.randint(int(element.least), int(element.most) + 1, (ROWS, 16), dtype=torch.int8)
         want, zeros = want - zeros.repeat_interleave(per_word, 1), zeros.to(kernels.device)
-    order = words.Order(per_word // per_register, per_register) if per_register > 1 else None
+    order = words.Order(per_word // per_register, per_register, threads) if per_register > 1 else None
     want = want.to(kernels.device)
     got, reordered = torch.empty_like(want, dtype=dtype), torch.empty_like(want)
     packed = codes.view(torch.int32).to(kernels.device)

@@ -9,10 +9,12 @@ import re
 import sys
 
 import torch
+from triton.backends.compiler import GPUTarget
 
 import moe_backends as mb
 from moe_backends.cli.shapes import SHAPES
 from moe_backends_cuda.card import Card
+from moe_backends_cuda.platform import CudaPlatform
 from tests.support.cases import EVERY_OPTION
 from tests.support.machine_code import (
     converted_constants,
@@ -22,7 +24,7 @@ from tests.support.machine_code import (
     shared_bytes_stored,
     stack_bytes,
 )
-from tests.support.offline import OfflineBackend, compiling_for
+from tests.support.offline import compile_cases
 
 CASES = [
     (SHAPES["qwen3-30b"], (1, 16, 256, 640, 1024, 8192)),
@@ -47,41 +49,23 @@ FORMAT_CASES = [
     (mb.MoEConfig(256, 256, 1, 1, quantization="fp8-block"), (1,)),
     (mb.MoEConfig(4096, 1024, 8, 2, quantization="fp8-block"), (8192,)),
 ]
+INSTRUCTIONS = r"mma\.sync|wgmma|tcgen05\.mma|cp\.async\.bulk|griddepcontrol\.wait|\.tf32|\.e4m3\.e4m3|\.s8\.s8"
 
 
-def report(card, cases):
-    backend = OfflineBackend(card)
-    for config, counts in cases:
-        layer = mb.MoELayer(config, "meta", backend)
-        layer._unloaded = ()
-        for tokens in counts:
-            with compiling_for(card) as kernels:
-                layer(torch.empty(tokens, config.hidden_size, dtype=config.dtype, device="meta"))
-            for kernel in kernels:
-                loops = product_loops(kernel) if "wgmma" in kernel.asm["ptx"] else []
-                yield {
-                    "kernel": kernel.name,
-                    "hidden": config.hidden_size,
-                    "dtype": str(config.dtype),
-                    "format": config.quantization,
-                    "tokens": tokens,
-                    "shared": kernel.metadata.shared,
-                    "stack": stack_bytes(kernel),
-                    "overwritten": [write for loop in loops for write in overwritten_operands(loop)],
-                    "scattered": scattered_reductions(kernel.asm["ttgir"]),
-                    "converted_constants": converted_constants(kernel),
-                    "stored_in_loop": max(map(shared_bytes_stored, loops), default=0),
-                    "instructions": sorted(
-                        set(
-                            re.findall(
-                                r"mma\.sync|wgmma|tcgen05\.mma|cp\.async\.bulk|griddepcontrol\.wait|\.tf32|\.e4m3\.e4m3|\.s8\.s8",
-                                kernel.asm["ptx"],
-                            )
-                        )
-                    ),
-                }
+def report(architecture, cases):
+    platform = CudaPlatform(Card.of("offline", divmod(architecture, 10)))
+    for kernel, facts in compile_cases(platform, GPUTarget("cuda", architecture, 32), cases):
+        loops = product_loops(kernel) if "wgmma" in kernel.asm["ptx"] else []
+        yield facts | {
+            "shared": kernel.metadata.shared,
+            "stack": stack_bytes(kernel),
+            "overwritten": [write for loop in loops for write in overwritten_operands(loop)],
+            "scattered": scattered_reductions(kernel.asm["ttgir"]),
+            "converted_constants": converted_constants(kernel),
+            "stored_in_loop": max(map(shared_bytes_stored, loops), default=0),
+            "instructions": sorted(set(re.findall(INSTRUCTIONS, kernel.asm["ptx"]))),
+        }
 
 
 if __name__ == "__main__":
-    card = Card.of("offline", divmod(int(sys.argv[1]), 10))
-    print(json.dumps(list(report(card, FORMAT_CASES if "formats" in sys.argv else CASES))))
+    print(json.dumps(list(report(int(sys.argv[1]), FORMAT_CASES if "formats" in sys.argv else CASES))))

@@ -1,9 +1,12 @@
-"""The CUDA backend on a CPU, through Triton's interpreter.
+"""The CUDA and ROCm backends on a CPU, through Triton's interpreter.
 
 The interpreter keeps bfloat16 and FP8 as raw integers and computes on those, silently. `repair` makes its casts,
-arithmetic and dot products go through torch, and its `fma` round once. These are Triton's internals, and
-`test_interpreter.py` checks the repair.
+arithmetic and dot products, scaled ones too, go through torch, and its `fma` round once. These are Triton's
+internals, and `test_interpreter.py` checks the repair.
 """
+
+import dataclasses
+import functools
 
 import numpy as np
 import torch
@@ -11,10 +14,17 @@ import triton.language as tl
 from triton.runtime import interpreter
 
 from moe_backends.backend import Capabilities
+from moe_backends.kernels.backend import FEATURES
 from moe_backends.kernels.platform import no_fence
-from moe_backends_cuda.backend import FEATURES, CudaBackend
+from moe_backends_cuda.backend import CudaBackend
 from moe_backends_cuda.card import Card
 from moe_backends_cuda.platform import CudaPlatform
+from moe_backends_rocm.backend import RocmBackend
+from moe_backends_rocm.card import CARDS
+from moe_backends_rocm.platform import RocmPlatform
+
+FP8 = {tl.float8e4nv.name: torch.float8_e4m3fn, tl.float8e4b8.name: torch.float8_e4m3fnuz}
+E2M1 = np.array([sign * size for sign in (1, -1) for size in (0, 0.5, 1, 1.5, 2, 3, 4, 6)], np.float32)
 
 
 class InterpretedBackend(CudaBackend):
@@ -32,15 +42,41 @@ class InterpretedBackend(CudaBackend):
         return platform
 
 
+class InterpretedRocm(RocmBackend):
+    """The real kernels with an AMD card's tiles and types."""
+
+    device_type = "cpu"
+
+    def __init__(self, target):
+        self.name, self.card = f"interpreted-{target}", CARDS[target]
+
+    def probe(self, device):
+        return Capabilities(FEATURES, "Triton's interpreter")
+
+    def platform(self, device):
+        return RocmPlatform(self.card)
+
+
+def _expand_mx(handle, scales, depth_axis):
+    """float32 with the depth last."""
+    values = np.moveaxis(_widen(handle).data, depth_axis, 1)
+    if values.dtype == np.uint8:
+        values = E2M1[np.stack([values & 15, values >> 4], 2)].reshape(len(values), -1)
+    return values * torch.from_numpy(np.array(scales.data)).view(torch.float8_e8m0fnu).float().numpy().repeat(32, 1)
+
+
 def _widen(handle):
-    if handle.dtype.scalar == tl.float8e4nv:
-        values = torch.from_numpy(np.array(handle.data).view(np.uint8)).view(torch.float8_e4m3fn).float()
+    if handle.data.itemsize > 2:
+        return handle
+    if handle.dtype.scalar.name in FP8:
+        values = torch.from_numpy(np.array(handle.data).view(np.uint8)).view(FP8[handle.dtype.scalar.name]).float()
         return interpreter.TensorHandle(values.numpy(), tl.float32)
     if handle.dtype.scalar != tl.bfloat16:
         return handle
     return interpreter.TensorHandle((handle.data.astype(np.uint32) << 16).view(np.float32), tl.float32)
 
 
+@functools.cache
 def repair():
     builder = interpreter.InterpreterBuilder
     cast, dot, binary, patch = (
@@ -52,9 +88,9 @@ def repair():
 
     def cast_impl(self, source, target):
         source = _widen(source)
-        if target.scalar == tl.float8e4nv:
-            rounded = torch.from_numpy(np.array(source.data, dtype=np.float32)).to(torch.float8_e4m3fn)
-            return interpreter.TensorHandle(rounded.view(torch.uint8).numpy(), tl.float8e4nv)
+        if target.scalar.name in FP8:
+            rounded = torch.from_numpy(np.array(source.data, dtype=np.float32)).to(FP8[target.scalar.name])
+            return interpreter.TensorHandle(rounded.view(torch.uint8).numpy(), target.scalar)
         if target.scalar != tl.bfloat16:
             return cast(self, source, target)
         rounded = torch.from_numpy(np.array(source.data, dtype=np.float32)).bfloat16()
@@ -71,12 +107,20 @@ def repair():
         first, second, addend = (operand.data.astype(np.float64) for operand in operands)
         return interpreter.TensorHandle((first * second + addend).astype(np.float32), tl.float32)
 
+    def dot_scaled(self, left, left_scales, _left_format, right, right_scales, *rest):
+        product = _expand_mx(left, left_scales, 1) @ _expand_mx(right, right_scales, 0).T
+        return interpreter.TensorHandle(product + rest[-1].data, tl.float32)
+
     def patch_tensor(tensor, scope):
         patch(tensor, scope)  # Triton 3.6 converts a loop bound in a way that NumPy 2.4 refuses
         scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
 
     builder.cast_impl, builder.binary_op, interpreter._patch_lang_tensor = cast_impl, binary_op, patch_tensor
-    builder.create_fma = fma
+    builder.create_fma, builder.create_dot_scaled = fma, dot_scaled
+    builder.get_fp8e4b8_ty = lambda self: tl.float8e4b8
+    # The overflow check only feeds an assertion that is off, and trebles the cost of integer arithmetic.
+    options = interpreter.interpreter_builder.options
+    interpreter.interpreter_builder.options = dataclasses.replace(options, sanitize_overflow=False)
     builder.get_bf16 = lambda self, value: cast_impl(self, self.get_fp32(value), tl.bfloat16)
     builder.create_fp_to_fp = lambda self, source, target, rounding: cast_impl(self, source, target)
     builder.create_dot = lambda self, a, b, *rest: dot(self, _widen(a), _widen(b), *rest)

@@ -1,4 +1,4 @@
-"""The CUDA backend compiling for a card that is not there.
+"""The Triton backends compiling for a card that is not there.
 
 A stand-in driver names the target, and each launch only compiles. Tensors live on the meta device, so real
 model shapes cost no memory, and Triton specialises each kernel just as it would for a real call.
@@ -8,36 +8,33 @@ import contextlib
 from types import SimpleNamespace
 from unittest import mock
 
+import torch
 import triton
-from triton.backends.compiler import GPUTarget
 
+import moe_backends as mb
 from moe_backends.backend import Capabilities
+from moe_backends.kernels.backend import FEATURES, TritonBackend
 from moe_backends.kernels.launch import Launcher
-from moe_backends_cuda.backend import FEATURES, CudaBackend
-from moe_backends_cuda.platform import CudaPlatform
 
 
-class OfflineBackend(CudaBackend):
+class OfflineBackend(TritonBackend):
     name = "offline"
     device_type = "meta"
 
-    def __init__(self, card):
-        self.card = card
+    def __init__(self, platform):
+        self.platform = lambda device: platform
 
     def probe(self, device):
         return Capabilities(FEATURES, "compiles only")
 
-    def platform(self, device):
-        return CudaPlatform(self.card)
-
 
 @contextlib.contextmanager
-def compiling_for(card):
+def compiling_for(target):
     """Yields a list that receives the compiled kernel of every launch."""
-    architecture, compiled = 10 * card.capability[0] + card.capability[1], []
+    compiled = []
     driver = SimpleNamespace(
-        get_current_target=lambda: GPUTarget("cuda", architecture, 32),
-        get_current_device=lambda: architecture,  # Triton keeps one cache per device
+        get_current_target=lambda: target,
+        get_current_device=lambda: target.arch,  # Triton keeps one cache per device
         get_current_stream=lambda device: 0,
     )
 
@@ -49,3 +46,18 @@ def compiling_for(card):
         mock.patch.object(Launcher, "__call__", compile_only),
     ):
         yield compiled
+
+
+def compile_cases(platform, target, cases):
+    """For each config and its token counts, yields every kernel of a call with the facts that name it."""
+    backend = OfflineBackend(platform)
+    for config, counts in cases:
+        layer = mb.MoELayer(config, "meta", backend)
+        layer._unloaded = ()
+        for tokens in counts:
+            with compiling_for(target) as kernels:
+                layer(torch.empty(tokens, config.hidden_size, dtype=config.dtype, device="meta"))
+            quantization = config.quantizations[0]
+            facts = {"hidden": config.hidden_size, "dtype": str(config.dtype), "tokens": tokens}
+            for kernel in kernels:
+                yield kernel, {"kernel": kernel.name, "format": quantization and quantization.name, **facts}

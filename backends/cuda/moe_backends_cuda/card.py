@@ -43,15 +43,25 @@ def find_card(device: torch.device) -> Card:
     return Card(properties.name, (properties.major, properties.minor), properties.shared_memory_per_block_optin)
 
 
-def _cards_from_nvml() -> set[Card]:
-    """The kinds of card in this machine; none if NVML cannot tell. Each of its calls returns 0 on success."""
+def has_driver() -> bool:
+    return _nvml() is not None
+
+
+def _nvml() -> ctypes.CDLL | None:
+    """The library comes with the driver. Each of its calls returns 0 on success."""
     try:
         nvml = ctypes.CDLL("libnvidia-ml.so.1")
     except OSError:
-        return set()
+        return None
+    return None if nvml.nvmlInit_v2() else nvml
+
+
+def _cards_from_nvml() -> set[Card]:
+    """The kinds of card in this machine; none if NVML cannot tell."""
+    nvml = _nvml()
     count, major, minor, handle = ctypes.c_uint(), ctypes.c_int(), ctypes.c_int(), ctypes.c_void_p()
     name = ctypes.create_string_buffer(96)
-    if nvml.nvmlInit_v2() or nvml.nvmlDeviceGetCount_v2(ctypes.byref(count)):
+    if nvml is None or nvml.nvmlDeviceGetCount_v2(ctypes.byref(count)):
         return set()
     cards = set()
     for index in range(count.value):

@@ -8,6 +8,7 @@ import triton
 import triton.language as tl
 from triton.tools.tensor_descriptor import TensorDescriptor
 
+from moe_backends.kernels.methods import Instructions
 from moe_backends.kernels.platform import FewTokenTiles, GroupedTiles, Problem, no_fence
 from moe_backends_cuda.card import Card
 from moe_backends_cuda.tiles import choose_tiles
@@ -31,7 +32,8 @@ class CudaPlatform:
         overlaps = card.capability >= (9, 0)
         self.options: Mapping[str, Any] = {"launch_pdl": overlaps, "enable_fp_fusion": True}
         self.fence = _dependent_launch_fence if overlaps else no_fence
-        self.fp8 = torch.float8_e4m3fn if card.capability >= (8, 9) else None
+        self.instructions = Instructions(torch.float8_e4m3fn if card.capability >= (8, 9) else None)
+        self.has_short_offsets = False
 
     def tiles(self, problem: Problem) -> GroupedTiles | FewTokenTiles:
         return choose_tiles(problem, self.card)

@@ -17,9 +17,7 @@ _MOST_UNROLLED = 8  # copies of a matrix-vector product in one kernel; many more
 
 def choose_tiles(problem: Problem, card: Card) -> GroupedTiles | FewTokenTiles:
     spec, quantization = problem.spec, problem.spec.quantization
-    # Matrix-vector programs read an expert once for each route, so they win while few routes share one.
-    is_few = problem.tokens == 1 or (problem.tokens <= 4 and 2 * problem.live_routes <= spec.num_local_experts)
-    if is_few and problem.packed and not (quantization and quantization.group_index):
+    if problem.suits_vectors:
         tiles = format_tiles.few_token_tiles(problem, quantization, card) if quantization else _few_token_tiles(problem)
         if spec.top_k <= _MOST_UNROLLED * tiles.down.routes:
             return tiles

@@ -1,0 +1,34 @@
+"""AMD's side of the shared kernels."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+
+from moe_backends.kernels.methods import Instructions
+from moe_backends.kernels.platform import FewTokenTiles, GroupedTiles, Problem, no_fence
+from moe_backends_rocm.card import Card
+from moe_backends_rocm.tiles import choose_tiles
+
+
+class RocmPlatform:
+    """Implements `kernels.platform.Platform`."""
+
+    def __init__(self, card: Card) -> None:
+        self.card = card
+        # The 16 x 16 instructions, which most of vLLM's tunings for MI300 choose. Before gfx950 one takes only 8 bytes
+        # from a thread, so two share each read of LDS.
+        self.options: Mapping[str, Any] = {
+            "matrix_instr_nonkdim": 16,
+            "kpack": 1 if card.target == "gfx950" else 2,
+            "enable_fp_fusion": True,
+        }
+        self.fence = no_fence
+        self.instructions = Instructions(card.fp8, card.has_mx, interleaved_words=1, has_bfloat16_math=False)
+        self.has_short_offsets = True
+
+    def tiles(self, problem: Problem) -> GroupedTiles | FewTokenTiles:
+        return choose_tiles(problem, self.card)
+
+    def describe(self, tensor: torch.Tensor, block: Sequence[int]) -> Any:
+        raise TypeError(f"{self.card.target} has no tensor descriptors")
