@@ -115,6 +115,14 @@ class RoutingBackend(Protocol):
 
 
 @runtime_checkable
+class DiagnosingBackend(Protocol):
+    """Optional: a backend that can tell `doctor` what a machine lacks."""
+
+    def diagnose(self) -> str:
+        """Why torch shows no device for this backend, and the cure."""
+
+
+@runtime_checkable
 class FusableExperts(Protocol):
     """Optional: experts that can route as well, in one step, when no exchange lies in between."""
 

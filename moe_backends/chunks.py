@@ -1,5 +1,12 @@
 """Splitting a long batch so that scratch memory stays bounded."""
 
+from collections.abc import Callable
+
+import torch
+
+from moe_backends.backend import Batch
+from moe_backends.routes import LocalRoutes
+
 MAX_TOKENS = 16384  # by this size experts are bound by arithmetic, and a longer chunk gains little
 MAX_SCRATCH_BYTES = 2**30
 
@@ -12,3 +19,14 @@ def token_chunks(tokens: int, bytes_per_token: int) -> list[slice]:
     """The fewest slices within both limits. They are of even size, since each one reads the weights again."""
     count = -(-tokens // most_tokens(bytes_per_token))
     return [slice(tokens * index // count, tokens * (index + 1) // count) for index in range(count)]
+
+
+def in_chunks(
+    run: Callable[[Batch, LocalRoutes], torch.Tensor], batch: Batch, routes: LocalRoutes, bytes_per_token: int
+) -> torch.Tensor:
+    x, addend = batch
+    if x.shape[0] <= most_tokens(bytes_per_token):
+        return run(batch, routes)
+    chunks = token_chunks(x.shape[0], bytes_per_token)
+    batches = (Batch(x[chunk], None if addend is None else addend[chunk]) for chunk in chunks)
+    return torch.cat(list(map(run, batches, (LocalRoutes(routes.ids[c], routes.weights[c]) for c in chunks))))

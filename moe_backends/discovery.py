@@ -10,10 +10,10 @@ from typing import Any
 import torch
 from stevedore import DriverManager, NamedExtensionManager
 
-from moe_backends.backend import Backend, BackendError
+from moe_backends.backend import Backend, BackendError, DiagnosingBackend
 from moe_backends.checks import check_type
 from moe_backends.config import MoEConfig
-from moe_backends.devices import DeviceLike, resolve_device
+from moe_backends.devices import DeviceLike, accelerators, resolve_device
 from moe_backends.portable.backend import PortableBackend
 from moe_backends.specs import ExpertsSpec, experts_specs
 
@@ -59,7 +59,7 @@ def explain(config: MoEConfig | None = None, device: DeviceLike = None, backend:
     if config is not None:
         check_type("config", config, MoEConfig)
     specs, device = experts_specs(config) if config else (), resolve_device(device)
-    verdicts = {name: _judge(name, plugin, specs, device) for name, plugin in plugins().items()}
+    verdicts = {name: _diagnosed(_judge(name, each, specs, device), each) for name, each in plugins().items()}
     name, source = _requested(backend)
     try:
         chosen, problem = _select_quietly(specs, device, backend).name, None
@@ -84,11 +84,14 @@ def select(specs: Sequence[ExpertsSpec], device: torch.device, backend: str | Ba
     """A backend asked for never falls back. Automatic selection warns once of a broken or passed-over one."""
     chosen = _select_quietly(specs, device, backend)
     if backend is None and _requested(None)[0] is None:
+        reasons = []
         for name, plugin in plugins().items():
             verdict = _judge(name, plugin, specs, device)
             is_the_devices_own = getattr(plugin, "device_type", None) == device.type
             if verdict.status == "broken" or (is_the_devices_own and chosen.device_type is None):
-                _warn_once(f"using backend {chosen.name} on {device}, not {name}: {verdict.reason}")
+                reasons.append(f"not {name}: {verdict.reason}")
+        if reasons:
+            _warn_once(f"using backend {chosen.name} on {device}, {'; '.join(reasons)}")
     return chosen
 
 
@@ -109,7 +112,8 @@ def _select_quietly(specs: Sequence[ExpertsSpec], device: torch.device, backend:
         if verdict.status == "usable" and not isinstance(plugin, BaseException):
             return plugin
     cause = plugin if isinstance(plugin, BaseException) else None
-    raise BackendError(f"backend {name!r}, from {source}, cannot be used on {device}: {verdict.reason}") from cause
+    reason = _diagnosed(verdict, plugin).reason
+    raise BackendError(f"backend {name!r}, from {source}, cannot be used on {device}: {reason}") from cause
 
 
 def _requested(backend: str | None) -> tuple[str | None, str]:
@@ -134,6 +138,17 @@ def _judge(name: str, plugin: Backend | BaseException, specs: Sequence[ExpertsSp
     except Exception as error:
         return Verdict(name, "broken", f"its probe failed: {type(error).__name__}: {error}")
     return Verdict(name, "refused", "; ".join(refusals)) if refusals else Verdict(name, "usable", capabilities.summary)
+
+
+def _diagnosed(verdict: Verdict, plugin: Backend | BaseException) -> Verdict:
+    """With what the machine lacks, if it has no device of the backend's kind. That may be slow to find out."""
+    present = {None, "cpu", *(device.type for device in accelerators())}
+    if isinstance(plugin, BaseException) or plugin.device_type in present or not isinstance(plugin, DiagnosingBackend):
+        return verdict
+    try:
+        return Verdict(verdict.name, verdict.status, f"{verdict.reason}, and there are none: {plugin.diagnose()}")
+    except Exception as error:
+        return Verdict(verdict.name, "broken", f"its diagnosis failed: {type(error).__name__}: {error}")
 
 
 @functools.cache

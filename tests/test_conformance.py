@@ -11,6 +11,7 @@ import torch
 
 import moe_backends as mb
 from moe_backends.backend import Capabilities
+from moe_backends.kernels import backend as triton_backend
 from moe_backends.portable import router
 from moe_backends.portable.backend import FEATURES, PortableBackend
 from moe_backends.portable.experts import PortableExperts
@@ -18,16 +19,20 @@ from moe_backends.routes import LocalRoutes
 from moe_backends.testing import report
 from moe_backends.testing.cases import cases_for
 from moe_backends.testing.subject import Subject
-from moe_backends_cuda import backend as cuda
+from moe_backends_ascend.chips import CHIPS
 from tests.support.processes import python
 from tests.test_packaging import OFFLINE, PIP
 
 ROOT = Path(__file__).parents[1]
 CPU = torch.device("cpu")
+DECLARED = {"portable": FEATURES, "cuda, rocm": triton_backend.FEATURES}
+DECLARED |= {f"ascend {name}": chip.features for name, chip in CHIPS.items()}
 
 
 def test_every_feature_of_the_built_in_backends_has_a_case():
-    assert {case.feature for case in cases_for(cuda.FEATURES)} == cuda.FEATURES | FEATURES | {"dense"}
+    assert {case.feature for case in cases_for(triton_backend.FEATURES)} == triton_backend.FEATURES | FEATURES | {
+        "dense"
+    }
 
 
 def test_the_portable_backend_passes():
@@ -36,7 +41,7 @@ def test_the_portable_backend_passes():
 
 
 @pytest.mark.gpu  # the interpreter is far too slow for these sizes
-@pytest.mark.parametrize("case", cases_for(cuda.FEATURES), ids=lambda case: case.name)
+@pytest.mark.parametrize("case", cases_for(triton_backend.FEATURES), ids=lambda case: case.name)
 def test_the_kernels_pass(kernels, case):
     case.run(Subject(kernels.backend, kernels.device))
 
@@ -150,4 +155,4 @@ def test_the_example_package_is_discovered_and_chosen_and_passes(tmp_path):
 
 
 def test_the_support_matrix_in_the_docs_is_current():
-    assert report.declared({"portable": FEATURES, "cuda": cuda.FEATURES}) in (ROOT / "docs/backends.md").read_text()
+    assert report.declared(DECLARED) in (ROOT / "docs/backends.md").read_text()

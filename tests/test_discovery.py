@@ -91,7 +91,7 @@ def test_a_host_gets_its_own_backend_with_no_arguments():
     with warnings.catch_warnings():
         warnings.simplefilter("error", RuntimeWarning)
         assert mb.current_backend().name == mb.MoELayer(CONFIG).backend.name == mb.explain(CONFIG).chosen == want
-    assert statuses(CONFIG, "cpu") == {"cuda": "unavailable", "portable": "chosen"}
+    assert statuses(CONFIG, "cpu") == dict.fromkeys(["ascend", "cuda", "rocm"], "unavailable") | {"portable": "chosen"}
 
 
 def test_the_argument_beats_the_variable_which_beats_priority(install, monkeypatch):

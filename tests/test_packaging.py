@@ -19,7 +19,7 @@ def sources(tmp_path):
     copy = tmp_path / "sources"
     for name in ("moe_backends", "backends"):
         shutil.copytree(ROOT / name, copy / name, ignore=shutil.ignore_patterns("__pycache__", "*.egg-info"))
-    for name in ("pyproject.toml", "README.md", "LICENSE", ".gitignore"):
+    for name in ("pyproject.toml", "README.md", "LICENSE", "moe_backends_command.py", ".gitignore"):
         shutil.copy(ROOT / name, copy)
     return copy
 
@@ -27,10 +27,9 @@ def sources(tmp_path):
 def check_installing(requirement, folder):
     site = folder / "site"
     python(*PIP, "install", *OFFLINE, "--target", site, requirement)
-    modules = "import moe_backends.kernels as a, moe_backends_cuda as b; print(a.__file__); print(b.__file__)"
-    assert [
-        Path(line).is_relative_to(site) for line in python("-c", modules, path=site, cwd=folder).stdout.splitlines()
-    ] == [True, True]
+    names = "moe_backends.kernels, moe_backends_ascend, moe_backends_cuda, moe_backends_rocm"
+    found = python("-c", f"import {names}\nfor each in {names}: print(each.__file__)", path=site, cwd=folder)
+    assert [Path(line).is_relative_to(site) for line in found.stdout.splitlines()] == [True] * 4
     assert json.loads(python(site / "bin/moe-backends", "run", "--json", path=site, cwd=folder).stdout)["passed"]
     assert (site / "moe_backends/testing/test_conformance.py").is_file()
 

@@ -15,7 +15,7 @@ from moe_backends.discovery import VARIABLE, explain
 def report(as_json: bool) -> bool:
     """Returns whether the default device has a backend."""
     versions = {"python": platform.python_version(), "torch": str(torch.__version__)}
-    versions |= {name: _version(name) for name in ("moe-backends", "triton", "transformers")}
+    versions |= {name: _version(name) for name in ("moe-backends", "triton", "torch_npu", "transformers")}
     default = resolve_device(None)
     explanations = [explain(device=device) for device in (*accelerators(), torch.device("cpu"))]
     problem = next(found.problem for found in explanations if found.device == default)

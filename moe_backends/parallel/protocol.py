@@ -9,6 +9,7 @@ import torch.distributed as dist
 from moe_backends.backend import Batch
 from moe_backends.quantization.formats import Grid
 from moe_backends.routes import PhysicalRoutes
+from moe_backends.specs import ExpertsSpec
 
 
 @dataclass(frozen=True)
@@ -18,11 +19,13 @@ class DispatchSpec:
     Attributes:
         slots: The physical slots on each rank of `group`.
         inputs: How the experts round each token, if all do so alike. Tokens may then travel rounded.
+        experts: The routed experts of all ranks together, for a dispatcher that takes only some sizes.
     """
 
     group: dist.ProcessGroup | None
     slots: tuple[range, ...] = ()
     inputs: Grid | None = None
+    experts: ExpertsSpec | None = None
 
 
 class Exchange(Protocol):

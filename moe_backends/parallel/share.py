@@ -112,7 +112,7 @@ def _dispatchers(spec: ExpertsSpec, slots: tuple[range, ...], ranks: Ranks) -> t
     build = DISPATCHERS[options.dispatch] if isinstance(options.dispatch, str) else options.dispatch
     quantization = spec.quantization
     inputs = quantization.format.inputs if quantization and not quantization.static_activations else None
-    over_experts = (Replicated if experts is None else build)(DispatchSpec(experts, slots, inputs))
+    over_experts = (Replicated if experts is None else build)(DispatchSpec(experts, slots, inputs, spec))
     if options.sequence_parallel and over_experts.owed:
         raise ValueError("sequence_parallel needs a dispatcher that leaves no sum owing")
     gathers = options.sequence_parallel and tensor is not None

@@ -93,22 +93,27 @@ def _format_cases(base: MoEConfig) -> Iterator[Case]:
         for other, dtype in _DTYPES.items() if name else ():
             if dtype != base.dtype:
                 yield Case(feature, other, checks.output, dataclasses.replace(config, dtype=dtype))
+        if name:
+            biased = dataclasses.replace(config, expert_bias=True, router=RouterConfig(weight_on_input=True))
+            yield Case(feature, "a bias, and the weight on the input", checks.output, biased)
         yield from _option_cases(config, name) if name else ()
 
 
 def _option_cases(config: MoEConfig, name: str) -> Iterator[Case]:
     """A rebalance, since that shows both a wrong output and a tensor that is left behind."""
     options = FORMATS[name].options
-    sizes: tuple[int | str, ...] = ("tensor",) if name == "w8a8-fp8" else (32, "channel")
+    sizes: tuple[int | str, ...] = ("tensor",) if name == "w8a8-fp8" else (32, 256, "channel")
     for size in sizes if "group_size" in options else ():
         varied = dataclasses.replace(config, quantization=Quantization(name, group_size=size))
         yield Case(f"quantization={name}", f"group_size={size}", checks.rebalance, varied)
     for flag in ("zero_points", "static_activations", "group_index"):
         if flag in options:
             switch: dict[str, Any] = {flag: True}
-            yield Case(
-                flag, name, checks.rebalance, dataclasses.replace(config, quantization=Quantization(name, **switch))
-            )
+            varied = dataclasses.replace(config, quantization=Quantization(name, **switch))
+            yield Case(flag, name, checks.rebalance, varied)
+    if "zero_points" in options:
+        varied = dataclasses.replace(config, quantization=Quantization(name, zero_points=True, group_size="channel"))
+        yield Case("zero_points", f"{name} by channel", checks.rebalance, varied)
 
 
 def _router_cases(base: MoEConfig, features: frozenset[str]) -> Iterator[Case]:
@@ -121,6 +126,11 @@ def _router_cases(base: MoEConfig, features: frozenset[str]) -> Iterator[Case]:
             )
             if router_spec(config).features <= features:
                 yield Case(feature, f"routing by {scoring}", checks.routing, config)
+    together = [name for name in ("renormalize", "selection_bias", "scale", "group_score=top2") if name in features]
+    rules = {"renormalize": False} | {key: value for name in together for key, value in _ROUTERS[name].items()}
+    for scoring in SCORINGS:
+        config = dataclasses.replace(base, router=RouterConfig(scoring, **rules))  # type: ignore[arg-type]
+        yield Case(f"scoring={scoring}", "routing with several rules at once", checks.routing, config)
 
 
 def _activation(name: str) -> Activation:

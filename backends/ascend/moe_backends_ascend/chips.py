@@ -1,0 +1,65 @@
+"""What each family of chips can do, by the vendor's documents."""
+
+from collections.abc import Container
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+
+@dataclass(frozen=True)
+class ExchangeLimits:
+    """Of MC2's default algorithm. With `carries_weights`, route weights travel out with the tokens."""
+
+    ranks: Container[int]
+    hidden: range
+    tokens: int
+    carries_weights: bool = False
+    slots: int = 1024
+    top_k: int = 16
+
+
+@dataclass(frozen=True)
+class Chip:
+    """Attributes:
+    versions: What `get_soc_version` gives.
+    skips: Sorting and combining leave out a route whose id is -1.
+    mixes_types: Scales may be float32 beside any 16-bit type, and int4 groups may have zero points.
+    """
+
+    name: str
+    versions: range
+    features: frozenset[str]
+    exchange: ExchangeLimits | None
+    skips: bool = True
+    mixes_types: bool = False
+
+
+class Npu(NamedTuple):
+    """`ops` is the torch_npu module."""
+
+    ops: Any
+    chip: Chip
+
+
+_DENSE = frozenset({
+    "dtype=float16",
+    "activation=silu", "activation=gelu", "activation=gelu_tanh", "activation=relu2",
+    "activation=swiglu_clamp_input", "activation=swiglu_clamp_output", "activation=swiglu_oai",
+    "bias", "weight_on_input", "borrowed", "interleaved",
+})  # fmt: skip
+_INTEGERS = _DENSE | {
+    "dtype=bfloat16", "quantization=w8a8-int8", "quantization=w4a16", "quantization=w4a8", "zero_points",
+    "scoring=softmax", "scoring=sigmoid", "group_score=top2", "group_score=max",
+    "renormalize", "scale", "selection_bias",
+}  # fmt: skip
+_MICROSCALED = _INTEGERS | {"quantization=mxfp8", "quantization=w4a4-mxfp4"}
+_A2_RANKS = *range(2, 9), 16, 32, 64, 128, 256
+
+CHIPS = {
+    chip.name: chip
+    for chip in (
+        Chip("310P", range(200, 206), _DENSE, None, skips=False),
+        Chip("A2", range(220, 226), _INTEGERS, ExchangeLimits(_A2_RANKS, range(32, 7169, 32), 256, True)),
+        Chip("A3", range(250, 256), _INTEGERS, ExchangeLimits(range(2, 769), range(1024, 8193), 512)),
+        Chip("A5", range(260, 261), _MICROSCALED, ExchangeLimits(range(2, 1025), range(1024, 8193), 512), True, True),
+    )
+}

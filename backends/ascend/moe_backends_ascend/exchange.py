@@ -1,0 +1,133 @@
+"""MC2, which sends tokens to their experts' ranks and sorts them there in one operator, as a dispatcher."""
+
+import math
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+
+from moe_backends.backend import Batch
+from moe_backends.checks import check_type
+from moe_backends.parallel.all_gather import sum_terms
+from moe_backends.parallel.all_to_all import AllToAll
+from moe_backends.parallel.group import Group
+from moe_backends.parallel.protocol import Dispatcher, DispatchSpec, Exchange
+from moe_backends.routes import SKIP, STRAY, PhysicalRoutes
+from moe_backends_ascend import machine
+from moe_backends_ascend.chips import Chip, Npu
+from moe_backends_ascend.pipeline import SortedBatch, slot_of_each_row
+
+
+class FusedExchange:
+    """For `Parallel(expert_group, dispatch=FusedExchange(own_group))`. A batch too long for MC2 goes by all-to-all.
+
+    Args:
+        group: A second process group of the expert group's ranks, since no other collective may use MC2's.
+            All layers may share it.
+    """
+
+    def __init__(self, group: dist.ProcessGroup) -> None:
+        check_type("group", group, dist.ProcessGroup)
+        self._group = group
+
+    def __call__(self, spec: DispatchSpec) -> Dispatcher:
+        assert spec.group is not None
+        if spec.group is self._group or _members(spec.group) != _members(self._group):
+            raise ValueError(
+                "FusedExchange needs a group of its own with the ranks of expert_group; see dist.new_group"
+            )
+        npu = machine.find_npu()
+        if reasons := _refusals(spec, npu.chip):
+            raise ValueError(f'FusedExchange on the {npu.chip.name} {"; ".join(reasons)}. Use dispatch="all-to-all"')
+        return _Dispatcher(spec, npu, communicator(self._group))
+
+
+def communicator(group: dist.ProcessGroup) -> str:
+    backend: Any = group._get_backend(torch.device("npu"))
+    return backend.get_hccl_comm_name(group.rank())
+
+
+def _members(group: dist.ProcessGroup) -> list[int]:
+    return dist.get_process_group_ranks(group)
+
+
+def _refusals(spec: DispatchSpec, chip: Chip) -> list[str]:
+    limits, experts, ranks, slots = chip.exchange, spec.experts, len(spec.slots), spec.slots[-1].stop
+    assert experts is not None
+    if limits is None:
+        return ["has no operator"]
+    widths = f"{limits.hidden.start} to {limits.hidden[-1]} in steps of {limits.hidden.step}"
+    rules = {
+        f"cannot span {ranks} ranks": ranks in limits.ranks,
+        f"needs as many slots on each rank, and {ranks} ranks cannot share {slots}": slots % ranks == 0,
+        f"takes up to {limits.slots} slots": slots <= limits.slots,
+        f"takes a top_k of up to {limits.top_k} and up to the slots": experts.top_k <= min(limits.top_k, slots),
+        f"takes a hidden_size of {widths}": experts.hidden_size in limits.hidden,
+        "takes only bfloat16 and float16": experts.dtype.itemsize == 2,
+        "cannot put a route's weight on the input": not experts.weight_on_input,
+    }
+    return [reason for reason, holds in rules.items() if not holds]
+
+
+class _Dispatcher:
+    owed: tuple[dist.ProcessGroup, ...] = ()
+
+    def __init__(self, spec: DispatchSpec, npu: Npu, name: str) -> None:
+        assert npu.chip.exchange is not None
+        self.ops, self.limits, self._group, self._long = npu.ops, npu.chip.exchange, Group(spec.group), AllToAll(spec)
+        self.own, self.slots = spec.slots[self._group.rank], spec.slots[-1].stop
+        self.place = name, self._group.size, self._group.rank, self.slots
+
+    def dispatch(self, x: torch.Tensor, routes: PhysicalRoutes, even: bool) -> Exchange:
+        """MC2 masks routes only if every rank has as many tokens, and at least one. So all pad to the longest."""
+        tokens = len(x) if even else max(self._group.gather_counts(len(x), x.device))
+        if tokens > self.limits.tokens:
+            return self._long.dispatch(x, routes, even)
+        return _Exchange(self, x, routes, max(1, tokens))
+
+
+class _Exchange:
+    def __init__(self, dispatcher: _Dispatcher, x: torch.Tensor, routes: PhysicalRoutes, tokens: int) -> None:
+        self._dispatcher, self._count, sides = dispatcher, len(x), (0, 0, 0, tokens - len(x))
+        self._is_stray = (routes.ids == STRAY).any(1, keepdim=True)
+        self._ids, self._weights, self._mask = _distinct(
+            F.pad(routes.ids, sides, value=SKIP), F.pad(routes.weights, sides)
+        )
+        carried = self._weights if dispatcher.limits.carries_weights else None
+        self._rows, _, self._assist, self._counts, self._sent, _, self._carried = (
+            dispatcher.ops.npu_moe_distribute_dispatch_v2(
+                F.pad(x, sides), self._ids, *dispatcher.place, x_active_mask=self._mask, expert_scales=carried
+            )
+        )
+
+    def receive(self, addend: torch.Tensor | None) -> tuple[Batch, PhysicalRoutes]:
+        """Any backend can run these routes. Ascend's takes the counts instead."""
+        self._addend, own, batch = addend, self._dispatcher.own, SortedBatch(self._rows)
+        batch.counts = self._counts
+        slots = own.start + slot_of_each_row(self._counts, len(self._rows))
+        ids = F.pad(slots.where(slots < own.stop, SKIP)[:, None], (0, self._ids.shape[1] - 1), value=SKIP)
+        return batch, PhysicalRoutes(ids, torch.ones_like(ids, dtype=torch.float32))
+
+    def combine(self, rows: torch.Tensor) -> torch.Tensor:
+        dispatcher = self._dispatcher
+        total = dispatcher.ops.npu_moe_distribute_combine_v2(
+            rows, self._ids, self._assist, self._sent, self._weights, *dispatcher.place, x_active_mask=self._mask,
+            expand_scales=self._carried if dispatcher.limits.carries_weights else None,
+        )  # fmt: skip
+        total = total.where(self._mask.any(1, keepdim=True), 0)[: self._count]  # undefined for a token with no route
+        return sum_terms(total.masked_fill(self._is_stray, math.nan)[None], self._addend)
+
+
+def _distinct(ids: torch.Tensor, weights: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    """Ids, weights and a mask. MC2 wants each token's ids in range and distinct, even those that are masked out.
+
+    A repeated slot gets the sum of its weights. Routes that are left over name slots that the token does not use.
+    """
+    picks = torch.arange(ids.shape[1], device=ids.device)
+    is_same = ids[:, :, None] == ids[:, None, :]
+    mask = (ids >= 0) & ~(is_same & (picks < picks[:, None])).any(2)
+    weights = weights[:, None, :].where(is_same & mask[:, :, None], 0).sum(2)
+    unused = (ids[:, :, None] == picks).any(1).float().argsort(dim=1, stable=True)
+    spare = unused.gather(1, ((~mask).cumsum(1) - 1).clamp(min=0))
+    return ids.where(mask, spare).int(), weights, mask
