@@ -115,9 +115,14 @@ def repair():
         patch(tensor, scope)  # Triton 3.6 converts a loop bound in a way that NumPy 2.4 refuses
         scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
 
+    def patch_core(language, scope, patch_rest=interpreter._patch_lang_core):
+        patch_rest(language, scope)  # Triton 3.6 leaves FNUZ out
+        to_ir = language.dtype.to_ir
+        scope.set_attr(language.dtype, "to_ir", lambda self, ir: self if self.name in FP8 else to_ir(self, ir))
+
     builder.cast_impl, builder.binary_op, interpreter._patch_lang_tensor = cast_impl, binary_op, patch_tensor
+    interpreter._patch_lang_core = patch_core
     builder.create_fma, builder.create_dot_scaled = fma, dot_scaled
-    builder.get_fp8e4b8_ty = lambda self: tl.float8e4b8
     # The overflow check only feeds an assertion that is off, and trebles the cost of integer arithmetic.
     options = interpreter.interpreter_builder.options
     interpreter.interpreter_builder.options = dataclasses.replace(options, sanitize_overflow=False)
