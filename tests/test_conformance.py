@@ -25,6 +25,7 @@ from tests.test_packaging import OFFLINE, PIP
 
 ROOT = Path(__file__).parents[1]
 CPU = torch.device("cpu")
+NEED_A_DEVICE = "graph replay", "model size"
 DECLARED = {"portable": FEATURES, "cuda, rocm": triton_backend.FEATURES}
 DECLARED |= {f"ascend {name}": chip.features for name, chip in CHIPS.items()}
 
@@ -37,7 +38,7 @@ def test_every_feature_of_the_built_in_backends_has_a_case():
 
 def test_the_portable_backend_passes():
     results = [report.run_case(case, Subject.find("portable", CPU)) for case in cases_for(FEATURES)]
-    assert [result for result in results if result.status != "passed" and result.title != "graph replay"] == []
+    assert [result for result in results if result.status != "passed" and result.title not in NEED_A_DEVICE] == []
 
 
 @pytest.mark.gpu  # the interpreter is far too slow for these sizes
@@ -93,6 +94,38 @@ class ClampIgnored(PortableExperts):
         super().__init__(dataclasses.replace(spec, activation=mb.Activation("silu")), device)
 
 
+class ClampIgnoredWhenQuantized:
+    def __new__(cls, spec, device):
+        return ClampIgnored(spec, device) if spec.quantization else PortableExperts(spec, device)
+
+
+class LongQuantizedBatchesLost(PortableExperts):
+    def run(self, weights, batch, routes):
+        return super().run(weights, batch, routes) * (not self.spec.quantization or len(batch.x) < 64)
+
+
+class AddendLostWhenQuantized(PortableExperts):
+    def run(self, weights, batch, routes):
+        return super().run(weights, batch._replace(addend=None) if self.spec.quantization else batch, routes)
+
+
+class LateRoutesDropped(PortableExperts):
+    def run(self, weights, batch, routes):
+        return super().run(
+            weights, batch, LocalRoutes(routes.ids, routes.weights * (torch.arange(self.spec.top_k) < 8))
+        )
+
+
+class StridesIgnored(PortableExperts):
+    def run(self, weights, batch, routes):
+        return super().run(weights, batch._replace(x=batch.x.as_strided(batch.x.shape, (batch.x.shape[1], 1))), routes)
+
+
+class WeightsNarrowed(PortableExperts):
+    def run(self, weights, batch, routes):
+        return super().run(weights, batch, LocalRoutes(routes.ids, routes.weights.bfloat16().float()))
+
+
 class Planted(PortableBackend):
     name = "planted"
     features = frozenset({
@@ -125,6 +158,12 @@ def test_a_gross_fault_fails(experts):
         (PhysicalIdsReadAsLogical, "dense: rebalance"),
         (ScaleLeftBehind, "quantization=w8a8-int8: rebalance"),
         (ClampIgnored, "activation=swiglu_clamp_input: output"),
+        (ClampIgnoredWhenQuantized, "quantization=w8a8-int8: a clamp"),
+        (LongQuantizedBatchesLost, "quantization=w8a8-int8: many tokens"),
+        (AddendLostWhenQuantized, "quantization=w8a8-int8: shared and zero experts"),
+        (LateRoutesDropped, "dense: ten routes"),
+        (StridesIgnored, "dense: many tokens"),
+        (WeightsNarrowed, "dtype=bfloat16: float32 sum"),
     ],
 )
 def test_a_fault_that_a_plain_call_hides_fails(experts, caught_by):
@@ -145,13 +184,13 @@ def test_the_example_package_is_discovered_and_chosen_and_passes(tmp_path):
     options = "--device", "cpu", "--json", "--junit", junit, "--matrix", matrix
     result = json.loads(python("-m", "moe_backends.cli", "check", *options, path=site).stdout)
     assert (result["backend"], result["passed"], result["support"]["bias"]) == ("example", True, "no")
-    assert "| `dtype=float32` | yes (1 passed) |" in matrix.read_text()
+    assert "| `dtype=float32` | yes (2 passed) |" in matrix.read_text()
     suite = ElementTree.parse(junit).find("testsuite")
     assert (len(suite), suite.get("failures")) == (len(result["cases"]), "0")
     assert "no multiple of 8" in suite.find("testcase[@name='odd widths']/skipped").get("message")
 
     run = python("-m", "pytest", "--pyargs", "moe_backends.testing", path=site, cwd=tmp_path, MOE_BACKEND="example")
-    assert f"{len(suite) - 1} passed, 2 skipped" in run.stdout
+    assert f"{len(suite) - 2} passed, 3 skipped" in run.stdout
 
 
 def test_the_support_matrix_in_the_docs_is_current():

@@ -56,10 +56,20 @@ def test_each_thing_that_ascend_needs_in_turn(why, monkeypatch, tmp_path):
     assert why("ascend").split("there are none: ")[1].startswith("Ascend's driver is missing")
     machine.DRIVER.touch()
     assert "libhccl.so: cannot open); is CANN installed" in why("ascend")
-    for version, count, reason in [(100, 1, "SoC version 100"), (220, 0, "shows no NPU"), (220, 1, "import it first")]:
-        npu = SimpleNamespace(get_soc_version=lambda version=version: version, device_count=lambda count=count: count)
-        monkeypatch.setitem(sys.modules, "torch_npu", SimpleNamespace(npu=npu))
+    for count, reason in [(0, "shows no NPU"), (1, "import it first")]:
+        monkeypatch.setitem(sys.modules, "torch_npu", SimpleNamespace(npu=SimpleNamespace(device_count=count.__int__)))
         assert reason in why("ascend")
+
+
+def test_a_chip_is_known_by_its_name_without_starting_it_or_else_by_its_version(monkeypatch):
+    def family(name, get_soc_version):
+        npu = SimpleNamespace(get_device_name=lambda: name, get_soc_version=get_soc_version)
+        monkeypatch.setitem(sys.modules, "torch_npu", SimpleNamespace(npu=npu))
+        return machine.find_npu().chip.name
+
+    assert (family("Ascend910B4", None), family("Ascend910_9599", lambda: 260)) == ("A2", "A5")
+    with pytest.raises(mb.BackendError, match="an Ascend910B, which is of none"):
+        family("Ascend910B", lambda: 104)
 
 
 def test_asking_for_a_backend_by_name_says_what_is_missing():

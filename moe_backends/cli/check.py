@@ -3,7 +3,7 @@
 import dataclasses
 from pathlib import Path
 
-from moe_backends.cli.output import complain, print_json, print_table, progress
+from moe_backends.cli.output import complain, note, print_json, print_table, progress
 from moe_backends.storage import check_writable, write_atomically
 from moe_backends.testing import report
 from moe_backends.testing.cases import cases_for
@@ -30,6 +30,8 @@ def run(subject: Subject, junit: Path | None, matrix: Path | None, as_json: bool
     failures = [result for result in results if result.status == "failed"]
     for result in failures:
         complain("error", f"{result.feature}: {result.title}: {result.reason}")
+    if subject.device.type == "cpu" and subject.backend.device_type is None:
+        note(f"only {title} was checked; for an accelerator's own backend, pass --backend")
     if not passed and not failures:
         complain("error", f"{title} ran no case: it refused them all, or declares no dtype or no activation")
     return passed

@@ -271,7 +271,7 @@ def _block_scaled_step(
     """MX on both sides, as it is stored."""
     _weight, tables, expert, _first = matrix
     Q: tl.constexpr = P.packing
-    ELEMENT: tl.constexpr = Q.element
+    ELEMENT: tl.constexpr = tl.constexpr(Q.element)  # Triton 3.6's interpreter takes no plain string
     BLOCKS: tl.constexpr = TILE.depth // 32
     tl.static_assert(not TILE.swapped)
     row, exists = _rows(matrix, P, TILE)

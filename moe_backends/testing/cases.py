@@ -31,10 +31,20 @@ _SIZES: Mapping[str, Mapping[str, Any]] = {
 _MORE_SIZES: Mapping[str, Mapping[str, Any]] = {
     "384 experts": {"hidden_size": 64, "intermediate_size": 64, "num_logical_experts": 384, "top_k": 3},
     "every expert for every token": {"top_k": 5},
-    "a shared expert": {"shared_intermediate_size": 256, "shared_expert_gate": True},
+    "ten routes": {"hidden_size": 64, "intermediate_size": 64, "num_logical_experts": 12, "top_k": 10},
+    "a shared expert": {"shared_intermediate_size": 256},
     "zero experts": {"num_zero_experts": 2},
 }
-_FOR_EVERY_FORMAT = (checks.bad_rows, checks.reload, checks.rebalance, checks.expert_range, checks.graph_replay)
+_FOR_EVERY_FORMAT = (
+    checks.output, checks.many_tokens, checks.model_size, checks.odd_routes, checks.bad_rows,
+    checks.reload, checks.rebalance, checks.expert_range, checks.graph_replay,
+)  # fmt: skip
+_WITH_EVERY_FORMAT: Mapping[str, Mapping[str, Any]] = {
+    "a bias, and the weight on the input": {"expert_bias": True, "router": RouterConfig(weight_on_input=True)},
+    "a clamp": {"activation": Activation("swiglu_clamp_input", 0.5)},
+    "no gate": {"activation": "relu2"},
+    "shared and zero experts": {"shared_intermediate_size": 128, "shared_expert_gate": True, "num_zero_experts": 1},
+}
 
 
 @dataclass(frozen=True)
@@ -72,6 +82,7 @@ def _expert_cases(base: MoEConfig) -> Iterator[Case]:
     varied = functools.partial(dataclasses.replace, base)
     for feature, dtype in _DTYPES.items():
         yield Case(feature, "token counts", checks.token_counts, varied(dtype=dtype))
+        yield Case(feature, "float32 sum", checks.float32_sum, varied(dtype=dtype))
     for name in ACTIVATIONS:
         yield Case(f"activation={name}", "output", checks.output, varied(activation=_activation(name)))
     for title, sizes in _MORE_SIZES.items():
@@ -86,16 +97,15 @@ def _expert_cases(base: MoEConfig) -> Iterator[Case]:
 def _format_cases(base: MoEConfig) -> Iterator[Case]:
     for name in (None, *FORMATS):
         feature, config = f"quantization={name}" if name else "dense", dataclasses.replace(base, quantization=name)
-        for check in (checks.output, checks.odd_routes, *_FOR_EVERY_FORMAT):
+        for check in _FOR_EVERY_FORMAT:
             yield Case(feature, _title(check), check, config)
         for title, sizes in _SIZES.items():
             yield Case(feature, title, checks.output, dataclasses.replace(config, **sizes))
         for other, dtype in _DTYPES.items() if name else ():
             if dtype != base.dtype:
                 yield Case(feature, other, checks.output, dataclasses.replace(config, dtype=dtype))
-        if name:
-            biased = dataclasses.replace(config, expert_bias=True, router=RouterConfig(weight_on_input=True))
-            yield Case(feature, "a bias, and the weight on the input", checks.output, biased)
+        for title, options in _WITH_EVERY_FORMAT.items():
+            yield Case(feature, title, checks.several_tokens, dataclasses.replace(config, **options))
         yield from _option_cases(config, name) if name else ()
 
 

@@ -2,6 +2,8 @@
 
 import dataclasses
 import math
+from collections.abc import Mapping
+from typing import Any
 
 import torch
 
@@ -18,6 +20,9 @@ from moe_backends.sharding import Shard
 from moe_backends.specs import experts_specs
 from moe_backends.testing.subject import NotApplicableError, Subject, expect, expect_close
 
+MODEL_SIZE: Mapping[str, Any] = {"hidden_size": 1024, "intermediate_size": 512, "num_logical_experts": 64, "top_k": 8}
+MODEL_TOKENS = 32, 128, 512, 1120
+
 
 def output(subject: Subject, config: MoEConfig) -> None:
     subject.compare(*subject.layer(config), 1, 19)
@@ -26,6 +31,41 @@ def output(subject: Subject, config: MoEConfig) -> None:
 def token_counts(subject: Subject, config: MoEConfig) -> None:
     """On either side of where backends tend to change kernels."""
     subject.compare(*subject.layer(config), 0, 2, 3, 5, 33, 129, 515)
+
+
+def several_tokens(subject: Subject, config: MoEConfig) -> None:
+    subject.compare(*subject.layer(config), 11)
+
+
+def many_tokens(subject: Subject, config: MoEConfig) -> None:
+    """Given as every other column of a wider tensor."""
+    (layer, weights), (x, logits) = subject.layer(config), subject.inputs(config, 301)
+    want = reference.forward(config, weights, x.cpu(), router_logits=logits.cpu())
+    expect_close(config, layer(x.repeat_interleave(2, 1)[:, ::2], logits), want, "the output for 301 strided tokens")
+
+
+def model_size(subject: Subject, config: MoEConfig) -> None:
+    """Large enough for the tiles that real models get, from 4 to 140 rows an expert. A sample of rows is compared."""
+    if subject.device.type == "cpu":
+        raise NotApplicableError("too slow on a CPU")
+    config = dataclasses.replace(config, **MODEL_SIZE)
+    layer, weights = subject.layer(config)
+    for tokens in MODEL_TOKENS:
+        (x, logits), rows = subject.inputs(config, tokens), slice(None, None, tokens // 32)
+        want = reference.forward(config, weights, x[rows].cpu(), router_logits=logits[rows].cpu(), dtype=torch.float32)
+        expect_close(config, layer(x, logits)[rows], want, f"the output for {tokens} tokens")
+
+
+def float32_sum(subject: Subject, config: MoEConfig) -> None:
+    """Two routes to one expert nearly cancel, which weights or a sum in 16 bits would lose."""
+    layer, weights = subject.layer(config)
+    for tokens in (1, 19):
+        x, _ = subject.inputs(config, tokens)
+        ids, factors = torch.full((tokens, 2), 3), torch.tensor([[1.3 + 2**-12, -1.3]] * tokens)
+        want = reference.forward(config, weights, x.cpu(), routes=LogicalRoutes(ids, 256 * factors))
+        y = layer(x, routes=LogicalRoutes(ids.to(x.device), 256 * factors.to(x.device)))
+        typical = (y.cpu() / want - 1).abs().median()  # the two products may round a value differently now and then
+        expect(typical <= 0.02, f"for {tokens} tokens the weighted sum is not in float32")
 
 
 def routing(subject: Subject, config: MoEConfig) -> None:

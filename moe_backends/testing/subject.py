@@ -56,9 +56,11 @@ class Subject:
         sizes = torch.linspace(0.6, 1.5, config.num_logical_experts).to(self.device, config.dtype)
         given["gate_up"] *= sizes[:, None, None]
         given["down"] /= sizes[:, None, None]
-        twin = MoELayer(config, self.device, _PORTABLE)
-        twin.load_weights(**given)
-        return given, {name: tensor.cpu() for name, tensor in twin.read_weights().items()}
+        rounded = _as_held(config, given, self.device)
+        if any(config.quantizations) and self.device.type != "cpu":  # a tie may fall the other way, but no more
+            for name, tensor in _as_held(config, given, torch.device("cpu")).items():
+                expect(reference.relative_error(rounded[name], tensor) <= 0.02, f"this device quantizes {name} wrongly")
+        return given, rounded
 
     def inputs(self, config: MoEConfig, tokens: int, seed: int = 0) -> tuple[torch.Tensor, torch.Tensor]:
         """x and router logits."""
@@ -79,6 +81,12 @@ class Subject:
             expect_close(layer.config, layer(x, routes=layer.route(logits)), want, f"that for {tokens} given routes")
             expect(torch.equal(x, before), "a call wrote to its input")
             expect(torch.equal(layer(x, logits), y), f"a second call with {tokens} tokens gave other bits")
+
+
+def _as_held(config: MoEConfig, given: Tensors, device: torch.device) -> Tensors:
+    twin = MoELayer(config, device, _PORTABLE)
+    twin.load_weights(**given)
+    return twin.cpu().read_weights()
 
 
 def expect(holds: object, complaint: str) -> None:

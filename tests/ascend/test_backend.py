@@ -12,6 +12,7 @@ from moe_backends.testing.cases import cases_for
 from moe_backends.testing.subject import Subject
 from moe_backends_ascend.chips import CHIPS
 from tests.support.cases import EVERY_OPTION, Target, assert_close, column
+from tests.test_conformance import NEED_A_DEVICE
 
 FORMATS = [None, "w8a8-int8", "w4a16", "w4a8", "mxfp8", "w4a4-mxfp4"]
 CPU = Target("portable", torch.device("cpu"))
@@ -34,7 +35,7 @@ def check(target, config, tokens=19):
 def test_the_kit_passes(ascend, chip):
     results = [report.run_case(case, Subject(**vars(ascend(chip)))) for case in cases_for(CHIPS[chip].features)]
     others = {
-        f"{r.feature}: {r.title}": r.reason for r in results if r.status != "passed" and r.title != "graph replay"
+        f"{r.feature}: {r.title}": r.reason for r in results if r.status != "passed" and r.title not in NEED_A_DEVICE
     }
     refused = {"310P": ["dense: odd widths"], "A5": []}.get(chip, ["zero_points: w4a16", "zero_points: w4a8"])
     assert list(others) == refused, others

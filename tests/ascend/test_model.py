@@ -157,7 +157,7 @@ def test_products():
     weight = ones(2, 4, 16) * torch.tensor([1, 2], dtype=HALF).view(2, 1, 1)
     same(multiply(weight=weight, groups=[0, 1], bias=ones(2, 16))[:, 0], [9, NAN])
     same(multiply(weight=weight, groups=[1, 2], group_list_type=0)[:, 0], [4, 8])
-    same(multiply(weight=weight[:1], groups=[2])[:, 0], [4, 4])
+    same(multiply(weight=weight[:1], groups=[2], group_list_type=0)[:, 0], [4, 4])
     same(w8a8(output_dtype=torch.int32)[:, 0], [-24, -24])
     same(w8a8(scale=torch.ones(2, 16) / 2, per_token_scale=torch.tensor([1.0, 2]), output_dtype=HALF)[:, 0], [-12, -24])
     same(w4a16()[0] / 32, range(-4, 4))

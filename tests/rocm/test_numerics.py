@@ -6,12 +6,18 @@ import torch
 import moe_backends as mb
 from moe_backends.kernels.backend import FEATURES
 from moe_backends.quantization.formats import FORMATS
+from moe_backends.specs import experts_specs
 from moe_backends.testing.cases import cases_for
+from moe_backends.testing.checks import MODEL_SIZE, MODEL_TOKENS
 from moe_backends.testing.subject import Subject
+from moe_backends_rocm.card import CARDS
 from tests.support.cases import QUANTIZATIONS, Target, assert_close, column, with_platform
+from tests.test_conformance import NEED_A_DEVICE
 
 pytest.importorskip("triton")
-from moe_backends.kernels.platform import GroupedTiles, MatrixTile
+from moe_backends.kernels.methods import Method
+from moe_backends.kernels.platform import GroupedTiles, MatrixTile, Problem
+from moe_backends_rocm.platform import RocmPlatform
 from tests.kernels.test_formats import check
 
 
@@ -26,13 +32,14 @@ def targets_for(quantization):
 def kit():
     for case in cases_for(FEATURES):
         for target in targets_for(case.config.quantization):
-            marks = () if case.title == "bad rows" else pytest.mark.exhaustive  # most take ten seconds each
+            is_quick = case.title in ("bad rows", "a clamp")  # most take ten seconds each
+            marks = () if is_quick else pytest.mark.exhaustive
             yield pytest.param(target, case, id=f"{target} {case.name}", marks=marks)
 
 
 @pytest.mark.parametrize(("target", "case"), list(kit()))
 def test_the_kit_passes(rocm, target, case):
-    if case.title == "graph replay" and not torch.cuda.is_available():
+    if case.title in NEED_A_DEVICE and not torch.cuda.is_available():
         pytest.skip("needs a GPU")
     case.run(Subject(**vars(rocm(target))))
 
@@ -89,6 +96,16 @@ def test_fnuz_gives_the_answer_of_e4m3fn(rocm):
     x[:, 1::2] /= 2**14  # these become subnormal, or -0
     layers = [rocm(target).layer(config)[0] for target in ("gfx942", "gfx950")]
     assert_close(layers[0](x), layers[1](x), 1e-30)
+
+
+@pytest.mark.parametrize("target", CARDS)
+def test_on_a_card_the_kit_reaches_the_wide_tiles_of_every_height(target):
+    platform = RocmPlatform(CARDS[target])
+    for name in (None, *FORMATS):
+        (spec,) = experts_specs(mb.MoEConfig(**MODEL_SIZE, quantization=name))
+        method = Method.for_gemm(spec, True, platform.instructions)
+        tiles = [platform.tiles(Problem(spec, tokens, True, method)).down for tokens in MODEL_TOKENS]
+        assert [(tile.rows, tile.columns) for tile in tiles] == [(16, 128), (32, 128), (64, 128), (128, 128)]
 
 
 def test_a_state_dict_with_fp8_nan_is_refused():

@@ -20,12 +20,14 @@ class ExchangeLimits:
 @dataclass(frozen=True)
 class Chip:
     """Attributes:
+    product: A pattern for the start of what `get_device_name` gives.
     versions: What `get_soc_version` gives.
     skips: Sorting and combining leave out a route whose id is -1.
     mixes_types: Scales may be float32 beside any 16-bit type, and int4 groups may have zero points.
     """
 
     name: str
+    product: str
     versions: range
     features: frozenset[str]
     exchange: ExchangeLimits | None
@@ -57,9 +59,19 @@ _A2_RANKS = *range(2, 9), 16, 32, 64, 128, 256
 CHIPS = {
     chip.name: chip
     for chip in (
-        Chip("310P", range(200, 206), _DENSE, None, skips=False),
-        Chip("A2", range(220, 226), _INTEGERS, ExchangeLimits(_A2_RANKS, range(32, 7169, 32), 256, True)),
-        Chip("A3", range(250, 256), _INTEGERS, ExchangeLimits(range(2, 769), range(1024, 8193), 512)),
-        Chip("A5", range(260, 261), _MICROSCALED, ExchangeLimits(range(2, 1025), range(1024, 8193), 512), True, True),
+        Chip("310P", "Ascend310P", range(200, 206), _DENSE, None, skips=False),
+        Chip(
+            "A2", r"Ascend910B\d", range(220, 226), _INTEGERS, ExchangeLimits(_A2_RANKS, range(32, 7169, 32), 256, True)
+        ),
+        Chip("A3", "Ascend910_93", range(250, 256), _INTEGERS, ExchangeLimits(range(2, 769), range(1024, 8193), 512)),
+        Chip(
+            "A5",
+            "Ascend950",
+            range(260, 261),
+            _MICROSCALED,
+            ExchangeLimits(range(2, 1025), range(1024, 8193), 512),
+            True,
+            True,
+        ),
     )
 }

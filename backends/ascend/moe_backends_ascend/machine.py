@@ -4,6 +4,7 @@ import importlib
 import importlib.metadata
 import re
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -14,30 +15,36 @@ DRIVER = Path("/dev/davinci_manager")
 
 
 def find_npu() -> Npu:
-    try:
-        ops = importlib.import_module("torch_npu")
-        version = ops.npu.get_soc_version()
-    except Exception as error:  # it raises several kinds, from its own checks and from the loader
-        cure = "is CANN installed, and its set_env.sh sourced?"
-        raise BackendError(
-            _missing() or f"torch_npu does not load ({type(error).__name__}: {error}); {cure}"
-        ) from error
-    for chip in CHIPS.values():
-        if version in chip.versions:
-            return Npu(ops, chip)
-    raise BackendError(f"the NPU has SoC version {version}, which is none of the families {', '.join(CHIPS)}")
+    ops = _torch_npu()
+    # Asking for the version starts the NPU, after which the process cannot fork. Asking for the name does not.
+    name = ops.npu.get_device_name()
+    found = [chip for chip in CHIPS.values() if re.match(chip.product, name)]
+    found = found or [chip for chip in CHIPS.values() if ops.npu.get_soc_version() in chip.versions]
+    if not found:
+        raise BackendError(f"the NPU is an {name}, which is of none of the families {', '.join(CHIPS)}")
+    return Npu(ops, found[0])
 
 
 def diagnose() -> str:
     if missing := _missing():
         return missing
     try:
-        count = find_npu().ops.npu.device_count()
+        count = _torch_npu().npu.device_count()
     except BackendError as error:
         return str(error)
     if count:
         return "torch did not load torch_npu by itself; import it first, or unset TORCH_DEVICE_BACKEND_AUTOLOAD"
     return "Ascend's driver shows no NPU; check npu-smi info and ASCEND_RT_VISIBLE_DEVICES"
+
+
+def _torch_npu() -> Any:
+    try:
+        return importlib.import_module("torch_npu")
+    except Exception as error:  # it raises several kinds, from its own checks and from the loader
+        cure = "is CANN installed, and its set_env.sh sourced?"
+        raise BackendError(
+            _missing() or f"torch_npu does not load ({type(error).__name__}: {error}); {cure}"
+        ) from error
 
 
 def _missing() -> str:

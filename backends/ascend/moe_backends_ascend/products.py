@@ -37,8 +37,9 @@ class Product:
 
     def _multiply(self, x: torch.Tensor, weight: torch.Tensor, counts: torch.Tensor, **options: Any) -> torch.Tensor:
         options = {name: [each] if isinstance(each, torch.Tensor) else each for name, each in options.items()}
+        kind = int(len(counts) > 1)  # some releases refuse a single count, which is also a running total
         return self._ops.npu_grouped_matmul(
-            [x], [weight], group_list=counts, split_item=2, group_type=0, group_list_type=1, **options
+            [x], [weight], group_list=counts, split_item=2, group_type=0, group_list_type=kind, **options
         )[0]
 
 
@@ -198,7 +199,12 @@ class Microscaled(PackedProduct):
 def packed_product(spec: ExpertsSpec, name: str, npu: Npu) -> PackedProduct:
     """The int8 operator for int4 knows few group sizes. Others give the same rounded inputs to the 16-bit one."""
     assert spec.quantization is not None
-    if spec.quantization.name == "w4a8" and (product := Int4ByInt8(spec, name, npu)).applies():
+    # That operator takes only counts, and so more than one slot.
+    if (
+        spec.quantization.name == "w4a8"
+        and spec.num_local_experts > 1
+        and (product := Int4ByInt8(spec, name, npu)).applies()
+    ):
         return product
     kinds = {"w8a8-int8": Int8, "w4a16": Int4, "w4a8": Int4, "mxfp8": Microscaled, "w4a4-mxfp4": Microscaled}
     return kinds[spec.quantization.name](spec, name, npu)

@@ -64,7 +64,8 @@ def _ends(chip, group_list, kind, experts, rows):
     """The row at which each expert's group ends."""
     covered(kind in (0, 1), f"group_list_type {kind}")
     expect("group_list", group_list, torch.int64, (experts,))
-    # Older editions of op-plugin's page forbid counts of length 1, where the current one forbids length 0.
+    # The wheel's own page says so, though op-plugin's current one forbids only length 0.
+    require(experts > 1 or not kind, "counts cannot have length 1")
     require(1 <= experts <= 1024, "there must be 1 to 1024 groups")
     ends = group_list.cumsum(0) if kind else group_list
     require(ends[0] >= 0 and (ends.diff() >= 0).all(), "no group may have a negative size")

@@ -29,6 +29,7 @@ _OPERATORS = {
 }
 # The outputs on which a meta function, which knows nothing of the chip, contradicts the operator's page.
 _META_DIFFERS = {("npu_moe_init_routing_v2", "310P"): (2, 3)}
+_NAMES = {"310P": "Ascend310P3", "A2": "Ascend910B3", "A3": "Ascend910_9392", "A5": "Ascend950DT_9572"}
 _chip = contextvars.ContextVar("chip")
 
 
@@ -40,7 +41,7 @@ def modelled(chip):
         **DTYPE_CODES,
         **{name: functools.partial(_call, name, chip, calls) for name in _OPERATORS},
         __version__=wheel.VERSION,
-        npu=SimpleNamespace(get_soc_version=lambda: soc_version),
+        npu=SimpleNamespace(get_soc_version=lambda: soc_version, get_device_name=lambda: _NAMES[chip]),
         communicator=exchange.communicator,
         calls=calls,
     )
