@@ -3,13 +3,19 @@ PYTHON ?= python3
 TORCH ?= torch==2.13.0
 BIN := .venv/bin
 
-.PHONY: run test lint
+.PHONY: run test test-vllm lint
 
 run: .venv/run.stamp
 	$(BIN)/moe-backends run
 
 test: .venv/dev.stamp
 	$(BIN)/pytest -n auto --maxprocesses 8 --dist worksteal
+ifeq ($(shell uname -s),Linux)
+	$(MAKE) test-vllm
+endif
+
+test-vllm: .venv-vllm/stamp
+	VLLM_TARGET_DEVICE=cpu .venv-vllm/bin/python -m pytest --disable-plugin-autoload tests/vllm
 
 lint: .venv/dev.stamp
 	$(BIN)/ruff check .
@@ -25,4 +31,13 @@ lint: .venv/dev.stamp
 # A CUDA build of torch brings its own Triton. Beside a CPU build it is added for the interpreter and the compiler.
 .venv/dev.stamp: .venv/run.stamp
 	$(BIN)/pip install --editable ".[dev]" "triton>=3.6; sys_platform == 'linux'"
+	touch $@
+
+# vLLM's wheel and what its MoE layer imports, in front of .venv, which lends torch, pytest and this package.
+# `--no-deps` keeps out the CUDA builds that the second list asks for.
+.venv-vllm/stamp: .venv/dev.stamp tests/vllm/requirements.txt tests/vllm/requirements-no-deps.txt
+	$(BIN)/python -m venv --clear --without-pip .venv-vllm
+	$(BIN)/uv pip install --quiet --python .venv-vllm --requirements tests/vllm/requirements.txt
+	$(BIN)/uv pip install --quiet --python .venv-vllm --no-deps --requirements tests/vllm/requirements-no-deps.txt
+	echo "import site; site.addsitedir('$$(echo "$(CURDIR)"/.venv/lib/*/site-packages)')" > "$$(echo .venv-vllm/lib/*/site-packages)/dev.pth"
 	touch $@

@@ -1,0 +1,144 @@
+"""Our experts class beside vLLM's `fused_experts`, on the same bytes. It needs only vLLM's kernels, not its engine."""
+
+import functools
+import os
+import sys
+from typing import NamedTuple
+from unittest.mock import MagicMock
+
+import pytest
+import torch
+
+import moe_backends as mb
+from moe_backends.quantization.packing import dequantize
+from moe_backends.quantization.quantizer import quantize
+
+os.environ.setdefault("VLLM_USE_DEEP_GEMM_E8M0", "0")  # block FP8 checkpoints have float32 scales
+if torch.cuda.is_available():  # vLLM's MoE imports its attention kernels, which a copy for this test may lack
+    for _name in ("vllm.vllm_flash_attn", "vllm.vllm_flash_attn.flash_attn_interface"):
+        sys.modules.setdefault(_name, MagicMock())
+
+from vllm.model_executor.layers.fused_moe import config as vllm_config
+from vllm.model_executor.layers.fused_moe.activation import MoEActivation
+from vllm.model_executor.layers.fused_moe.all2all_utils import maybe_make_prepare_finalize
+from vllm.model_executor.layers.fused_moe.fused_moe import fused_experts
+from vllm.model_executor.layers.fused_moe.modular_kernel import FusedMoEKernel
+from vllm.v1.worker.workspace import init_workspace_manager
+
+from moe_backends.integrations.vllm.experts import BackendExperts, quant_config_of
+from moe_backends.integrations.vllm.formats import StoredFormat
+from moe_backends.integrations.vllm.repacking import e4m3
+from moe_backends.integrations.vllm.support import runner_of
+
+pytestmark = pytest.mark.gpu
+
+DEVICE, BACKEND = torch.device("cuda", 0), "cuda"
+HIDDEN, INNER, EXPERTS, TOP_K = 1024, 512, 16, 4
+FORMATS = [None, "fp8-block", "w4a16"]
+
+
+class Case(NamedTuple):
+    config: mb.MoEConfig
+    meant: dict  # the local experts' weights, for the reference
+    experts: BackendExperts
+    w1: torch.Tensor
+    w2: torch.Tensor
+    expert_map: torch.Tensor | None
+
+    def ours(self, x, weights, ids):
+        output = torch.empty_like(x)
+        self.experts.apply(
+            output, x, self.w1, self.w2, weights, ids, MoEActivation.SILU, EXPERTS, self.expert_map,
+            None, None, None, None, None, False,
+        )  # fmt: skip
+        return output
+
+    def theirs(self, x, weights, ids):
+        options = {"expert_map": self.expert_map, "quant_config": self.experts.quant_config}
+        return fused_experts(x, self.w1, self.w2, weights, ids, global_num_experts=EXPERTS, **options)
+
+    def check(self, got, x, weights, ids):
+        """Each side may be a tolerance away from the reference."""
+        local = ids if self.expert_map is None else self.expert_map[ids]
+        want = mb.reference.forward(self.config, self.meant, x, routes=mb.LogicalRoutes(local, weights))
+        error, tolerance = mb.reference.relative_error(got, want), mb.reference.tolerance(self.config)
+        assert error < tolerance
+        distance = mb.reference.relative_error(got, self.theirs(x, weights, ids))
+        print(f"{len(x)} tokens: {error:.1e} from the reference, {distance:.1e} from vLLM")
+        assert distance < 2 * tolerance
+
+
+@functools.cache
+def case_of(name, mapped):
+    local, dtype = EXPERTS // 2 if mapped else EXPERTS, torch.bfloat16
+    moe = vllm_config.FusedMoEConfig(
+        num_experts=EXPERTS, experts_per_token=TOP_K, hidden_dim=HIDDEN, intermediate_size=INNER,
+        num_local_experts=local, num_logical_experts=EXPERTS, activation=MoEActivation.SILU, device=DEVICE,
+        routing_method=vllm_config.RoutingMethodType.Renormalize, in_dtype=dtype,
+        moe_parallel_config=vllm_config.FusedMoEParallelConfig.make_no_parallel(),
+    )  # fmt: skip
+    quantization = mb.Quantization.of(name)
+    runner = runner_of(moe, StoredFormat(quantization, {}), dtype)
+    assert runner.backend.name == BACKEND
+
+    tensors, meant = {}, {}
+    for key, matrix in runner.spec.matrices.items():
+        dense = torch.randn(local, matrix.parts * matrix.width, matrix.depth, device=DEVICE) / matrix.depth**0.5
+        tensors[key] = meant[key] = dense.to(dtype)
+        if quantization:
+            experts = [quantize(quantization, matrix, expert) for expert in dense]
+            packed = {suffix: torch.stack([expert[suffix] for expert in experts]) for suffix in experts[0]}
+            tensors |= {key + suffix: tensor for suffix, tensor in packed.items()}
+            meant[key] = dequantize(quantization, matrix, packed)
+        if name == "fp8-block":
+            tensors[key] = e4m3(tensors[key].view(torch.float8_e4m3fn))
+
+    expert_map = None
+    if mapped:  # the odd experts, backwards
+        expert_map = torch.full((EXPERTS,), -1, dtype=torch.int32, device=DEVICE)
+        expert_map[1::2] = torch.arange(local).flip(0)
+    experts = BackendExperts(moe, quant_config_of(runner.spec, tensors), runner)
+    experts.check_weights(tensors["gate_up"], tensors["down"])
+    config = mb.MoEConfig(
+        hidden_size=HIDDEN, intermediate_size=INNER, num_logical_experts=local, top_k=TOP_K, quantization=name
+    )
+    return Case(config, meant, experts, tensors["gate_up"], tensors["down"], expert_map)
+
+
+def routed(tokens):
+    """The first token always has a route to an odd expert, so that no output is all zeros."""
+    logits = torch.randn(tokens, EXPERTS, device=DEVICE)
+    logits[0, 1] = 3
+    weights, ids = logits.softmax(1).topk(TOP_K)
+    return torch.randn(tokens, HIDDEN, device=DEVICE).bfloat16(), weights, ids.int()
+
+
+@pytest.mark.parametrize("tokens", [1, 16, 600])
+@pytest.mark.parametrize("mapped", [False, True], ids=["whole", "mapped"])
+@pytest.mark.parametrize("name", FORMATS)
+def test_against_fused_experts(name, mapped, tokens):
+    case, call = case_of(name, mapped), routed(tokens)
+    case.check(case.ours(*call), *call)
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_vllms_modular_kernel_in_a_cuda_graph(name):
+    case, static = case_of(name, True), routed(16)
+    init_workspace_manager(DEVICE)
+    experts = case.experts
+    exchange = maybe_make_prepare_finalize(experts.moe_config, experts.quant_config, allow_new_interface=True)
+    kernel = FusedMoEKernel(exchange, experts)
+
+    def run(x, weights, ids):
+        return kernel.apply(x, case.w1, case.w2, weights, ids, MoEActivation.SILU, EXPERTS, case.expert_map, False)
+
+    run(*static)  # compiles
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        output = run(*static)
+    fresh = routed(16)
+    for old, new in zip(static, fresh, strict=True):
+        old.copy_(new)
+    graph.replay()
+    assert torch.equal(output, case.ours(*fresh))
+    case.check(output, *fresh)
