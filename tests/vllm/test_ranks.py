@@ -29,6 +29,8 @@ def run_rank(rank, store, parallel):
             assert layer.experts.moe_backends_verdict.taken
             if parallel["enable_expert_parallel"]:
                 assert (layer.experts.expert_map >= 0).sum() == 4 - rank
+                beyond = dataclasses.replace(routes, ids=torch.full_like(routes.ids, 7))
+                assert not layer.experts.forward_modular(x, beyond.weights, beyond.ids).any()
             else:
                 assert layer.method.moe_kernel.fused_experts.runner.spec.intermediate_size == 128
             assert_close(config, layer(x, logits), mb.reference.forward(config, stored.weights, x, routes=routes))

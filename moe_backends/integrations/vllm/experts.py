@@ -40,6 +40,12 @@ def quant_config_of(spec: ExpertsSpec, tensors: Weights) -> FusedMoEQuantConfig:
     return int4_w4a16_moe_quant_config(**fields, block_shape=[0, spec.quantization.group_size])
 
 
+def _local_ids(ids: torch.Tensor, expert_map: torch.Tensor) -> torch.Tensor:
+    """An id outside the map, such as the -1 of a padding row, is no expert of this rank's."""
+    inside = ids.clamp(0, len(expert_map) - 1)
+    return expert_map[inside].masked_fill_(inside != ids, SKIP)
+
+
 class BackendExperts(modular_kernel.FusedMoEExpertsModular):
     """Takes weights in the canonical packing, viewed as any dtype, and gives each token's weighted sum."""
 
@@ -84,7 +90,7 @@ class BackendExperts(modular_kernel.FusedMoEExpertsModular):
         built = self.moe_config.activation, spec.dtype, spec.hidden_size
         if (called := (activation, hidden_states.dtype, hidden_states.shape[1])) != built:
             raise ValueError(f"these experts were built for the activation, dtype and width {built}, not {called}")
-        ids = topk_ids if expert_map is None else expert_map[topk_ids].masked_fill_(topk_ids < 0, SKIP)
+        ids = topk_ids if expert_map is None else _local_ids(topk_ids, expert_map)
         weights = topk_weights.float()
         if apply_router_weight_on_input:  # vLLM has multiplied the tokens already
             weights = torch.ones_like(weights)
