@@ -7,9 +7,11 @@ from moe_backends.config import Activation, ExpertCounts, MoEConfig, RouterConfi
 from moe_backends.discovery import current_backend, explain
 from moe_backends.functional import fused_experts
 from moe_backends.layer import MoELayer
+from moe_backends.models import accelerate, load_model
 from moe_backends.parallel.options import Parallel
 from moe_backends.placement import Placement
 from moe_backends.quantization.formats import Quantization
+from moe_backends.replay import record_routes, replay_routes
 from moe_backends.routes import LogicalRoutes
 
 __all__ = [
@@ -23,9 +25,13 @@ __all__ = [
     "Placement",
     "Quantization",
     "RouterConfig",
+    "accelerate",
     "balance",
     "current_backend",
     "explain",
     "fused_experts",
+    "load_model",
+    "record_routes",
     "reference",
+    "replay_routes",
 ]

@@ -185,6 +185,7 @@ class MoEConfig:
         num_zero_experts: Identity experts. Their ids follow the E real ones.
         shared_intermediate_size: The summed width of the shared experts; 0 for none.
         activation: A name or an `Activation`, for routed and shared experts alike.
+        shared_activation: The shared expert's, if it has one of its own.
         expert_bias: Both projections of the routed experts have a bias.
         quantization: A format's name or a `Quantization`; None for dense weights.
         shared_quantization: The same for the shared expert, or "same" to follow `quantization`.
@@ -207,6 +208,7 @@ class MoEConfig:
     dtype: torch.dtype = torch.bfloat16
     shared_expert_gate: bool = False
     shared_quantization: str | Quantization | None = "same"
+    shared_activation: str | Activation | None = None
 
     def __post_init__(self) -> None:
         check_int("hidden_size", self.hidden_size, 1)
@@ -216,8 +218,10 @@ class MoEConfig:
         check_type("router", self.router, RouterConfig)
         check_choice("dtype", self.dtype, DTYPES)
         _check_flags(self)
-        activation = Activation.of(self.activation)  # one spelling for each, so that like configs are equal
-        object.__setattr__(self, "activation", activation if ACTIVATIONS[activation.name] else activation.name)
+        # One spelling for each, so that like configs are equal.
+        routed, shared = (each if ACTIVATIONS[each.name] else each.name for each in self.activations)
+        object.__setattr__(self, "activation", routed)
+        object.__setattr__(self, "shared_activation", None if shared == routed else shared)
         object.__setattr__(self, "quantization", simplest(self.quantization))
         if self.shared_quantization != "same":
             object.__setattr__(self, "shared_quantization", simplest(self.shared_quantization))
@@ -250,6 +254,12 @@ class MoEConfig:
         return ExpertCounts(self.num_logical_experts, self.num_redundant_experts, self.num_zero_experts)
 
     @property
+    def activations(self) -> tuple[Activation, Activation]:
+        """Of the routed experts and of the shared one."""
+        shared = self.activation if self.shared_activation is None else self.shared_activation
+        return Activation.of(self.activation), Activation.of(shared)
+
+    @property
     def quantizations(self) -> tuple[Quantization | None, Quantization | None]:
         """Of the routed experts and of the shared one."""
         shared = self.quantization if self.shared_quantization == "same" else self.shared_quantization
@@ -260,11 +270,14 @@ class MoEConfig:
         return self.counts.num_physical_experts
 
     @classmethod
-    def from_pretrained(cls, model: str | os.PathLike[str], **overrides: Any) -> "MoEConfig":
-        """Read the config.json of a folder or a hub id. `overrides` replace fields of the result."""
+    def from_pretrained(cls, model: str | os.PathLike[str], layer: int | None = None, **overrides: Any) -> "MoEConfig":
+        """Read the config.json of a folder or a hub id. `overrides` replace fields of the result.
+
+        `layer` is the number of a decoder layer, and is needed only where they differ.
+        """
         from moe_backends.checkpoints.model_config import ModelConfig
 
-        return ModelConfig(model).layer_config(overrides)
+        return ModelConfig.open(model, layer).layer_config(overrides)
 
 
 def _check_flags(config: "MoEConfig | RouterConfig") -> None:

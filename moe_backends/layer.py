@@ -1,5 +1,7 @@
 """The path of a token: route, place, dispatch, run the experts, combine with what is shared, finish."""
 
+from collections.abc import Callable
+
 import torch
 
 from moe_backends.backend import Batch, Routing
@@ -22,6 +24,8 @@ class MoELayer(LayerWeights):
         backend: A backend's name. It beats `MOE_BACKEND`, which beats automatic selection.
         parallel: The ranks that share the layer, all of which must build it and call it. None for this one alone.
     """
+
+    _steer: "Steer | None" = None  # set by `replay`, while routes are recorded or replayed
 
     def forward(
         self,
@@ -77,6 +81,8 @@ class MoELayer(LayerWeights):
         if capacity is not None:
             check_int("capacity", capacity, 1)
         self._require(*EXPERT_TENSORS)
+        if self._steer is not None:
+            routes, router_logits = self._steer(self, x, router_logits, routes), None
         tokens = x if x.dim() == 2 else x.reshape(-1, config.hidden_size)
         if routes is not None:
             routes = self._checked_routes(routes, router_logits, x)
@@ -161,3 +167,7 @@ class MoELayer(LayerWeights):
         ids, weights = checked_routes(routes.ids, routes.weights, x, self.config.top_k)
         check_id_range(ids, self.slot_map.columns)
         return self.slot_map.admit(LogicalRoutes(ids, weights))
+
+
+Steer = Callable[[MoELayer, torch.Tensor, torch.Tensor | None, LogicalRoutes | None], LogicalRoutes]
+"""From a layer and the arguments of a call to the routes that it is to take."""

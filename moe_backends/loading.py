@@ -51,6 +51,8 @@ def expected_tensors(config: MoEConfig) -> dict[str, Expected]:
     if config.router.selection_bias:
         tensors["selection_bias"] = Expected((columns,), "[logical + zero experts]")
     if shared:
+        parts = config.activations[1].parts
+        twice = "2 * " if parts == 2 else ""
         tensors["shared_gate_up"] = Expected((parts * shared, hidden), f"[{twice}shared intermediate, hidden]")
         tensors["shared_down"] = Expected((hidden, shared), "[hidden, shared intermediate]")
     if config.shared_expert_gate:

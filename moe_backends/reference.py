@@ -44,7 +44,7 @@ def forward(
         bias = get(f"{name}_bias", expert) if f"{name}_bias" in weights else None
         return F.linear(rows, get(name, expert), bias)
 
-    x, activation = x.to(dtype), Activation.of(config.activation)
+    x, (activation, shared_activation) = x.to(dtype), config.activations
     if routes is None:
         logits = linear(x, "router") if router_logits is None else router_logits.to(dtype)
         routes = route(config, logits, get("selection_bias") if config.router.selection_bias else None)
@@ -62,7 +62,7 @@ def forward(
         y = y.index_add(0, tokens, rows * after)
 
     if config.shared_intermediate_size:
-        shared = activate(activation, linear(rounded(x, "shared_gate_up"), "shared_gate_up"))
+        shared = activate(shared_activation, linear(rounded(x, "shared_gate_up"), "shared_gate_up"))
         shared = linear(rounded(shared, "shared_down"), "shared_down")
         if config.shared_expert_gate:
             shared = shared * linear(x, "shared_expert_gate").sigmoid()

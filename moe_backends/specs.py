@@ -88,7 +88,7 @@ def router_spec(config: MoEConfig) -> RouterSpec:
 
 def experts_specs(config: MoEConfig) -> list[ExpertsSpec]:
     """The routed experts, then the shared expert if there is one: a set of one that every token visits."""
-    hidden, activation = config.hidden_size, Activation.of(config.activation)
+    hidden, (activation, shared_activation) = config.hidden_size, config.activations
     quantization, shared_quantization = config.quantizations
     routed = ExpertsSpec(
         hidden,
@@ -104,7 +104,7 @@ def experts_specs(config: MoEConfig) -> list[ExpertsSpec]:
     if not config.shared_intermediate_size:
         return [routed]
     width = config.shared_intermediate_size
-    return [routed, ExpertsSpec(hidden, width, 1, 1, config.dtype, activation, quantization=shared_quantization)]
+    return [routed, ExpertsSpec(hidden, width, 1, 1, config.dtype, shared_activation, quantization=shared_quantization)]
 
 
 def _set_flags(record: object, *names: str) -> list[str]:

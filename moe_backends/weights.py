@@ -2,7 +2,7 @@
 
 import os
 import zlib
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import torch
 
@@ -13,6 +13,9 @@ from moe_backends.loading import ROUTED, check_tensors
 from moe_backends.parallel.options import Parallel
 from moe_backends.parallel.ranks import Ranks
 from moe_backends.state_dicts import LayerStateDicts
+
+if TYPE_CHECKING:
+    from moe_backends.checkpoints.reader import LayerReader
 
 _SHARED = {f"shared_{name}": name for name in ROUTED}
 EXPERT_TENSORS = (*ROUTED, *_SHARED, "shared_expert_gate")
@@ -98,15 +101,17 @@ class LayerWeights(LayerStateDicts):
         if device.type == "meta":
             raise ValueError("the meta device holds no values; name a real one, or use MoEConfig.from_pretrained")
         with ranks.together("opening a checkpoint", device) as facts:
-            reader = LayerReader(model, layer, overrides, ranks.expert.size, ranks.expert.rank)
+            reader = LayerReader.open(model, layer, overrides, ranks.expert.size, ranks.expert.rank)
             facts["layer"] = layer
         if len(set(ranks.gather(str(reader.config.quantizations), device))) > 1:  # such as a group index in only some
             with ranks.together("opening a checkpoint", device):
-                reader = LayerReader(model, layer, overrides)
-        self = cls(reader.config, device, backend, parallel)
-        with ranks.together("reading a checkpoint", device) as facts, torch.no_grad():
+                reader = LayerReader.open(model, layer, overrides)
+        return cls(reader.config, device, backend, parallel)._read(reader)
+
+    def _read(self, reader: "LayerReader") -> Self:
+        with self._ranks.together("reading a checkpoint", self.device) as facts, torch.no_grad():
             self.load_weights(**(gates := reader.gates()))
-            if not ranks.is_alone:
+            if gates and not self._ranks.is_alone:
                 facts["the checkpoint, by its router's checksum"] = zlib.crc32(
                     gates["router"].float().numpy().tobytes()
                 )

@@ -99,6 +99,11 @@ def test_generate_streams_what_it_reports(command, model):
     assert command(*arguments).out.split() == result["text"].split()
 
 
+def test_generate_quantizes(command, model):
+    output = command("generate", model, "w3", "--max-new-tokens", 2, "--quantization", "w8a16", "--device", "cpu")
+    assert "whole block on portable in w8a16" in output.err
+
+
 def test_generate_refuses_a_model_with_no_experts(command, tmp_path):
     folder = save_model(tmp_path, transformers.LlamaConfig(**SIZES))
     assert "has no experts" in command("generate", folder, "w1", status=1).err
@@ -120,7 +125,7 @@ def test_generate_reports_a_missing_tokenizer(command, model):
 def test_generate_reports_damaged_weights(command, model):
     weights = model / "model.safetensors"
     weights.write_bytes(weights.read_bytes()[:200])
-    assert "could not be loaded" in command("generate", model, "w1", status=1).err
+    assert "model.safetensors is truncated or damaged" in command("generate", model, "w1", status=1).err
 
 
 @pytest.mark.parametrize(

@@ -15,7 +15,8 @@ from tests.support.cases import assert_close
 from tests.support.families import small_config, small_module
 
 OTHER_ROUTER = {"gemma4", "phimoe"}
-ALIASES = {"kimi_k2"}
+# These have no block of their own, or two; tests/integrations builds their whole models.
+ALIASES = {"kimi_k2", "sarvam_moe", "sarvam_mla", "step3p7", "ernie4_5_vl_moe"}
 OPTIONS = {
     "deepseek_v2": {"topk_method": "group_limited_greedy", "n_group": 4, "topk_group": 2, "routed_scaling_factor": 3.0},
     "deepseek_v4": {"swiglu_limit": 0.5},
@@ -51,7 +52,7 @@ def load_from_block(layer, block):
     assert not tensors
     if weights["selection_bias"] is not None:
         weights["selection_bias"] = weights["selection_bias"].flatten()
-    if getattr(block.experts, "is_transposed", True):
+    if getattr(block.experts, "is_transposed", "Llama4" in type(block).__name__):
         weights["gate_up"], weights["down"] = weights["gate_up"].mT, weights["down"].mT
     if not getattr(block.experts, "is_concatenated", True):
         for name in ("gate_up", "gate_up_bias"):

@@ -1,5 +1,6 @@
 """A real model, loaded by name."""
 
+import copy
 import json
 from pathlib import Path
 
@@ -9,7 +10,7 @@ import transformers
 from typer.testing import CliRunner
 
 import moe_backends as mb
-import moe_backends.integrations.transformers as hook
+from benchmarks.perplexity import perplexity, take_weights
 from moe_backends.cli.app import app
 from tests.support.cases import assert_close
 from tests.support.processes import torchrun
@@ -24,12 +25,10 @@ def test_its_config():
     assert mb.MoEConfig.from_pretrained(GRANITE) == mb.MoEConfig(1024, 512, 32, 8, router=router)
 
 
-def test_one_process_and_two_ranks_generate_the_same_32_tokens_as_eager_experts(monkeypatch):
-    calls = []
-    monkeypatch.setattr(hook, "fused_experts", lambda *a, **k: calls.append(None) or mb.fused_experts(*a, **k))
+def test_one_process_and_two_ranks_generate_the_same_32_tokens_as_eager_experts():
     options = ["--dtype", "float32", "--device", "cpu", "--max-new-tokens", "32", "--json"]
     result = CliRunner().invoke(app, ["generate", GRANITE, PROMPT, *options], catch_exceptions=False)
-    assert len(calls) == 24 * 32
+    assert "model.layers.{0-23}.block_sparse_moe: whole block on portable in float32" in result.stderr
 
     model = transformers.AutoModelForCausalLM.from_pretrained(
         GRANITE, dtype=torch.float32, experts_implementation="eager"
@@ -49,8 +48,20 @@ def test_one_process_and_two_ranks_generate_the_same_32_tokens_as_eager_experts(
     assert parallel["rebalances"] > 24
 
 
-def test_a_layer_loads_from_the_hub():
-    layer = mb.MoELayer.from_pretrained(GRANITE, layer=5, device="cpu", dtype=torch.float32)
-    block = transformers.AutoModelForCausalLM.from_pretrained(GRANITE).model.layers[5].block_sparse_moe.float()
-    x = torch.randn(1, 20, 1024)
-    assert_close(layer(x), block(x))
+@torch.no_grad()
+def test_perplexity_through_accelerate_is_that_of_transformers_on_the_same_weights():
+    """On the first six layers; benchmarks/perplexity.py does so for all."""
+    text = (Path(__file__).parents[1] / "README.md").read_text()
+    windows = transformers.AutoTokenizer.from_pretrained(GRANITE)(text, return_tensors="pt").input_ids[None, :, :128]
+    stock = transformers.AutoModelForCausalLM.from_pretrained(GRANITE, dtype=torch.float32, num_hidden_layers=6)
+    layer, x = (
+        mb.MoELayer.from_pretrained(GRANITE, layer=5, device="cpu", dtype=torch.float32),
+        torch.randn(1, 20, 1024),
+    )
+    assert_close(layer(x), stock.model.layers[5].block_sparse_moe(x))
+    for quantization in (None, "w4a16"):
+        assert {entry.taken for entry in mb.accelerate(model := copy.deepcopy(stock), quantization).entries} == {
+            "block"
+        }
+        take_weights(stock, model)
+        assert perplexity(model, windows) == pytest.approx(perplexity(stock, windows), rel=0.005)

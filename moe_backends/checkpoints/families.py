@@ -20,6 +20,11 @@ class Family:
         interleaved: Gate and up take turns in the rows of its fused checkpoint tensors.
         needs: Sizes that the config must give, since the family has defaults of its own: an expert's "width"
             apart from a dense layer's, the "shared_width", or the number of "zero_experts".
+        clamps_by_layer: Lists in the config give each layer a limit after SiLU, and each shared expert another.
+        modalities: Text and images have experts of their own, and the config a width for each.
+        returns: What its block in transformers gives beside the output: "scores" or "logits", or "flat logits" where
+            both are flattened.
+        own_router: A `RouterConfig` cannot express it, so a layer takes only the routed experts.
         caveat: What a layer built from the config would not do as the model does.
     """
 
@@ -33,6 +38,10 @@ class Family:
     grouped: bool = True
     interleaved: bool = False
     needs: str = "width"
+    clamps_by_layer: bool = False
+    modalities: bool = False
+    returns: str = ""
+    own_router: bool = False
     caveat: str | None = None
 
 
@@ -72,9 +81,15 @@ _RULES: Mapping[str, Family] = {
         expert_bias=True,
         interleaved=True,
         needs="",
+        returns="scores",
     ),
-    "llama4": Family(replace(_AFTER_TOP_K, scoring="sigmoid", weight_on_input=True), shared_experts=1, needs=""),
+    "llama4": Family(
+        replace(_AFTER_TOP_K, scoring="sigmoid", weight_on_input=True), shared_experts=1, needs="", returns="logits"
+    ),
     "ernie4_5_moe": Family(RouterConfig(selection_bias=True), shared_experts=2),
+    "ernie4_5_vl_moe": Family(
+        RouterConfig(selection_bias=True), shared_experts=2, modalities=True, returns="flat logits"
+    ),
     "longcat_flash": Family(replace(_SOFTMAX, selection_bias=True, scale=6.0), "scale", needs="width zero_experts"),
     "deepseek_v2": Family(
         replace(_SOFTMAX, group_score="max"), "scale num_groups topk_method", shared_experts=2, grouped=False
@@ -82,9 +97,11 @@ _RULES: Mapping[str, Family] = {
     "deepseek_v3 deepseek_v32 kimi_k2": _biased_sigmoid(2.5, (8, 4)),
     "glm4_moe glm4v_moe solar_open": _biased_sigmoid(),
     "glm4_moe_lite": _biased_sigmoid(1.8),
-    "exaone_moe glm_moe_dsa": _biased_sigmoid(2.5),
+    "exaone_moe glm_moe_dsa sarvam_moe sarvam_mla": _biased_sigmoid(2.5),
     "kimi_linear": _biased_sigmoid(2.446),
     "mimo_v2_flash": _biased_sigmoid(shared_experts=0),
+    "bailing_hybrid": replace(_biased_sigmoid(2.5, (8, 4)), clamps_by_layer=True),
+    "step3p5 step3p7": Family(_BIASED_SIGMOID, "scale", needs=_BOTH_WIDTHS, clamps_by_layer=True),
     "hy_v3": Family(replace(_BIASED_SIGMOID, scale=2.826), "scale", shared_experts=1),
     "afmoe": Family(_BIASED_SIGMOID, "scale", shared_experts=2),
     "minimax_m2": Family(_BIASED_SIGMOID, needs=""),
@@ -99,8 +116,10 @@ _RULES: Mapping[str, Family] = {
         shared_experts=1,
         caveat=f"its hash layers choose experts by token id, {_OWN_ROUTER} in those",
     ),
-    "gemma4": Family(_PLAIN, caveat=f"its router normalises the input and scales each expert, {_OWN_ROUTER}"),
-    "phimoe": Family(_SOFTMAX, needs="", caveat=f"it routes by SparseMixer, {_OWN_ROUTER}"),
+    "gemma4": Family(
+        _PLAIN, own_router=True, caveat=f"its router normalises the input and scales each expert, {_OWN_ROUTER}"
+    ),
+    "phimoe": Family(_SOFTMAX, needs="", own_router=True, caveat=f"it routes by SparseMixer, {_OWN_ROUTER}"),
 }
 
 FAMILIES: Mapping[str, Family] = {name: family for names, family in _RULES.items() for name in names.split()}

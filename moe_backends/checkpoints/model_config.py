@@ -5,42 +5,20 @@ import os
 import warnings
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from typing import Any
+from pathlib import Path
+from typing import Any, Self
 
 import torch
 
+from moe_backends.checkpoints import keys as spelled
 from moe_backends.checkpoints.families import FAMILIES, UNKNOWN, Family
 from moe_backends.checkpoints.files import find_file, read_json
+from moe_backends.checkpoints.keys import Keys
 from moe_backends.checkpoints.schemes import Scheme, find_scheme
 from moe_backends.checks import check_choice, check_int, check_positive, check_type
 from moe_backends.config import ACTIVATIONS, Activation, MoEConfig, RouterConfig
 
-# The spellings of each setting. Where several are present they must agree.
-_EXPERTS = ("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts")
-_TOP_K = (
-    "num_experts_per_tok",
-    "top_k_experts",
-    "num_experts_per_token",
-    "experts_per_token",
-    "moe_topk",
-    "moe_top_k",
-    "moe_k",
-)
-_WIDTH = ("moe_intermediate_size", "expert_ffn_hidden_size")
-_SHARED_COUNT = ("n_shared_experts", "num_shared_experts", "moe_num_shared_experts", "num_shared_expert")
-_SHARED_WIDTH = (
-    "shared_expert_intermediate_size",
-    "shared_intermediate_size",
-    "moe_shared_expert_intermediate_size",
-    "share_expert_dim",
-)
-_SCALE = ("routed_scaling_factor", "route_scale", "router_scaling_factor", "moe_router_scaling_factor")
-_RENORMALIZE = ("norm_topk_prob", "moe_renormalize", "route_norm", "norm_expert_weight")
-_GROUPS = ("n_group", "num_expert_group")
-_SELECTION_BIAS = ("use_expert_bias", "use_routing_bias", "moe_router_enable_expert_bias", "use_moe_router_bias")
-_SCORING = ("scoring_func", "score_func", "score_function", "moe_router_activation_func", "moe_router_activation")
-_ACTIVATION = ("hidden_activation", "hidden_act")
-_NEEDED = {"width": _WIDTH, "shared_width": _SHARED_WIDTH, "zero_experts": ("zero_expert_num",)}
+_NEEDED = {"width": spelled.WIDTH, "shared_width": spelled.SHARED_WIDTH, "zero_experts": ("zero_expert_num",)}
 
 _SCORINGS = {"softmax": "softmax", "sigmoid": "sigmoid", "sqrtsoftplus": "sqrt_softplus"}
 _ACTIVATION_NAMES = {
@@ -54,23 +32,34 @@ _INEXPRESSIBLE = {
     "moe_latent_size": "experts in a latent width",
     "mlp_bias": "a bias in the shared expert",
     "use_bias": "a bias in every projection",
-    "swiglu_limits": "a clamp for each layer",
-    "swiglu_limits_shared": "a clamp for each layer",
-    "expert_swiglu_limit_list": "a clamp for each layer",
-    "share_expert_swiglu_limit_list": "a clamp for each layer",
     "moe_router_logit_softcapping": "a cap on the router's logits",
 }
+_CLAMPS = dict.fromkeys([*spelled.LIMITS, *spelled.SHARED_LIMITS], "a clamp for each layer")
 
 
 class ModelConfig:
-    """A model's config.json. Every error names the file."""
+    """A model's config.json as one decoder `layer` has it, or with None as all do. Every error names the `path`."""
 
-    def __init__(self, model: str | os.PathLike[str]) -> None:
-        self.model, self.path = model, find_file(model, "config.json")
-        content = read_json(self.path)
+    def __init__(
+        self, model: str | os.PathLike[str], path: Path, content: Mapping[str, Any], layer: int | None
+    ) -> None:
+        self.model, self.path = model, path
         with self._naming_the_file():
-            self._keys = _Keys(content)
+            self._keys = Keys(content, layer)
             self.family = _family(self._keys)
+        if self.family.modalities:  # text comes first
+            self._keys.keep_first(spelled.WIDTH)
+
+    @classmethod
+    def open(cls, model: str | os.PathLike[str], layer: int | None = None) -> Self:
+        if layer is not None:
+            check_int("layer", layer, 0)
+        path = find_file(model, "config.json")
+        return cls(model, path, read_json(path), layer)
+
+    @property
+    def top_k(self) -> int | None:
+        return self._keys.get(spelled.TOP_K, None)
 
     def scheme(self) -> Scheme | None:
         settings = self._keys.either("quantization_config")
@@ -96,62 +85,7 @@ class ModelConfig:
             raise ValueError(f"{self.path}: {error}") from error
 
 
-class _Keys:
-    """The language model's section: `text_config` if that has the experts, else the top level."""
-
-    def __init__(self, content: Mapping[str, Any]) -> None:
-        nested: Mapping[str, Any] = content.get("text_config") or {}
-        check_type("text_config", nested, dict)
-        has_experts = any(nested.get(key) is not None for key in _EXPERTS)
-        self._own, self._other = (nested, content) if has_experts else (content, nested)
-        for spellings in (_EXPERTS, _TOP_K):
-            outer = {key: content.get(key) for key in spellings}
-            inner = {f"text_config.{key}": nested.get(key) for key in spellings}
-            _agreed({key: value for key, value in (outer | inner).items() if value is not None})
-
-    def _found(self, spellings: tuple[str, ...]) -> dict[str, Any]:
-        return {key: self._own[key] for key in spellings if self._own.get(key) is not None}
-
-    def spelling(self, spellings: tuple[str, ...]) -> str:
-        return next(iter(self._found(spellings)), "")
-
-    def is_null(self, spellings: tuple[str, ...]) -> bool:
-        """Where null means off, it differs from a key left out."""
-        return any(self._own.get(key, ...) is None for key in spellings)
-
-    def either(self, *spellings: str) -> Any:
-        """The first spelling present, in this section or else in the other one."""
-        values = (section.get(key) for section in (self._own, self._other) for key in spellings)
-        return next((value for value in values if value is not None), None)
-
-    def get(self, spellings: tuple[str, ...], default: Any, check: Any = None, *arguments: Any) -> Any:
-        """The agreed value, after `check(key, value, *arguments)`."""
-        found = self._found(spellings)
-        if not found:
-            return default
-        value = _agreed(found)
-        if check is not None:
-            check(next(iter(found)), value, *arguments)
-        return value
-
-    def size(self, meaning: str, *alternatives: tuple[str, ...]) -> int:
-        """A required size, from the first of `alternatives` that has one."""
-        for spellings in alternatives:
-            if (value := self.get(spellings, None, check_int, 1)) is not None:
-                return value
-        tried = ", ".join(key for spellings in alternatives for key in spellings)
-        raise ValueError(f"it does not give {meaning}; tried {tried}, at the top level and in text_config")
-
-
-def _agreed(found: Mapping[str, Any]) -> Any:
-    """The one value of these keys. A list has a value for each layer, and those must agree too."""
-    values = [item for value in found.values() for item in (value if isinstance(value, list) and value else [value])]
-    if any(value != values[0] for value in values[1:]):
-        raise ValueError(f"conflicting values: {', '.join(f'{key}={value}' for key, value in found.items())}")
-    return values[0] if values else None
-
-
-def _family(keys: _Keys) -> Family:
+def _family(keys: Keys) -> Family:
     model_type = keys.either("model_type")
     if not model_type:
         return UNKNOWN
@@ -163,42 +97,44 @@ def _family(keys: _Keys) -> Family:
     return FAMILIES.get(str(model_type).removesuffix("_text"), unknown)
 
 
-def _fields(keys: _Keys, family: Family, overrides: Mapping[str, Any]) -> dict[str, Any]:
-    experts = keys.size("the number of experts of an MoE model", _EXPERTS)
+def _fields(keys: Keys, family: Family, overrides: Mapping[str, Any]) -> dict[str, Any]:
+    experts = keys.size("the number of experts of an MoE model", spelled.EXPERTS)
     for size, spellings in _NEEDED.items():
         if size in family.needs.split() and not keys.spelling(spellings):
             raise ValueError(f"it does not give the {size.replace('_', ' ')}; tried {', '.join(spellings)}")
-    width = keys.size("the width of an expert", _WIDTH, ("intermediate_size",))
+    width = keys.size("the width of an expert", spelled.WIDTH, ("intermediate_size",))
     if keys.get(("moe_norm_min",), 0, check_positive) > 1e-9:
         raise ValueError("moe_norm_min asks for a floor under the sum of the weights, which is not supported")
-    for key, meaning in _INEXPRESSIBLE.items():
+    for key, meaning in (_INEXPRESSIBLE | ({} if family.clamps_by_layer else _CLAMPS)).items():
         if any(value) if isinstance(value := keys.either(key), list) else value:
             raise ValueError(f"{key} asks for {meaning}, which is not supported")
     keys.get(("zero_expert_type",), None, check_choice, ["identity"])
-    shared_experts = keys.get(_SHARED_COUNT, 0 if keys.is_null(_SHARED_COUNT) else family.shared_experts, check_int, 0)
-    shared_width = keys.get(_SHARED_WIDTH, shared_experts * width, check_int, 0)
+    shared_experts = keys.get(
+        spelled.SHARED_COUNT, 0 if keys.is_null(spelled.SHARED_COUNT) else family.shared_experts, check_int, 0
+    )
+    shared_width = keys.get(spelled.SHARED_WIDTH, shared_experts * width, check_int, 0)
     return {
         "hidden_size": keys.size("the hidden size", ("hidden_size",)),
         "intermediate_size": width,
         "num_logical_experts": experts,
-        "top_k": keys.size("the experts per token", _TOP_K),
+        "top_k": keys.size("the experts per token", spelled.TOP_K),
         "num_zero_experts": keys.get(("zero_expert_num",), 0, check_int, 0),
         "shared_intermediate_size": shared_width,
         "shared_expert_gate": family.shared_expert_gate and shared_width > 0,
         "router": overrides.get("router") or _router(keys, family),
-        "activation": overrides.get("activation") or _activation(keys, family),
+        **({} if overrides.get("activation") else _activations(keys, family)),
         "expert_bias": family.expert_bias,
         "dtype": overrides.get("dtype") or _dtype(keys),
     }
 
 
-def _dtype(keys: _Keys) -> torch.dtype:
+def _dtype(keys: Keys) -> torch.dtype:
     name = keys.either("dtype", "torch_dtype") or "bfloat16"
     check_choice("dtype", name, _DTYPES)
     return _DTYPES[name]
 
 
-def _router(keys: _Keys, family: Family) -> RouterConfig:
+def _router(keys: Keys, family: Family) -> RouterConfig:
     router = family.router
     method = keys.get(("topk_method",), None, check_choice, ["greedy", "group_limited_greedy", "noaux_tc"])
     own_method = "noaux_tc" if router.selection_bias else "greedy"
@@ -212,19 +148,26 @@ def _router(keys: _Keys, family: Family) -> RouterConfig:
     elif method == "group_limited_greedy":
         router = replace(router, group_score="max")
     grouped = method != "greedy" if method and "topk_method" in family.reads.split() else family.grouped
-    groups = keys.get(_GROUPS, router.num_groups, check_int, 1) if grouped else 1
-    scoring = keys.get(_SCORING, None, check_choice, _SCORINGS)
+    groups = keys.get(spelled.GROUPS, router.num_groups, check_int, 1) if grouped else 1
+    scoring = keys.get(spelled.SCORING, None, check_choice, _SCORINGS)
     router = replace(
         router,
         scoring=_SCORINGS[scoring] if scoring else router.scoring,
-        renormalize=keys.get(_RENORMALIZE, router.renormalize and not keys.is_null(_RENORMALIZE), check_type, bool),
-        scale=keys.get(_SCALE, router.scale, check_positive),
+        renormalize=keys.get(
+            spelled.RENORMALIZE, router.renormalize and not keys.is_null(spelled.RENORMALIZE), check_type, bool
+        ),
+        scale=keys.get(spelled.SCALE, router.scale, check_positive),
         num_groups=groups,
         top_groups=keys.get(("topk_group",), router.top_groups, check_int, 1) if groups > 1 else 1,
-        selection_bias=keys.get(_SELECTION_BIAS, router.selection_bias, check_type, bool),
+        selection_bias=keys.get(spelled.SELECTION_BIAS, router.selection_bias, check_type, bool),
         logit_bias=keys.get(("router_bias",), router.logit_bias, check_type, bool),
     )
-    settings = {"scoring": _SCORING, "renormalize": _RENORMALIZE, "scale": _SCALE, "num_groups": _GROUPS}
+    settings = {
+        "scoring": spelled.SCORING,
+        "renormalize": spelled.RENORMALIZE,
+        "scale": spelled.SCALE,
+        "num_groups": spelled.GROUPS,
+    }
     for setting, spellings in settings.items():
         asked, kept = getattr(router, setting), getattr(family.router, setting)
         if asked != kept and setting not in family.reads.split():
@@ -235,8 +178,18 @@ def _router(keys: _Keys, family: Family) -> RouterConfig:
     return router
 
 
-def _activation(keys: _Keys, family: Family) -> str | Activation:
-    spellings = ("mlp_hidden_act",) if keys.spelling(("mlp_hidden_act",)) else _ACTIVATION
+def _activations(keys: Keys, family: Family) -> dict[str, str | Activation]:
+    activation, found = _activation(keys, family), {}
+    for name, spellings in (("activation", spelled.LIMITS), ("shared_activation", spelled.SHARED_LIMITS)):
+        limit = keys.get(spellings, None) if family.clamps_by_layer else None
+        if limit and activation != "silu":
+            raise ValueError(f"{keys.spelling(spellings)} asks for a clamp, which is supported only after silu")
+        found[name] = Activation("swiglu_clamp_output", limit) if limit else activation
+    return found
+
+
+def _activation(keys: Keys, family: Family) -> str | Activation:
+    spellings = ("mlp_hidden_act",) if keys.spelling(("mlp_hidden_act",)) else spelled.ACTIVATION
     key = keys.spelling(spellings)
     asked = _ACTIVATION_NAMES.get(keys.get(spellings, None, check_choice, _ACTIVATION_NAMES))
     name = family.activation or asked or "silu"

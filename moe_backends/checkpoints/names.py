@@ -18,7 +18,7 @@ _PER_EXPERT = re.compile(rf"(?P<module>experts\.(?P<expert>\d+)\.{_PROJECTION})\
 _STACKED_PARAMETER = re.compile(rf"(?P<module>experts\.{_PROJECTION})(?:_(?P<key>\w+))?")
 _STACKED_MODULE = re.compile(rf"(?P<module>(?:experts\.)?{_PROJECTION})\.(?P<key>\w+)")
 _SHARED_MODULE = re.compile(rf"(?P<module>{_SHARED}\.{_PROJECTION})\.(?P<key>\w+)")
-_SELECTION_BIAS = re.compile(r"(?:\w+\.)*(?:e_score_correction_bias|expert_bias)")
+_SELECTION_BIAS = re.compile(r"(?:\w+\.)*(?:e_score_correction_bias|expert_bias|router_bias)")
 _GATE = re.compile(r"(?P<module>shared_expert_gate|(?:gate|router)(?:\.(?:layer|gate|classifier|wg))?)\.(?P<key>\w+)")
 # A parameter is named for the module itself, so its companions drop the "weight" in front.
 _PARAMETER_KEYS = {None: "weight", "scale_inv": "weight_scale_inv", "scale": "weight_scale"}
@@ -43,15 +43,33 @@ Projections = dict[str, Module]  # by role: "gate", "up" or "gate_up", and "down
 @dataclass
 class Block:
     prefix: str
+    experts_only: bool = False
     per_expert: dict[int, Projections] = field(default_factory=lambda: defaultdict(dict))
     stacked: Projections = field(default_factory=dict)
     shared: Projections = field(default_factory=dict)
     gates: dict[str, Module] = field(default_factory=dict)
     selection_bias: str | None = None
+    names: list[str] = field(default_factory=list)
+
+    def add(self, files: TensorFiles, prefix: str, name: str) -> None:
+        """Raises for a tensor that has no place in a layer. With `experts_only`, it passes over all but theirs."""
+        is_routed = name.startswith("experts.") or _STACKED_MODULE.fullmatch(name)
+        if is_routed or not self.experts_only:
+            _file_under(self, prefix, name, files)
+            self.names.append(prefix + name)
 
 
-def find_block(files: TensorFiles, layer: int) -> Block:
-    """Raises for a tensor in the block that has no place in a layer."""
+def layer_number(name: str) -> int | None:
+    """Of the decoder layer that a module inside one belongs to."""
+    match = _LAYER.fullmatch(f"{name}.weight")
+    return int(match[2]) if match else None
+
+
+def is_shared(name: str) -> bool:
+    return re.fullmatch(_SHARED, name) is not None
+
+
+def find_block(files: TensorFiles, layer: int, experts_only: bool = False) -> Block:
     members: dict[int, list[re.Match[str]]] = defaultdict(list)
     for match in filter(None, map(_LAYER.fullmatch, files.shards)):
         members[int(match[2])].append(match)
@@ -60,8 +78,15 @@ def find_block(files: TensorFiles, layer: int) -> Block:
         for number, matches in members.items()
         if (names := {m[1] + m[3] for m in matches if m[3] == "moe" or m[4].startswith(("experts.", "router."))})
     }
-    if loose := [m[0] for m in members.get(layer, ()) if m[3] == "experts"]:
-        raise ValueError(f"{files.where(loose[0])} lies in no MoE block, and such layers are not supported")
+    if loose := [m for m in members.get(layer, ()) if m[3] == "experts"]:
+        if not experts_only:
+            raise ValueError(
+                f"{files.where(loose[0][0])} lies in no MoE block, which only its family can say how to run"
+            )
+        block = Block(loose[0][1], experts_only)
+        for match in loose:
+            block.add(files, block.prefix, f"experts.{match[4]}")
+        return block
     if layer not in sparse:
         fact = "is dense" if layer in members else "is not there"
         known = ", ".join(map(str, sorted(sparse))) or "none"
@@ -70,12 +95,12 @@ def find_block(files: TensorFiles, layer: int) -> Block:
     if others:
         raise ValueError(f"{files.listing}: layer {layer} has more than one set of experts: {prefix}, {others[0]}")
 
-    block, parent = Block(f"{prefix}."), prefix.rpartition(".")[0] + "."
+    block, parent = Block(f"{prefix}.", experts_only), prefix.rpartition(".")[0] + "."
     for match in members[layer]:
         if match[1] + match[3] == prefix:
-            _file_under(block, block.prefix, match[4], files)
-        elif match[1] == parent and re.fullmatch(_SHARED, match[3]):  # some families keep it beside the block
-            _file_under(block, parent, f"{match[3]}.{match[4]}", files)
+            block.add(files, block.prefix, match[4])
+        elif match[1] == parent and is_shared(match[3]):  # some families keep it beside the block
+            block.add(files, parent, f"{match[3]}.{match[4]}")
     return block
 
 

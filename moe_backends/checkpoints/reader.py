@@ -4,28 +4,35 @@ import dataclasses
 import os
 import warnings
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 import torch
 
-from moe_backends.checkpoints.decoders import is_out_of_order
+from moe_backends.checkpoints.formats import Formats
 from moe_backends.checkpoints.model_config import ModelConfig
-from moe_backends.checkpoints.names import Module, Projections, find_block
-from moe_backends.checkpoints.schemes import Reading
+from moe_backends.checkpoints.names import Block, Module, Projections, find_block
+from moe_backends.checkpoints.schemes import Scheme
 from moe_backends.checkpoints.stored import Stored, Window
 from moe_backends.checkpoints.tensors import TensorFiles
 from moe_backends.checks import FLOATS, check_int
+from moe_backends.config import MoEConfig
 from moe_backends.loading import check_quantizable
 from moe_backends.parallel.share import slots_of_ranks
 from moe_backends.placement import default_placement
-from moe_backends.quantization.formats import Quantization, simplest
-from moe_backends.quantization.packing import Matrix, dequantize
 from moe_backends.sharding import Shard
 from moe_backends.specs import ExpertsSpec, experts_specs
 
 _Expert = dict[str, list[Stored]]  # for gate_up and down, the one or two stored matrices that make it up
 _BY_ROW = ("", "_scale", "_zero", "_bias")
-_SCALE_KEYS = ("scales", "weight_scale", "weight_scale_second")
+
+
+class Source(NamedTuple):
+    """`interleaved` is as in `Family`."""
+
+    files: TensorFiles
+    block: Block
+    scheme: Scheme | None
+    interleaved: bool
 
 
 class LayerReader:
@@ -34,16 +41,24 @@ class LayerReader:
     It looks only at the experts that the default placement gives to number `rank` of `ranks`.
     """
 
-    def __init__(
-        self, model: str | os.PathLike[str], layer: int, overrides: Mapping[str, Any], ranks: int = 1, rank: int = 0
-    ) -> None:
+    @classmethod
+    def open(
+        cls, model: str | os.PathLike[str], layer: int, overrides: Mapping[str, Any], ranks: int = 1, rank: int = 0
+    ) -> Self:
         check_int("layer", layer, 0)
-        source = ModelConfig(model)
+        described = ModelConfig.open(model, layer)
         overrides = {name: value for name, value in overrides.items() if name != "dtype" or value is not None}
-        config = source.layer_config({**overrides, "quantization": None})
-        self._scheme, self._interleaved = source.scheme(), source.family.interleaved
-        self._files = TensorFiles(source.model)
-        self._block = find_block(self._files, layer)
+        config, scheme = described.layer_config({**overrides, "quantization": None}), described.scheme()
+        files, family = TensorFiles(model), described.family
+        block = find_block(files, layer, family.own_router and "router" not in overrides)
+        return cls(config, Source(files, block, scheme, family.interleaved), overrides, ranks, rank)
+
+    def __init__(
+        self, config: MoEConfig, source: Source, overrides: Mapping[str, Any], ranks: int = 1, rank: int = 0
+    ) -> None:
+        """Of `overrides` it takes the formats that are asked for."""
+        self._files, self._block, scheme, self._interleaved = source
+        self._formats = Formats(scheme)
         routed, *shared = experts_specs(dataclasses.replace(config, num_redundant_experts=0))
         logical_ids = default_placement(config.counts).logical_ids
         self._experts = self._routed_experts(
@@ -54,12 +69,14 @@ class LayerReader:
             self._refuse(self._block.shared.values(), "the config has no shared expert")
 
         asked = overrides.get("quantization")
-        quantization = self._settle(self._experts.values(), asked)
+        quantization = self._formats.settle(_matrices(self._experts.values()), asked)
         shared_asked = overrides.get("shared_quantization", "same")
         if shared_asked == "same":  # a checkpoint that leaves its shared expert dense means it
-            is_own = any(self._reading(expert["down"][0]) for expert in (*self._experts.values(), *self._shared))
+            is_own = any(
+                self._formats.reading(expert["down"][0]) for expert in (*self._experts.values(), *self._shared)
+            )
             shared_asked = None if is_own else asked
-        shared_quantization = self._settle(self._shared, shared_asked) if shared else quantization
+        shared_quantization = self._formats.settle(_matrices(self._shared), shared_asked) if shared else quantization
         self.config = dataclasses.replace(
             config,
             quantization=quantization,
@@ -77,19 +94,15 @@ class LayerReader:
     def gates(self) -> dict[str, torch.Tensor]:
         """Keywords for `load_weights`. A gate that was quantized is expanded."""
         config, block, columns = self.config, self._block, self.config.counts.num_router_columns
+        if block.experts_only:
+            return {}
         wanted = {"router": columns} | ({"shared_expert_gate": 1} if config.shared_expert_gate else {})
         self._refuse((block.gates[name] for name in block.gates.keys() - wanted), "the config has no such gate")
         tensors = {}
         for name, rows in wanted.items():
             module = block.gates.get(name) or self._missing("gate" if name == "router" else name)
             stored = Stored(self._files, module, rows, config.hidden_size)
-            if reading := self._reading(stored):
-                quantization = self._settle([{name: [stored]}], None)
-                assert quantization is not None
-                packed = reading.decode(stored, quantization)
-                tensors[name] = dequantize(quantization, Matrix(1, rows, stored.depth), packed)
-            else:
-                tensors[name] = stored.read("weight", FLOATS, (rows, stored.depth))
+            tensors[name] = self._formats.expand(stored)
             if name == "router" and config.router.logit_bias:
                 tensors["router_bias"] = stored.read("bias", FLOATS, (rows,))
             elif name == "router" and config.router.selection_bias and "bias" in stored and not block.selection_bias:
@@ -129,44 +142,6 @@ class LayerReader:
             stored = [dataclasses.replace(s, transposed=True) for s in stored]
         return {"gate_up": stored[:-1], "down": stored[-1:]}
 
-    def _reading(self, stored: Stored) -> Reading | None:
-        """None for a dense matrix."""
-        if stored.module.tensors.keys() <= {"weight", "bias"} and stored.dtype("weight") in FLOATS:
-            return None
-        if self._scheme is None:
-            raise ValueError(f"{stored.where()} is quantized, but the checkpoint does not describe its quantization")
-        return self._scheme.reading(stored.module.name)
-
-    def _settle(self, experts: Iterable[_Expert], asked: str | Quantization | None) -> Quantization | None:
-        """The one format of these experts, with what only their tensors tell."""
-        matrices = [stored for expert in experts for parts in expert.values() for stored in parts]
-        formats = [reading and reading.quantization for reading in map(self._reading, matrices)]
-        first, quantization, wanted = matrices[0], formats[0], Quantization.of(asked)
-        for stored, other in zip(matrices, formats, strict=True):
-            if other != quantization:
-                raise ValueError(
-                    f"{stored.where()} is {simplest(other) or 'dense'} but {first.module.name} is "
-                    f"{simplest(quantization) or 'dense'}; the experts of a layer must share one format"
-                )
-        if quantization is None:
-            if wanted and wanted.static_activations:
-                raise ValueError(f"{first.where()} is dense, so it has no input scale for static_activations")
-            return wanted
-        if "scale_dtype" in quantization.format.options:
-            dtypes = {stored.dtype(key) for stored in matrices for key in _SCALE_KEYS if key in stored}
-            is_narrow = dtypes in ({torch.bfloat16}, {torch.float16}) and "weight_scale_second" not in first
-            quantization = dataclasses.replace(
-                quantization,
-                scale_dtype=dtypes.pop() if is_narrow else torch.float32,
-                group_index=any(is_out_of_order(stored, quantization) for stored in matrices),
-            )
-        if asked not in (None, quantization.name, quantization, formats[0]):
-            raise ValueError(
-                f"{first.where()} is already {simplest(formats[0])}, and rounding it again to {asked} would add "
-                "to its error; leave quantization out, or start from the dense checkpoint"
-            )
-        return quantization
-
     def _read(self, spec: ExpertsSpec, expert: _Expert, shard: Shard) -> dict[str, torch.Tensor]:
         tensors: dict[str, torch.Tensor] = {}
         for name, matrices in expert.items():
@@ -181,7 +156,7 @@ class LayerReader:
         return tensors
 
     def _narrowed(self, spec: ExpertsSpec, name: str, stored: Stored, shard: Shard) -> Stored:
-        wanted = None if self._reading(stored) else spec.quantization
+        wanted = None if self._formats.reading(stored) else spec.quantization
         has_wide_scales = wanted and (isinstance(wanted.group_size, str) or wanted.format.weights.scale == "e4m3")
         if shard.is_whole or has_wide_scales:  # which the quantizer finds from all shards
             return stored
@@ -192,7 +167,7 @@ class LayerReader:
         return dataclasses.replace(stored, window=Window(int(name == "down"), spans))
 
     def _read_matrix(self, spec: ExpertsSpec, stored: Stored) -> dict[str, torch.Tensor]:
-        if reading := self._reading(stored):
+        if reading := self._formats.reading(stored):
             assert spec.quantization is not None
             piece = reading.decode(stored, spec.quantization)
         else:
@@ -222,3 +197,7 @@ class LayerReader:
     def _refuse(self, modules: Iterable[Module], reason: str) -> None:
         for module in modules:
             raise ValueError(f"{self._files.where(min(module.tensors.values()))} has no place: {reason}")
+
+
+def _matrices(experts: Iterable[_Expert]) -> list[Stored]:
+    return [stored for expert in experts for parts in expert.values() for stored in parts]

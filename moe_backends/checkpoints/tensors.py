@@ -1,7 +1,7 @@
 """A checkpoint's safetensors files. Every error names the file and the tensor."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
@@ -66,9 +66,11 @@ class TensorFiles:
             raise ValueError(
                 f"{self.where(name)} has shape {list(self.shape(name))}; by the config it must be {list(shapes[0])}"
             )
-        if not index:
-            return self._shard(self.shards[name], name)[1].get_tensor(name)
-        return self._slice(name)[index]
+        return self._slice(name)[index] if index else self.whole(name)
+
+    def whole(self, name: str) -> torch.Tensor:
+        self._slice(name)
+        return self._shard(self.shards[name], name)[1].get_tensor(name)
 
     def _slice(self, name: str) -> Any:
         if name not in self.shards:
@@ -88,6 +90,30 @@ class TensorFiles:
             except SafetensorError as error:
                 raise ValueError(f"{path} is truncated or damaged, so {wanted} cannot be read: {error}") from error
         return self._open[file]
+
+
+class TensorsInMemory(TensorFiles):
+    """A module's tensors, read as views."""
+
+    def __init__(self, tensors: Mapping[str, torch.Tensor]) -> None:
+        self._tensors, self.listing, self.shards = tensors, Path("the model"), dict.fromkeys(tensors, "")
+
+    def where(self, name: str) -> str:
+        return name
+
+    def shape(self, name: str) -> tuple[int, ...]:
+        return tuple(self.whole(name).shape)
+
+    def dtype(self, name: str) -> torch.dtype:
+        return self.whole(name).dtype
+
+    def whole(self, name: str) -> torch.Tensor:
+        return self._slice(name)
+
+    def _slice(self, name: str) -> Any:
+        if name not in self._tensors:
+            raise ValueError(f"{name} is missing")
+        return self._tensors[name]
 
 
 def _read_index(path: Path) -> dict[str, str]:

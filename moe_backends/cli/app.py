@@ -110,13 +110,14 @@ def generate(
     max_new_tokens: Annotated[int, typer.Option(min=1, help="Stop after this many tokens.")] = 128,
     chat: Annotated[bool, typer.Option(help="Wrap the prompt in the model's chat template, if it has one.")] = True,
     dtype: Dtype = None,
+    quantization: Quantization = None,
     device: Device = None,
     backend: Backend = None,
     as_json: Json = False,
 ) -> None:
     """Stream greedy text from a transformers model whose experts run here."""
     request = generate_command.Request(model, prompt, max_new_tokens, chat)
-    generate_command.generate(request, Setup.parse(dtype, device, backend), as_json)
+    generate_command.generate(request, Setup.parse(dtype, device, backend, quantization), as_json)
 
 
 @app.command()

@@ -1,19 +1,15 @@
 """`generate`: greedy text from a transformers model whose experts run on a backend."""
 
-import contextlib
 import importlib.util
 import os
 import time
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-import torch
-
-from moe_backends.checkpoints.files import find_file, read_json
-from moe_backends.cli.output import note, print_json, progress
+from moe_backends.checkpoints.files import find_file
+from moe_backends.cli.output import note, print_json
 from moe_backends.cli.setup import Setup
-from moe_backends.discovery import VARIABLE, current_backend
+from moe_backends.models import load_model
 
 
 @dataclass(frozen=True)
@@ -29,10 +25,8 @@ def generate(request: Request, setup: Setup, as_json: bool) -> None:
         raise ValueError("generate needs transformers: pip install 'transformers>=5.17'")
     if not request.prompt:
         raise ValueError("the prompt is empty")
-    if setup.backend is not None:
-        os.environ[VARIABLE] = setup.backend  # transformers has no argument to pass it by
-    backend = current_backend(setup.device).name
-    tokenizer, model = _load(request.model, setup)
+    tokenizer, model = _load(request, setup)
+    backend = ", ".join(sorted({entry.backend for entry in model.moe_report.entries} - {""}))
 
     from transformers import TextStreamer
 
@@ -58,46 +52,20 @@ def generate(request: Request, setup: Setup, as_json: bool) -> None:
         note(f"{len(ids)} tokens in {seconds:.1f} s; experts by {backend} on {setup.device}")
 
 
-@contextlib.contextmanager
-def _reading(what: str) -> Iterator[None]:
-    """transformers meets a bad file with an exception of any kind."""
-    try:
-        yield
-    except Exception as error:
-        raise ValueError(f"{what} could not be loaded: {type(error).__name__}: {error}") from error
-
-
-def _load(name: str, setup: Setup) -> tuple[Any, Any]:
+def _load(request: Request, setup: Setup) -> tuple[Any, Any]:
     """Reads safetensors only, and runs no code from the checkpoint."""
-    config_path = find_file(name, "config.json")
-    if read_json(config_path).get("quantization_config"):
-        raise ValueError(f"{name} is quantized, and generate runs only dense models")
-    name = str(config_path.parent) if os.path.exists(name) else name
-
-    with progress(f"reading the configuration of {name}"):
-        from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
-
-        from moe_backends.integrations.transformers import NAME
-
-        with _reading(f"the configuration of {name}"):
-            config = AutoConfig.from_pretrained(name, trust_remote_code=False)
-            with torch.device("meta"):  # finds out before the weights are downloaded
-                skeleton = AutoModelForCausalLM.from_config(config, trust_remote_code=False)
-    if not any(hasattr(module, "has_gate") and hasattr(module, "down_proj") for module in skeleton.modules()):
-        raise ValueError(f"{name} ({config.model_type}) has no experts that transformers lets another package run")
-
+    config_path = find_file(request.model, "config.json")
+    name = str(config_path.parent) if os.path.exists(request.model) else request.model
     note(f"loading {name}")  # transformers draws its own progress bars
-    with _reading(f"the tokenizer of {name}"):
-        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-    with _reading(f"the weights of {name}"):
-        model, report = AutoModelForCausalLM.from_pretrained(
-            name,
-            dtype=setup.dtype or "auto",
-            experts_implementation=NAME,
-            use_safetensors=True,
-            trust_remote_code=False,
-            output_loading_info=True,
-        )
-    if report["missing_keys"]:  # transformers would fill them with random values
-        raise ValueError(f"the weights of {name} lack {', '.join(sorted(report['missing_keys'])[:3])}")
-    return tokenizer, model.to(setup.device)
+    quantization = None if setup.quantization == "none" else setup.quantization
+    model = load_model(name, setup.device, dtype=setup.dtype, quantization=quantization, backend=setup.backend)
+    if not model.can_generate():
+        raise ValueError(f"{name} is a {type(model).__name__}, which cannot generate text")
+    note(str(model.moe_report))
+
+    from transformers import AutoTokenizer
+
+    try:
+        return AutoTokenizer.from_pretrained(name, trust_remote_code=False), model
+    except Exception as error:  # transformers meets a bad file with an exception of any kind
+        raise ValueError(f"the tokenizer of {name} could not be loaded: {type(error).__name__}: {error}") from error

@@ -10,13 +10,17 @@ from moe_backends.routes import LogicalRoutes
 from moe_backends.specs import RouterSpec
 
 
-def route(spec: RouterSpec, logits: torch.Tensor, bias: torch.Tensor | None) -> LogicalRoutes:
+def route(
+    spec: RouterSpec, logits: torch.Tensor, bias: torch.Tensor | None, ids: torch.Tensor | None = None
+) -> LogicalRoutes:
+    """Given `ids`, it only weighs them."""
     rule, logits = spec.rule, logits.float()
     bad = None
     if not (is_free_to_read(logits) and math.isfinite(logits.detach().sum())):
         bad = ~logits.amax(1, keepdim=True).isfinite()
         logits = logits.masked_fill(bad, 0)
-    ids = _deal(spec, logits) if rule.force_balanced else _choose(spec, logits.detach(), bias)
+    if ids is None:
+        ids = _deal(spec, logits) if rule.force_balanced else _choose(spec, logits.detach(), bias)
     # Where the best logit is among the chosen, a renormalised softmax is the softmax over those.
     has_best = rule.chooses_on_logits and not (rule.selection_bias or rule.force_balanced)
     sums_to_one = rule.scoring == "softmax" and rule.renormalize and has_best

@@ -14,7 +14,17 @@ import transformers
 
 import moe_backends as mb
 from tests.support.cases import assert_close
-from tests.support.checkpoints import BLOCK, EXPERTS, MODULES, check_layer, dense_tensors, qwen3_config, write
+from tests.support.checkpoints import (
+    ATTENTION,
+    BLOCK,
+    EXPERTS,
+    MODULES,
+    check_layer,
+    check_model,
+    dense_tensors,
+    qwen3_config,
+    write,
+)
 from tests.support.processes import python
 
 BF16_ROUNDING, FP16_ROUNDING = 4e-3, 5e-4  # where the library's decoder rounds its result
@@ -56,10 +66,13 @@ def write_compressed_tensors(folder, preset):
     from compressed_tensors.quantization import QuantizationConfig, apply_quantization_config, preset_name_to_scheme
     from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
 
-    model = as_modules(dense_tensors())
+    small_model(folder)
+    others = read_all(folder)
+    model = as_modules(dense_tensors() | {f"{ATTENTION}.weight": others[f"{ATTENTION}.weight"]})
+    others = {name: tensor for name, tensor in others.items() if not name.startswith((BLOCK, ATTENTION))}
     scheme = preset_name_to_scheme(preset, ["Linear"])
     apply_quantization_config(model, QuantizationConfig(config_groups={"group_0": scheme}, ignore=["re:.*gate$"]))
-    for name in MODULES:
+    for name in (*MODULES, ATTENTION):
         module = model.get_submodule(name)
         rows, groups = (*module.weight_scale.shape, 1)[:2]
         blocks = module.weight.unflatten(0, (rows, -1)).unflatten(2, (groups, -1))
@@ -75,10 +88,10 @@ def write_compressed_tensors(folder, preset):
             module.input_scale.fill_(2**-5 if "down" in name else 2**-6)
     compressor = library.ModelCompressor.from_pretrained_model(model)
     compressor.compress_model(model)
-    write(folder, model.state_dict())
+    write(folder, model.state_dict() | others)
     compressor.update_config(folder)
     compressor.decompress_model(model)
-    return {name: model.get_submodule(name).weight for name in MODULES}
+    return {name: model.get_submodule(name).weight for name in (*MODULES, ATTENTION)}
 
 
 @pytest.mark.filterwarnings("ignore:nvfp4 leaves")
@@ -100,11 +113,13 @@ def write_compressed_tensors(folder, preset):
     ],
 )
 def test_compressed_tensors(tmp_path, preset, name):
-    layer = check_layer(tmp_path, write_compressed_tensors(tmp_path, preset), name, BF16_ROUNDING)
+    decoded = write_compressed_tensors(tmp_path, preset)
+    layer = check_layer(tmp_path, decoded, name, BF16_ROUNDING)
+    check_model(tmp_path, decoded, BF16_ROUNDING)
     assert layer.config.quantizations[0].static_activations == (preset == "FP8")
     if preset == "FP8":
         assert layer.read_weights()["down_input_scale"].tolist() == [2**-5] * EXPERTS
-    on_disk = sum(tensor.nbytes for tensor in safetensors.torch.load_file(tmp_path / "model.safetensors").values())
+    on_disk = sum(tensor.nbytes for key, tensor in read_all(tmp_path).items() if key.startswith(BLOCK))
     assert sum(tensor.nbytes for tensor in layer.state_dict().values()) <= 1.05 * on_disk
 
 
@@ -142,7 +157,7 @@ def test_auto_round(tmp_path, kind, bits, group_size, symmetric):
     library.AutoRound(str(tmp_path / "dense"), **options).quantize_and_save(str(tmp_path / "out"), format=kind)
     folder = next((tmp_path / "out").rglob("config.json")).parent
     tensors, dense, decoded = read_all(folder), read_all(tmp_path / "dense"), {}
-    for name in MODULES:
+    for name in (*MODULES, ATTENTION):
         own = {key: tensors[f"{name}.{key}"] for key in ("qweight", "qzeros", "scales")}
         rows, depth = dense[f"{name}.weight"].shape
         if kind == "auto_awq":
@@ -153,6 +168,7 @@ def test_auto_round(tmp_path, kind, bits, group_size, symmetric):
             decoded[name] = linear(torch.eye(depth)).T
         assert_close(decoded[name], dense[f"{name}.weight"], 0.15)
     check_layer(folder, decoded, f"w{bits}a16", FP16_ROUNDING)
+    check_model(folder, decoded, FP16_ROUNDING)
 
 
 @isolated("modelopt")
@@ -166,12 +182,13 @@ def test_modelopt(tmp_path):
     library.quantize(model, library.NVFP4_DEFAULT_CFG, lambda model: model(torch.arange(64)[None]))
     export_hf_checkpoint(model, export_dir=(folder := tmp_path / "out"))
     tensors, decoded = read_all(folder), {}
-    for name in MODULES:
+    for name in (*MODULES, ATTENTION):
         pairs, scale, overall = (tensors[f"{name}.weight{end}"] for end in ("", "_scale", "_scale_2"))
         packed = NVFP4QTensor(torch.Size([len(pairs), 2 * pairs.shape[1]]), torch.float32, pairs)
         decoded[name] = packed.dequantize(torch.float32, scale=scale, double_scale=overall, block_sizes={-1: 16})
     with pytest.warns(UserWarning, match="input_scale is unused"):
         check_layer(folder, decoded, "nvfp4")
+    check_model(folder, decoded, 1e-6)
 
     config = json.loads((folder / "config.json").read_text())
     (folder / "config.json").write_text(json.dumps(config | {"quantization_config": None}))
@@ -207,12 +224,14 @@ def test_block_fp8_against_transformers(tmp_path):
     pytest.importorskip("accelerate")
     small_model(tmp_path)
     tensors = read_all(tmp_path)
-    for name in MODULES:
+    for name in (*MODULES, ATTENTION):
         shape = tensors[f"{name}.weight"].shape
         tensors[f"{name}.weight"] = (torch.randn(shape) * 50).to(torch.float8_e4m3fn)
         tensors[f"{name}.weight_scale_inv"] = torch.rand(shape[0] // 128, shape[1] // 128) / 500
     write(tmp_path, tensors, {"quant_method": "fp8", "weight_block_size": [128, 128], "activation_scheme": "dynamic"})
-    experts = transformers.AutoModelForCausalLM.from_pretrained(tmp_path).model.layers[0].mlp.experts
+    model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
+    check_model(tmp_path, {ATTENTION: model.get_submodule(ATTENTION).weight}, BF16_ROUNDING)
+    experts = model.get_submodule(BLOCK).experts
     parts = [part for e in range(EXPERTS) for part in (*experts.gate_up_proj[e].chunk(2), experts.down_proj[e])]
     check_layer(tmp_path, dict(zip(MODULES, parts, strict=True)), "fp8-block", BF16_ROUNDING)
 

@@ -15,6 +15,7 @@ from moe_backends.sharding import cut
 from tests.support.cases import assert_close
 
 BLOCK = "model.layers.0.mlp"
+ATTENTION = "model.layers.0.self_attn.q_proj"
 EXPERTS = 4
 MODULES = [f"{BLOCK}.experts.{e}.{part}_proj" for e in range(EXPERTS) for part in ("gate", "up", "down")]
 
@@ -58,9 +59,18 @@ def check_layer(folder, decoded, name, limit=1e-6):
     return layer
 
 
+def check_model(folder, decoded, limit):
+    """`decoded` has `ATTENTION` as its library reads it. It is expanded, and the experts are not."""
+    model = mb.load_model(folder, "cpu", dtype=torch.float32)
+    assert_close(model.get_submodule(ATTENTION).weight, decoded[ATTENTION], limit)
+    layer = mb.MoELayer.from_pretrained(folder, device="cpu", dtype=torch.float32)
+    torch.testing.assert_close(model.get_submodule(BLOCK).layer.state_dict(), layer.state_dict(), rtol=0, atol=0)
+    assert model(torch.arange(9)[None]).logits.isfinite().all()
+
+
 def check_shards(folder, layer, number=0, **overrides):
     """What a tensor rank reads is that part of the whole. Three ways gives uneven shards."""
-    reader = LayerReader(folder, number, {"dtype": layer.config.dtype, **overrides})
+    reader = LayerReader.open(folder, number, {"dtype": layer.config.dtype, **overrides})
     spec, last = layer.experts.runner.spec, layer.config.num_logical_experts - 1
     for ways in (2, 3):
         for shard in filter(None, (cut(spec, ways, index, True) for index in range(ways))):

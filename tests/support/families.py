@@ -19,11 +19,12 @@ _SMALL = {
 
 
 def small_config(model_type, **options):
-    if model_type not in transformers.CONFIG_MAPPING:
+    """From a config's class or its name."""
+    if isinstance(model_type, str) and model_type not in transformers.CONFIG_MAPPING:
         pytest.skip(f"this transformers has no {model_type}")
-    config = transformers.CONFIG_MAPPING[model_type]()
+    config = transformers.CONFIG_MAPPING[model_type]() if isinstance(model_type, str) else model_type()
     for key, value in ({key: _SMALL[key] for key in _SMALL.keys() & config.to_dict()} | options).items():
-        setattr(config, key, value)
+        setattr(config, key, [value] * 2 if key not in options and isinstance(vars(config).get(key), list) else value)
     config._experts_implementation = "eager"
     return config
 

@@ -1,0 +1,108 @@
+"""The settings in a config.json, under each family's spellings."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from moe_backends.checks import check_int, check_type
+
+# The spellings of each setting. Where several are present they must agree.
+EXPERTS = ("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts")
+TOP_K = (
+    "num_experts_per_tok",
+    "top_k_experts",
+    "num_experts_per_token",
+    "experts_per_token",
+    "moe_topk",
+    "moe_top_k",
+    "moe_k",
+)
+WIDTH = ("moe_intermediate_size", "expert_ffn_hidden_size")
+SHARED_COUNT = ("n_shared_experts", "num_shared_experts", "moe_num_shared_experts", "num_shared_expert")
+SHARED_WIDTH = (
+    "shared_expert_intermediate_size",
+    "shared_intermediate_size",
+    "moe_shared_expert_intermediate_size",
+    "share_expert_dim",
+    "share_expert_dims",
+)
+SCALE = ("routed_scaling_factor", "route_scale", "router_scaling_factor", "moe_router_scaling_factor")
+RENORMALIZE = ("norm_topk_prob", "moe_renormalize", "route_norm", "norm_expert_weight")
+GROUPS = ("n_group", "num_expert_group")
+SELECTION_BIAS = ("use_expert_bias", "use_routing_bias", "moe_router_enable_expert_bias", "use_moe_router_bias")
+SCORING = ("scoring_func", "score_func", "score_function", "moe_router_activation_func", "moe_router_activation")
+ACTIVATION = ("hidden_activation", "hidden_act")
+LIMITS = ("swiglu_limits", "expert_swiglu_limit_list")
+SHARED_LIMITS = ("swiglu_limits_shared", "share_expert_swiglu_limit_list")
+_BY_LAYER = (*EXPERTS, *TOP_K, *SHARED_COUNT, *LIMITS, *SHARED_LIMITS)
+
+
+class Keys:
+    """The language model's section: `text_config` if that has the experts, else the top level."""
+
+    def __init__(self, content: Mapping[str, Any], layer: int | None) -> None:
+        nested: Mapping[str, Any] = content.get("text_config") or {}
+        check_type("text_config", nested, dict)
+        content, nested = _of_layer(content, layer), _of_layer(nested, layer)
+        has_experts = any(nested.get(key) is not None for key in EXPERTS)
+        self._own, self._other = (nested, content) if has_experts else (content, nested)
+        for spellings in (EXPERTS, TOP_K):
+            outer = {key: content.get(key) for key in spellings}
+            inner = {f"text_config.{key}": nested.get(key) for key in spellings}
+            _agreed({key: value for key, value in (outer | inner).items() if value is not None})
+
+    def _found(self, spellings: tuple[str, ...]) -> dict[str, Any]:
+        return {key: self._own[key] for key in spellings if self._own.get(key) is not None}
+
+    def spelling(self, spellings: tuple[str, ...]) -> str:
+        return next(iter(self._found(spellings)), "")
+
+    def keep_first(self, spellings: tuple[str, ...]) -> None:
+        """Of each list under these keys."""
+        lists = {key: value for key, value in self._found(spellings).items() if isinstance(value, list) and value}
+        self._own = {**self._own, **{key: value[0] for key, value in lists.items()}}
+
+    def is_null(self, spellings: tuple[str, ...]) -> bool:
+        """Where null means off, it differs from a key left out."""
+        return any(self._own.get(key, ...) is None for key in spellings)
+
+    def either(self, *spellings: str) -> Any:
+        """The first spelling present, in this section or else in the other one."""
+        values = (section.get(key) for section in (self._own, self._other) for key in spellings)
+        return next((value for value in values if value is not None), None)
+
+    def get(self, spellings: tuple[str, ...], default: Any, check: Any = None, *arguments: Any) -> Any:
+        """The agreed value, after `check(key, value, *arguments)`."""
+        found = self._found(spellings)
+        if not found:
+            return default
+        value = _agreed(found)
+        if check is not None:
+            check(next(iter(found)), value, *arguments)
+        return value
+
+    def size(self, meaning: str, *alternatives: tuple[str, ...]) -> int:
+        """A required size, from the first of `alternatives` that has one."""
+        for spellings in alternatives:
+            if (value := self.get(spellings, None, check_int, 1)) is not None:
+                return value
+        tried = ", ".join(key for spellings in alternatives for key in spellings)
+        raise ValueError(f"it does not give {meaning}; tried {tried}, at the top level and in text_config")
+
+
+def _agreed(found: Mapping[str, Any]) -> Any:
+    """The one value of these keys. A list has a value for each layer, and those must agree too."""
+    values = [item for value in found.values() for item in (value if isinstance(value, list) and value else [value])]
+    if any(value != values[0] for value in values[1:]):
+        cure = "; pass layer=" if any(isinstance(value, list) for value in found.values()) else ""
+        raise ValueError(f"conflicting values: {', '.join(f'{key}={value}' for key, value in found.items())}{cure}")
+    return values[0] if values else None
+
+
+def _of_layer(section: Mapping[str, Any], layer: int | None) -> Mapping[str, Any]:
+    lists = {key: value for key in _BY_LAYER if isinstance(value := section.get(key), list) and value}
+    if layer is None:
+        return section
+    for key, values in lists.items():
+        if layer >= len(values):
+            raise ValueError(f"{key} has {len(values)} entries, so there is no layer {layer}")
+    return {**section, **{key: values[layer] for key, values in lists.items()}}

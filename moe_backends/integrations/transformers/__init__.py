@@ -1,0 +1,13 @@
+"""Importing this package lets transformers take `experts_implementation="moe_backends"`."""
+
+from transformers.integrations.finegrained_fp8 import FP8ExpertsInterface
+from transformers.integrations.moe import ExpertsInterface
+
+from moe_backends.integrations.transformers import notices
+from moe_backends.integrations.transformers.hook import NAME, experts_forward
+
+__all__ = ["NAME", "experts_forward"]
+
+ExpertsInterface.register(NAME, experts_forward)
+FP8ExpertsInterface.register(NAME, experts_forward)  # which runs them eagerly, and says so
+notices.install()

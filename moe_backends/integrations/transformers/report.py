@@ -1,0 +1,51 @@
+"""What became of each MoE block of a model."""
+
+import re
+from collections import defaultdict
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Entry:
+    """Attributes:
+    name: The module's name in the model.
+    taken: "block", "experts" for the routed ones alone, or "nothing".
+    reason: Why no more was taken.
+    """
+
+    name: str
+    taken: str
+    backend: str = ""
+    format: str = ""
+    reason: str = ""
+
+
+@dataclass(frozen=True)
+class Report:
+    """Print it. Layers that fared alike share a line."""
+
+    entries: tuple[Entry, ...]
+
+    def __str__(self) -> str:
+        numbers = defaultdict(list)
+        for entry in self.entries:
+            before, number, after = _split(entry.name)
+            what = {"block": "whole block", "experts": "routed experts only", "nothing": "left alone"}[entry.taken]
+            where = f" on {entry.backend} in {entry.format}" if entry.backend else ""
+            why = f", because {entry.reason.replace(f'{before}{number}.', f'{before}*.')}" if entry.reason else ""
+            numbers[before, f"{after}: {what}{where}{why}"].append(number)
+        return "\n".join(f"{before}{_runs(found)}{rest}" for (before, rest), found in numbers.items())
+
+
+def _split(name: str) -> tuple[str, str, str]:
+    match = re.fullmatch(r"(.*?\.)(\d+)(\..*|)", name)
+    return (match[1], match[2], match[3]) if match else (name, "", "")
+
+
+def _runs(numbers: list[str]) -> str:
+    """As in {0-3,7}."""
+    if len(numbers) == 1:
+        return numbers[0]
+    found = set(map(int, numbers))
+    starts, ends = (sorted(number for number in found if number + step not in found) for step in (-1, 1))
+    return "{" + ",".join(f"{a}-{b}" if a < b else str(a) for a, b in zip(starts, ends, strict=True)) + "}"

@@ -1,0 +1,119 @@
+"""Whole transformers models on a GPU."""
+
+import copy
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from torch._dynamo.utils import counters
+
+import moe_backends as mb
+from tests.support.cases import assert_close
+from tests.support.models import FAMILIES, logits, small_model
+
+pytestmark = pytest.mark.gpu
+
+
+@pytest.mark.parametrize("family", [family for family in FAMILIES if "vl" not in family])
+def test_the_logits_stay_the_same(family):
+    model = small_model(family)
+    model.set_experts_implementation("eager")
+    want = logits(model.cuda())
+    assert {entry.backend for entry in mb.accelerate(model).entries} == {"cuda"}
+    assert_close(logits(model), want, 1e-4)
+
+
+def test_a_model_loads_quantized_onto_the_gpu(tmp_path):
+    small_model("deepseek_v3").save_pretrained(tmp_path)
+    on_cpu, on_gpu = (mb.load_model(tmp_path, device, quantization="w4a16") for device in ("cpu", "cuda"))
+    assert_close(logits(on_gpu), logits(on_cpu), 1e-4)
+    assert_close(logits(on_cpu.cuda()), logits(on_gpu), 1e-4)
+
+
+def test_generate_compiles_whole_and_captures_with_a_static_cache():
+    model, prompt = small_model("qwen2_moe").cuda(), torch.tensor([[5, 6, 7]], device="cuda")
+    options = {"min_new_tokens": 12, "max_new_tokens": 12, "do_sample": False}
+    mb.accelerate(model)
+    want = model.generate(prompt, **options)
+    counters.clear()
+    assert torch.equal(model.generate(prompt, **options, cache_implementation="static"), want)
+    assert counters["stats"]["unique_graphs"]
+    assert not counters["graph_break"]
+    assert not counters["inductor"]["cudagraph_skips"]
+
+
+@pytest.fixture
+def replays(monkeypatch):
+    calls, replay = [], torch.cuda.CUDAGraph.replay
+    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: calls.append(None) or replay(graph))
+    return calls
+
+
+def with_and_without_graphs(family, quantization=None):
+    models = [model := small_model(family).cuda(), copy.deepcopy(model)]
+    for model, graphs in zip(models, (True, False), strict=True):
+        mb.accelerate(model, quantization, graphs=graphs)
+    return models
+
+
+@pytest.mark.parametrize(
+    ("family", "quantization"),
+    [("qwen2_moe", None), ("llama4_text", None), ("phimoe", None), ("longcat_flash", "w8a16")],
+)
+def test_decoding_from_graphs_gives_the_same_bits_and_load(replays, family, quantization):
+    prompts = torch.tensor([[5, 6, 7], [8, 9, 10], [11, 12, 13]], device="cuda")
+    options = {"min_new_tokens": 8, "max_new_tokens": 8, "return_dict_in_generate": True, "output_logits": True}
+    results = []
+    for model in with_and_without_graphs(family, quantization):
+        with torch.inference_mode():
+            steps = [*model.generate(prompts[:1], **options).logits]
+        steps += [step for count in (3, 1) for step in model.generate(prompts[:count], **options).logits]
+        results.append([*steps, *(each.expert_load() for each in model.modules() if isinstance(each, mb.MoELayer))])
+    assert replays
+    torch.testing.assert_close(*results, rtol=0, atol=0)
+
+
+@torch.no_grad()
+def test_a_graph_follows_every_change_to_its_layer(replays):
+    blocks = [model.model.layers[0].mlp for model in with_and_without_graphs("qwen2_moe")]
+    for change in (
+        lambda layer: None,
+        lambda layer: layer.load_weights(down=2 * layer.read_weights()["down"]),
+        lambda layer: layer.rebalance(mb.Placement(range(15, -1, -1))),
+        lambda layer: layer.load_state_dict(
+            {k: -t if "down" in k else t for k, t in layer.state_dict().items()}, assign=True
+        ),
+        lambda layer: setattr(layer.gates.router, "data", -layer.gates.router),
+        lambda layer: layer.bfloat16(),
+        lambda layer: layer.half(),
+    ):
+        for block in blocks:
+            change(block.layer)
+        replays.clear()
+        inputs = torch.randn(5, 1, 1, 32, device="cuda", dtype=blocks[0].layer.config.dtype)
+        assert torch.equal(*(torch.stack([block(x) for x in inputs]) for block in blocks))
+        assert len(replays) >= 2
+    assert torch.equal(copy.deepcopy(blocks[0])(inputs[0]), blocks[1](inputs[0]))
+
+
+def test_no_graph_hides_a_call_from_what_watches_it(replays):
+    block, x = with_and_without_graphs("qwen3_moe")[0].model.layers[0].mlp, torch.randn(1, 1, 32, device="cuda")
+    with torch.no_grad():
+        want = [block(x) for _ in range(4)][-1]
+        with mb.record_routes(block) as routes:
+            block(x)
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            captured = block(x)
+    assert (len(replays), len(routes["layer"]), block(x).requires_grad) == (1, 1, True)
+    graph.replay()
+    assert torch.equal(captured, want)
+
+
+def test_threads_that_share_a_graph_get_their_own_answers(replays):
+    blocks = [torch.no_grad()(model.model.layers[0].mlp.forward) for model in with_and_without_graphs("qwen3_moe")]
+    inputs = torch.randn(300, 1, 1, 32, device="cuda")
+    for x in inputs[:3]:
+        blocks[0](x)
+    with ThreadPoolExecutor(4) as pool:
+        assert torch.equal(torch.stack(list(pool.map(blocks[0], inputs))), torch.stack(list(map(blocks[1], inputs))))
+    assert len(replays) == 300

@@ -1,0 +1,94 @@
+"""`load_model` on what transformers saves. tests/checkpoints has it on the files of quantizing libraries."""
+
+import warnings
+
+import pytest
+import safetensors.torch
+import torch
+import transformers
+
+import moe_backends as mb
+from tests.support.cases import assert_close
+from tests.support.models import FAMILIES, OWN_ROUTER, logits, small_model
+
+
+def saved(family, folder, **options):
+    model = small_model(family, **options)
+    model.save_pretrained(folder)
+    return model
+
+
+def edit(folder, change):
+    tensors = safetensors.torch.load_file(path := folder / "model.safetensors")
+    safetensors.torch.save_file(change({name: tensor.clone() for name, tensor in tensors.items()}), path)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_each_family_loads_with_the_same_logits(family, tmp_path):
+    if family == "longcat_flash" and transformers.__version__.startswith("5.17."):
+        pytest.skip("this release saves rows for the zero experts too")
+    want = logits(saved(family, tmp_path))
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", ".*unused")
+        model = mb.load_model(tmp_path, "cpu")
+    assert {entry.taken for entry in model.moe_report.entries} == {"experts" if family in OWN_ROUTER else "block"}
+    assert_close(logits(model), want, 1e-4)
+    assert not any(module.training for module in model.modules())
+
+
+@pytest.mark.parametrize("family", ["bailing_hybrid", "step3p5", "sarvam_moe", "granitemoehybrid", "gemma4_text"])
+@pytest.mark.filterwarnings("ignore:.*compute its routes yourself")
+def test_a_single_layer_comes_from_the_same_entry(family, tmp_path):
+    model = saved(family, tmp_path)
+    mb.accelerate(model)
+    want = [module for module in model.modules() if isinstance(module, mb.MoELayer)][-1]
+    layer = mb.MoELayer.from_pretrained(tmp_path, 1, "cpu")
+    assert layer.config == want.config == mb.MoEConfig.from_pretrained(tmp_path, layer=1)
+    torch.testing.assert_close(layer.read_weights(), want.read_weights(), rtol=0, atol=0)
+
+
+def test_layers_that_differ_need_a_number(tmp_path):
+    saved("step3p5", tmp_path)
+    with pytest.raises(ValueError, match=r"swiglu_limits=\[0.3, 0.5\]; pass layer="):
+        mb.MoEConfig.from_pretrained(tmp_path)
+
+
+def test_experts_are_quantized_one_at_a_time_and_never_held_dense(tmp_path, monkeypatch):
+    model, given = saved("deepseek_v3", tmp_path), []
+    mb.accelerate(model, "w4a16")
+    load = type(model).from_pretrained
+    spy = classmethod(lambda cls, *a, **k: given.extend(k["state_dict"]) or load(*a, **k))
+    monkeypatch.setattr(type(model), "from_pretrained", spy)
+    assert torch.equal(logits(mb.load_model(tmp_path, "cpu", quantization="w4a16")), logits(model))
+    assert given
+    assert not [name for name in given if "experts" in name]
+
+
+def test_it_is_an_ordinary_model(tmp_path):
+    stock = small_model("mixtral", tie_word_embeddings=True)
+    stock.generation_config.repetition_penalty = 1.3
+    stock.save_pretrained(tmp_path)
+    model, prompt = mb.load_model(tmp_path, "cpu"), torch.tensor([[5, 6]])
+    assert model.lm_head.weight is model.model.embed_tokens.weight
+    assert model.generation_config.repetition_penalty == 1.3
+    assert torch.equal(model.generate(prompt, max_new_tokens=5), stock.generate(prompt, max_new_tokens=5))
+    assert "quantization_config" not in model.config.to_dict()
+    assert logits(model.half()).dtype == torch.float16
+
+
+@pytest.mark.parametrize("name", ["model.norm.weight", "model.layers.1.mlp.experts.3.up_proj.weight"])
+def test_a_missing_tensor_is_an_error_that_names_it(tmp_path, name):
+    saved("qwen3_moe", tmp_path)
+    edit(tmp_path, lambda tensors: {key: tensor for key, tensor in tensors.items() if key != name})
+    with pytest.raises(ValueError, match=name.removesuffix(".weight")):
+        mb.load_model(tmp_path, "cpu")
+
+
+@pytest.mark.parametrize("name", ["model.odd", "model.layers.1.mlp.gate.odd", "model.layers.1.mlp.odd"])
+def test_a_tensor_with_no_place_is_named(tmp_path, name):
+    saved("qwen3_moe", tmp_path)
+    edit(tmp_path, lambda tensors: tensors | {name: torch.ones(1)})
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", ".*unused")
+        with pytest.raises((ValueError, UserWarning), match=name):
+            mb.load_model(tmp_path, "cpu")
