@@ -40,7 +40,10 @@ def build(layers: int) -> dict[str, Any]:
 
 
 def compare(title: str, calls: Mapping[str, Callable[[], object]], rounds: int) -> None:
-    """They take turns, so that all meet the same clocks. The first two rounds compile and are left out."""
+    """They take turns, so that all meet the same clocks. The first two rounds compile and are left out.
+
+    A speed-up is the median of each round's, with its quartiles.
+    """
     times: dict[str, list[float]] = {name: [] for name in calls}
     for _ in range(2 + rounds):
         for name, call in calls.items():
@@ -49,9 +52,11 @@ def compare(title: str, calls: Mapping[str, Callable[[], object]], rounds: int) 
             call()
             torch.cuda.synchronize()
             times[name].append(1e3 * (time.perf_counter() - start))
-    medians = {name: statistics.median(found[2:]) for name, found in times.items()}
-    cells = (f"{name} {ms:.1f} ms ({medians['stock'] / ms:.2f}x)" for name, ms in medians.items())
-    print(f"{title}: {', '.join(cells)}", flush=True)
+    print(title)
+    for name, found in times.items():
+        ratios = [stock / own for stock, own in zip(times["stock"][2:], found[2:], strict=True)]
+        low, middle, high = statistics.quantiles(ratios)
+        print(f"  {name}: {statistics.median(found[2:]):.1f} ms, {middle:.2f}x ({low:.2f} to {high:.2f})", flush=True)
 
 
 @torch.no_grad()

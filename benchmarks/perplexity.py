@@ -57,7 +57,8 @@ def main() -> None:
 
     print("| Format | Perplexity | Change | Experts, MiB |\n| --- | ---: | ---: | ---: |")
     for name in (None, *arguments.formats):
-        mb.accelerate(model := stock_model(), name)
+        model = stock_model()
+        mb.accelerate(model, name)
         held = sum(tensor.nbytes for layer in layers(model) for tensor in layer.experts.weights.values())
         found = perplexity(model, windows)
         if name is None:

@@ -31,20 +31,21 @@ class Gates(nn.Module):
                 self.register_parameter(name, None if tensor is None else nn.Parameter(tensor, requires_grad=False))
 
     def logits(self, x: torch.Tensor) -> torch.Tensor:
-        return _float32_linear(x, self.router, self.router_bias)
+        with without_autocast(x.device):
+            return _in_chunks(lambda rows: F.linear(rows.float(), self.router, self.router_bias), x)
 
     def shared_weights(self, x: torch.Tensor) -> torch.Tensor:
-        """[T, 1] on the shared expert's output."""
-        assert self.shared_expert_gate is not None
-        return _float32_linear(x, self.shared_expert_gate, None).sigmoid()
+        """[T, 1] on the shared expert's output. No matrix product, so that a captured call needs no BLAS workspace."""
+        gate = self.shared_expert_gate
+        assert gate is not None
+        return _in_chunks(lambda rows: (rows * gate).sum(1, keepdim=True), x).sigmoid()
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
         return super()._apply(keeping_dtype(fn), recurse)
 
 
-def _float32_linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+def _in_chunks(product: Callable[[torch.Tensor], torch.Tensor], x: torch.Tensor) -> torch.Tensor:
     """A long batch is widened a chunk at a time, except in a compiled graph, whose token count must stay free."""
-    with without_autocast(x.device):
-        if torch.compiler.is_compiling() or x.shape[0] <= MAX_TOKENS:
-            return F.linear(x.float(), weight, bias)
-        return torch.cat([F.linear(chunk.float(), weight, bias) for chunk in x.split(MAX_TOKENS)])
+    if torch.compiler.is_compiling() or x.shape[0] <= MAX_TOKENS:
+        return product(x)
+    return torch.cat([product(chunk) for chunk in x.split(MAX_TOKENS)])

@@ -25,6 +25,7 @@ def test_the_parallel_example_runs(tmp_path):
         pytest.param("README.md", "model", marks=pytest.mark.granite),
         ("docs/usage.md", "y"),
         ("docs/quantization.md", "y"),
+        ("docs/transformers.md", "ids"),
     ],
 )
 def test_the_examples_run_in_order(page, result):

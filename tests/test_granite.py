@@ -60,8 +60,7 @@ def test_perplexity_through_accelerate_is_that_of_transformers_on_the_same_weigh
     )
     assert_close(layer(x), stock.model.layers[5].block_sparse_moe(x))
     for quantization in (None, "w4a16"):
-        assert {entry.taken for entry in mb.accelerate(model := copy.deepcopy(stock), quantization).entries} == {
-            "block"
-        }
+        model = copy.deepcopy(stock)
+        assert {entry.taken for entry in mb.accelerate(model, quantization).entries} == {"block"}
         take_weights(stock, model)
         assert perplexity(model, windows) == pytest.approx(perplexity(stock, windows), rel=0.005)

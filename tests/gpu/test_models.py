@@ -1,6 +1,7 @@
 """Whole transformers models on a GPU."""
 
 import copy
+import re
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -117,3 +118,15 @@ def test_threads_that_share_a_graph_get_their_own_answers(replays):
     with ThreadPoolExecutor(4) as pool:
         assert torch.equal(torch.stack(list(pool.map(blocks[0], inputs))), torch.stack(list(map(blocks[1], inputs))))
     assert len(replays) == 300
+
+
+@pytest.mark.parametrize("family", ["qwen2_moe", "gpt_oss"])
+@torch.no_grad()
+def test_a_graph_holds_no_product_by_cublas(replays, family):
+    """Its workspace belongs to a stream, and `torch.compile` frees it while the graph lives on."""
+    block, x = with_and_without_graphs(family)[0].model.layers[0].mlp, torch.randn(1, 1, 32, device="cuda")
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        for _ in range(4):
+            block(x)
+    products = [event for event in profile.events() if re.fullmatch(r"aten::(add|b|badd?b)?m[mv]", event.name)]
+    assert (len(products), len(replays)) == (4, 1)  # the router's, once a call and not again for the capture

@@ -2,19 +2,20 @@
 
 An uncompiled model that decodes is bound by its host, and a replay takes a fraction of the host time of a call. It runs
 the same kernels on the same weights, so it gives the same bits.
+
+The router's product stays outside. cuBLAS would tie a graph to a workspace that `torch.compile` frees when it likes.
 """
 
 import functools
 import threading
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 
 from moe_backends.layer import MoELayer
-
-Step = Callable[..., tuple[torch.Tensor, ...]]
+from moe_backends.routes import LogicalRoutes
 
 _MOST_TOKENS = 16
 _CALLS_BEFORE = 2  # a shape that comes no more often is a prompt's
@@ -26,7 +27,7 @@ _alive: "weakref.WeakKeyDictionary[torch.cuda.CUDAGraph, torch.device]" = weakre
 class _Captured(NamedTuple):
     graph: torch.cuda.CUDAGraph
     inputs: Sequence[torch.Tensor]
-    outputs: Sequence[torch.Tensor]
+    output: torch.Tensor
 
 
 class Graphs:
@@ -40,11 +41,11 @@ class Graphs:
     def __reduce__(self) -> tuple[Any, ...]:
         return Graphs, (self.enabled,)
 
-    def run(self, layer: MoELayer, step: Step, *inputs: torch.Tensor) -> Sequence[torch.Tensor]:
-        """`step(layer, *inputs)`, where the tokens come first."""
+    def run(self, layer: MoELayer, *inputs: torch.Tensor) -> torch.Tensor:
+        """`inputs` are the tokens, then their logits or else their ids and weights."""
         if not (self.enabled and _suits(layer, inputs[0])):
-            return step(layer, *inputs)
-        key, state = (step, *[(each.shape, each.dtype, each.device) for each in inputs]), _state(layer)
+            return _call(layer, *inputs)
+        key, state = tuple([(each.shape, each.dtype, each.device) for each in inputs]), _state(layer)
         with _turn:
             if state != self._state:
                 self._known, self._state = {}, state
@@ -53,13 +54,17 @@ class Graphs:
                 for own, given in zip(known.inputs, inputs, strict=True):
                     own.copy_(given)
                 known.graph.replay()
-                return [output.clone() for output in known.outputs]
+                return known.output.clone()
             # Some CUDA calls fail on other threads during a capture, so a server's workers start none.
             if known >= _CALLS_BEFORE and threading.current_thread() is threading.main_thread():
-                outputs, self._known[key] = _capture(functools.partial(step, layer), inputs)
-                return outputs
+                output, self._known[key] = _capture(layer, inputs)
+                return output
             self._known[key] = known + 1
-        return step(layer, *inputs)
+        return _call(layer, *inputs)
+
+
+def _call(layer: MoELayer, x: torch.Tensor, *choice: torch.Tensor) -> torch.Tensor:
+    return layer(x, *choice) if len(choice) == 1 else layer(x, routes=LogicalRoutes(*choice))
 
 
 def _suits(layer: MoELayer, x: torch.Tensor) -> bool:
@@ -83,7 +88,7 @@ def _state(layer: MoELayer) -> list[object]:
     return state
 
 
-def _capture(step: Step, given: Sequence[torch.Tensor]) -> tuple[Sequence[torch.Tensor], _Captured]:
+def _capture(layer: MoELayer, given: Sequence[torch.Tensor]) -> tuple[torch.Tensor, _Captured]:
     """The call that warms the stream up is the real one, so the load is counted once."""
     device = given[0].device
     main, side, graph = torch.cuda.current_stream(device), _side_stream(device), torch.cuda.CUDAGraph()
@@ -92,15 +97,15 @@ def _capture(step: Step, given: Sequence[torch.Tensor]) -> tuple[Sequence[torch.
         inputs = [each.clone(memory_format=torch.contiguous_format) for each in given]
         side.wait_stream(main)
         with torch.cuda.device(device), torch.cuda.stream(side):
-            first = step(*inputs)
+            first = _call(layer, *inputs)
             graph.capture_begin(None if sibling is None else sibling.pool(), capture_error_mode="thread_local")
             try:
-                outputs = step(*inputs)
+                output = _call(layer, *inputs)
             finally:
                 graph.capture_end()
         main.wait_stream(side)
     _alive[graph] = device
-    return [each.clone() for each in first], _Captured(graph, inputs, outputs)
+    return first.clone(), _Captured(graph, inputs, output)
 
 
 @functools.cache

@@ -35,13 +35,10 @@ class Block(nn.Module):
             x = x * torch.empty_like(x).uniform_(1 - self.jitter, 1 + self.jitter)
         if self.returns == "flat logits":
             x = x.view(-1, layer.config.hidden_size)
-        is_recorded = router is not None and router._forward_hooks
-        if not is_recorded and "logits" not in self.returns:
-            (y,) = self.graphs.run(layer, _output, x)
-            return (y, None) if self.returns else y
-        y, logits = self.graphs.run(layer, _output_and_logits, x)
-        if router is not None and is_recorded:
+        logits = layer.gates.logits(x.reshape(-1, x.shape[-1]))
+        if router is not None and router._forward_hooks:
             router(logits)
+        y = self.graphs.run(layer, x, logits)
         if self.returns == "flat logits":
             return y.flatten(), logits.flatten()
         return (y, logits if self.returns == "logits" else None) if self.returns else y
@@ -59,7 +56,7 @@ class Experts(nn.Module):
         """Only the block's code says how many routes a token has, so any number will do."""
         top_k, x = self.layer.config.top_k, hidden_states.to(self.layer.config.dtype)
         if top_k_index.shape[-1] == top_k:
-            return self.graphs.run(self.layer, _output, x, top_k_index, top_k_weights)[0].to(hidden_states.dtype)
+            return self.graphs.run(self.layer, x, top_k_index, top_k_weights).to(hidden_states.dtype)
         short = 0, -top_k_index.shape[-1] % top_k
         parts = F.pad(top_k_index, short, value=SKIP).split(top_k, -1), F.pad(top_k_weights, short).split(top_k, -1)
         terms = [self.layer(x, routes=routes) for routes in map(LogicalRoutes, *parts)]
@@ -71,15 +68,6 @@ class Absorbed(nn.Module):
 
     def forward(self, hidden_states: torch.Tensor) -> int:
         return 0
-
-
-def _output(layer: MoELayer, x: torch.Tensor, *routes: torch.Tensor) -> tuple[torch.Tensor]:
-    return (layer(x, routes=LogicalRoutes(*routes) if routes else None),)
-
-
-def _output_and_logits(layer: MoELayer, x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    logits = layer.gates.logits(x.reshape(-1, x.shape[-1]))
-    return layer(x, logits), logits
 
 
 def _unchanged(logits: torch.Tensor) -> torch.Tensor:
