@@ -34,7 +34,7 @@ def product_for(target, kernel):
 @pytest.mark.parametrize("target", CARDS)
 def test_every_kernel_compiles_and_fits(target, scope):
     arguments = "-m", "tests.rocm.compile_report", target, scope
-    kernels = json.loads(python(*arguments, cwd=Path(__file__).parents[2], TRITON_INTERPRET=None).stdout)
+    kernels = json.loads(python(*arguments, cwd=Path(__file__).parents[2], timeout=3600, TRITON_INTERPRET=None).stdout)
     names = {"_route", "_rank", "_scatter", "_stage", "_grouped_gemm", "_combine", "_gate_up", "_down"}
     assert {kernel["kernel"] for kernel in kernels} == names
     assert {kernel["format"] for kernel in kernels if kernel["products"]} == {None, *FORMATS}

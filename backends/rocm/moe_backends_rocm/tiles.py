@@ -60,7 +60,8 @@ def _few_token_tiles(problem: Problem) -> FewTokenTiles:
     """One wave to a program where the rows allow it, so that no sum needs a barrier."""
     spec, load = problem.spec, _WAVE_BITS // _weight_bits(problem)
     columns = 2  # more take so many registers that few waves share a compute unit
-    gate_up = VectorTile(columns, max(load, 512), 1)
+    is_w4a8 = spec.quantization is not None and spec.quantization.name == "w4a8"  # it would spill scalar registers
+    gate_up = VectorTile(1 if is_w4a8 else columns, max(load, 512), 1)
     depth = max(256, min(padded(spec.intermediate_size), load))
     routes = min(padded(spec.top_k), max(2, load // depth))
     depth = max(depth, load // routes)  # as `VectorTile` asks
