@@ -14,6 +14,7 @@ from moe_backends.cli import balance as balance_command
 from moe_backends.cli import check as check_command
 from moe_backends.cli import doctor as doctor_command
 from moe_backends.cli import generate as generate_command
+from moe_backends.cli import lora as lora_command
 from moe_backends.cli import measure
 from moe_backends.cli.output import complain
 from moe_backends.cli.setup import DTYPES, Setup
@@ -27,6 +28,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
+app.add_typer(lora_command.app, name="lora")
 
 _SHAPE_HELP = f"One of {', '.join(SHAPES)}; or a model folder or hub id, of which only config.json is read."
 Json = Annotated[bool, typer.Option("--json", help="Print JSON instead of a table.")]

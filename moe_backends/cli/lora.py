@@ -1,0 +1,103 @@
+"""`moe-backends lora`: describing and converting adapters."""
+
+from collections import defaultdict
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from moe_backends.cli.output import note, print_json, print_table
+from moe_backends.lora import Adapter, LayerAdapter, Layout, load
+from moe_backends.lora.writing import check_new_folder
+
+app = typer.Typer(help="Describe and convert LoRA adapters for experts.", no_args_is_help=True)
+
+Source = Annotated[str, typer.Argument(help="An adapter's folder or hub id.")]
+Interleaved = Annotated[
+    bool | None,
+    typer.Option(help="Whether the base's gate and up rows take turns, as in gpt-oss.", show_default="by its base"),
+]
+
+
+@app.command()
+def inspect(
+    adapter: Source,
+    interleaved: Interleaved = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON instead of a table.")] = False,
+) -> None:
+    """Check an adapter, and show its layout, ranks, scales and shared factors."""
+    report = _describe(load(adapter, interleaved=interleaved))
+    if as_json:
+        print_json(report)
+        return
+    order = {True: "interleaved", False: "not interleaved", None: "unknown"}[report["interleaved"]]
+    if any(layer["order_is_guessed"] for layer in report["layers"].values()):
+        order = "guessed not to be interleaved; settle it with --interleaved or --no-interleaved"
+    facts = [
+        ("layout", report["layout"] or "none: it has no factors for routed experts"),
+        ("base", str(report["base_model"] or "not named")),
+        ("base's gate and up", order),
+        ("other tensors", str(len(report["others"]))),
+    ]
+    print_table(adapter, (), facts)
+    alike = defaultdict(list)
+    for number, layer in report["layers"].items():
+        experts = f"{layer['experts']}{' or more' * layer['is_partial']}"
+        for role, each in layer["projections"].items():
+            shared = " and ".join(each["shared"]) or "-"
+            alike[role, shared, each["dtype"], experts, str(each["rank"]), f"{each['scale']:g}"].append(number)
+    if rows := [(_ranges(numbers), *row) for row, numbers in alike.items()]:
+        print_table("Routed experts", ("layers", "projection", "shared", "dtype", "experts", "rank", "scale"), rows, 4)
+
+
+@app.command()
+def convert(
+    adapter: Source,
+    output: Annotated[Path, typer.Argument(help="A new or empty folder.")],
+    layout: Annotated[str, typer.Option("--layout", "--to", help=f"One of {', '.join(Layout)}.")],
+    interleaved: Interleaved = None,
+    uniform: Annotated[
+        bool, typer.Option("--uniform", help="One rank and alpha for all modules, also in PEFT's layouts.")
+    ] = False,
+) -> None:
+    """Write an adapter again in another layout."""
+    wanted, output, source = Layout(layout), output.expanduser(), Path(adapter).expanduser()
+    if source.is_dir() and output.resolve().is_relative_to(source.resolve()):
+        raise ValueError(f"cannot write {output}: the input {source} is never changed; name a folder outside it")
+    check_new_folder(output)
+    loaded = load(adapter, interleaved=interleaved)
+    loaded.save(output, wanted, uniform=uniform)
+    note(f"wrote {output}: {len(loaded.layers)} layer(s) as {wanted}, and {len(loaded.others)} other tensor(s)")
+
+
+def _describe(adapter: Adapter) -> dict[str, Any]:
+    return {
+        "layout": adapter.layout,
+        "base_model": adapter.source_config.get("base_model_name_or_path"),
+        "interleaved": adapter.interleaved,
+        "layers": {number: _describe_layer(layer) for number, layer in adapter.layers.items()},
+        "others": list(adapter.others),
+    }
+
+
+def _describe_layer(layer: LayerAdapter) -> dict[str, Any]:
+    projections = {
+        role: {
+            "rank": each.rank,
+            "scale": each.scale,
+            "shape": [each.b.shape[1], each.a.shape[2]],
+            "dtype": str(each.a.dtype).removeprefix("torch."),
+            "shared": [
+                side for side, stack in (("A", each.a), ("B", each.b)) if len(stack) < layer.num_logical_experts
+            ],
+        }
+        for role, each in layer.projections.items()
+    }
+    facts = {"is_partial": layer.is_partial, "order_is_guessed": layer.order_is_guessed}
+    return {"name": layer.name, "experts": layer.num_logical_experts, **facts, "projections": projections}
+
+
+def _ranges(numbers: list[int]) -> str:
+    """Such as 0-3, 7."""
+    starts, ends = ([number for number in numbers if number + step not in numbers] for step in (-1, 1))
+    return ", ".join(f"{start}-{end}" if start < end else str(start) for start, end in zip(starts, ends, strict=True))

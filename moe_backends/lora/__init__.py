@@ -1,0 +1,9 @@
+"""LoRA on experts: adapters, and the layouts in which trainers and engines store them."""
+
+from moe_backends.lora.adapter import Adapter
+from moe_backends.lora.export import export_adapter_weights
+from moe_backends.lora.factors import Factors, LayerAdapter
+from moe_backends.lora.layouts import Layout
+from moe_backends.lora.loading import load
+
+__all__ = ["Adapter", "Factors", "LayerAdapter", "Layout", "export_adapter_weights", "load"]

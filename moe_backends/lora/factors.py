@@ -1,0 +1,67 @@
+"""The low-rank updates to one layer's routed experts, in logical expert order."""
+
+from dataclasses import dataclass
+
+import torch
+
+from moe_backends.checks import FLOATS, check_int, check_tensor
+
+PROJECTIONS = ("gate", "up", "down")
+
+
+@dataclass(frozen=True, eq=False)
+class Factors:
+    """Expert e's matrix [N, K] gains `scale * b[e] @ a[e]`.
+
+    Attributes:
+        a, b: [E, rank, K] and [E, N, rank]. One that all experts share has 1 for E.
+    """
+
+    a: torch.Tensor
+    b: torch.Tensor
+    scale: float = 1.0
+
+    def __post_init__(self) -> None:
+        for name, tensor in (("a", self.a), ("b", self.b)):
+            check_tensor(name, tensor, FLOATS)
+        if not (self.a.dim() == self.b.dim() == 3 and self.a.shape[1] == self.b.shape[2] > 0):
+            raise ValueError(f"a {list(self.a.shape)} and b {list(self.b.shape)} must be [E, rank, K] and [E, N, rank]")
+
+    @property
+    def rank(self) -> int:
+        return self.a.shape[1]
+
+
+@dataclass(frozen=True, eq=False)
+class LayerAdapter:
+    """Ungated experts have only `up` and `down`. Gate and up may hold the very same `a`, which is then applied once.
+
+    Attributes:
+        name: The MoE block's module in the model, for messages and for export.
+        is_partial: Its file skips experts, so there may be more than `num_logical_experts`, which gain nothing.
+        order_is_guessed: Gate and up came in one tensor, and nothing said whether their rows lie one after the
+            other, as was assumed, or take turns.
+    """
+
+    num_logical_experts: int
+    gate: Factors | None = None
+    up: Factors | None = None
+    down: Factors | None = None
+    name: str = "mlp"
+    is_partial: bool = False
+    order_is_guessed: bool = False
+
+    def __post_init__(self) -> None:
+        check_int("num_logical_experts", self.num_logical_experts, 1)
+        if not self.projections:
+            raise ValueError(f"the adapter for {self.name} needs factors for gate, up or down")
+        for name, factors in self.projections.items():
+            if not {len(factors.a), len(factors.b)} <= {1, self.num_logical_experts}:
+                raise ValueError(
+                    f"{self.name}: the factors of {name} are for {len(factors.a)} and {len(factors.b)} experts, "
+                    f"and each must be for 1 or {self.num_logical_experts}"
+                )
+
+    @property
+    def projections(self) -> dict[str, Factors]:
+        return {name: factors for name in PROJECTIONS if (factors := getattr(self, name)) is not None}

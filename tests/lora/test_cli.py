@@ -1,0 +1,55 @@
+import json
+import sys
+
+import pytest
+
+from moe_backends import lora
+from moe_backends.cli.app import main
+from tests.lora import files
+
+
+@pytest.fixture
+def command(monkeypatch, capsys):
+    def command(*arguments, status=0):
+        monkeypatch.setattr(sys, "argv", ["moe-backends", "lora", *map(str, arguments)])
+        with pytest.raises(SystemExit) as exit_info:
+            main()
+        output = capsys.readouterr()
+        assert exit_info.value.code == status, output
+        return output
+
+    return command
+
+
+def contents(folder):
+    return {path: path.is_file() and path.read_bytes() for path in folder.rglob("*")}
+
+
+def test_convert_and_inspect(command, tmp_path):
+    adapter = files.uneven()
+    adapter.save(tmp_path / "in", "stacked-3d")
+    command("convert", tmp_path / "in", tmp_path / "out", "--layout", "moe_shared_loras")
+    files.assert_same(lora.load(tmp_path / "out"), adapter)
+    report = json.loads(command("inspect", tmp_path / "out", "--json").out)
+    assert (report["layout"], report["others"]) == ("moe-shared-loras", list(adapter.others))
+    down = {"rank": 5, "scale": 3.0, "shape": [files.H, files.WIDTH], "dtype": "float32", "shared": ["B"]}
+    assert report["layers"]["0"]["projections"]["down"] == down
+    assert "0 down B float32 4 5 3" in " ".join(command("inspect", tmp_path / "out").out.split())
+
+
+@pytest.mark.parametrize(
+    ("output", "layout", "message"),
+    [
+        ("out", "shared-outer", "differs between experts"),
+        ("out", "stacked", "layout must be one of"),
+        ("in", "fused", "is never changed"),
+        ("in/out", "fused", "is never changed"),
+        (".", "fused", "exists already"),
+        ("missing/out", "fused", "there is no folder"),
+    ],
+)
+def test_a_failed_conversion_changes_nothing(command, tmp_path, output, layout, message):
+    files.adapter(files.layer(shared=False)).save(tmp_path / "in", "per-expert")
+    before = contents(tmp_path)
+    assert message in command("convert", tmp_path / "in", tmp_path / output, "--layout", layout, status=1).err
+    assert contents(tmp_path) == before
