@@ -10,11 +10,9 @@ import argparse
 import csv
 import dataclasses
 import importlib.metadata
-import statistics
 import subprocess
 import sys
-from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 
 import torch
@@ -53,8 +51,8 @@ def measure(name: str, label: str) -> Iterator[dict[str, object]]:
     for tokens in grid.TOKENS:
         batches = grid.inputs(shape, tokens)
         x, logits = batches[0]
-        graph = _in_turns(grid.graph_us, layers, batches)
-        eager = _in_turns(grid.eager_us, layers, batches) if tokens == 1 else {}
+        graph = grid.in_turns(grid.graph_us, layers, batches)
+        eager = grid.in_turns(grid.eager_us, layers, batches) if tokens == 1 else {}
         for contender, layer in layers.items():
             config, tensors = (shape, rounded) if layer is ours else (dense, weights)
             want = reference.forward(config, tensors, x[:checked], router_logits=logits[:checked], dtype=torch.float32)
@@ -72,16 +70,6 @@ def measure(name: str, label: str) -> Iterator[dict[str, object]]:
     for contender, layer in layers.items() if shape == dense else ():
         scratch = grid.scratch_bytes(layer, *grid.inputs(shape, _LONG_BATCH)[0]) / 2**20
         yield {"tokens": _LONG_BATCH, "layer": contender, "scratch_mib": f"{scratch:.5g}"}
-
-
-def _in_turns(
-    timer: Callable[[grid.Layer, grid.Batches], float], layers: Mapping[str, grid.Layer], batches: grid.Batches
-) -> dict[str, float]:
-    """Medians of three rounds. A card slows as it heats, so no contender always follows the other."""
-    times = defaultdict(list)
-    for contender in [*layers, *reversed(list(layers)), *layers]:
-        times[contender].append(timer(layers[contender], batches))
-    return {contender: statistics.median(values) for contender, values in times.items()}
 
 
 def main() -> None:

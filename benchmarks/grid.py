@@ -4,7 +4,8 @@ import dataclasses
 import functools
 import math
 import statistics
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Mapping
 
 import torch
 
@@ -82,6 +83,16 @@ def graph_us(layer: Layer, batches: Batches) -> float:
 def eager_us(layer: Layer, batches: Batches) -> float:
     """Median time of one call without a graph: launch overhead counts."""
     return _median_us(lambda: [layer(*batch) for batch in batches]) / len(batches)
+
+
+def in_turns(
+    timer: Callable[[Layer, Batches], float], layers: Mapping[str, Layer], batches: Batches
+) -> dict[str, float]:
+    """Medians of three rounds. A card slows as it heats, so no contender always follows the other."""
+    times = defaultdict(list)
+    for contender in [*layers, *reversed(list(layers)), *layers]:
+        times[contender].append(timer(layers[contender], batches))
+    return {contender: statistics.median(values) for contender, values in times.items()}
 
 
 def scratch_bytes(layer: Layer, hidden: torch.Tensor, logits: torch.Tensor) -> int:

@@ -78,7 +78,7 @@ def main() -> None:
 
     options = {"min_new_tokens": GENERATED, "max_new_tokens": GENERATED, "do_sample": False}
     runs = {name: functools.partial(model.generate, tokens[:, :PROMPT], **options) for name, model in models.items()}
-    compare(f"generating {GENERATED} tokens", runs, 11)
+    compare(f"generating {GENERATED} tokens", runs, 21)
     if arguments.compile:
         static = {
             name: functools.partial(runs[name], cache_implementation="static") for name in ("stock", "accelerate")

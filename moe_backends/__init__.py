@@ -1,13 +1,13 @@
 """One Mixture-of-Experts layer for PyTorch that gives the same answer on every device."""
 
-from moe_backends import reference
+from moe_backends import lora, reference
 from moe_backends.backend import BackendError
 from moe_backends.balancing.policy import balance
 from moe_backends.config import Activation, ExpertCounts, MoEConfig, RouterConfig
 from moe_backends.discovery import current_backend, explain
 from moe_backends.functional import fused_experts
 from moe_backends.layer import MoELayer
-from moe_backends.models import accelerate, load_model
+from moe_backends.models import accelerate, load_adapter, load_model, select_adapters
 from moe_backends.parallel.options import Parallel
 from moe_backends.placement import Placement
 from moe_backends.quantization.formats import Quantization
@@ -30,8 +30,11 @@ __all__ = [
     "current_backend",
     "explain",
     "fused_experts",
+    "load_adapter",
     "load_model",
+    "lora",
     "record_routes",
     "reference",
     "replay_routes",
+    "select_adapters",
 ]

@@ -41,10 +41,15 @@ class Batch(NamedTuple):
     Attributes:
         x: [T, H] in the spec's dtype. Never written to.
         addend: [T, H] in that dtype or float32, to join the float32 sum before it is rounded.
+        adapters: int32 [T], each token's adapter or -1. Given if, and only if, the spec has an `adapter_rank`.
     """
 
     x: torch.Tensor
     addend: torch.Tensor | None = None
+    adapters: torch.Tensor | None = None
+
+    def rows(self, span: slice) -> "Batch":
+        return Batch(self.x[span], *(None if tensor is None else tensor[span] for tensor in self[1:]))
 
 
 class Routing(NamedTuple):

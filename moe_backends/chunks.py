@@ -24,9 +24,8 @@ def token_chunks(tokens: int, bytes_per_token: int) -> list[slice]:
 def in_chunks(
     run: Callable[[Batch, LocalRoutes], torch.Tensor], batch: Batch, routes: LocalRoutes, bytes_per_token: int
 ) -> torch.Tensor:
-    x, addend = batch
+    x = batch.x
     if x.shape[0] <= most_tokens(bytes_per_token):
         return run(batch, routes)
     chunks = token_chunks(x.shape[0], bytes_per_token)
-    batches = (Batch(x[chunk], None if addend is None else addend[chunk]) for chunk in chunks)
-    return torch.cat(list(map(run, batches, (LocalRoutes(routes.ids[c], routes.weights[c]) for c in chunks))))
+    return torch.cat([run(batch.rows(c), LocalRoutes(routes.ids[c], routes.weights[c])) for c in chunks])

@@ -1,20 +1,23 @@
 """The path of a token: route, place, dispatch, run the experts, combine with what is shared, finish."""
 
+import math
 from collections.abc import Callable
 
 import torch
 
-from moe_backends.backend import Batch, Routing
+from moe_backends.backend import Batch, Routing, Weights
 from moe_backends.checks import FLOATS, as_rows, check_int, check_tensor, check_tokens, check_type
+from moe_backends.lora.serving import LayerAdapters
 from moe_backends.modes import needs_gradients
 from moe_backends.parallel.capacity import check_overflow, fill
 from moe_backends.parallel.partial import Partial
 from moe_backends.parallel.step import leave, rejoin
-from moe_backends.routes import SKIP, LocalRoutes, LogicalRoutes, check_id_range, checked_routes
-from moe_backends.weights import EXPERT_TENSORS, LayerWeights
+from moe_backends.routes import SKIP, LocalRoutes, LogicalRoutes, PhysicalRoutes, check_id_range, checked_routes
+from moe_backends.runner import Runner
+from moe_backends.weights import EXPERT_TENSORS
 
 
-class MoELayer(LayerWeights):
+class MoELayer(LayerAdapters):
     """A Mixture-of-Experts layer. Build it, call `load_weights`, then call it.
 
     Parameters start frozen, for serving; `requires_grad_()` makes them trainable.
@@ -33,6 +36,7 @@ class MoELayer(LayerWeights):
         router_logits: torch.Tensor | None = None,
         routes: LogicalRoutes | None = None,
         *,
+        adapter_ids: torch.Tensor | None = None,
         capacity: int | None = None,
     ) -> torch.Tensor:
         """[..., H] to [..., H], finished: routed, shared and zero experts summed over all ranks.
@@ -40,9 +44,10 @@ class MoELayer(LayerWeights):
         Args:
             router_logits: [T, E + zero experts], in place of the layer's own router.
             routes: Used as given, in place of all routing.
+            adapter_ids: For each token a slot from `add_adapter`, or -1 for none.
             capacity: For this call, in place of that of `Parallel`. It must be the same on every rank.
         """
-        return self.partial(x, router_logits, routes, capacity=capacity).finish()
+        return self.partial(x, router_logits, routes, adapter_ids=adapter_ids, capacity=capacity).finish()
 
     def partial(
         self,
@@ -50,14 +55,17 @@ class MoELayer(LayerWeights):
         router_logits: torch.Tensor | None = None,
         routes: LogicalRoutes | None = None,
         *,
+        adapter_ids: torch.Tensor | None = None,
         capacity: int | None = None,
     ) -> Partial:
         """As a call, but short of the last all-reduce, for a caller that has one of its own to join it to."""
         if self._share.exchanges and torch.compiler.is_compiling():  # it cannot follow collectives in flight
-            return torch.compiler.disable(self.partial)(x, router_logits, routes, capacity=capacity)
+            return torch.compiler.disable(self.partial)(
+                x, router_logits, routes, adapter_ids=adapter_ids, capacity=capacity
+            )
         rejoin(self._ranks.shared_groups)
         try:
-            return Partial(self._term(x, router_logits, routes, capacity), self._share.owed)
+            return Partial(self._term(x, router_logits, routes, adapter_ids, capacity), self._share.owed)
         except BaseException as error:
             leave(self._ranks.shared_groups, self._identity.name, error)
             raise
@@ -74,43 +82,66 @@ class MoELayer(LayerWeights):
         return self.experts.runner.route(router_logits.reshape(-1, columns), self._selection_bias())
 
     def _term(
-        self, x: torch.Tensor, router_logits: torch.Tensor | None, routes: LogicalRoutes | None, capacity: int | None
+        self,
+        x: torch.Tensor,
+        router_logits: torch.Tensor | None,
+        routes: LogicalRoutes | None,
+        adapter_ids: torch.Tensor | None,
+        capacity: int | None,
     ) -> torch.Tensor:
         config, bank, slot_map = self.config, self.experts, self.slot_map
         check_tokens(x, config.hidden_size, config.dtype, self.device)
         if capacity is not None:
             check_int("capacity", capacity, 1)
         self._require(*EXPERT_TENSORS)
-        if self._steer is not None:
-            routes, router_logits = self._steer(self, x, router_logits, routes), None
+        if self._steer is not None and (steered := self._steer(self, x, router_logits, routes)) is not None:
+            routes, router_logits = steered, None
+        given = self._checked_adapter_ids(adapter_ids, x)
+        adapters = None if self.adapters is None else given
         tokens = x if x.dim() == 2 else x.reshape(-1, config.hidden_size)
         if routes is not None:
             routes = self._checked_routes(routes, router_logits, x)
             self._wants_gradients(tokens, routes.weights)
-            y = self._run(tokens, routes, capacity)
+            y = self._run(tokens, routes, adapters, capacity)
         else:
             logits, bias = self._logits(router_logits, x), self._selection_bias()
             has_steps_between = config.num_zero_experts or slot_map.spreads or self._share.exchanges
             if not (self._wants_gradients(tokens, logits) or has_steps_between) and bank.runner.can_fuse:
                 routing = Routing(logits, bias, slot_map.slots, slot_map.load)
-                y = bank.runner.route_and_run(bank.weights, Batch(tokens, self._shared_output(tokens)), routing)
+                runner, weights = self._routed(adapters)
+                y = runner.route_and_run(weights, Batch(tokens, self._shared_output(tokens), adapters), routing)
             else:
-                y = self._run(tokens, bank.runner.route(logits, bias), capacity)
+                y = self._run(tokens, bank.runner.route(logits, bias), adapters, capacity)
+        if given is not None and adapters is None:  # looking would mean waiting, and no slot holds an adapter
+            y = y.masked_fill((given != -1)[:, None], math.nan)
         return y if x.dim() == 2 else y.view(x.shape)
 
-    def _run(self, x: torch.Tensor, routes: LogicalRoutes, capacity: int | None) -> torch.Tensor:
-        bank, slot_map, share, count = self.experts, self.slot_map, self._share, x.shape[0]
+    def _routed(self, adapters: torch.Tensor | None) -> tuple[Runner, Weights]:
+        if adapters is None or self.adapters is None:
+            return self.experts.runner, self.experts.weights
+        return self.adapters.runner, {**self.experts.weights, **self.adapters.weights}
+
+    def _run(
+        self, x: torch.Tensor, routes: LogicalRoutes, adapters: torch.Tensor | None, capacity: int | None
+    ) -> torch.Tensor:
+        (runner, weights), slot_map, share, count = self._routed(adapters), self.slot_map, self._share, x.shape[0]
         physical, passed = slot_map.place(routes, share.first_replica), self._zero_output(x, routes)
+        if adapters is not None:
+            physical = PhysicalRoutes(physical.ids, physical.weights, adapters)
         capacity = (capacity or self._ranks.options.capacity) if share.exchanges else None
         if capacity is not None:
             x, physical, passed = fill(x, physical, passed, capacity)
 
         outer = share.over_tensor.dispatch(x, physical, capacity is not None)
-        (x, passed), physical = outer.receive(passed)
+        (x, passed, _), physical = outer.receive(passed)
         inner = share.over_experts.dispatch(x, physical, capacity is not None)
         shared = self._shared_output(x)  # while the tokens travel
         batch, physical = inner.receive(passed if shared is None else shared if passed is None else passed + shared)
-        y = outer.combine(inner.combine(bank.runner.run(bank.weights, batch, slot_map.localize(physical))))
+        if adapters is not None:
+            if physical.adapters is None:
+                raise RuntimeError("this dispatcher does not carry the routes' adapters; use another")
+            batch = Batch(batch.x, batch.addend, physical.adapters)
+        y = outer.combine(inner.combine(runner.run(weights, batch, slot_map.localize(physical))))
 
         if capacity is not None:
             check_overflow(count, capacity, physical, self._ranks)
@@ -169,5 +200,5 @@ class MoELayer(LayerWeights):
         return self.slot_map.admit(LogicalRoutes(ids, weights))
 
 
-Steer = Callable[[MoELayer, torch.Tensor, torch.Tensor | None, LogicalRoutes | None], LogicalRoutes]
-"""From a layer and the arguments of a call to the routes that it is to take."""
+Steer = Callable[[MoELayer, torch.Tensor, torch.Tensor | None, LogicalRoutes | None], LogicalRoutes | None]
+"""From a layer and the arguments of a call to the routes that it is to take, if those are to change."""

@@ -2,6 +2,7 @@
 
 import importlib.util
 import os
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -14,6 +15,7 @@ from moe_backends.quantization.formats import Quantization
 
 if TYPE_CHECKING:
     from moe_backends.integrations.transformers.report import Report
+    from moe_backends.lora import Adapter
 
 
 def accelerate(
@@ -59,11 +61,28 @@ def load_model(
     return loaded
 
 
+def load_adapter(model: nn.Module, adapter: "str | os.PathLike[str] | Adapter") -> int:
+    """Add the expert part of a LoRA adapter to an accelerated model, and select it. Returns its number.
+
+    Its tensors for other modules are not applied, and a warning says so.
+    """
+    from moe_backends.integrations.transformers.adapters import load_adapter
+
+    return load_adapter(model, adapter)
+
+
+def select_adapters(model: nn.Module, numbers: int | Sequence[int]) -> None:
+    """From now on use one adapter for a whole batch, or one for each of its sequences. -1 is none."""
+    from moe_backends.integrations.transformers.adapters import select_adapters
+
+    select_adapters(model, numbers)
+
+
 def _allow_graphs(model: nn.Module, enabled: bool) -> None:
-    from moe_backends.integrations.transformers.modules import Block, Experts
+    from moe_backends.integrations.transformers.modules import Holder
 
     for module in model.modules():
-        if isinstance(module, Block | Experts):
+        if isinstance(module, Holder):
             module.graphs.enabled = enabled
 
 

@@ -25,9 +25,13 @@ def forward(
     *,
     router_logits: torch.Tensor | None = None,
     routes: LogicalRoutes | None = None,
+    updates: Mapping[str, torch.Tensor] | None = None,
     dtype: torch.dtype = torch.float64,
 ) -> torch.Tensor:
-    """The layer's output for x [T, H], computed in `dtype`. Only a format's inputs are rounded on the way."""
+    """The layer's output for x [T, H], computed in `dtype`. Only a format's inputs are rounded on the way.
+
+    `updates` are an adapter's, shaped as `gate_up` and `down`. They multiply the inputs as they are before that.
+    """
 
     def get(name: str, expert: int | slice = slice(None)) -> torch.Tensor:
         return weights[name][expert].to(x.device, dtype)
@@ -44,6 +48,10 @@ def forward(
         bias = get(f"{name}_bias", expert) if f"{name}_bias" in weights else None
         return F.linear(rows, get(name, expert), bias)
 
+    def routed(rows: torch.Tensor, name: str, expert: int, factor: torch.Tensor | int) -> torch.Tensor:
+        product = linear(rounded(rows, name, expert) * factor, name, expert)
+        return product + F.linear(rows * factor, updates[name][expert].to(rows)) if updates else product
+
     x, (activation, shared_activation) = x.to(dtype), config.activations
     if routes is None:
         logits = linear(x, "router") if router_logits is None else router_logits.to(dtype)
@@ -55,8 +63,7 @@ def forward(
         weight = routes.weights[tokens, picks, None].to(dtype)
         before, after = (weight, 1) if config.router.weight_on_input else (1, weight)
         if expert < config.num_logical_experts:
-            rows = activate(activation, linear(rounded(x[tokens], "gate_up", expert) * before, "gate_up", expert))
-            rows = linear(rounded(rows, "down", expert), "down", expert)
+            rows = routed(activate(activation, routed(x[tokens], "gate_up", expert, before)), "down", expert, 1)
         else:  # a zero expert
             rows = x[tokens] * before
         y = y.index_add(0, tokens, rows * after)

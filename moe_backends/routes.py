@@ -25,10 +25,11 @@ class LogicalRoutes:
 
 @dataclass(frozen=True, eq=False)
 class PhysicalRoutes:
-    """`ids` [T, K] are slots over all ranks, replicas included."""
+    """`ids` [T, K] are slots over all ranks, replicas included. `adapters`, int32 [T], must travel with them."""
 
     ids: torch.Tensor
     weights: torch.Tensor
+    adapters: torch.Tensor | None = None
 
 
 @dataclass(frozen=True, eq=False)

@@ -75,7 +75,7 @@ class Runner:
     def route_and_run(self, weights: Weights, batch: Batch, routing: Routing) -> torch.Tensor:
         """Only if it `can_fuse`. This gives no gradients."""
         if torch.compiler.is_compiling():
-            return _route_and_run(self.key, " ".join(weights), list(weights.values()), *batch, *routing)
+            return _route_and_run(self.key, *_flattened(weights, batch), *routing)
         return self._route_and_run_now(weights, batch, routing)
 
     # No backend has to handle an empty batch.
@@ -109,11 +109,19 @@ def runner_by_key(key: str) -> Runner:
 
 def run_by_key(key: str, weights: Weights, batch: Batch, routes: LocalRoutes) -> torch.Tensor:
     """`Runner.run` through the operator."""
-    return _run(key, " ".join(weights), list(weights.values()), *batch, routes.ids, routes.weights)
+    return _run(key, *_flattened(weights, batch), routes.ids, routes.weights)
 
 
-def _named(names: str, tensors: Sequence[torch.Tensor]) -> Weights:
-    return dict(zip(names.split(), tensors, strict=True))
+def _flattened(weights: Weights, batch: Batch) -> tuple[str, list[torch.Tensor], torch.Tensor, torch.Tensor | None]:
+    named = weights if batch.adapters is None else {**weights, "adapters": batch.adapters}
+    return " ".join(named), list(named.values()), batch.x, batch.addend
+
+
+def _restored(
+    names: str, tensors: Sequence[torch.Tensor], x: torch.Tensor, addend: torch.Tensor | None
+) -> tuple[Weights, Batch]:
+    weights = dict(zip(names.split(), tensors, strict=True))
+    return weights, Batch(x, addend, weights.pop("adapters", None))
 
 
 @torch.library.custom_op("moe_backends::route", mutates_args=())
@@ -141,7 +149,7 @@ def _route_and_run(
     load: torch.Tensor,
 ) -> torch.Tensor:
     routing = Routing(logits, bias, slots, load)
-    return runner_by_key(key)._route_and_run_now(_named(names, tensors), Batch(x, addend), routing)
+    return runner_by_key(key)._route_and_run_now(*_restored(names, tensors, x, addend), routing)
 
 
 @torch.library.custom_op("moe_backends::run", mutates_args=())
@@ -155,7 +163,7 @@ def _run(
     weights: torch.Tensor,
 ) -> torch.Tensor:
     with torch.no_grad():
-        return runner_by_key(key)._run_now(_named(names, tensors), Batch(x, addend), LocalRoutes(ids, weights))
+        return runner_by_key(key)._run_now(*_restored(names, tensors, x, addend), LocalRoutes(ids, weights))
 
 
 @_run.register_fake
@@ -175,7 +183,7 @@ def _run_backward(
 
     def recompute(*varied: torch.Tensor) -> torch.Tensor:
         x, weights, *tensors = (dict(enumerate(inputs)) | dict(zip(wanted, varied, strict=True))).values()
-        return experts.run(_named(names, tensors), Batch(x), LocalRoutes(ids, weights))
+        return experts.run(*_restored(names, tensors, x, None), LocalRoutes(ids, weights))
 
     with torch.enable_grad():  # autograd itself is switched off inside an operator; torch.func is not
         gradients = torch.func.vjp(recompute, *(inputs[index].detach() for index in wanted))[1](grad)

@@ -8,6 +8,8 @@ from moe_backends.config import Activation, MoEConfig, RouterConfig
 from moe_backends.quantization.formats import Quantization
 from moe_backends.quantization.packing import Layout, Matrix, layouts
 
+ADAPTER_RANK_STEP, MAX_ADAPTER_RANK = 32, 4096
+
 
 @dataclass(frozen=True)
 class ExpertsSpec:
@@ -18,6 +20,7 @@ class ExpertsSpec:
         borrowed: The weights are the caller's own dense tensors, with any strides, and may differ each call.
         interleaved: Gate rows are the even rows of `gate_up` and up rows the odd, rather than two halves.
         live_share: About what fraction of the routes in a call are not skipped. It is a hint for choosing tiles.
+        adapter_rank: The summed rank of the adapters that there is room for, a multiple of `ADAPTER_RANK_STEP`.
     """
 
     hidden_size: int
@@ -32,12 +35,15 @@ class ExpertsSpec:
     interleaved: bool = False
     quantization: Quantization | None = None
     live_share: float = 1.0
+    adapter_rank: int = 0
 
     @property
     def features(self) -> frozenset[str]:
         """What a backend must name in its `Capabilities` to be given this spec."""
         dtype = str(self.dtype).removeprefix("torch.")
-        flags = _set_flags(self, "bias", "weight_on_input", "borrowed", "interleaved")
+        flags = _set_flags(self, "bias", "weight_on_input", "borrowed", "interleaved") + ["lora"] * bool(
+            self.adapter_rank
+        )
         packing = self.quantization.features if self.quantization else ()
         return frozenset({f"dtype={dtype}", f"activation={self.activation.name}", *flags, *packing})
 
@@ -60,6 +66,26 @@ class ExpertsSpec:
                     tensors[f"{name}_input_scale"] = Layout((), torch.float32)
             if self.bias:
                 tensors[f"{name}_bias"] = Layout((rows,), self.dtype)
+        return tensors
+
+    def adapter_columns(self, name: str) -> int:
+        """Gate and up may each have an A of their own."""
+        return self.matrices[name].parts * self.adapter_rank
+
+    @property
+    def adapter_tensors(self) -> dict[str, Layout]:
+        """Whole tensors that the core makes and fills, and that join the weights of a call. See `lora.pool`.
+
+        A token's product gains `b @ (a @ input * scales)`, over the columns whose owner is its adapter. The input is as
+        it was before a format rounds it. An adapter that owns no column of gate_up makes the token NaN.
+        """
+        tensors = {}
+        for name, (parts, width, depth) in self.matrices.items():
+            columns, slots = self.adapter_columns(name), self.num_local_experts
+            tensors[f"{name}_lora_a"] = Layout((slots, columns, depth), self.dtype)
+            tensors[f"{name}_lora_b"] = Layout((slots, parts * width, columns), self.dtype)
+            tensors[f"{name}_lora_owners"] = Layout((columns,), torch.int32)
+            tensors[f"{name}_lora_scales"] = Layout((columns,), torch.float32)
         return tensors
 
 

@@ -16,6 +16,7 @@ from moe_backends.devices import DeviceLike, resolve_device
 from moe_backends.discovery import select
 from moe_backends.gates import Gates
 from moe_backends.loading import ROUTED, expected_tensors, mark_empty
+from moe_backends.lora.pool import AdapterPool
 from moe_backends.parallel.moves import Moves
 from moe_backends.parallel.options import Parallel
 from moe_backends.parallel.ranks import Identity, Ranks
@@ -66,7 +67,7 @@ class LayerState(nn.Module):
         with self._ranks.together("rebalancing", self.device) as facts:
             self.slot_map.check(placement)
             loaded = [name for name in routed if name not in self._unloaded]
-            tensors = bank.movable() if loaded else {}
+            tensors = {**(bank.movable() if loaded else {}), **(self.adapters.movable() if self.adapters else {})}
             layout = "canonical" if isinstance(bank.runner.experts, CanonicalExperts) else self.backend.name
             facts |= {"which layer this is": self._identity.name, "the placement": placement, "what is loaded": loaded}
             facts["the weights' layout"] = layout, {name: tensor.dtype for name, tensor in tensors.items()}
@@ -77,9 +78,13 @@ class LayerState(nn.Module):
                 pass
         except BaseException as error:
             self._unloaded = tuple(dict.fromkeys([*routed, *self._unloaded]))
+            for slot in self.adapters.slots if self.adapters else ():
+                self.adapters.remove(slot)  # type: ignore[union-attr]
             for tensor in bank.state_dict().values():  # or a captured graph would run on
                 mark_empty(tensor)
-            error.add_note("The routed experts were left half moved. Load them again, or build a new layer.")
+            error.add_note(
+                "The routed experts were left half moved. Load them and any adapters again, or build a new layer."
+            )
             raise
         finally:  # so that all ranks have the same one, whichever of them saw an error
             self.slot_map.assign(placement)
@@ -111,6 +116,7 @@ class LayerState(nn.Module):
             self.slot_map = SlotMap(config.counts, self._ranks.expert.size, share.holders, share.holder, self.device)
             self.experts, *shared = map(ExpertBank, runners, share.shards)
             self.shared = shared[0] if shared else None
+            self.adapters: AdapterPool | None = None
             self._forget_weights()
 
     def _runners(self, config: MoEConfig, device: torch.device) -> list[Runner]:
@@ -144,12 +150,19 @@ class LayerState(nn.Module):
                     f"the layer cannot be converted to {probe.dtype} on {probe.device}, because a backend keeps "
                     "weights in a layout of its own; build a new layer there and load it"
                 )
+        if (pool := self.adapters) is not None:
+            spec = dataclasses.replace(runners[0].spec, adapter_rank=pool.runner.spec.adapter_rank)
+            backend = select([spec], probe.device, runners[0].backend)
+            adapted = runner_for(backend, spec, runners[0].router_spec, probe.device)
         with torch.inference_mode(False):
             super()._apply(fn, recurse)
             self.slot_map.assign(self.placement)  # to_empty() leaves the tables undefined
             if self.device.type == "meta" or _discards_values(fn):
                 self.slot_map.load.zero_()
                 self._forget_weights()
+                self.adapters = None
+        if pool is not None:
+            pool.runner = adapted
         for bank, runner in zip(banks, runners, strict=True):
             bank.runner = runner
         self.config, self.device = config, probe.device

@@ -1,3 +1,4 @@
+import dataclasses
 import importlib.metadata
 import json
 import sys
@@ -7,8 +8,10 @@ import tokenizers
 import torch
 import transformers
 
+import moe_backends as mb
 from moe_backends.cli.app import main
 from moe_backends.portable.experts import PortableExperts
+from moe_backends.testing.adapters import random_adapter
 
 
 @pytest.fixture
@@ -102,6 +105,18 @@ def test_generate_streams_what_it_reports(command, model):
 def test_generate_quantizes(command, model):
     output = command("generate", model, "w3", "--max-new-tokens", 2, "--quantization", "w8a16", "--device", "cpu")
     assert "whole block on portable in w8a16" in output.err
+
+
+def test_generate_applies_an_adapter(command, model):
+    adapter = random_adapter(mb.MoEConfig.from_pretrained(model), 4)
+    mb.lora.Adapter({0: dataclasses.replace(adapter, name="model.layers.0.mlp")}).save(model / "adapter", "per-expert")
+    loaded = mb.load_model(model)
+    mb.load_adapter(loaded, model / "adapter")
+    want = loaded.generate(torch.tensor([[3, 4]], device=loaded.device), max_new_tokens=8)[0, 2:].tolist()
+    arguments = "generate", model, "w3 w4", "--max-new-tokens", 8, "--json"
+    assert json.loads(command(*arguments, "--adapter", model / "adapter").out)["token_ids"] == want
+    assert json.loads(command(*arguments).out)["token_ids"] != want
+    assert command(*arguments, "--adapter", "./absent", status=1).err.startswith("error: there is no folder ./absent")
 
 
 def test_generate_refuses_a_model_with_no_experts(command, tmp_path):

@@ -26,6 +26,7 @@ def test_the_parallel_example_runs(tmp_path):
         ("docs/usage.md", "y"),
         ("docs/quantization.md", "y"),
         ("docs/transformers.md", "ids"),
+        ("docs/lora.md", "slot"),
     ],
 )
 def test_the_examples_run_in_order(page, result):

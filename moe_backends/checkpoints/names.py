@@ -54,7 +54,7 @@ class Block:
     def add(self, files: TensorFiles, prefix: str, name: str) -> None:
         """Raises for a tensor that has no place in a layer. With `experts_only`, it passes over all but theirs."""
         is_routed = name.startswith("experts.") or _STACKED_MODULE.fullmatch(name)
-        if is_routed or not self.experts_only:
+        if not self.experts_only or (is_routed and not _SELECTION_BIAS.fullmatch(name)):
             _file_under(self, prefix, name, files)
             self.names.append(prefix + name)
 

@@ -111,6 +111,7 @@ def generate(
     prompt: Annotated[str, typer.Argument(help="What to ask or continue.")],
     max_new_tokens: Annotated[int, typer.Option(min=1, help="Stop after this many tokens.")] = 128,
     chat: Annotated[bool, typer.Option(help="Wrap the prompt in the model's chat template, if it has one.")] = True,
+    adapter: Annotated[str | None, typer.Option(help="A LoRA adapter's folder or hub id; for the experts.")] = None,
     dtype: Dtype = None,
     quantization: Quantization = None,
     device: Device = None,
@@ -118,7 +119,7 @@ def generate(
     as_json: Json = False,
 ) -> None:
     """Stream greedy text from a transformers model whose experts run here."""
-    request = generate_command.Request(model, prompt, max_new_tokens, chat)
+    request = generate_command.Request(model, prompt, max_new_tokens, chat, adapter)
     generate_command.generate(request, Setup.parse(dtype, device, backend, quantization), as_json)
 
 

@@ -9,7 +9,7 @@ from typing import Any
 from moe_backends.checkpoints.files import find_file
 from moe_backends.cli.output import note, print_json
 from moe_backends.cli.setup import Setup
-from moe_backends.models import load_model
+from moe_backends.models import load_adapter, load_model
 
 
 @dataclass(frozen=True)
@@ -18,6 +18,7 @@ class Request:
     prompt: str
     max_new_tokens: int
     chat: bool
+    adapter: str | None
 
 
 def generate(request: Request, setup: Setup, as_json: bool) -> None:
@@ -56,12 +57,16 @@ def _load(request: Request, setup: Setup) -> tuple[Any, Any]:
     """Reads safetensors only, and runs no code from the checkpoint."""
     config_path = find_file(request.model, "config.json")
     name = str(config_path.parent) if os.path.exists(request.model) else request.model
+    if request.adapter is not None:  # a wrong name should not cost the time to load the model
+        find_file(request.adapter, "adapter_config.json")
     note(f"loading {name}")  # transformers draws its own progress bars
     quantization = None if setup.quantization == "none" else setup.quantization
     model = load_model(name, setup.device, dtype=setup.dtype, quantization=quantization, backend=setup.backend)
     if not model.can_generate():
         raise ValueError(f"{name} is a {type(model).__name__}, which cannot generate text")
     note(str(model.moe_report))
+    if request.adapter is not None:
+        load_adapter(model, request.adapter)
 
     from transformers import AutoTokenizer
 

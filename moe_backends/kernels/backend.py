@@ -16,7 +16,7 @@ FEATURES = frozenset({
     "dtype=bfloat16", "dtype=float16", "dtype=float32",
     "activation=silu", "activation=gelu", "activation=gelu_tanh", "activation=relu2",
     "activation=swiglu_clamp_input", "activation=swiglu_clamp_output", "activation=swiglu_oai",
-    "bias", "weight_on_input", "borrowed", "interleaved",
+    "bias", "weight_on_input", "borrowed", "interleaved", "lora",
     "quantization=fp8-block", "quantization=w8a8-fp8", "quantization=w8a8-int8", "quantization=w8a16",
     "quantization=w4a16", "quantization=w4a8", "quantization=mxfp8", "quantization=mxfp4",
     "quantization=w4a4-mxfp4", "quantization=nvfp4", "zero_points", "static_activations", "group_index",

@@ -30,6 +30,7 @@ class TritonExperts(CanonicalExperts):
         super().__init__(spec, device)
         self._platform = platform
         widths = spec.hidden_size + spec.intermediate_size * (2 if spec.quantization else 1)  # and a rounded copy
+        widths += spec.adapter_columns("gate_up")
         self._bytes_per_token = spec.top_k * widths * spec.dtype.itemsize
         self._path_for_call = functools.lru_cache(maxsize=4096)(self._choose_path)
         self._path_for_tiles = functools.cache(self._build_path)
@@ -53,7 +54,12 @@ class TritonExperts(CanonicalExperts):
         if batch.x.is_cuda and self.device.index != torch.cuda.current_device():
             with torch.cuda.device(self.device):
                 return self._run(router, weights, batch, routes)
-        x, addend = batch.x.contiguous(), None if batch.addend is None else batch.addend.contiguous()
+        x, addend, adapters = batch.x.contiguous(), batch.addend, batch.adapters
+        batch = Batch(
+            x,
+            addend if addend is None else addend.contiguous(),
+            adapters if adapters is None else adapters.contiguous(),
+        )
         if self.spec.quantization:
             weights = {name: w.contiguous() for name, w in weights.items()}
         elif self.spec.bias:
@@ -66,13 +72,13 @@ class TritonExperts(CanonicalExperts):
         layout = (gate_up.stride(), down.stride()), starts % 16 == 0
         tokens = x.shape[0]
         if tokens <= most_tokens(self._bytes_per_token):
-            return self._path_for_call(router, tokens, *layout)(weights, Batch(x, addend), routes, None)
+            return self._path_for_call(router, tokens, *layout)(weights, batch, routes, None)
         if isinstance(routes, Routing):
             assert router is not None
             routes = router.local_routes(routes)
         out = torch.empty_like(x)
         for chunk in token_chunks(tokens, self._bytes_per_token):
-            part = Batch(x[chunk], None if addend is None else addend[chunk])
+            part = batch.rows(chunk)
             path = self._path_for_call(None, part.x.shape[0], *layout)
             path(weights, part, LocalRoutes(routes.ids[chunk], routes.weights[chunk]), out[chunk])
         return out

@@ -6,6 +6,7 @@ import triton.language as tl
 
 from moe_backends.backend import Weights
 from moe_backends.kernels import products
+from moe_backends.kernels.adapters import Update, expand
 from moe_backends.kernels.launch import Launcher, ceil_div
 from moe_backends.kernels.platform import MatrixTile, Platform
 from moe_backends.kernels.projection import Projection, activate, load_bias, weight_rows, within
@@ -19,6 +20,7 @@ def _results(
     row_scales: tl.tensor | None,
     factors: tl.tensor | None,
     bias: tl.tensor | None,
+    update: tl.tuple,
     matrix: tl.tuple,
     P: tl.constexpr,
     TILE: tl.constexpr,
@@ -27,6 +29,8 @@ def _results(
     COLUMNS: tl.constexpr = TILE.columns
     _weight, _tables, expert, first = matrix
     total = products.finish(total, row_scales, matrix, P, TILE)
+    if P.adapter_columns > 0:
+        total = expand(total, update, matrix, P, TILE)
     if factors is not None:
         total *= factors[:, None]
     if bias is not None:
@@ -48,7 +52,7 @@ def _multiply(
     S: tl.constexpr,
 ) -> None:
     """Sorted rows from `start`, up to `end` or ROWS of them, times the weights of the outputs from `first` on."""
-    source, source_scales, described, weight, bias, tables, route_weights, out, out_scales, order = pointers
+    source, source_scales, described, weight, bias, tables, shrunk, b, route_weights, out, out_scales, order = pointers
     OUTPUTS: tl.constexpr = TILE.columns // P.parts
     position = start + tl.arange(0, ROWS)
     live = position < end
@@ -79,9 +83,10 @@ def _multiply(
     factors = None
     if route_weights is not None:
         factors = tl.load(route_weights + route, live, 0.0)
-    result = _results(total, row_scales, factors, bias, matrix, P, TILE)
+    update = (shrunk, b, position, live)
+    result = _results(total, row_scales, factors, bias, update, matrix, P, TILE)
     if TILE.paired:
-        both = tl.join(result, _results(second, row_scales, factors, bias, neighbour, P, TILE))
+        both = tl.join(result, _results(second, row_scales, factors, bias, update, neighbour, P, TILE))
         result = tl.reshape(tl.permute(both, 0, 2, 1), [ROWS, 2 * OUTPUTS])
     if S is None:
         column = first + tl.arange(0, result.shape[1])[None, :]
@@ -103,6 +108,8 @@ def _grouped_gemm(
     global_scale: tl.tensor | None,
     group_index: tl.tensor | None,
     input_scale: tl.tensor | None,
+    shrunk: tl.tensor | None,
+    b: tl.tensor | None,
     route_weights: tl.tensor | None,
     out: tl.tensor,
     out_scales: tl.tensor | None,
@@ -128,7 +135,20 @@ def _grouped_gemm(
         start += in_band % band_tiles * TILE.rows
         first = in_band // band_tiles * (TILE.span // P.parts)
         tables = (scale, zero, global_scale, group_index, input_scale)
-        pointers = (source, source_scales, described, weight, bias, tables, route_weights, out, out_scales, order)
+        pointers = (
+            source,
+            source_scales,
+            described,
+            weight,
+            bias,
+            tables,
+            shrunk,
+            b,
+            route_weights,
+            out,
+            out_scales,
+            order,
+        )
         if TILE.halve and end - start <= TILE.rows // 2:
             _multiply(pointers, expert, start, end, first, TILE.rows // 2, P, TILE, S)
         else:
@@ -150,7 +170,12 @@ class GroupedGemm:
         )  # fmt: skip
 
     def __call__(
-        self, rows: Rows, weights: Weights, schedule: Schedule, route_weights: torch.Tensor | None = None
+        self,
+        rows: Rows,
+        weights: Weights,
+        schedule: Schedule,
+        update: Update,
+        route_weights: torch.Tensor | None = None,
     ) -> Rows:
         """`route_weights` scale the rows."""
         projection, tile, source = self._projection, self._tile, rows[0]
@@ -162,7 +187,7 @@ class GroupedGemm:
         else:
             out = source.new_empty((routes, projection.width), dtype=projection.dtype), None
         programs, tensors = schedule.tiles.shape[0] * self._across, projection.tensors(weights)
-        self._launch(programs, *rows, described, weight, *tensors, route_weights, *out, *schedule)
+        self._launch(programs, *rows, described, weight, *tensors, *update, route_weights, *out, *schedule)
         return self._stage(out[0]) if self._stage else out
 
     def _operand(self, weight: torch.Tensor) -> object:

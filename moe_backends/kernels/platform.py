@@ -106,7 +106,9 @@ class Problem:
         """Matrix-vector programs read an expert once for each route, so they win while few routes share one."""
         spec = self.spec
         is_few = self.tokens == 1 or (self.tokens <= 4 and 2 * self.live_routes <= spec.num_local_experts)
-        return is_few and self.packed and not (spec.quantization and spec.quantization.group_index)
+        return (
+            is_few and self.packed and not (spec.adapter_rank or (spec.quantization and spec.quantization.group_index))
+        )
 
     def programs(self, rows: int, column_tiles: int) -> int:
         """About how many would have work, in a GEMM with tiles of `rows`."""

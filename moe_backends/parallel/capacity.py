@@ -17,7 +17,8 @@ def fill(
     def padded(rows: torch.Tensor, value: int = 0) -> torch.Tensor:
         return rows if len(rows) == capacity else F.pad(rows[:kept], (0, 0, 0, capacity - kept), value=value)
 
-    routes = PhysicalRoutes(padded(routes.ids, spare_id), padded(routes.weights))
+    adapters = None if routes.adapters is None else padded(routes.adapters[:, None], -1)[:, 0]
+    routes = PhysicalRoutes(padded(routes.ids, spare_id), padded(routes.weights), adapters)
     return padded(x), routes, None if addend is None else padded(addend)
 
 

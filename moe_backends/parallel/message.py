@@ -8,11 +8,15 @@ from moe_backends.routes import PhysicalRoutes
 
 
 class Message:
-    """`rows` is uint8 [T, bytes]. Given a `grid`, the tokens in it are rounded."""
+    """`rows` is uint8 [T, bytes]. Given a `grid`, the tokens in it are rounded, unless adapters need them whole."""
 
     def __init__(self, x: torch.Tensor, routes: PhysicalRoutes, grid: Grid | None) -> None:
-        self._grid, self._hidden, self._dtype = grid, x.shape[1], x.dtype
-        fields = [routes.ids.int(), routes.weights, *(pack_inputs(grid, x) if grid else [x])]
+        self._has_adapters, self._hidden, self._dtype = routes.adapters is not None, x.shape[1], x.dtype
+        self._grid = grid = None if self._has_adapters else grid
+        ids = routes.ids.int()
+        if routes.adapters is not None:
+            ids = torch.cat([ids, routes.adapters[:, None]], 1)
+        fields = [ids, routes.weights, *(pack_inputs(grid, x) if grid else [x])]
         self._layout = [(field.shape[1], field.dtype) for field in fields]
         octets = [_flat(field).view(torch.uint8).view(len(x), field.shape[1] * field.itemsize) for field in fields]
         self.rows = torch.cat(octets, 1)
@@ -25,6 +29,8 @@ class Message:
             for piece, (width, dtype) in zip(pieces, self._layout, strict=True)
         )
         x = unpack_inputs(self._grid, tokens[0], tokens[1], self._hidden).to(self._dtype) if self._grid else tokens[0]
+        if self._has_adapters:
+            return x, PhysicalRoutes(ids[:, :-1], weights, ids[:, -1])
         return x, PhysicalRoutes(ids, weights)
 
 

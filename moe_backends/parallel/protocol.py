@@ -34,8 +34,8 @@ class Exchange(Protocol):
     def receive(self, addend: torch.Tensor | None) -> tuple[Batch, PhysicalRoutes]:
         """The tokens for this rank, with all their routes; the layer skips those to other ranks.
 
-        `addend` has a row for each token that was dispatched here. It must join that token's sum, in the batch or in
-        `combine`.
+        The routes' `adapters`, if they were sent with any, must arrive too. `addend` has a row for each token that was
+        dispatched here. It must join that token's sum, in the batch or in `combine`.
         """
 
     def combine(self, rows: torch.Tensor) -> torch.Tensor:

@@ -13,7 +13,7 @@ FEATURES = frozenset({
     "dtype=bfloat16", "dtype=float16", "dtype=float32",
     "activation=silu", "activation=gelu", "activation=gelu_tanh", "activation=relu2",
     "activation=swiglu_clamp_input", "activation=swiglu_clamp_output", "activation=swiglu_oai",
-    "bias", "weight_on_input", "borrowed", "interleaved",
+    "bias", "weight_on_input", "borrowed", "interleaved", "lora",
     *(f"quantization={name}" for name in FORMATS), "zero_points", "static_activations", "group_index",
 })  # fmt: skip
 

@@ -9,6 +9,7 @@ import torch
 
 from moe_backends.backend import Weights
 from moe_backends.portable.activations import activate
+from moe_backends.portable.adapters import update
 from moe_backends.portable.packed import packed_linear
 from moe_backends.routes import SKIP, LocalRoutes
 from moe_backends.specs import ExpertsSpec
@@ -16,7 +17,9 @@ from moe_backends.specs import ExpertsSpec
 _MAX_GATHERED_BYTES = 2**28
 
 
-def blocked_sum(spec: ExpertsSpec, weights: Weights, x: torch.Tensor, routes: LocalRoutes) -> torch.Tensor:
+def blocked_sum(
+    spec: ExpertsSpec, weights: Weights, x: torch.Tensor, routes: LocalRoutes, adapters: torch.Tensor | None
+) -> torch.Tensor:
     """The float32 sum over each token's experts, in the order of its picks."""
     ids, slots = routes.ids.long(), spec.num_local_experts
     live = (ids >= 0) & (ids < slots)
@@ -35,7 +38,11 @@ def blocked_sum(spec: ExpertsSpec, weights: Weights, x: torch.Tensor, routes: Lo
         step = max(1, _MAX_GATHERED_BYTES // (math.prod(spec.matrices[name]) * itemsize))
         spans = [slice(start, start + step) for start in range(0, len(owners), step)]
         parts = [multiply(name, owners[s], blocks[s], None if factor is None else factor[s]) for s in spans]
-        return torch.cat(parts).flatten(0, 1)
+        if adapters is None:
+            return torch.cat(parts).flatten(0, 1)
+        ids = adapters[sources // spec.top_k]
+        updates = torch.cat([update(weights, name, owners[s], blocks[s], ids[s]) for s in spans])
+        return (torch.cat(parts) + (updates if factor is None else updates * factor)).flatten(0, 1)
 
     on_input = None
     if spec.weight_on_input:

@@ -20,7 +20,7 @@ class PortableExperts(CanonicalExperts):
         bytes_per_token = 4 * (1 if looped else spec.top_k) * (3 * spec.hidden_size + 4 * spec.intermediate_size)
 
         def run_chunk(part: Batch, own: LocalRoutes) -> torch.Tensor:
-            total = (looped_sum if looped else blocked_sum)(spec, weights, part.x, own)
+            total = (looped_sum if looped else blocked_sum)(spec, weights, part.x, own, part.adapters)
             return (total if part.addend is None else total + part.addend).to(x.dtype)
 
         with without_autocast(x.device):

@@ -9,6 +9,7 @@ import torch
 from moe_backends.backend import Weights
 from moe_backends.modes import needs_gradients
 from moe_backends.portable.activations import activate
+from moe_backends.portable.adapters import update
 from moe_backends.portable.packed import packed_linear
 from moe_backends.portable.products import Products, matrix_vector
 from moe_backends.routes import SKIP, LocalRoutes
@@ -26,9 +27,13 @@ class _Stretch(NamedTuple):
     sizes: list[int]
 
 
-def looped_sum(spec: ExpertsSpec, weights: Weights, x: torch.Tensor, routes: LocalRoutes) -> torch.Tensor:
+def looped_sum(
+    spec: ExpertsSpec, weights: Weights, x: torch.Tensor, routes: LocalRoutes, adapters: torch.Tensor | None
+) -> torch.Tensor:
     """The float32 sum over each token's experts, in a fixed order."""
-    is_plain = not (spec.weight_on_input or spec.quantization or needs_gradients(*weights.values()))
+    is_plain = not (
+        spec.weight_on_input or spec.quantization or spec.adapter_rank or needs_gradients(*weights.values())
+    )
     if x.shape[0] == 1 and x.is_cpu and is_plain:
         (picks,) = routes.ids.tolist()
         if all(0 <= slot < spec.num_local_experts for slot in picks):
@@ -41,6 +46,14 @@ def looped_sum(spec: ExpertsSpec, weights: Weights, x: torch.Tensor, routes: Loc
     linear = Products()
 
     def project(rows: torch.Tensor, name: str, stretch: _Stretch, factor: torch.Tensor | None) -> torch.Tensor:
+        product = multiply(rows, name, stretch, factor)
+        if adapters is None:
+            return product
+        runs, owners = (each.split_with_sizes(stretch.sizes) for each in (rows, adapters[tokens[stretch.span]]))
+        updates = torch.cat([update(weights, name, *call) for call in zip(stretch.slots, runs, owners, strict=True)])
+        return product + (updates if factor is None else updates * factor)
+
+    def multiply(rows: torch.Tensor, name: str, stretch: _Stretch, factor: torch.Tensor | None) -> torch.Tensor:
         if spec.quantization:
             factors = [None] * len(stretch.slots) if factor is None else factor.split_with_sizes(stretch.sizes)
             calls = zip(stretch.slots, rows.split_with_sizes(stretch.sizes), factors, strict=True)

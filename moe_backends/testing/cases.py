@@ -12,6 +12,7 @@ from moe_backends.config import ACTIVATIONS, DTYPES, GROUP_SCORES, SCORINGS, Act
 from moe_backends.quantization.formats import FORMATS, Quantization
 from moe_backends.specs import experts_specs, router_spec
 from moe_backends.testing import checks
+from moe_backends.testing.adapters import mixed_adapters
 from moe_backends.testing.subject import Subject
 
 Check = Callable[[Subject, MoEConfig], None]
@@ -90,6 +91,8 @@ def _expert_cases(base: MoEConfig) -> Iterator[Case]:
     for check in (checks.output, checks.odd_routes, checks.rebalance):
         yield Case("bias", _title(check), check, varied(expert_bias=True))
     yield Case("weight_on_input", "output", checks.output, varied(router=RouterConfig(weight_on_input=True)))
+    for title, options in {**_WITH_EVERY_FORMAT, "odd widths": _SIZES["odd widths"]}.items():
+        yield Case("lora", title, mixed_adapters, varied(**options))
     yield Case("borrowed", "output", checks.borrowed, base)
     yield Case("interleaved", "output", functools.partial(checks.borrowed, interleaved=True), base)
 
@@ -106,6 +109,7 @@ def _format_cases(base: MoEConfig) -> Iterator[Case]:
                 yield Case(feature, other, checks.output, dataclasses.replace(config, dtype=dtype))
         for title, options in _WITH_EVERY_FORMAT.items():
             yield Case(feature, title, checks.several_tokens, dataclasses.replace(config, **options))
+        yield Case("lora", name or "dense", mixed_adapters, config)
         yield from _option_cases(config, name) if name else ()
 
 

@@ -11,6 +11,7 @@ import torch.distributed as dist
 import moe_backends as mb
 from moe_backends import reference
 from moe_backends.routes import STRAY, PhysicalRoutes
+from moe_backends.testing.adapters import random_adapter
 from moe_backends_ascend import FusedExchange, exchange, machine
 from tests.ascend.modelled import on_model
 from tests.ascend.test_backend import CPU, FORMATS
@@ -113,7 +114,11 @@ def refusals():
     ]:
         with pytest.raises(ValueError, match=reason):
             mb.MoELayer(dataclasses.replace(CONFIG, **options), "cpu", target.backend, parallel)
+    layer = parallel_layer(CPU, CONFIG, CPU.layer(CONFIG)[1], parallel)
+    ids = torch.tensor([layer.add_adapter(random_adapter(CONFIG, 2))])
+    with pytest.raises(ValueError, match="FusedExchange cannot carry adapters"):
+        layer(torch.ones(1, 1024).bfloat16(), adapter_ids=ids)
 
 
-def test_what_the_fused_exchange_cannot_take_is_refused_when_the_layer_is_built():
+def test_what_the_fused_exchange_cannot_take_is_refused():
     run_ranks(2, refusals)

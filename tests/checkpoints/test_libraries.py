@@ -30,7 +30,7 @@ from tests.support.processes import python
 BF16_ROUNDING, FP16_ROUNDING = 4e-3, 5e-4  # where the library's decoder rounds its result
 
 
-def isolated(library):
+def isolated(library, then=None):
     """Run a test in a process of its own, because these libraries patch transformers and torch for good."""
 
     def decorate(test):
@@ -40,6 +40,8 @@ def isolated(library):
             call = f"{test.__name__}.__wrapped__(pathlib.Path({str(tmp_path)!r}), **{arguments})"
             code = f"import pathlib, torch; from {__name__} import {test.__name__}; torch.manual_seed(0); {call}"
             python("-c", code, cwd=Path(__file__).parents[2], OMP_NUM_THREADS="1")
+            if then:
+                then(tmp_path)
 
         return run
 
@@ -142,11 +144,16 @@ def read_all(folder):
     return {name: t for file in folder.glob("*.safetensors") for name, t in safetensors.torch.load_file(file).items()}
 
 
+def check_auto_rounds_model(tmp_path):
+    folder = next((tmp_path / "out").rglob("config.json")).parent
+    check_model(folder, safetensors.torch.load_file(tmp_path / "decoded"), FP16_ROUNDING)
+
+
 @pytest.mark.parametrize(
     ("kind", "bits", "group_size", "symmetric"),
     [("auto_gptq", 4, 128, True), ("auto_gptq", 4, 32, False), ("auto_gptq", 8, -1, True), ("auto_awq", 4, 64, False)],
 )
-@isolated("auto_round")
+@isolated("auto_round", then=check_auto_rounds_model)
 def test_auto_round(tmp_path, kind, bits, group_size, symmetric):
     import auto_round as library
     from auto_round.export.export_to_awq.utils import dequantize_gemm
@@ -168,7 +175,7 @@ def test_auto_round(tmp_path, kind, bits, group_size, symmetric):
             decoded[name] = linear(torch.eye(depth)).T
         assert_close(decoded[name], dense[f"{name}.weight"], 0.15)
     check_layer(folder, decoded, f"w{bits}a16", FP16_ROUNDING)
-    check_model(folder, decoded, FP16_ROUNDING)
+    safetensors.torch.save_file({ATTENTION: decoded[ATTENTION].contiguous()}, tmp_path / "decoded")
 
 
 @isolated("modelopt")

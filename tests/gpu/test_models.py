@@ -9,6 +9,7 @@ import torch
 from torch._dynamo.utils import counters
 
 import moe_backends as mb
+from moe_backends.integrations.transformers import graphs
 from tests.support.cases import assert_close
 from tests.support.models import FAMILIES, logits, small_model
 
@@ -52,8 +53,8 @@ def replays(monkeypatch):
 
 def with_and_without_graphs(family, quantization=None):
     models = [model := small_model(family).cuda(), copy.deepcopy(model)]
-    for model, graphs in zip(models, (True, False), strict=True):
-        mb.accelerate(model, quantization, graphs=graphs)
+    for model, enabled in zip(models, (True, False), strict=True):
+        mb.accelerate(model, quantization, graphs=enabled)
     return models
 
 
@@ -121,12 +122,31 @@ def test_threads_that_share_a_graph_get_their_own_answers(replays):
 
 
 @pytest.mark.parametrize("family", ["qwen2_moe", "gpt_oss"])
+@pytest.mark.parametrize("thin", [False, True])
 @torch.no_grad()
-def test_a_graph_holds_no_product_by_cublas(replays, family):
+def test_a_graph_holds_no_product_by_cublas(replays, monkeypatch, family, thin):
     """Its workspace belongs to a stream, and `torch.compile` frees it while the graph lives on."""
+    monkeypatch.setattr(graphs, "_MOST_THIN_TERMS", 2**21 * thin)
     block, x = with_and_without_graphs(family)[0].model.layers[0].mlp, torch.randn(1, 1, 32, device="cuda")
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         for _ in range(4):
             block(x)
     products = [event for event in profile.events() if re.fullmatch(r"aten::(add|b|badd?b)?m[mv]", event.name)]
-    assert (len(products), len(replays)) == (4, 1)  # the router's, once a call and not again for the capture
+    assert (len(products), len(replays)) == (0 if thin else 4, 1)  # once a call, and not again for the capture
+
+
+@torch.no_grad()
+def test_a_failed_capture_leaves_the_layer_running(replays, monkeypatch):
+    blocks = [model.model.layers[0].mlp for model in with_and_without_graphs("qwen3_moe")]
+    x, term = torch.randn(1, 1, 32, device="cuda"), blocks[0].layer._term
+
+    def failing(*arguments):
+        y = term(*arguments)
+        if torch.cuda.is_current_stream_capturing():
+            raise RuntimeError("planted")
+        return y
+
+    monkeypatch.setattr(blocks[0].layer, "_term", failing)
+    with pytest.warns(RuntimeWarning, match="capturing failed: planted"):
+        assert all(torch.equal(blocks[0](x), blocks[1](x)) for _ in range(5))
+    assert not replays

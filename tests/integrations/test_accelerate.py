@@ -47,6 +47,8 @@ def test_router_logits_are_still_given(family, recorded_before):
 def test_training_reaches_what_was_trainable(family):
     model, tokens = small_model(family), torch.randint(64, (2, 9))
     model.model.layers[0].requires_grad_(False)
+    for name, parameter in model.named_parameters():
+        parameter.requires_grad &= not name.endswith(("experts.down_proj", "mlp.gate.weight"))
     sizes = []
     for change in (lambda model: None, mb.accelerate):
         change(model)
@@ -137,6 +139,21 @@ def test_a_16_bit_model_is_taken_whole_and_generates(dtype):
     assert model.generate(torch.tensor([[5, 6]]), min_new_tokens=3, max_new_tokens=3).shape == (1, 5)
 
 
+def test_a_changed_rule_shows_in_16_bits_too():
+    model = small_model("deepseek_v3").bfloat16()
+    assert taken(mb.accelerate(copy.deepcopy(model))) == ["block"]
+    model.model.layers[1].mlp.gate.topk_group = 4
+    assert taken(mb.accelerate(model)) == ["experts"]
+
+
+def test_a_float32_norm_before_a_bfloat16_block():
+    model = small_model("qwen3_moe").bfloat16()
+    mb.accelerate(model)
+    block, x = model.model.layers[0].mlp, torch.randn(1, 5, 32).bfloat16()
+    with torch.autocast("cpu"):
+        assert torch.equal(block(x.float()), block(x).float())
+
+
 def test_nothing_to_take_is_an_error_that_changes_nothing():
     with pytest.raises(ValueError, match="LlamaForCausalLM has no experts"):
         mb.accelerate(small_model("llama"))
@@ -170,7 +187,7 @@ def test_an_adapter_on_the_experts_is_never_dropped():
 def test_it_is_saved_by_state_dict_and_not_as_a_checkpoint_that_would_load_wrongly(tmp_path):
     model, other = small_model("deepseek_v3"), small_model("deepseek_v3")
     for each in (model, other):
-        mb.accelerate(each, "w8a16")
+        mb.accelerate(each.model, "w8a16")
     with pytest.raises(RuntimeError, match="keep the original checkpoint"):
         model.save_pretrained(tmp_path)
     other.load_state_dict(model.state_dict())

@@ -47,6 +47,11 @@ def test_a_single_layer_comes_from_the_same_entry(family, tmp_path):
     torch.testing.assert_close(layer.read_weights(), want.read_weights(), rtol=0, atol=0)
 
 
+def test_a_selection_bias_stored_among_the_experts_stays_with_the_router(tmp_path):
+    want = logits(saved("laguna", tmp_path))
+    assert_close(logits(mb.load_model(tmp_path, "cpu")), want, 1e-4)
+
+
 def test_layers_that_differ_need_a_number(tmp_path):
     saved("step3p5", tmp_path)
     with pytest.raises(ValueError, match=r"swiglu_limits=\[0.3, 0.5\]; pass layer="):

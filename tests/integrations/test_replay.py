@@ -52,6 +52,40 @@ def test_the_ids_of_a_generation_train_the_router_in_one_pass():
     assert torch.autograd.grad(got.square().sum(), gates.router)[0].any()
 
 
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_checkpointing_repeats_the_replayed_routes_or_raises(reentrant):
+    model, tokens = accelerated("qwen3_moe").train(), torch.randint(64, (1, 6))
+    gates = model.model.layers[1].mlp.layer.gates
+
+    def loss():
+        model.zero_grad()
+        return model(tokens, labels=tokens, use_cache=False).loss
+
+    with mb.record_routes(model) as routes:
+        loss()
+    ids = {name: (calls[0].ids + 1) % 16 for name, calls in routes.items()}
+    with mb.replay_routes(model, ids):
+        loss().backward()
+    want = gates.router.grad
+    model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+    with mb.record_routes(model) as routes:
+        loss().backward()
+    assert {len(calls) for calls in routes.values()} == {1}
+    with mb.replay_routes(model, {name: [each] for name, each in ids.items()}):
+        loss().backward()
+    assert_close(gates.router.grad, want)
+    with (
+        pytest.raises(RuntimeError, match="one call in each"),
+        mb.replay_routes(model, {n: [i, i] for n, i in ids.items()}),
+    ):
+        loss().backward()
+    with mb.replay_routes(model, ids):
+        late = loss()
+    with pytest.raises(RuntimeError, match="within the block"):
+        late.backward()
+    loss().backward()
+
+
 def test_routes_that_do_not_fit_are_errors():
     layer, _, x = Target("portable", torch.device("cpu")).probe(2)
     good = mb.LogicalRoutes(torch.tensor([[0, 1], [2, 3]]), torch.ones(2, 2))
@@ -69,6 +103,8 @@ def test_routes_that_do_not_fit_are_errors():
         layer(x, routes=good)
     with pytest.raises(RuntimeError, match="already"), mb.record_routes(layer), mb.record_routes(layer):
         pass
+    with pytest.warns(UserWarning, match="1 calls were not replayed"), mb.replay_routes(layer, {"": [good, good]}):
+        layer(x)
     assert column(layer(x, routes=good)) == [3, 7]
     with pytest.raises(ValueError, match="accelerate on it first"), mb.record_routes(small_model("mixtral")):
         pass

@@ -17,7 +17,7 @@ from moe_backends.specs import experts_specs
 from moe_backends_rocm.card import CARDS
 from moe_backends_rocm.platform import RocmPlatform
 from tests.support.cases import QUANTIZATIONS
-from tests.support.compile_report import CASES
+from tests.support.compile_report import ADAPTER_CASES, CASES
 from tests.support.machine_code import scattered_reductions
 from tests.support.offline import compile_cases
 
@@ -44,7 +44,7 @@ def shipped(platform, exhaustive):
 
 def report(target, exhaustive):
     platform = RocmPlatform(CARDS[target])
-    cases = [*shipped(platform, exhaustive), *((config, counts[-1:]) for config, counts in CASES[4:7])]
+    cases = [*shipped(platform, exhaustive), *ADAPTER_CASES, *((config, counts[-1:]) for config, counts in CASES[4:7])]
     if exhaustive:
         cases += CASES
         for (sizes, dtype), quantization in itertools.product(UNUSUAL.items(), QUANTIZATIONS):

@@ -35,7 +35,7 @@ def product_for(target, kernel):
 def test_every_kernel_compiles_and_fits(target, scope):
     arguments = "-m", "tests.rocm.compile_report", target, scope
     kernels = json.loads(python(*arguments, cwd=Path(__file__).parents[2], timeout=3600, TRITON_INTERPRET=None).stdout)
-    names = {"_route", "_rank", "_scatter", "_stage", "_grouped_gemm", "_combine", "_gate_up", "_down"}
+    names = {"_route", "_rank", "_scatter", "_stage", "_grouped_gemm", "_combine", "_gate_up", "_down", "_shrink"}
     assert {kernel["kernel"] for kernel in kernels} == names
     assert {kernel["format"] for kernel in kernels if kernel["products"]} == {None, *FORMATS}
     for kernel in kernels:
@@ -43,8 +43,14 @@ def test_every_kernel_compiles_and_fits(target, scope):
         assert kernel["threads"] <= 1024, kernel
         assert kernel["spills"] == [0, 0, 0], kernel
         assert not kernel["scattered"], kernel
-        assert bool(kernel["products"]) == (kernel["kernel"] == "_grouped_gemm"), kernel
+        assert bool(kernel["products"]) == (kernel["kernel"] in ("_grouped_gemm", "_shrink")), kernel
+        own = {
+            product for product in kernel["products"] if re.fullmatch(f"v_mfma_{product_for(target, kernel)}", product)
+        }
+        assert own or kernel["kernel"] != "_grouped_gemm", kernel
         for product in kernel["products"]:
-            assert re.fullmatch(f"v_mfma_{product_for(target, kernel)}", product), kernel
+            assert product in own or (
+                kernel["adapters"] and re.fullmatch(f"v_mfma_{DENSE[kernel['dtype']]}", product)
+            ), kernel
             if "f8f6f4" in product:  # its operands are e4m3 unless these fields say otherwise
                 assert kernel["element_codes"] == ["blgp:4", "cbsz:4"] * (kernel["format"] == "w4a4-mxfp4"), kernel

@@ -49,6 +49,9 @@ FORMAT_CASES = [
     (mb.MoEConfig(256, 256, 1, 1, quantization="fp8-block"), (1,)),
     (mb.MoEConfig(4096, 1024, 8, 2, quantization="fp8-block"), (8192,)),
 ]
+ADAPTER_CASES = [
+    (dataclasses.replace(SHAPES["qwen3-30b"], quantization=name), (8192,), 64) for name in (None, "fp8-block")
+]
 INSTRUCTIONS = r"mma\.sync|wgmma|tcgen05\.mma|cp\.async\.bulk|griddepcontrol\.wait|\.tf32|\.e4m3\.e4m3|\.s8\.s8"
 
 
@@ -68,4 +71,4 @@ def report(architecture, cases):
 
 
 if __name__ == "__main__":
-    print(json.dumps(list(report(int(sys.argv[1]), FORMAT_CASES if "formats" in sys.argv else CASES))))
+    print(json.dumps(list(report(int(sys.argv[1]), FORMAT_CASES + ADAPTER_CASES if "formats" in sys.argv else CASES))))

@@ -49,15 +49,19 @@ def compiling_for(target):
 
 
 def compile_cases(platform, target, cases):
-    """For each config and its token counts, yields every kernel of a call with the facts that name it."""
+    """A case is a config, token counts and perhaps a rank of adapters. Yields each kernel with facts that name it."""
     backend = OfflineBackend(platform)
-    for config, counts in cases:
+    for config, counts, *adapter_rank in cases:
         layer = mb.MoELayer(config, "meta", backend)
         layer._unloaded = ()
+        for rank in adapter_rank:
+            layer.reserve_adapters(rank)
         for tokens in counts:
+            ids = torch.empty(tokens, dtype=torch.int32, device="meta") if adapter_rank else None
             with compiling_for(target) as kernels:
-                layer(torch.empty(tokens, config.hidden_size, dtype=config.dtype, device="meta"))
+                layer(torch.empty(tokens, config.hidden_size, dtype=config.dtype, device="meta"), adapter_ids=ids)
             quantization = config.quantizations[0]
             facts = {"hidden": config.hidden_size, "dtype": str(config.dtype), "tokens": tokens}
+            facts["adapters"] = bool(adapter_rank)
             for kernel in kernels:
                 yield kernel, {"kernel": kernel.name, "format": quantization and quantization.name, **facts}

@@ -81,6 +81,8 @@ class _Dispatcher:
 
     def dispatch(self, x: torch.Tensor, routes: PhysicalRoutes, even: bool) -> Exchange:
         """MC2 masks routes only if every rank has as many tokens, and at least one. So all pad to the longest."""
+        if routes.adapters is not None:
+            raise ValueError('FusedExchange cannot carry adapters. Use dispatch="all-to-all"')
         tokens = len(x) if even else max(self._group.gather_counts(len(x), x.device))
         if tokens > self.limits.tokens:
             return self._long.dispatch(x, routes, even)

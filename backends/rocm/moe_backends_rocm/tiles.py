@@ -35,6 +35,8 @@ def _weight_bits(problem: Problem) -> int:
 def _matrix_tile(problem: Problem, card: Card, matrix: Matrix) -> MatrixTile:
     spec, method, bits = problem.spec, problem.method, _weight_bits(problem)
     rows = next((rows for rows, most in ((16, 8), (32, 20), (64, 96)) if problem.rows_per_expert <= most), 128)
+    if spec.adapter_rank and method.operand:  # the update needs registers too
+        rows = min(rows, 64)
     is_whole = spec.quantization is None or method.block_scaled or (method.operand is not None and bits == 8)
     if not problem.packed or not (is_whole or method.by_words) or spec.dtype.itemsize == 4:
         return MatrixTile(

@@ -49,7 +49,7 @@ def take(site: Site, quantization: Quantization | None, backend: str | Backend |
         reader = LayerReader(config, source, {"quantization": quantization})
         layer = MoELayer(reader.config, site.block.experts.down_proj.device, backend)._read(reader)
     except ValueError as error:
-        return Entry(site.name, "nothing", reason=str(error))
+        return Entry(site.name, "nothing", reason=", and ".join(dict.fromkeys(filter(None, [reason, str(error)]))))
     _keep_trainable(site, source.block, layer)
     return site.replace(layer, reason)
 
@@ -67,6 +67,8 @@ def _source(site: Site, experts_only: bool) -> Source:
     files = TensorsInMemory({block.prefix + name: tensor for name, tensor in own.items()})
     for name in own:
         block.add(files, block.prefix, name)
+    if unplaced := sorted(files.shards.keys() - block.names):
+        raise ValueError(f"a layer has no place for {unplaced[0]}")
     return Source(files, block, None, site.interleaved)
 
 
@@ -75,6 +77,8 @@ def _keep_trainable(site: Site, block: Block, layer: MoELayer) -> None:
     for name, module in site.beside.items():
         parameters |= dict(module.named_parameters(f"{site.name}.{name}"))
     for part, modules in ((layer.experts, block.stacked), (layer.shared, block.shared), (layer.gates, block.gates)):
-        names = [name for module in modules.values() for name in module.tensors.values()]
-        if part is not None:
-            part.requires_grad_(any(parameters[name].requires_grad for name in names if name in parameters))
+        for name, parameter in part.named_parameters() if part is not None else ():
+            matrix, key = name.removesuffix("_bias"), "bias" if name.endswith("_bias") else "weight"
+            roles = ("gate_up", "gate", "up") if matrix == "gate_up" else (matrix,)
+            sources = [parameters.get(module.tensor(key)) for module in map(modules.get, roles) if module]
+            parameter.requires_grad_(any(source is not None and source.requires_grad for source in sources))

@@ -3,13 +3,16 @@
 An uncompiled model that decodes is bound by its host, and a replay takes a fraction of the host time of a call. It runs
 the same kernels on the same weights, so it gives the same bits.
 
-The router's product stays outside. cuBLAS would tie a graph to a workspace that `torch.compile` frees when it likes.
+No graph holds a product by cuBLAS, which would tie it to a workspace that `torch.compile` frees when it likes.
 """
 
+import contextlib
 import functools
+import gc
 import threading
+import warnings
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -17,7 +20,7 @@ import torch
 from moe_backends.layer import MoELayer
 from moe_backends.routes import LogicalRoutes
 
-_MOST_TOKENS = 16
+_MOST_TOKENS, _MOST_THIN_TERMS = 16, 2**21
 _CALLS_BEFORE = 2  # a shape that comes no more often is a prompt's
 # A device's graphs share their scratch memory, which is safe since they take turns on one stream.
 _turn = threading.Lock()
@@ -42,9 +45,9 @@ class Graphs:
         return Graphs, (self.enabled,)
 
     def run(self, layer: MoELayer, *inputs: torch.Tensor) -> torch.Tensor:
-        """`inputs` are the tokens, then their logits or else their ids and weights."""
+        """`inputs` are the tokens, then their logits, or their ids and weights, or nothing if the router `is_thin`."""
         if not (self.enabled and _suits(layer, inputs[0])):
-            return _call(layer, *inputs)
+            return call(layer, *inputs)
         key, state = tuple([(each.shape, each.dtype, each.device) for each in inputs]), _state(layer)
         with _turn:
             if state != self._state:
@@ -57,25 +60,45 @@ class Graphs:
                 return known.output.clone()
             # Some CUDA calls fail on other threads during a capture, so a server's workers start none.
             if known >= _CALLS_BEFORE and threading.current_thread() is threading.main_thread():
-                output, self._known[key] = _capture(layer, inputs)
+                output, captured = _capture(layer, inputs)
+                self._known[key], self.enabled = captured or 0, captured is not None
                 return output
             self._known[key] = known + 1
-        return _call(layer, *inputs)
+        return call(layer, *inputs)
 
 
-def _call(layer: MoELayer, x: torch.Tensor, *choice: torch.Tensor) -> torch.Tensor:
-    return layer(x, *choice) if len(choice) == 1 else layer(x, routes=LogicalRoutes(*choice))
+def call(
+    layer: MoELayer, x: torch.Tensor, *choice: torch.Tensor, adapter_ids: torch.Tensor | None = None
+) -> torch.Tensor:
+    if len(choice) == 2:
+        return layer(x, routes=LogicalRoutes(*choice), adapter_ids=adapter_ids)
+    return layer(x, choice[0] if choice else router_logits(layer, x), adapter_ids=adapter_ids)
+
+
+def is_thin(layer: MoELayer, x: torch.Tensor) -> bool:
+    """Whether the router's product is small enough to be done element by element."""
+    config = layer.config
+    columns = config.num_logical_experts + config.num_zero_experts
+    return not torch.compiler.is_compiling() and x.is_cuda and x.numel() * columns <= _MOST_THIN_TERMS
+
+
+def router_logits(layer: MoELayer, x: torch.Tensor) -> torch.Tensor:
+    gates, rows = layer.gates, x.reshape(-1, x.shape[-1])
+    if not is_thin(layer, x):
+        return gates.logits(rows)
+    logits = (rows[:, None] * gates.router).sum(2)
+    return logits if gates.router_bias is None else logits + gates.router_bias
 
 
 def _suits(layer: MoELayer, x: torch.Tensor) -> bool:
-    """Nothing may be watching the call, or wanting more from it than its output."""
+    """No hook or dispatch mode may be watching the call, and no gradient wanted."""
     return (
         not torch.compiler.is_compiling()
         and x.is_cuda
         and 0 < x.numel() <= _MOST_TOKENS * layer.config.hidden_size
         and not (torch.is_grad_enabled() or layer._steer or layer._forward_hooks or layer._forward_pre_hooks)
         and torch._C._cuda_getCurrentRawStream(x.get_device()) == 0  # the default one, on which nobody can be capturing
-        and not torch._C._len_torch_dispatch_stack()
+        and not (torch._C._len_torch_dispatch_stack() or torch.nn.modules.module._has_any_global_hook())
         and layer.backend.name == "cuda"
     )
 
@@ -88,7 +111,7 @@ def _state(layer: MoELayer) -> list[object]:
     return state
 
 
-def _capture(layer: MoELayer, given: Sequence[torch.Tensor]) -> tuple[torch.Tensor, _Captured]:
+def _capture(layer: MoELayer, given: Sequence[torch.Tensor]) -> tuple[torch.Tensor, _Captured | None]:
     """The call that warms the stream up is the real one, so the load is counted once."""
     device = given[0].device
     main, side, graph = torch.cuda.current_stream(device), _side_stream(device), torch.cuda.CUDAGraph()
@@ -97,15 +120,31 @@ def _capture(layer: MoELayer, given: Sequence[torch.Tensor]) -> tuple[torch.Tens
         inputs = [each.clone(memory_format=torch.contiguous_format) for each in given]
         side.wait_stream(main)
         with torch.cuda.device(device), torch.cuda.stream(side):
-            first = _call(layer, *inputs)
-            graph.capture_begin(None if sibling is None else sibling.pool(), capture_error_mode="thread_local")
+            first = call(layer, *inputs)
+            main.wait_stream(side)
             try:
-                output = _call(layer, *inputs)
-            finally:
-                graph.capture_end()
-        main.wait_stream(side)
-    _alive[graph] = device
-    return first.clone(), _Captured(graph, inputs, output)
+                with _capturing(graph, sibling):
+                    captured = _Captured(graph, inputs, call(layer, *inputs))
+                _alive[graph] = device
+            except RuntimeError as error:
+                captured = None
+                message = (
+                    f"moe_backends runs a layer without a graph, since capturing failed: {error.__context__ or error}"
+                )
+                warnings.warn(message, RuntimeWarning, stacklevel=2)
+    return first.clone(), captured
+
+
+@contextlib.contextmanager
+def _capturing(graph: torch.cuda.CUDAGraph, sibling: torch.cuda.CUDAGraph | None) -> Iterator[None]:
+    """Unlike `torch.cuda.graph`, this neither waits for the device nor empties the allocator's cache."""
+    with contextlib.ExitStack() as stack:
+        if gc.isenabled():  # collecting another graph meanwhile would spoil the capture
+            gc.disable()
+            stack.callback(gc.enable)
+        graph.capture_begin(None if sibling is None else sibling.pool(), capture_error_mode="thread_local")
+        stack.callback(graph.capture_end)
+        yield
 
 
 @functools.cache

@@ -42,6 +42,8 @@ def load_model(
     backend: str | Backend | None,
 ) -> Any:
     device, asked = resolve_device(device), Quantization.of(quantization)
+    if device.type == "meta":
+        raise ValueError("the meta device holds no values; name a real one")
     select((), device, backend)
     kind, config = _class_and_config(name)
     dtype = dtype or config.dtype or torch.bfloat16
@@ -78,7 +80,7 @@ def load_model(
         vars(getattr(module, "config", module)).pop("_is_quantized", None)
     model.to(device)
     for place, (reader, _, _) in plans.items():
-        _holder(model, entries[place]).layer = layers[place]._read(reader).eval()
+        _holder(model, entries[place]).layer = layers[place]._read(reader).eval().requires_grad_()
     model.name_or_path = model.config.name_or_path = str(name)
     if path := find_optional_file(name, "generation_config.json"):
         model.generation_config = transformers.GenerationConfig.from_pretrained(path.parent)

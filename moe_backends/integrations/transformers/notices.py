@@ -1,4 +1,4 @@
-"""A warning where the hook is asked for and would never be called. transformers accepts the name for any model."""
+"""Where transformers would be silent: the hook asked for and never called, and an accelerated model being saved."""
 
 import functools
 import inspect
@@ -10,10 +10,11 @@ from transformers.quantizers import HfQuantizer
 
 from moe_backends.integrations.transformers.activations import has_hook
 from moe_backends.integrations.transformers.hook import NAME
+from moe_backends.integrations.transformers.modules import Holder
 
 
 def install() -> None:
-    """There is no callback for these moments, so their methods are wrapped. Other names pass straight through."""
+    """There is no callback for these moments, so their methods are wrapped. Other models pass straight through."""
     post_init, switch, postprocess = (
         PreTrainedModel.post_init,
         PreTrainedModel.set_experts_implementation,
@@ -39,6 +40,18 @@ def install() -> None:
             _check(model)
         return result
 
+    save = PreTrainedModel.save_pretrained
+
+    @functools.wraps(save)
+    def before_saving(model: Any, *arguments: Any, **keywords: Any) -> Any:
+        if any(isinstance(module, Holder) for module in model.modules()):
+            raise RuntimeError(
+                "transformers could not load what an accelerated model saves; keep the original checkpoint, or save "
+                "state_dict() and load it into a model that is accelerated alike"
+            )
+        return save(model, *arguments, **keywords)
+
+    PreTrainedModel.save_pretrained = before_saving
     PreTrainedModel.post_init, PreTrainedModel.set_experts_implementation = after_building, after_switching
     HfQuantizer.postprocess_model = after_quantizing
 

@@ -8,12 +8,14 @@ import torch
 
 from moe_backends import reference
 from moe_backends.checkpoints.reader import LayerReader
+from moe_backends.config import MoEConfig
 from moe_backends.integrations.transformers.sites import Site
 from moe_backends.modes import without_autocast
+from moe_backends.portable.router import route
 from moe_backends.sharding import Shard
-from moe_backends.specs import experts_specs
+from moe_backends.specs import experts_specs, router_spec
 
-_TOKENS = 8
+_TOKENS, _CANDIDATES = 8, 256
 
 
 class _Stack:
@@ -28,7 +30,7 @@ class _Stack:
 
 @torch.no_grad()
 def check_block(site: Site, reader: LayerReader) -> None:
-    """`reader` has the block's dense tensors. In 16 bits the block rounds its logits, which reroutes many tokens."""
+    """`reader` has the block's dense tensors."""
     config, block, beside = reader.config, site.block, list(site.beside.values())
     routed, *shared = experts_specs(config)
     read = functools.lru_cache(1)(functools.partial(reader.expert, shard=Shard.whole(routed)))
@@ -36,7 +38,7 @@ def check_block(site: Site, reader: LayerReader) -> None:
     for spec in shared:
         weights |= {f"shared_{name}": tensor for name, tensor in reader.shared_expert(Shard.whole(spec)).items()}
 
-    x = torch.randn(_TOKENS, config.hidden_size, generator=torch.Generator().manual_seed(0), device="cpu")
+    x = _decided_tokens(config, weights)
     x, modes = x.to(block.experts.down_proj), {module: module.training for module in block.modules()}
     with without_autocast(x.device):
         try:
@@ -48,6 +50,22 @@ def check_block(site: Site, reader: LayerReader) -> None:
             raise ValueError("the block does not return what its family's entry says")
         theirs = (theirs[0] if isinstance(theirs, tuple) else theirs).view(x.shape) + sum(each(x) for each in beside)
         ours = reference.forward(config, weights, x, dtype=torch.float32)
-    limit, needed = (1e-3, _TOKENS - 1) if config.dtype == torch.float32 else (3e-2, _TOKENS // 4)
+    limit, needed = (1e-3, _TOKENS - 1) if config.dtype == torch.float32 else (3e-2, _TOKENS - 2)
     if ((theirs - ours).norm(dim=1) <= limit * ours.norm(dim=1)).sum() < needed:
         raise ValueError("on trial tokens the block does not compute what its config says")
+
+
+def _decided_tokens(config: MoEConfig, weights: dict[str, Any]) -> torch.Tensor:
+    """Those whose experts best withstand noise in the logits, since a block in 16 bits rounds its own."""
+    generator = torch.Generator().manual_seed(0)
+    router, bias, selection_bias = (
+        weights[name].float().cpu() if name in weights else None for name in ("router", "router_bias", "selection_bias")
+    )
+    assert router is not None
+    x = torch.randn(_CANDIDATES, config.hidden_size, generator=generator, device="cpu").to(config.dtype)
+    logits = torch.nn.functional.linear(x.float(), router, bias).float()
+    sizes = logits.std(correction=0) * torch.logspace(-2.5, -0.5, 16, device="cpu")
+    noisy = logits + sizes[:, None, None] * torch.randn(16, *logits.shape, generator=generator, device="cpu")
+    ids = route(router_spec(config), torch.cat([logits, *noisy]), selection_bias).ids.sort().values
+    ids = ids.unflatten(0, (-1, _CANDIDATES))
+    return x[(ids == ids[0]).all(2).sum(0).topk(_TOKENS).indices]

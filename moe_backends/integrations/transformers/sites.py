@@ -4,7 +4,7 @@ import dataclasses
 import inspect
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import nn
@@ -95,9 +95,6 @@ class Site:
                 setattr(self._parent, name, Absorbed())
             new = Block(layer, self.described.family.returns, jitter, self._recorded_module())
             self.model.set_submodule(self.name, new.train(block.training))
-        for module in self._ancestors():
-            if isinstance(module, PreTrainedModel):
-                module.save_pretrained = _refuse_saving
         quantization = simplest(layer.config.quantization)
         held = str(quantization or layer.config.dtype).removeprefix("torch.")
         return Entry(self.name, "experts" if reason else "block", layer.backend.name, held, reason)
@@ -129,9 +126,8 @@ class Site:
             raise ValueError("it is accelerated already")
         weight = experts._parameters.get("down_proj")
         if weight is None or weight.dim() != 3:
-            raise ValueError(
-                f"{type(experts).__name__} has no stacked down_proj; if it is an adapter's, merge that first"
-            )
+            cure = "; it is an adapter's, so merge that first" if type(experts).__module__.startswith("peft") else ""
+            raise ValueError(f"{type(experts).__name__} has no stacked down_proj{cure}")
         if type(weight.data) is not torch.Tensor or getattr(experts, "_is_expert_parallel", False):
             raise ValueError("its weights are sharded or wrapped")
         if weight.dtype not in DTYPES:
@@ -153,10 +149,3 @@ def _refuse_hooks(*roots: nn.Module) -> None:
             raise ValueError(f"a {type(module).__name__} in it has a hook")
         if "forward" in vars(module) and not hasattr(module, "_hf_hook"):
             raise ValueError(f"a {type(module).__name__} in it has a replaced forward")
-
-
-def _refuse_saving(*arguments: object, **keywords: object) -> NoReturn:
-    raise RuntimeError(
-        "transformers could not load what an accelerated model saves; keep the original checkpoint, or save "
-        "state_dict() and load it into a model that is accelerated alike"
-    )

@@ -1,0 +1,68 @@
+"""What adapters cost: a layer's time with several mixed in each batch, over its time with none.
+
+python -m benchmarks.lora [--shape qwen3-30b] [--quantization FORMAT] [--adapters 4] [--rank 16]
+
+Needs an NVIDIA GPU. Each token takes one of the adapters at random, and every expert has factors of its own.
+"""
+
+import argparse
+import dataclasses
+import functools
+
+import torch
+
+import moe_backends as mb
+from benchmarks import grid
+from benchmarks.layers import moe_backends
+from moe_backends import reference
+from moe_backends.testing.adapters import mixed_reference, random_adapter
+
+TOKENS = (1, 16, 48, 128, 300, 1024, 3000, 8192)
+_CHECKED = 16  # tokens of each batch
+
+
+def _with_one_a(adapter: mb.lora.LayerAdapter) -> mb.lora.LayerAdapter:
+    """As PEFT trains fused experts."""
+    assert adapter.gate is not None
+    assert adapter.up is not None
+    return dataclasses.replace(adapter, gate=dataclasses.replace(adapter.gate, a=adapter.up.a))
+
+
+@torch.inference_mode()
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--shape", choices=grid.SHAPES, default="qwen3-30b")
+    parser.add_argument("--quantization")
+    parser.add_argument("--adapters", type=int, default=4)
+    parser.add_argument("--rank", type=int, default=16)
+    parser.add_argument("--one-a", action="store_true", help="gate and up share their A, as in PEFT's fused layout")
+    arguments = parser.parse_args()
+    if not torch.cuda.is_available():
+        parser.error("this benchmark needs an NVIDIA GPU")
+    torch.manual_seed(0)
+    shape = dataclasses.replace(grid.SHAPES[arguments.shape], quantization=arguments.quantization)
+    weights = grid.weights(shape)
+    base, layer = moe_backends(shape, weights), moe_backends(shape, weights)
+    assert isinstance(layer, mb.MoELayer)
+    drawn = [random_adapter(shape, arguments.rank, seed=seed) for seed in range(arguments.adapters)]
+    adapters = {layer.add_adapter(each): each for each in (map(_with_one_a, drawn) if arguments.one_a else drawn)}
+
+    print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}\n")
+    print("| Tokens | Base, us | Mixed, us | Ratio | Loaded and not used |\n| ---: | ---: | ---: | ---: | ---: |")
+    samples = []
+    for tokens in TOKENS:
+        batches, ids = grid.inputs(shape, tokens), torch.randint(len(adapters), [tokens], device="cuda").int()
+        mixed = functools.partial(layer, adapter_ids=ids)
+        us = grid.in_turns(grid.graph_us, {"base": base, "mixed": mixed, "unused": layer}, batches)
+        ratios = f"{us['mixed'] / us['base']:.2f}x | {us['unused'] / us['base']:.2f}x"
+        print(f"| {tokens} | {us['base']:.0f} | {us['mixed']:.0f} | {ratios} |", flush=True)
+        samples.append([tensor[:_CHECKED].cpu() for tensor in (*batches[0], ids, mixed(*batches[0]))])
+
+    x, logits, ids, y = map(torch.cat, zip(*samples, strict=True))
+    held = {name: tensor.cpu() for name, tensor in layer.read_weights().items()}
+    error = reference.relative_error(y, mixed_reference(shape, held, adapters, x, logits, ids))
+    print(f"\nThe first {_CHECKED} tokens of each size are off the reference by {error:.1e}.")
+
+
+if __name__ == "__main__":
+    main()

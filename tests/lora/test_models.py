@@ -1,0 +1,136 @@
+"""Adapters that PEFT wrote, in whole models."""
+
+import copy
+import dataclasses
+
+import pytest
+import torch
+
+import moe_backends as mb
+from tests.support.cases import assert_close
+from tests.support.models import logits, small_model
+
+peft = pytest.importorskip("peft")
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
+
+EXPERTS = ["experts.gate_up_proj", "experts.down_proj"]
+
+
+def trained(base, folder, **options):
+    """PEFT's merged model, for an adapter that it saves in `folder`."""
+    options = {"r": 3, "lora_alpha": 4, "target_modules": [], "target_parameters": EXPERTS} | options
+    model = peft.get_peft_model(copy.deepcopy(base), peft.LoraConfig(init_lora_weights=False, **options))
+    model.save_pretrained(folder, save_embedding_layers=False)
+    return model.merge_and_unload()
+
+
+def accelerated(base):
+    model = copy.deepcopy(base)
+    mb.accelerate(model)
+    return model
+
+
+def layers_of(model):
+    return [module for module in model.modules() if isinstance(module, mb.MoELayer)]
+
+
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [
+        ("qwen3_moe", {}),
+        ("qwen3_moe", {"use_rslora": True, "rank_pattern": {r"1\.mlp\.experts\.down_proj": 2}}),
+        ("qwen3_moe", {"target_modules": ["gate_proj", "up_proj", "down_proj"], "target_parameters": None}),
+        ("gpt_oss", {}),
+        ("gpt_oss", {"target_parameters": EXPERTS[:1], "alpha_pattern": {"gate_up_proj": 7}}),
+        ("llama4_text", {}),
+        ("granitemoe", {}),
+        ("gemma4_text", {}),
+        ("nemotron_h", {"target_parameters": ["experts.up_proj", "experts.down_proj"]}),
+    ],
+)
+def test_the_logits_are_those_of_pefts_merged_model(tmp_path, family, options):
+    base = small_model(family)
+    want, model = logits(trained(base, tmp_path, **options)), accelerated(base)
+    assert mb.reference.relative_error(logits(model), want) > 1e-2
+    mb.load_adapter(model, tmp_path)
+    assert_close(logits(model), want, 1e-5)
+
+
+@pytest.mark.parametrize("layout", ["per-expert", "stacked-3d"])
+def test_a_converted_adapter_gives_the_same_logits(tmp_path, layout):
+    base = small_model("gpt_oss")
+    want, model = logits(trained(base, tmp_path / "peft")), accelerated(base)
+    mb.lora.load(tmp_path / "peft").save(tmp_path / layout, layout)
+    mb.load_adapter(model, tmp_path / layout)
+    assert_close(logits(model), want, 1e-5)
+
+
+@pytest.mark.parametrize("family", ["qwen3_moe", "gemma4_text"])
+def test_each_sequence_gets_its_own_adapter(tmp_path, family):
+    base = small_model(family)
+    model = accelerated(base)
+    first_layer = [f"0.{'mlp.' * (family == 'qwen3_moe')}{name}" for name in EXPERTS]
+    wanted = {
+        0: logits(trained(base, tmp_path / "0")),
+        1: logits(trained(base, tmp_path / "1", r=5, target_parameters=first_layer)),
+        -1: logits(base),
+    }
+    assert [mb.load_adapter(model, tmp_path / name) for name in "01"] == [0, 1]
+    for first, second in [(0, 1), (-1, 0), (1, -1), (-1, -1)]:
+        mb.select_adapters(model, [first, second])
+        assert_close(logits(copy.deepcopy(model)), torch.stack([wanted[first][0], wanted[second][1]]), 1e-5)
+    mb.select_adapters(model, [0, 1])
+    with pytest.raises(ValueError, match="for 2 sequences, which does not fit a batch of 1"):
+        model(torch.arange(3, 9)[None])
+    with pytest.raises(ValueError, match="an adapter's number"):
+        mb.select_adapters(model, 2)
+
+
+def test_beams_keep_their_sequences_adapter(tmp_path):
+    base, prompts = small_model("qwen3_moe"), torch.tensor([[5, 6, 7]] * 2)
+    merged, model = trained(base, tmp_path, lora_alpha=60), accelerated(base)
+    mb.select_adapters(model, [-1, mb.load_adapter(model, tmp_path)])
+    options = {"num_beams": 3, "min_new_tokens": 6, "max_new_tokens": 6}
+    want = [each.generate(prompts[:1], **options)[0].tolist() for each in (base, merged)]
+    assert want[0] != want[1]
+    assert model.generate(prompts, **options).tolist() == want
+
+
+def test_a_quantized_model_takes_an_adapter(tmp_path):
+    small_model("qwen3_moe").save_pretrained(tmp_path / "base")
+    model, base = mb.load_model(tmp_path / "base", "cpu", quantization="w8a16"), small_model("qwen3_moe")
+    base = type(base).from_pretrained(tmp_path / "base")
+    for decoder, layer in zip(base.model.layers, layers_of(model), strict=True):
+        weights = layer.read_weights()
+        decoder.mlp.experts.load_state_dict({"gate_up_proj": weights["gate_up"], "down_proj": weights["down"]})
+    want = logits(trained(base, tmp_path / "adapter"))
+    mb.load_adapter(model, tmp_path / "adapter")
+    assert_close(logits(model), want, 1e-5)
+
+
+def test_what_is_not_applied_is_reported(tmp_path):
+    base = small_model("qwen3_moe")
+    trained(base, tmp_path / "both", target_modules=["q_proj"])
+    trained(base, tmp_path / "attention", target_modules=["q_proj"], target_parameters=None)
+    with pytest.warns(UserWarning, match="4 tensors .* are not applied, such as .*q_proj"):
+        mb.load_adapter(accelerated(base), tmp_path / "both")
+    with pytest.raises(ValueError, match="nothing for routed experts"):
+        mb.load_adapter(accelerated(base), tmp_path / "attention")
+    with pytest.raises(ValueError, match=r"call moe_backends\.accelerate on it first"):
+        mb.load_adapter(base, tmp_path / "both")
+
+
+def test_an_adapter_that_does_not_fit_leaves_the_model_as_it_was(tmp_path):
+    base = small_model("qwen3_moe")
+    trained(base, tmp_path)
+    model, (first, second) = accelerated(base), mb.lora.load(tmp_path).layers.values()
+    before = logits(model)
+    for layers, message in [
+        ({0: first, 1: dataclasses.replace(second, down=second.up)}, "makes down"),
+        ({0: first, 2: second}, "0 layers of ours"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            mb.load_adapter(model, mb.lora.Adapter(layers))
+    assert not any(layer.adapters and layer.adapters.slots for layer in layers_of(model))
+    assert torch.equal(logits(model), before)
+    assert mb.load_adapter(model, tmp_path) == 0
