@@ -53,7 +53,7 @@ def test_ungated_with_the_weight_on_the_input_on_both_paths(target, quantization
     check(layer, x := target.randn(33, 96))
     routes, bank = layer.route(layer.gates.logits(x)), layer.experts
     local = LocalRoutes(routes.ids, routes.weights)
-    blocked = blocked_sum(bank.runner.spec, bank.weights, x, local)
+    blocked = blocked_sum(bank.runner.spec, bank.weights, x, local, None)
     assert_close(blocked, bank.runner.run(bank.weights, Batch(x), local), reference.tolerance(config))
 
 

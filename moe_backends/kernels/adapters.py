@@ -43,6 +43,11 @@ def _shrink(
         live = position < end
         token = tl.load(order + position, live, 0) // P.top_k
         adapter = tl.load(adapters + token, live, -1)
+        if P.activation is not None:
+            found = (adapter == -1).to(tl.int32)
+            for first in range(0, P.adapter_columns, 32):
+                some = tl.load(owners + first + tl.arange(0, 32))
+                found |= tl.max((adapter[:, None] == some[None, :]).to(tl.int32), 1)
         column = tl.program_id(0) % ACROSS * COLUMNS + tl.arange(0, COLUMNS)
         owned = adapter[:, None] == tl.load(owners + column)[None, :]
         total = tl.zeros([ROWS, COLUMNS], tl.float32)
@@ -57,10 +62,6 @@ def _shrink(
                 total = tl.dot(inputs, block, total, input_precision="ieee")
         total = tl.where(owned, total * tl.load(scales + column)[None, :], 0.0)
         if P.activation is not None:  # an id that names no adapter must not pass for none
-            found = (adapter == -1).to(tl.int32)
-            for first in range(0, P.adapter_columns, COLUMNS):
-                some = tl.load(owners + first + tl.arange(0, COLUMNS))
-                found |= tl.max((adapter[:, None] == some[None, :]).to(tl.int32), 1)
             total = tl.where(found[:, None] > 0, total, float("nan"))
         places = out + position[:, None].to(tl.int64) * P.adapter_columns + column[None, :]
         tl.store(places, total.to(out.dtype.element_ty), live[:, None])
@@ -76,7 +77,7 @@ def expand(total: tl.tensor, update: tl.tuple, matrix: tl.tuple, P: tl.constexpr
     row, exists = weight_rows(first, COLUMNS, P, 2 if TILE.paired else 1)
     rows = shrunk + position[:, None].to(tl.int64) * P.adapter_columns
     factors = b + (expert.to(tl.int64) * (P.parts * P.width) + row[None, :]) * P.adapter_columns
-    for k in tl.range(0, P.adapter_columns, STEP, num_stages=1):  # the main loop has used up the shared memory
+    for k in range(0, P.adapter_columns, STEP):
         column = k + tl.arange(0, STEP)
         block = tl.load(factors + column[:, None], exists[None, :], 0.0)
         total = tl.dot(tl.load(rows + column[None, :], live[:, None], 0.0), block, total, input_precision="ieee")

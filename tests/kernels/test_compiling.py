@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from moe_backends.quantization.formats import FORMATS
 from moe_backends_cuda.card import Card
 from tests.support.processes import python
 
@@ -17,15 +18,17 @@ from moe_backends import kernels as kernels_package
 from tests.support.machine_code import overwritten_operands, scattered_reductions
 
 
+def compiled(architecture, scope):
+    arguments = "-m", "tests.support.compile_report", architecture, scope
+    return json.loads(python(*arguments, cwd=Path(__file__).parents[2], timeout=1800, TRITON_INTERPRET=None).stdout)
+
+
 @pytest.mark.parametrize(
     ("architecture", "instruction"),
     [(80, "mma.sync"), (89, "mma.sync"), (90, "wgmma"), (100, "tcgen05.mma"), (120, "mma.sync")],
 )
 def test_every_kernel_compiles_and_fits(architecture, instruction):
-    output = python(
-        "-m", "tests.support.compile_report", architecture, cwd=Path(__file__).parents[2], TRITON_INTERPRET=None
-    )
-    kernels, card = json.loads(output.stdout), Card.of("offline", divmod(architecture, 10))
+    kernels, card = compiled(architecture, "dense"), Card.of("offline", divmod(architecture, 10))
     assert {kernel["kernel"] for kernel in kernels} == {
         "_route",
         "_rank",
@@ -49,8 +52,7 @@ def test_every_kernel_compiles_and_fits(architecture, instruction):
 
 @pytest.mark.parametrize("architecture", [80, 90, 100])
 def test_formats_compile_fit_and_use_8_bit_instructions_where_there_are_any(architecture):
-    arguments = "-m", "tests.support.compile_report", architecture, "formats"
-    kernels = json.loads(python(*arguments, cwd=Path(__file__).parents[2], TRITON_INTERPRET=None).stdout)
+    kernels = compiled(architecture, "formats")
     assert kernels
     for kernel in kernels:
         assert kernel["shared"] <= Card.of("offline", divmod(architecture, 10)).shared_memory, kernel
@@ -64,6 +66,16 @@ def test_formats_compile_fit_and_use_8_bit_instructions_where_there_are_any(arch
             if kernel["tokens"] == 8192:  # Hopper's FP8 needs tiles of 64 rows
                 is_fp8 = kernel["format"] == "fp8-block" and architecture == 90
                 assert (".e4m3.e4m3" in kernel["instructions"]) == is_fp8, kernel
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("architecture", [80, 89, 90, 100, 120])
+def test_adapters_compile_and_fit_in_every_format(architecture):
+    kernels = compiled(architecture, "adapters")
+    assert {kernel["format"] for kernel in kernels if kernel["kernel"] == "_shrink"} == {None, *FORMATS}
+    for kernel in kernels:
+        assert kernel["shared"] <= Card.of("offline", divmod(architecture, 10)).shared_memory, kernel
+        assert not (kernel["overwritten"] or kernel["converted_constants"] or kernel["scattered"]), kernel
 
 
 def test_an_operand_that_is_overwritten_too_early_is_noticed():

@@ -17,7 +17,7 @@ from moe_backends.specs import experts_specs
 from moe_backends_rocm.card import CARDS
 from moe_backends_rocm.platform import RocmPlatform
 from tests.support.cases import QUANTIZATIONS
-from tests.support.compile_report import ADAPTER_CASES, CASES
+from tests.support.compile_report import ADAPTER_CASES, CASES, EVERY_ADAPTER_CASE
 from tests.support.machine_code import scattered_reductions
 from tests.support.offline import compile_cases
 
@@ -46,7 +46,7 @@ def report(target, exhaustive):
     platform = RocmPlatform(CARDS[target])
     cases = [*shipped(platform, exhaustive), *ADAPTER_CASES, *((config, counts[-1:]) for config, counts in CASES[4:7])]
     if exhaustive:
-        cases += CASES
+        cases += CASES + EVERY_ADAPTER_CASE
         for (sizes, dtype), quantization in itertools.product(UNUSUAL.items(), QUANTIZATIONS):
             cases.append((mb.MoEConfig(*sizes, dtype=dtype, quantization=quantization), (1, 600)))
     for kernel, facts in compile_cases(platform, GPUTarget("hip", target, 64), cases):

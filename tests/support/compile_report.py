@@ -13,6 +13,7 @@ from triton.backends.compiler import GPUTarget
 
 import moe_backends as mb
 from moe_backends.cli.shapes import SHAPES
+from moe_backends.quantization.formats import FORMATS
 from moe_backends_cuda.card import Card
 from moe_backends_cuda.platform import CudaPlatform
 from tests.support.cases import EVERY_OPTION
@@ -52,6 +53,16 @@ FORMAT_CASES = [
 ADAPTER_CASES = [
     (dataclasses.replace(SHAPES["qwen3-30b"], quantization=name), (8192,), 64) for name in (None, "fp8-block")
 ]
+EVERY_ADAPTER_CASE = [
+    *(
+        (dataclasses.replace(SHAPES["qwen3-30b"], quantization=name), (16, 300, 600, 8192), 64)
+        for name in (None, *FORMATS)
+    ),
+    (SHAPES["deepseek-v3-tp8"], (8192,), 32),
+    (SHAPES["mixtral-8x7b"], (1, 128), 512),
+    *((config, counts[-1:], 96) for config, counts in CASES[4:]),
+]
+SCOPES = {"dense": CASES, "formats": FORMAT_CASES + ADAPTER_CASES, "adapters": EVERY_ADAPTER_CASE}
 INSTRUCTIONS = r"mma\.sync|wgmma|tcgen05\.mma|cp\.async\.bulk|griddepcontrol\.wait|\.tf32|\.e4m3\.e4m3|\.s8\.s8"
 
 
@@ -71,4 +82,4 @@ def report(architecture, cases):
 
 
 if __name__ == "__main__":
-    print(json.dumps(list(report(int(sys.argv[1]), FORMAT_CASES + ADAPTER_CASES if "formats" in sys.argv else CASES))))
+    print(json.dumps(list(report(int(sys.argv[1]), SCOPES[sys.argv[2]]))))

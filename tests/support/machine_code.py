@@ -34,6 +34,8 @@ def product_loops(kernel):
         (int(at, 16), text) for at, text in re.findall(r"/\*(\w{4,5})\*/\s+(?:@\S+ )?(.*?);", _dump(kernel, "-sass"))
     ]
     jumps = [(int(target[1], 16), at) for at, text in code if (target := re.match(r"BRA.*0x(\w+)", text))]
+    returns = {at for (_, wait), _, (at, _) in zip(code, code[1:], code[2:], strict=False) if "TRYWAIT" in wait}
+    jumps = [jump for jump in jumps if jump[1] not in returns]  # a barrier is retried out of line, which is no loop
     products = [at for at, text in code if "GMMA" in text]
     around = ([(first, last) for first, last in jumps if first <= at <= last] for at in products)
     loops = {min(spans, key=lambda span: span[1] - span[0]) for spans in around if spans}
