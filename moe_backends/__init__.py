@@ -7,7 +7,7 @@ from moe_backends.config import Activation, ExpertCounts, MoEConfig, RouterConfi
 from moe_backends.discovery import current_backend, explain
 from moe_backends.functional import fused_experts
 from moe_backends.layer import MoELayer
-from moe_backends.models import accelerate, load_adapter, load_model, select_adapters
+from moe_backends.models import accelerate, load_adapter, load_model, select_adapters, unload_adapter
 from moe_backends.parallel.options import Parallel
 from moe_backends.placement import Placement
 from moe_backends.quantization.formats import Quantization
@@ -37,4 +37,5 @@ __all__ = [
     "reference",
     "replay_routes",
     "select_adapters",
+    "unload_adapter",
 ]

@@ -71,7 +71,14 @@ def load_adapter(model: nn.Module, adapter: "str | os.PathLike[str] | Adapter") 
     return load_adapter(model, adapter)
 
 
-def select_adapters(model: nn.Module, numbers: int | Sequence[int]) -> None:
+def unload_adapter(model: nn.Module, number: int) -> None:
+    """Free its room for later adapters. It must not be selected, and its number is not used again."""
+    from moe_backends.integrations.transformers.adapters import unload_adapter
+
+    unload_adapter(model, number)
+
+
+def select_adapters(model: nn.Module, numbers: int | Sequence[int] | torch.Tensor) -> None:
     """From now on use one adapter for a whole batch, or one for each of its sequences. -1 is none."""
     from moe_backends.integrations.transformers.adapters import select_adapters
 

@@ -13,6 +13,7 @@ from moe_backends.lora.writing import check_new_folder
 app = typer.Typer(help="Describe and convert LoRA adapters for experts.", no_args_is_help=True)
 
 Source = Annotated[str, typer.Argument(help="An adapter's folder or hub id.")]
+Base = Annotated[str | None, typer.Option(help="The folder or hub id of its model.", show_default="by its config")]
 Interleaved = Annotated[
     bool | None,
     typer.Option(help="Whether the base's gate and up rows take turns, as in gpt-oss.", show_default="by its base"),
@@ -22,17 +23,18 @@ Interleaved = Annotated[
 @app.command()
 def inspect(
     adapter: Source,
+    base: Base = None,
     interleaved: Interleaved = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON instead of a table.")] = False,
 ) -> None:
     """Check an adapter, and show its layout, ranks, scales and shared factors."""
-    report = _describe(load(adapter, interleaved=interleaved))
+    report = _describe(load(adapter, base=base, interleaved=interleaved))
     if as_json:
         print_json(report)
         return
     order = {True: "interleaved", False: "not interleaved", None: "unknown"}[report["interleaved"]]
     if any(layer["order_is_guessed"] for layer in report["layers"].values()):
-        order = "guessed not to be interleaved; settle it with --interleaved or --no-interleaved"
+        order = "guessed not to be interleaved; settle it with --base, --interleaved or --no-interleaved"
     facts = [
         ("layout", report["layout"] or "none: it has no factors for routed experts"),
         ("base", str(report["base_model"] or "not named")),
@@ -55,6 +57,7 @@ def convert(
     adapter: Source,
     output: Annotated[Path, typer.Argument(help="A new or empty folder.")],
     layout: Annotated[str, typer.Option("--layout", "--to", help=f"One of {', '.join(Layout)}.")],
+    base: Base = None,
     interleaved: Interleaved = None,
     uniform: Annotated[
         bool, typer.Option("--uniform", help="One rank and alpha for all modules, also in PEFT's layouts.")
@@ -65,7 +68,7 @@ def convert(
     if source.is_dir() and output.resolve().is_relative_to(source.resolve()):
         raise ValueError(f"cannot write {output}: the input {source} is never changed; name a folder outside it")
     check_new_folder(output)
-    loaded = load(adapter, interleaved=interleaved)
+    loaded = load(adapter, base=base, interleaved=interleaved)
     loaded.save(output, wanted, uniform=uniform)
     note(f"wrote {output}: {len(loaded.layers)} layer(s) as {wanted}, and {len(loaded.others)} other tensor(s)")
 

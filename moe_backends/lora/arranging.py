@@ -1,5 +1,6 @@
 """Bringing an adapter's factors into the form that a layout can hold, or saying why it cannot."""
 
+import math
 import statistics
 import warnings
 from collections.abc import Mapping
@@ -89,8 +90,8 @@ def arrange(adapter: "Adapter", layout: Layout, uniform: bool) -> Arranged:
             "the modules differ in scale, which alpha_pattern records; for an engine that reads only r and "
             "lora_alpha, pass uniform=True (--uniform)"
         )
-    interleaved_rows, is_guessed = _order(adapter, arranged)
-    notes = Notes(interleaved_rows, gated, is_guessed, _originals(adapter, own, arranged))
+    originals, partial = _originals(adapter, own, arranged), [layer.block for layer in layers if layer.is_partial]
+    notes = replace(_order(adapter, arranged), gated=gated, originals=originals, partial_blocks=partial)
     return replace(arranged, notes=notes)
 
 
@@ -101,10 +102,13 @@ def _check(layer: LayerAdapter, block: str, layout: Layout, gated: bool | None) 
     }
     if len(sizes) > 1:
         raise ValueError(f"{block}: the projections disagree on the hidden and intermediate sizes: {sorted(sizes)}")
+    for role, each in layer.projections.items():
+        if not (math.isfinite(each.scale) and each.a.isfinite().all() and each.b.isfinite().all()):
+            raise ValueError(f"{block}: the factors of {role} hold NaN or infinite values")
     if layer.is_partial and layout is not Layout.PER_EXPERT:
         raise ValueError(
             f"{block}: the adapter skips experts, and the {layout} layout needs their number; "
-            "set base_model_name_or_path in its adapter_config.json to the base's folder"
+            "load it with base= (--base)"
         )
     if layout is Layout.MOE_SHARED_LORAS and not gated and (layer.up or gated is False):
         raise ValueError(
@@ -151,19 +155,17 @@ def _with_one_rank(arranged: Arranged, scale: float) -> Arranged:
     return replace(arranged, layers=layers, others=tensors, other_modules=dict.fromkeys(own, (rank, scale)))
 
 
-def _order(adapter: "Adapter", arranged: Arranged) -> tuple[bool | None, bool]:
-    """What the file will say: whether fused rows take turns, and whether gate and up were split on a guess."""
-    cure = (
-        "load it with interleaved=True for a base like gpt-oss and False for others (--interleaved, --no-interleaved)"
-    )
+def _order(adapter: "Adapter", arranged: Arranged) -> Notes:
+    """What the file will say of the order of gate and up."""
+    cure = "name the base with base= (--base), or say interleaved=True for one like gpt-oss and False for others"
     if any(layer.order_is_guessed for layer in adapter.layers.values()):
         if not arranged.layout.fuses_gate_and_up:
             _warn(f"gate and up were split on the guess that their rows are not interleaved; {cure}")
-        return None, not arranged.layout.fuses_gate_and_up
+        return Notes(order_is_guessed=not arranged.layout.fuses_gate_and_up)
     if adapter.interleaved is None and any("gate_up" in layer.factors for layer in arranged.layers):
         _warn(f"the adapter's base is unknown, so gate and up are fused without interleaving their rows; {cure}")
-        return False, False
-    return adapter.interleaved, False
+        return Notes(is_concatenated=True)
+    return Notes(adapter.interleaved)
 
 
 def _originals(adapter: "Adapter", own: Mapping[str, tuple[int, float]], arranged: Arranged) -> dict[str, Original]:

@@ -85,7 +85,9 @@ class Block:
         self._check_widths()
         factors = {role: self._projection(role, count) for role in dict.fromkeys(role for role, _ in self.modules)}
         layout = Layout.PER_EXPERT if not stacks else Layout.SHARED_OUTER if ids else Layout.MOE_SHARED_LORAS
-        return Found(layout, count, factors, not stacks and len(ids) < count)
+        return Found(
+            layout, count, factors, not stacks and (len(ids) < count or self.settings.picks_experts(self.name))
+        )
 
     def _check_widths(self) -> None:
         """The size that most tensors have is taken to be right, so that the error names the odd one."""
@@ -191,7 +193,7 @@ class Block:
         raise ValueError(
             f"{pairs[0][0].where} is of an ambiguous layout: releases of PEFT differ in which way round A and B lie, "
             f"and neither the shapes nor {self.settings.path.name} tell; set its peft_version to the release that "
-            "wrote it, and its base_model_name_or_path to the base's folder"
+            "wrote it, or load it with base= (--base)"
         )
 
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import torch
 
-from moe_backends.checks import FLOATS, check_int, check_tensor
+from moe_backends.checks import FLOATS, check_int, check_tensor, check_type
 
 PROJECTIONS = ("gate", "up", "down")
 
@@ -56,6 +56,7 @@ class LayerAdapter:
         if not self.projections:
             raise ValueError(f"the adapter for {self.name} needs factors for gate, up or down")
         for name, factors in self.projections.items():
+            check_type(name, factors, Factors)
             if not {len(factors.a), len(factors.b)} <= {1, self.num_logical_experts}:
                 raise ValueError(
                     f"{self.name}: the factors of {name} are for {len(factors.a)} and {len(factors.b)} experts, "

@@ -12,7 +12,7 @@ from moe_backends.checkpoints.files import find_file, find_optional_file
 from moe_backends.checks import check_choice
 from moe_backends.lora.adapter import Adapter
 from moe_backends.lora.algebra import fused, once, repeated, split, trimmed, zeros
-from moe_backends.lora.base_model import find_base
+from moe_backends.lora.base_model import BaseModel, find_base, given_base
 from moe_backends.lora.blocks import Block, Found, Stored
 from moe_backends.lora.factors import Factors, LayerAdapter
 from moe_backends.lora.names import expert_name, other_factor, seems_routed
@@ -20,19 +20,42 @@ from moe_backends.lora.others import rank_axis
 from moe_backends.lora.settings import CONFIG_FILE, TENSOR_FILE, Settings, targets
 
 
-def load(adapter: str | os.PathLike[str], *, interleaved: bool | None = None) -> Adapter:
+def load(
+    adapter: str | os.PathLike[str], *, base: str | os.PathLike[str] | None = None, interleaved: bool | None = None
+) -> Adapter:
     """Read an adapter from a folder or a hub id, onto the CPU. Its layout is found from the names and shapes.
 
     Args:
+        base: The folder or hub id of the model that it is for, in place of the one that its config names.
         interleaved: Whether gate and up take turns in the base's fused rows, as in gpt-oss. By default it is what
-            the adapter's config tells of its base; failing that they are taken not to, and `order_is_guessed`.
+            is known of the base; failing that they are taken not to, and `order_is_guessed`.
     """
     check_choice("interleaved", interleaved, (True, False, None))
-    settings = Settings(find_file(adapter, CONFIG_FILE))
-    path = find_optional_file(adapter, TENSOR_FILE)
+    if base is None:
+        return read(adapter, None, interleaved)
+    loaded = read(adapter, given_base(base), interleaved)
+    return replace(loaded, source_config={**loaded.source_config, "base_model_name_or_path": os.fspath(base)})
+
+
+def check_order(name: object, recorded: bool | None, base: BaseModel) -> None:
+    if None not in (recorded, base.interleaved) and recorded != base.interleaved:
+        raise ValueError(
+            f"{name} was read with interleaved={recorded}, and {base.family} needs {base.interleaved}, so its gate "
+            "and up may be mixed up; load or convert the original again with base= (--base)"
+        )
+
+
+def read(adapter: str | os.PathLike[str], given: BaseModel | None, interleaved: bool | None = None) -> Adapter:
+    """What is `given` of the base is certain, and beats what the adapter's config suggests."""
+    config = find_file(adapter, CONFIG_FILE)
+    if Path(adapter).expanduser().is_file():
+        raise ValueError(f"{adapter} is a file; name the folder that holds {CONFIG_FILE} and {TENSOR_FILE}")
+    settings, path = Settings(config), find_optional_file(adapter, TENSOR_FILE)
     if path is None:
         raise FileNotFoundError(f"{adapter} has no {TENSOR_FILE}; only safetensors files are read, never pickles")
-    base, notes = find_base(settings.content), settings.notes
+    base, notes = given or find_base(settings.content), settings.notes
+    if given and interleaved is None:
+        check_order(adapter, notes.interleaved, given)
     interleaved = _first_known(interleaved, notes.interleaved, base.interleaved)
 
     blocks: dict[int, Block] = {}
@@ -82,8 +105,13 @@ def _completed(block: Block, found: Found) -> Found:
     """A file that skips experts is filled up to the base's number, if that is known."""
     count, (role, first) = block.base.num_logical_experts or 0, next(iter(found.factors.items()))
     hidden_size = first.b.shape[1] if role == "down" else first.a.shape[2]
-    if not found.skips_experts or count < found.count or hidden_size != block.base.hidden_size:
-        return found
+    if count in (0, found.count) or hidden_size != block.base.hidden_size:
+        return replace(found, skips_experts=False) if count == found.count else found
+    if count < found.count or not found.skips_experts:
+        last = max(block.modules, key=lambda key: key[1] or 0)
+        next(iter(block.modules[last].values())).refuse(
+            f"is for a layer of {found.count} experts, and the base has {count}"
+        )
     widths = (0, 0, 0, 0, 0, count - found.count)
     factors = {
         role: replace(each, a=pad(each.a, widths), b=pad(each.b, widths)) for role, each in found.factors.items()
@@ -98,7 +126,7 @@ def _layer(block: Block, found: Found, interleaved: bool | None) -> LayerAdapter
     if was_guessed and interleaved and (either := gate or up):  # a wrong guess is undone
         pair = fused(gate or zeros(either, False), up or zeros(either, False), False)
     if pair:
-        read["gate"], read["up"] = split(pair, bool(interleaved))
+        read["gate"], read["up"] = split(pair, bool(interleaved) and not notes.is_concatenated)
     present = {role: factors for role, factors in read.items() if factors}
     # Zeros stand in for the ranks and projections that a layout needs and the adapter has not.
     present = {role: kept for role, factors in present.items() if (kept := trimmed(factors))} or present
@@ -109,7 +137,7 @@ def _layer(block: Block, found: Found, interleaved: bool | None) -> LayerAdapter
     gate, up = present.get("gate"), present.get("up")
     if gate and up and torch.equal(repeated(gate.a, found.count), repeated(up.a, found.count)):
         up = replace(up, a=gate.a)
-    is_guessed = interleaved is None and (was_guessed or pair is not None)
+    is_guessed = interleaved is None and (was_guessed or (pair is not None and not notes.is_concatenated))
     return LayerAdapter(found.count, gate, up, present.get("down"), block.name, found.skips_experts, is_guessed)
 
 

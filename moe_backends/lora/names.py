@@ -17,7 +17,7 @@ _EXPERT = re.compile(
     r"|\.(?P<inner>base_layer))?\.lora_(?P<side>[AB])\.weight"
 )
 _OTHER = re.compile(r"(?P<module>.+?)(?:\.base_layer)*\.lora_(?:embedding_)?(?P<side>[AB])(?:\.weight)?")
-_ROUTED = re.compile(rf"layers\.\d+\..*\.\d+\.(?:{'|'.join(ROLES)})\.|moe\.(?:in|out)put_linear\.")
+_ROUTED = re.compile(rf"layers\.\d+\.(?!mlps\.).*\.\d+\.(?:{'|'.join(ROLES)})\.|moe\.(?:in|out)put_linear\.")
 
 
 @dataclass(frozen=True)

@@ -42,13 +42,17 @@ class Notes:
         interleaved: Gate and up take turns in the base's fused rows.
         gated: The base's experts have a gate.
         order_is_guessed: Gate and up were split on the guess that they do not take turns.
+        is_concatenated: The base was unknown, so fused rows are gate's and then up's, whatever the base has.
         originals: By module, with `experts.gate`, `experts.up` and `experts.down` for a block's experts.
+        partial_blocks: Those that may have more experts than the file holds.
     """
 
     interleaved: bool | None = None
     gated: bool | None = None
     order_is_guessed: bool = False
+    is_concatenated: bool = False
     originals: Mapping[str, Original] = field(default_factory=dict)
+    partial_blocks: list[str] = field(default_factory=list)
 
     @classmethod
     def read(cls, config: Mapping[str, Any]) -> Self:
@@ -57,11 +61,13 @@ class Notes:
         check_type(KEY, content, dict)
         if content.get("version") != _VERSION:
             raise ValueError(f"{KEY} has version {content.get('version')!r}; this release reads version {_VERSION}")
-        for name in ("interleaved", "gated", "order_is_guessed"):
+        for name in ("interleaved", "gated", "order_is_guessed", "is_concatenated"):
             check_choice(f"{KEY}.{name}", content.get(name), (True, False, None))
         check_type(f"{KEY}.originals", content.get("originals", {}), dict)
         originals = {module: Original(**entry) for module, entry in content.get("originals", {}).items()}
-        return cls(content.get("interleaved"), content.get("gated"), bool(content.get("order_is_guessed")), originals)
+        is_guessed, is_concatenated = bool(content.get("order_is_guessed")), bool(content.get("is_concatenated"))
+        check_type(f"{KEY}.partial_blocks", partial := content.get("partial_blocks", []), list)
+        return cls(content.get("interleaved"), content.get("gated"), is_guessed, is_concatenated, originals, partial)
 
     def written(self) -> dict[str, Any]:
         return {KEY: {"version": _VERSION, **asdict(self)}}

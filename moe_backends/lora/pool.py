@@ -6,6 +6,7 @@ padding, and an adapter comes or goes by writing in place.
 """
 
 import itertools
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
@@ -86,7 +87,7 @@ class AdapterPool(nn.Module):
         for name, count in needed(columns).items():
             taken[name] = [place for place, owner in enumerate(self.owners[name]) if owner == _FREE][:count]
             a, b, scales = (self.weights[f"{name}_lora_{suffix}"] for suffix in ("a", "b", "scales"))
-            a[:, taken[name]], b[:, :, taken[name]], free = 0, 0, iter(taken[name])
+            a[:, taken[name]], b[:, :, taken[name]], scales[taken[name]], free = 0, 0, 0, iter(taken[name])
             for each in columns[name]:
                 places, span = list(itertools.islice(free, each.a.shape[1])), slice(shard.start, shard.end)
                 scales[places] = each.scale
@@ -109,8 +110,20 @@ class AdapterPool(nn.Module):
         self.owners[name] = [owner if place in places else kept for place, kept in enumerate(self.owners[name])]
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
-        move = keeping_dtype(fn)
-        return super()._apply(lambda tensor: fn(tensor) if tensor.dim() == 3 else move(tensor), recurse)
+        move, before = keeping_dtype(fn), self.weights["down_lora_a"].dtype
+        super()._apply(lambda tensor: fn(tensor) if tensor.dim() == 3 else move(tensor), recurse)
+        if self.weights["down_lora_a"].dtype != before:
+            self._confine_overflows()
+        return self
+
+    def _confine_overflows(self) -> None:
+        """Every row meets every column, so one that a cast made infinite is emptied, and gives NaN to its owner."""
+        for name in self.owners:
+            a, b, scales = (self.weights[f"{name}_lora_{suffix}"] for suffix in ("a", "b", "scales"))
+            is_spoilt = a.isinf().any((0, 2)) | b.isinf().any((0, 1))
+            a.masked_fill_(is_spoilt[:, None], 0)
+            b.masked_fill_(is_spoilt, 0)
+            scales.masked_fill_(is_spoilt, math.nan)
 
 
 def _local(factor: torch.Tensor, logical_ids: Sequence[int]) -> torch.Tensor:

@@ -55,6 +55,11 @@ class Settings:
         alpha = next(alpha for pattern, alpha in self._alphas if pattern.match(module))
         return alpha / divisor(self.rank(module), bool(self.content.get("use_rslora")))
 
+    def picks_experts(self, block: str) -> bool:
+        """Its targets name experts by number. Without that, a file with only the first few is for another model."""
+        is_numbered = re.search(r"experts\W*\d", str(self.content.get("target_modules"))) is not None
+        return is_numbered or block in self.notes.partial_blocks
+
     @property
     def peft_version(self) -> tuple[int, ...] | None:
         """None if it is missing, or is a build between the releases that changed the order of the factors."""

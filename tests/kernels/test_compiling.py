@@ -75,7 +75,7 @@ def test_adapters_compile_and_fit_in_every_format(architecture):
     assert {kernel["format"] for kernel in kernels if kernel["kernel"] == "_shrink"} == {None, *FORMATS}
     for kernel in kernels:
         assert kernel["shared"] <= Card.of("offline", divmod(architecture, 10)).shared_memory, kernel
-        assert not (kernel["overwritten"] or kernel["converted_constants"] or kernel["scattered"]), kernel
+        assert not any(kernel[fault] for fault in ("overwritten", "converted_constants", "scattered")), kernel
 
 
 def test_an_operand_that_is_overwritten_too_early_is_noticed():

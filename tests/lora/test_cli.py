@@ -6,6 +6,7 @@ import pytest
 from moe_backends import lora
 from moe_backends.cli.app import main
 from tests.lora import files
+from tests.lora.test_loading import base_folder, fused
 
 
 @pytest.fixture
@@ -35,6 +36,20 @@ def test_convert_and_inspect(command, tmp_path):
     down = {"rank": 5, "scale": 3.0, "shape": [files.H, files.WIDTH], "dtype": "float32", "shared": ["B"]}
     assert report["layers"]["0"]["projections"]["down"] == down
     assert "0 down B float32 4 5 3" in " ".join(command("inspect", tmp_path / "out").out.split())
+
+
+def test_the_base_may_be_named(command, tmp_path):
+    files.write(tmp_path / "in", fused())
+    command(
+        "convert",
+        tmp_path / "in",
+        tmp_path / "out",
+        "--to",
+        "per-expert",
+        "--base",
+        base_folder(tmp_path, model_type="gpt_oss"),
+    )
+    files.assert_same(lora.load(tmp_path / "out"), lora.load(tmp_path / "in", interleaved=True))
 
 
 @pytest.mark.parametrize(

@@ -136,6 +136,13 @@ def test_a_guessed_order_is_remembered_and_can_be_put_right(tmp_path):
         files.adapter(interleaved=None).save(tmp_path / "fused", Layout.FUSED)
 
 
+def test_what_could_not_be_loaded_is_not_saved(tmp_path):
+    adapter = files.adapter()
+    adapter.layers[0].up.b[1, 0, 0] = torch.nan
+    with pytest.raises(ValueError, match="factors of up hold NaN"):
+        adapter.save(tmp_path, Layout.FUSED)
+
+
 def test_a_failed_save_leaves_nothing(tmp_path):
     def fill_the_disk(tensors, path, metadata):
         path.write_bytes(b"half")

@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from moe_backends import lora
+from moe_backends.lora.names import seems_routed
 from tests.lora.files import BLOCK, WIDTH, E, H, R, assert_close, update, write
 
 BOTH = ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"]
@@ -64,6 +65,27 @@ def test_a_file_may_skip_experts(tmp_path):
     assert update(layer.down).flatten().tolist() == [0, 0, 0, 1, 0, 0]
 
 
+def test_the_experts_must_be_the_bases(tmp_path):
+    base = base_folder(tmp_path, hidden_size=H, num_experts=6)
+    for experts in ([0, 1], [0, 6]):
+        with pytest.raises(ValueError, match=rf"experts\.{experts[1]}\..* experts, and the base has 6"):
+            lora.load(write(tmp_path, per_expert(experts)), base=base)
+    write(tmp_path, per_expert([0, 1]), target_modules=r".*experts\.(0|1)\..*_proj")
+    lora.load(tmp_path).save(tmp_path / "again", "per-expert")
+    assert lora.load(tmp_path / "again").layers[0].is_partial
+    assert update(lora.load(tmp_path, base=base).layers[0].up).any((1, 2)).tolist() == [True] * 2 + [False] * 4
+
+
+def test_a_file_does_not_stand_for_its_folder(tmp_path):
+    (write(tmp_path, per_expert()) / "step200.safetensors").touch()
+    with pytest.raises(ValueError, match="is a file; name the folder"):
+        lora.load(tmp_path / "step200.safetensors")
+
+
+def test_longcats_dense_mlps_are_not_taken_for_experts():
+    assert not seems_routed("base_model.model.model.layers.0.mlps.1.down_proj.lora_A.weight")
+
+
 def test_a_flat_b_is_rank_major(tmp_path):
     tensors = {"experts.lora_A": torch.randn(4, 1), "experts.lora_B": torch.tensor([[1.0, 2, 3, 4], [5, 6, 7, 8]])}
     down = lora.load(write(tmp_path, tensors, target_parameters=BOTH[1:], peft_version="0.22.0")).layers[0].down
@@ -79,6 +101,8 @@ def test_a_flat_b_is_rank_major(tmp_path):
         ({"base_model_name_or_path": "someone/GPT-OSS-tuned"}, None, True),
         ({"base_model_name_or_path": "someone/gpt-oss-tuned"}, False, False),
         ({"base_model_name_or_path": "someone/Qwen3-30B-A3B"}, None, False),
+        ({"base_model_name_or_path": "someone/gpt-oss-20b-DeepSeek-V3-distill"}, None, None),
+        ({"base_model_name_or_path": "someone/qwen3-coder-gpt-oss-distill"}, None, None),
         ("folder", None, True),
     ],
 )

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import json
 
 import pytest
 import torch
@@ -80,20 +81,79 @@ def test_each_sequence_gets_its_own_adapter(tmp_path, family):
         mb.select_adapters(model, [first, second])
         assert_close(logits(copy.deepcopy(model)), torch.stack([wanted[first][0], wanted[second][1]]), 1e-5)
     mb.select_adapters(model, [0, 1])
-    with pytest.raises(ValueError, match="for 2 sequences, which does not fit a batch of 1"):
+    with pytest.raises(ValueError, match="for 2 sequences, and the batch has 1"):
         model(torch.arange(3, 9)[None])
-    with pytest.raises(ValueError, match="an adapter's number"):
+    with pytest.raises(ValueError, match=r"no adapter 2; those that are loaded are \[0, 1\]"):
         mb.select_adapters(model, 2)
 
 
 def test_beams_keep_their_sequences_adapter(tmp_path):
     base, prompts = small_model("qwen3_moe"), torch.tensor([[5, 6, 7]] * 2)
     merged, model = trained(base, tmp_path, lora_alpha=60), accelerated(base)
-    mb.select_adapters(model, [-1, mb.load_adapter(model, tmp_path)])
+    mb.select_adapters(model, torch.tensor([-1, mb.load_adapter(model, tmp_path)]).repeat_interleave(3))
     options = {"num_beams": 3, "min_new_tokens": 6, "max_new_tokens": 6}
     want = [each.generate(prompts[:1], **options)[0].tolist() for each in (base, merged)]
     assert want[0] != want[1]
     assert model.generate(prompts, **options).tolist() == want
+
+
+def test_an_unloaded_adapters_number_is_not_used_again(tmp_path):
+    base = small_model("qwen3_moe")
+    trained(base, tmp_path / "old")
+    want, model = logits(trained(base, tmp_path / "new")), accelerated(base)
+    old = mb.load_adapter(model, tmp_path / "old")
+    with pytest.raises(ValueError, match="adapter 0 is selected"):
+        mb.unload_adapter(model, old)
+    mb.select_adapters(model, -1)
+    mb.unload_adapter(model, old)
+    assert mb.load_adapter(model, tmp_path / "new") == 1
+    assert [layer.adapters.slots for layer in layers_of(model)] == [{0}, {0}]
+    assert_close(logits(model), want, 1e-5)
+    with pytest.raises(ValueError, match="no adapter 0"):
+        mb.select_adapters(model, old)
+
+
+@pytest.mark.parametrize(
+    ("family", "parameters", "sizes"),
+    [
+        ("gpt_oss", EXPERTS, {}),
+        ("llama4_text", EXPERTS[1:], {}),
+        ("llama4_text", EXPERTS[1:], {"intermediate_size": 32}),
+    ],
+)
+def test_the_model_beats_what_the_adapter_says_of_its_base(tmp_path, family, parameters, sizes):
+    base = small_model(family, **sizes)
+    want, model = logits(trained(base, tmp_path, target_parameters=parameters)), accelerated(base)
+    path = tmp_path / "adapter_config.json"
+    path.write_text(
+        json.dumps(json.loads(path.read_text()) | {"auto_mapping": None, "base_model_name_or_path": "mixtral"})
+    )
+    mb.load_adapter(model, tmp_path)
+    assert_close(logits(model), want, 1e-5)
+
+
+def test_gate_and_up_are_never_mixed_up(tmp_path):
+    base = small_model("gpt_oss")
+    want, model = logits(trained(base, tmp_path / "peft")), accelerated(base)
+    with pytest.warns(UserWarning, match="base is unknown"):
+        mb.lora.Adapter(mb.lora.load(tmp_path / "peft").layers).save(tmp_path / "concatenated", "fused")
+    for adapter in (tmp_path / "concatenated", mb.lora.load(tmp_path / "concatenated", interleaved=True)):
+        mb.load_adapter(model, adapter)
+        assert_close(logits(model), want, 1e-5)
+    misread = mb.lora.load(tmp_path / "peft", interleaved=False)
+    misread.save(tmp_path / "misread", "per-expert")
+    for adapter in (misread, tmp_path / "misread"):
+        with pytest.raises(ValueError, match="read with interleaved=False, and gpt_oss needs True"):
+            mb.load_adapter(model, adapter)
+
+
+def test_peft_applies_the_rest(tmp_path):
+    base = small_model("qwen3_moe")
+    want = logits(trained(base, tmp_path, target_modules=["q_proj", "o_proj"]))
+    model = peft.PeftModel.from_pretrained(accelerated(base), tmp_path)
+    with pytest.warns(UserWarning, match="not applied here"):
+        mb.load_adapter(model, tmp_path)
+    assert_close(logits(model), want, 1e-5)
 
 
 def test_a_quantized_model_takes_an_adapter(tmp_path):
@@ -112,7 +172,7 @@ def test_what_is_not_applied_is_reported(tmp_path):
     base = small_model("qwen3_moe")
     trained(base, tmp_path / "both", target_modules=["q_proj"])
     trained(base, tmp_path / "attention", target_modules=["q_proj"], target_parameters=None)
-    with pytest.warns(UserWarning, match="4 tensors .* are not applied, such as .*q_proj"):
+    with pytest.warns(UserWarning, match="4 tensors .* are not applied here, such as .*q_proj"):
         mb.load_adapter(accelerated(base), tmp_path / "both")
     with pytest.raises(ValueError, match="nothing for routed experts"):
         mb.load_adapter(accelerated(base), tmp_path / "attention")
@@ -127,7 +187,9 @@ def test_an_adapter_that_does_not_fit_leaves_the_model_as_it_was(tmp_path):
     before = logits(model)
     for layers, message in [
         ({0: first, 1: dataclasses.replace(second, down=second.up)}, "makes down"),
-        ({0: first, 2: second}, "0 layers of ours"),
+        ({0: first, 2: second}, "no accelerated block there"),
+        ({0: dataclasses.replace(first, name="model.encoder.layers.0.mlp")}, "experts in model.encoder.layers.0.mlp"),
+        ({0: dataclasses.replace(first, name="model.layers.0.mpl")}, "experts in model.layers.0.mpl"),
     ]:
         with pytest.raises(ValueError, match=message):
             mb.load_adapter(model, mb.lora.Adapter(layers))

@@ -135,6 +135,17 @@ def test_adapters_follow_a_cast_a_copy_the_compiler_and_gradients(target):
     assert_close(copy.deepcopy(layer).half()(x.detach().half(), logits, adapter_ids=ids), want)
 
 
+def test_an_adapter_that_overflows_in_a_cast_spoils_only_its_own_rows(target):
+    layer, good = target.layer(SMALL)[0], random_adapter(SMALL, 2)
+    layer.add_adapter(dataclasses.replace(good, up=Factors(good.up.a, good.up.b * 1e6)))
+    layer.add_adapter(good)
+    x, ids = target.randn(3, 32).half(), target.tensor([0, 1, -1])
+    assert layer.half()(x, adapter_ids=ids).isfinite().all(1).tolist() == [False, True, True]
+    layer.remove_adapter(0)
+    layer.add_adapter(LayerAdapter(4, down=good.down))
+    assert layer(x, adapter_ids=ids).isfinite().all()
+
+
 def on_ranks(layout):
     for quantization in (None, "w8a8-int8"):
         config = dataclasses.replace(EVERY_OPTION, quantization=quantization)

@@ -2,33 +2,44 @@
 
 import os
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import nn
 
-from moe_backends import lora
-from moe_backends.checkpoints.families import FAMILIES
 from moe_backends.checkpoints.names import layer_number
 from moe_backends.checks import check_int, check_type
 from moe_backends.integrations.transformers.modules import Holder
+from moe_backends.lora import Adapter, LayerAdapter
+from moe_backends.lora.base_model import BaseModel, family_of
+from moe_backends.lora.loading import check_order, read
+from moe_backends.lora.names import full_block
+
+# A checkpoint, a bare decoder and a model with a head name the same block with different ones of these.
+_INTERCHANGEABLE = frozenset(
+    {"model", "language_model", "text_model", "backbone", "transformer"}
+    | {"mlp", "moe", "block_sparse_moe", "feed_forward", "mixer", "ffn"}
+)
 
 
-def load_adapter(model: nn.Module, adapter: "str | os.PathLike[str] | lora.Adapter") -> int:
+def load_adapter(model: nn.Module, adapter: str | os.PathLike[str] | Adapter) -> int:
     holders = _holders(model)
-    if not isinstance(adapter, lora.Adapter):
-        family = FAMILIES.get(getattr(getattr(model, "config", None), "model_type", "").removesuffix("_text"))
-        adapter = lora.load(adapter, interleaved=family.interleaved if family else None)
-    targets = {}
-    for number, factors in adapter.layers.items():
-        found = [holder for name, holder in holders.items() if layer_number(name) == number]
-        if len(found) != 1:
-            raise ValueError(
-                f"the adapter has experts in {factors.name}, where the model has {len(found)} layers of ours"
-            )
-        targets[found[0]] = factors
+    sizes = {(each.layer.config.hidden_size, each.layer.config.num_logical_experts) for each in holders.values()}
+    family = family_of(getattr(getattr(model, "config", None), "model_type", None))
+    base = BaseModel(family, *sizes.pop()) if len(sizes) == 1 else BaseModel(family)
+    if isinstance(adapter, Adapter):
+        check_order("the adapter", adapter.interleaved, base)
+    else:
+        adapter = read(adapter, base if family else None)
+    targets = {_holder_for(number, factors, holders): factors for number, factors in adapter.layers.items()}
     if not targets:
         raise ValueError("the adapter has nothing for routed experts; apply it with PEFT")
+    if others := sorted(adapter.others):
+        warnings.warn(
+            f"{len(others)} tensors of the adapter are not for routed experts and are not applied here, "
+            f"such as {others[0]}",
+            stacklevel=3,
+        )
 
     slots: dict[Holder, int] = {}
     try:
@@ -38,30 +49,56 @@ def load_adapter(model: nn.Module, adapter: "str | os.PathLike[str] | lora.Adapt
         for holder, slot in slots.items():
             holder.layer.remove_adapter(slot)
         raise
+    number = max(len(holder.adapter_slots) for holder in holders.values())
     for name, holder in holders.items():
         if not holder.adapter_slots:
             _decoder_layer(model, name).register_forward_pre_hook(holder.check_batch, with_kwargs=True)
-        holder.adapter_slots.append(slots.get(holder, -1))
-    if others := sorted(adapter.others):
-        message = (
-            f"{len(others)} tensors of the adapter are not for routed experts and are not applied, such as {others[0]}"
-        )
-        warnings.warn(message, stacklevel=3)
-    number = len(holder.adapter_slots) - 1
+        holder.adapter_slots += [-1] * (number - len(holder.adapter_slots)) + [slots.get(holder, -1)]
     select_adapters(model, number)
     return number
 
 
-def select_adapters(model: nn.Module, numbers: int | Sequence[int]) -> None:
-    holders, chosen = _holders(model).values(), list(numbers) if isinstance(numbers, Sequence) else [numbers]
+def unload_adapter(model: nn.Module, number: int) -> None:
+    check_int("number", number, 0)
+    slots = {holder: _slot(holder, number) for holder in _holders(model).values()}
+    for holder, slot in slots.items():
+        if slot >= 0 and holder.adapter_ids is not None and slot in holder.adapter_ids:
+            raise ValueError(f"adapter {number} is selected; call select_adapters with others, or with -1, first")
+    for holder, slot in slots.items():
+        holder.adapter_slots[number] = None
+        if slot >= 0:
+            holder.layer.remove_adapter(slot)
+
+
+def select_adapters(model: nn.Module, numbers: int | Sequence[int] | torch.Tensor) -> None:
+    given = numbers.tolist() if isinstance(numbers, torch.Tensor) else numbers
+    chosen = given if isinstance(given, Sequence) else [given]
     check_int("the number of sequences", len(chosen), 1)
-    for number in chosen:
-        check_int("an adapter's number", number, -1, min(len(holder.adapter_slots) for holder in holders) - 1)
-    for holder in holders:
-        slots = [-1 if number < 0 else holder.adapter_slots[number] for number in chosen]
-        holder.adapter_ids = (
-            torch.tensor(slots, dtype=torch.int32, device=holder.layer.device) if max(slots) >= 0 else None
+    slots = {holder: [_slot(holder, number) for number in chosen] for holder in _holders(model).values()}
+    for holder, own in slots.items():
+        holder.adapter_ids = torch.tensor(own, dtype=torch.int32, device=holder.layer.device) if max(own) >= 0 else None
+
+
+def _slot(holder: Holder, number: int) -> int:
+    check_int("an adapter's number", number, -1)
+    slots = {-1: -1} | {each: slot for each, slot in enumerate(holder.adapter_slots) if slot is not None}
+    if number not in slots:
+        raise ValueError(f"the model has no adapter {number}; those that are loaded are {list(slots)[1:]}")
+    return slots[number]
+
+
+def _holder_for(number: int, factors: LayerAdapter, holders: Mapping[str, Holder]) -> Holder:
+    block = full_block(number, factors.name)
+    words = set(block.split(".")) - _INTERCHANGEABLE
+    found = [name for name in holders if layer_number(name) == number and words <= set(name.split("."))]
+    if len(found) > 1:
+        raise ValueError(f"the adapter's experts in {block} could be those of {' or '.join(found)}")
+    if not found:
+        raise ValueError(
+            f"the adapter has experts in {block}, and the model has no accelerated block there; "
+            f"its blocks are named like {next(iter(holders))}"
         )
+    return holders[found[0]]
 
 
 def _decoder_layer(model: nn.Module, name: str) -> nn.Module:
@@ -75,5 +112,5 @@ def _decoder_layer(model: nn.Module, name: str) -> nn.Module:
 def _holders(model: nn.Module) -> dict[str, Holder]:
     check_type("model", model, nn.Module)
     if not (holders := {name: module for name, module in model.named_modules() if isinstance(module, Holder)}):
-        raise ValueError(f"this {type(model).__name__} has no layers of ours; call moe_backends.accelerate on it first")
+        raise ValueError(f"this {type(model).__name__} is not accelerated; call moe_backends.accelerate on it first")
     return holders

@@ -13,7 +13,8 @@ from moe_backends.routes import SKIP
 
 class Holder(nn.Module):
     """Attributes:
-    adapter_slots: The layer's slot for each of the model's adapters, or -1 if it has nothing for this layer.
+    adapter_slots: The layer's slot for each of the model's adapters, or -1 if it has nothing for this layer,
+        or None once it is unloaded.
     adapter_ids: The slot for each sequence of a batch, or one for all.
     """
 
@@ -22,7 +23,7 @@ class Holder(nn.Module):
     def __init__(self, layer: MoELayer) -> None:
         super().__init__()
         self.layer, self.graphs = layer, Graphs()
-        self.adapter_slots: list[int] = []
+        self.adapter_slots: list[int | None] = []
         self.register_buffer("adapter_ids", None, persistent=False)
 
     def run(self, x: torch.Tensor, *choice: torch.Tensor) -> torch.Tensor:
@@ -35,8 +36,10 @@ class Holder(nn.Module):
     def check_batch(self, decoder: nn.Module, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> None:
         """A hook for the decoder layer, since by the time that tokens reach `run` they may be one flat list."""
         ids, batch = self._buffers["adapter_ids"], len(arguments[0] if arguments else keywords["hidden_states"])
-        if ids is not None and batch % len(ids):  # beams lie beside their sequence
-            raise ValueError(f"adapters were selected for {len(ids)} sequences, which does not fit a batch of {batch}")
+        if ids is not None and len(ids) not in (1, batch):
+            raise ValueError(
+                f"adapters were selected for {len(ids)} sequences, and the batch has {batch}; each beam is one"
+            )
 
 
 class Block(Holder):
