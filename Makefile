@@ -3,16 +3,18 @@ PYTHON ?= python3
 TORCH ?= torch==2.13.0
 BIN := .venv/bin
 
-.PHONY: run test test-vllm lint
+.PHONY: run test test-core test-vllm lint
 
 run: .venv/run.stamp
 	$(BIN)/moe-backends run
 
-test: .venv/dev.stamp
-	$(BIN)/pytest -n auto --maxprocesses 8 --dist worksteal
+test: test-core
 ifeq ($(shell uname -s),Linux)
-	$(MAKE) test-vllm
+test: test-vllm
 endif
+
+test-core: .venv/dev.stamp
+	$(BIN)/pytest -n auto --maxprocesses 8 --dist worksteal
 
 test-vllm: .venv-vllm/stamp
 	VLLM_TARGET_DEVICE=cpu .venv-vllm/bin/python -m pytest --disable-plugin-autoload tests/vllm
@@ -25,12 +27,12 @@ lint: .venv/dev.stamp
 
 .venv/run.stamp: pyproject.toml
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install "$(TORCH)" --editable ".[transformers]"
+	$(BIN)/pip install --no-compile "$(TORCH)" --editable ".[transformers]"
 	touch $@
 
 # A CUDA build of torch brings its own Triton. Beside a CPU build it is added for the interpreter and the compiler.
 .venv/dev.stamp: .venv/run.stamp
-	$(BIN)/pip install --editable ".[dev]" "triton>=3.6; sys_platform == 'linux'"
+	$(BIN)/pip install --no-compile --editable ".[dev]" "triton>=3.6; sys_platform == 'linux'"
 	touch $@
 
 # vLLM's wheel and what its MoE layer imports, in front of .venv, which lends torch, pytest and this package.
