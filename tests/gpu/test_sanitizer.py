@@ -11,6 +11,8 @@ import pytest
 import torch
 
 import moe_backends as mb
+from moe_backends.testing.adapters import mixed_adapters
+from moe_backends.testing.subject import Subject
 from tests.support.cases import EVERY_OPTION, Target
 
 SANITIZER = shutil.which("compute-sanitizer")
@@ -30,6 +32,8 @@ def odd_shapes():
     ]:
         for tokens in counts:
             gpu.check(config, tokens)
+    with_adapters = mb.MoEConfig(37, 19, 5, 3, dtype=torch.float16)
+    mixed_adapters(Subject.find(gpu.backend, gpu.device), with_adapters, (1, 301))
     print("all checked")
 
 
@@ -41,7 +45,7 @@ def overrun():
 
 
 def sanitize(tool, function):
-    ours = "regex=^_(route|stage|rank|scatter|grouped_gemm|combine|gate_up|down)$"
+    ours = "regex=^_(route|stage|rank|scatter|shrink|grouped_gemm|combine|gate_up|down)$"
     command = [SANITIZER, "--tool", tool, "--error-exitcode", "1", "--kernel-name", ours]
     return subprocess.run(
         [*command, sys.executable, "-c", f"from {__name__} import {function}; {function}()"],
