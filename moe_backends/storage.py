@@ -4,6 +4,15 @@ import os
 import uuid
 from pathlib import Path
 
+CACHE_VARIABLE = "MOE_BACKENDS_CACHE"
+
+
+def cache_folder() -> Path:
+    """Where compiled kernels and tuning tables are. It may not exist yet."""
+    if chosen := os.environ.get(CACHE_VARIABLE):
+        return Path(chosen)
+    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "moe_backends")
+
 
 def check_writable(path: Path) -> None:
     if not path.parent.is_dir():

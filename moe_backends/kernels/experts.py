@@ -9,7 +9,7 @@ from moe_backends.chunks import most_tokens, token_chunks
 from moe_backends.kernels.few_tokens import FewTokenPath
 from moe_backends.kernels.grouped import GroupedPath
 from moe_backends.kernels.methods import Method
-from moe_backends.kernels.platform import FewTokenTiles, GroupedTiles, Platform, Problem
+from moe_backends.kernels.platform import FewTokenTiles, GroupedTiles, Platform, Problem, TileWithdrawnError
 from moe_backends.kernels.projection import projections
 from moe_backends.kernels.routing import TritonRouter
 from moe_backends.routes import LocalRoutes
@@ -91,9 +91,11 @@ class TritonExperts(CanonicalExperts):
             for stride, ((rows, depth), dtype) in zip(strides, shapes, strict=True)
         )
         method = Method.for_gemm(spec, packed, self._platform.instructions)
-        return self._path_for_tiles(
-            router, strides, method, self._platform.tiles(Problem(spec, tokens, packed, method))
-        )
+        problem = Problem(spec, tokens, packed, method)
+        try:
+            return self._path_for_tiles(router, strides, method, self._platform.tiles(problem))
+        except TileWithdrawnError:
+            return self._path_for_tiles(router, strides, method, self._platform.tiles(problem))
 
     def _build_path(
         self, router: TritonRouter | None, strides: _Strides, method: Method, tiles: GroupedTiles | FewTokenTiles

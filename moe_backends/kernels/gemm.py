@@ -1,5 +1,7 @@
 """The grouped GEMM behind both projections, with the gather, the activation and the scatter fused in."""
 
+from typing import Protocol
+
 import torch
 import triton
 import triton.language as tl
@@ -155,6 +157,22 @@ def _grouped_gemm(
             _multiply(pointers, expert, start, end, first, TILE.rows, P, TILE, S)
 
 
+class Gemm(Protocol):
+    def __call__(
+        self,
+        rows: Rows,
+        weights: Weights,
+        schedule: Schedule,
+        update: Update,
+        route_weights: torch.Tensor | None = None,
+    ) -> Rows:
+        """`route_weights` scale the rows. The result is staged for the next product."""
+
+
+def build_gemm(projection: Projection, tile: MatrixTile, staging: Staging | None, platform: Platform) -> Gemm:
+    return platform.own_gemm(projection, tile, staging) or GroupedGemm(projection, tile, staging, platform)
+
+
 class GroupedGemm:
     """`staging` is that of the next product's input. It is done here where a tile holds whole groups."""
 
@@ -177,7 +195,6 @@ class GroupedGemm:
         update: Update,
         route_weights: torch.Tensor | None = None,
     ) -> Rows:
-        """`route_weights` scale the rows."""
         projection, tile, source = self._projection, self._tile, rows[0]
         weight = self._operand(weights["down" if projection.activation is None else "gate_up"])
         described = self._platform.describe(source, [tile.rows, tile.depth]) if tile.described_source else None

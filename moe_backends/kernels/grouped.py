@@ -5,7 +5,7 @@ import torch
 from moe_backends.backend import Batch, Routing, Weights
 from moe_backends.kernels.adapters import Shrinker, Update
 from moe_backends.kernels.combine import Combiner
-from moe_backends.kernels.gemm import GroupedGemm
+from moe_backends.kernels.gemm import build_gemm
 from moe_backends.kernels.platform import GroupedTiles, Platform
 from moe_backends.kernels.projection import Projection
 from moe_backends.kernels.routing import TritonRouter
@@ -32,8 +32,8 @@ class GroupedPath:
         if gate_up.adapter_columns:  # down's adapters want the activated rows as they are, so staging must wait
             self._shrinkers = Shrinker(gate_up, tiles.gate_up, platform), Shrinker(down, tiles.down, platform)
             self._stage, staging = staging and Stager(staging, platform), None
-        self._gate_up = GroupedGemm(gate_up, tiles.gate_up, staging, platform)
-        self._down = GroupedGemm(down, tiles.down, None, platform)
+        self._gate_up = build_gemm(gate_up, tiles.gate_up, staging, platform)
+        self._down = build_gemm(down, tiles.down, None, platform)
         self._combine = Combiner(down, platform)
 
     def __call__(

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 import torch
 import triton
@@ -11,6 +11,11 @@ import triton.language as tl  # noqa: F401  (the interpreter looks for it in the
 
 from moe_backends.kernels.methods import Instructions, Method
 from moe_backends.specs import ExpertsSpec
+
+if TYPE_CHECKING:
+    from moe_backends.kernels.gemm import Gemm
+    from moe_backends.kernels.projection import Projection
+    from moe_backends.kernels.staging import Staging
 
 
 @dataclass(frozen=True)
@@ -116,6 +121,10 @@ class Problem:
         return max(min(routes, self.spec.num_local_experts), -(-routes // rows)) * column_tiles
 
 
+class TileWithdrawnError(Exception):
+    """A platform could not build its own kernel for a tile, and now gives other tiles."""
+
+
 class Platform(Protocol):
     """One device.
 
@@ -132,6 +141,9 @@ class Platform(Protocol):
     has_short_offsets: bool
 
     def tiles(self, problem: Problem) -> GroupedTiles | FewTokenTiles: ...
+
+    def own_gemm(self, projection: "Projection", tile: MatrixTile, staging: "Staging | None") -> "Gemm | None":
+        """The vendor's kernel for one of its tiles, in place of `GroupedGemm`. May raise `TileWithdrawnError`."""
 
     def describe(self, tensor: torch.Tensor, block: Sequence[int]) -> Any:
         """A descriptor that loads `block` at a time. Called only for tiles that ask for one."""

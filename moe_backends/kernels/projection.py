@@ -38,6 +38,7 @@ class Projection:
     rounds_statically: bool
     dtype: torch.dtype
     adapter_columns: int
+    has_bias: bool
 
     @property
     def inputs(self) -> Rounding | None:
@@ -97,7 +98,7 @@ def projections(spec: ExpertsSpec, strides: Sequence[tuple[int, ...]], method: M
             spec.num_local_experts, *matrix, spec.interleaved and first,
             expert_stride, row_stride, depth_stride,
             spec.top_k, spec.weight_on_input, spec.activation if first else None,
-            Packing.of(spec, matrix, method), is_static, spec.dtype, spec.adapter_columns(name),
+            Packing.of(spec, matrix, method), is_static, spec.dtype, spec.adapter_columns(name), spec.bias,
         )  # fmt: skip
 
     return project("gate_up", strides[0]), project("down", strides[1])

@@ -50,6 +50,7 @@ class Packing:
     widens: bool
     order: Order | None
     converts: bool
+    has_zeros: bool
 
     @classmethod
     def of(cls, spec: ExpertsSpec, matrix: Matrix, method: Method) -> "Packing | None":
@@ -68,7 +69,7 @@ class Packing:
         return cls(
             weights.element, weights.scale, per_word, group, groups, run, weights.group_rows, blocks,
             rounding, method.operand, method.block_scaled, method.widens, order,
-            method.has_fp8 and weights.element == "e4m3",
+            method.has_fp8 and weights.element == "e4m3", quantization.zero_points,
         )  # fmt: skip
 
     @property

@@ -8,8 +8,11 @@ import triton
 import triton.language as tl
 from triton.tools.tensor_descriptor import TensorDescriptor
 
+from moe_backends.kernels.gemm import Gemm
 from moe_backends.kernels.methods import Instructions
-from moe_backends.kernels.platform import FewTokenTiles, GroupedTiles, Problem, no_fence
+from moe_backends.kernels.platform import FewTokenTiles, GroupedTiles, MatrixTile, Problem, no_fence
+from moe_backends.kernels.projection import Projection
+from moe_backends.kernels.staging import Staging
 from moe_backends_cuda.card import Card
 from moe_backends_cuda.tiles import choose_tiles
 
@@ -37,6 +40,9 @@ class CudaPlatform:
 
     def tiles(self, problem: Problem) -> GroupedTiles | FewTokenTiles:
         return choose_tiles(problem, self.card)
+
+    def own_gemm(self, projection: Projection, tile: MatrixTile, staging: Staging | None) -> Gemm | None:
+        return None
 
     def describe(self, tensor: torch.Tensor, block: Sequence[int]) -> TensorDescriptor:
         return TensorDescriptor.from_tensor(tensor, list(block))

@@ -5,8 +5,11 @@ from typing import Any
 
 import torch
 
+from moe_backends.kernels.gemm import Gemm
 from moe_backends.kernels.methods import Instructions
-from moe_backends.kernels.platform import FewTokenTiles, GroupedTiles, Problem, no_fence
+from moe_backends.kernels.platform import FewTokenTiles, GroupedTiles, MatrixTile, Problem, no_fence
+from moe_backends.kernels.projection import Projection
+from moe_backends.kernels.staging import Staging
 from moe_backends_rocm.card import Card
 from moe_backends_rocm.tiles import choose_tiles
 
@@ -29,6 +32,9 @@ class RocmPlatform:
 
     def tiles(self, problem: Problem) -> GroupedTiles | FewTokenTiles:
         return choose_tiles(problem, self.card)
+
+    def own_gemm(self, projection: Projection, tile: MatrixTile, staging: Staging | None) -> Gemm | None:
+        return None
 
     def describe(self, tensor: torch.Tensor, block: Sequence[int]) -> Any:
         raise TypeError(f"{self.card.target} has no tensor descriptors")

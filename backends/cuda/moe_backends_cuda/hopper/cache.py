@@ -1,0 +1,31 @@
+"""Compiled kernels on disk.
+
+An entry is a SHA-256 and then the cubin that it is of. It appears by a rename, and one that does not match is compiled
+again. There are no locks for a killed process to leave behind: processes that miss at once each compile the same bytes.
+"""
+
+import hashlib
+import warnings
+
+from moe_backends.storage import cache_folder, write_atomically
+from moe_backends_cuda.hopper.toolchain import Toolchain
+
+_DIGEST = hashlib.sha256().digest_size
+
+
+def cubin(toolchain: Toolchain, header: str) -> bytes:
+    path = cache_folder() / "kernels" / f"{toolchain.key(header)}.bin"
+    try:
+        entry = path.read_bytes()
+    except OSError:
+        entry = b""
+    if hashlib.sha256(entry[_DIGEST:]).digest() == entry[:_DIGEST]:
+        return entry[_DIGEST:]
+    compiled = toolchain.compile(header)
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        write_atomically(path, hashlib.sha256(compiled).digest() + compiled)
+    except OSError as error:
+        message = f"cannot keep compiled kernels in {path.parent} ({error.strerror}), so each process compiles its own"
+        warnings.warn(message, stacklevel=1)
+    return compiled

@@ -1,0 +1,80 @@
+"""Loading and launching the kernel through NVIDIA's driver."""
+
+import ctypes
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from cuda.bindings import driver
+
+from moe_backends_cuda.hopper.toolchain import ToolchainError
+
+TensorMap = ctypes.c_uint8 * 128
+_SWIZZLES = {
+    64: driver.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_64B,
+    128: driver.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
+}
+
+
+class Kernel:
+    """On the current device, whose context must be current, as it is after any launch. It stays loaded."""
+
+    def __init__(self, cubin: bytes, threads: int, shared_bytes: int) -> None:
+        try:
+            self._function = _checked(driver.cuModuleGetFunction(_checked(driver.cuModuleLoadData(cubin)), b"grouped_gemm"))
+            most_shared = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+            _checked(driver.cuFuncSetAttribute(self._function, most_shared, shared_bytes))
+        except RuntimeError as error:
+            raise ToolchainError(f"the kernel did not load: {error}") from error
+        self._device, self._threads, self._shared_bytes = torch.cuda.current_device(), threads, shared_bytes
+        self.multiprocessors: int = torch.cuda.get_device_properties(self._device).multi_processor_count
+
+    def __call__(self, blocks: int, weights: ctypes.Array[Any], factors: ctypes.Array[Any], words: Sequence[int]) -> None:
+        """On the current stream. `words` are the kernel's `Arguments`."""
+        arguments = (ctypes.c_uint64 * len(words))(*words)
+        pointers = (ctypes.c_void_p * 3)(*map(ctypes.addressof, (weights, factors, arguments)))
+        stream = torch._C._cuda_getCurrentRawStream(self._device)
+        config = _config(blocks, self._threads, self._shared_bytes, stream)
+        _checked(driver.cuLaunchKernelEx(config, self._function, ctypes.addressof(pointers), 0))
+
+
+@functools.lru_cache(maxsize=4096)
+def tensor_map(address: int, sizes: tuple[int, ...], strides: tuple[int, ...], box: tuple[int, ...]) -> ctypes.Array[Any]:
+    """Of bytes, innermost dimension first. It holds no more than its arguments, so it cannot go stale."""
+    encoded = _checked(
+        driver.cuTensorMapEncodeTiled(
+            driver.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT8,
+            len(sizes),
+            address,
+            [driver.cuuint64_t(size) for size in sizes],
+            [driver.cuuint64_t(stride) for stride in strides],
+            [driver.cuuint32_t(size) for size in box],
+            [driver.cuuint32_t(1)] * len(sizes),
+            driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
+            _SWIZZLES[box[0]],
+            driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+            driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+        )
+    )
+    return TensorMap.from_buffer_copy(ctypes.string_at(encoded.getPtr(), ctypes.sizeof(TensorMap)))
+
+
+@functools.lru_cache(maxsize=4096)
+def _config(blocks: int, threads: int, shared_bytes: int, stream: int) -> Any:
+    """A dependent launch, as the Triton kernels' are."""
+    overlap = driver.CUlaunchAttribute()
+    overlap.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+    overlap.value.programmaticStreamSerializationAllowed = 1
+    config = driver.CUlaunchConfig()
+    config.gridDimX, config.gridDimY, config.gridDimZ = blocks, 1, 1
+    config.blockDimX, config.blockDimY, config.blockDimZ = threads, 1, 1
+    config.sharedMemBytes, config.hStream = shared_bytes, driver.CUstream(stream)
+    config.attrs, config.numAttrs = [overlap], 1
+    return config
+
+
+def _checked(result: tuple[Any, ...]) -> Any:
+    if result[0]:
+        raise RuntimeError(f"NVIDIA's driver answered {result[0].name}")
+    return result[-1]

@@ -1,0 +1,70 @@
+"""The kernel as one step of the grouped path."""
+
+import ctypes
+import functools
+from typing import Any
+
+import torch
+
+from moe_backends.backend import Weights
+from moe_backends.kernels.adapters import Update
+from moe_backends.kernels.launch import ceil_div
+from moe_backends.kernels.platform import Platform
+from moe_backends.kernels.sorting import Schedule
+from moe_backends.kernels.staging import Rows, Stager
+from moe_backends_cuda.hopper.cache import cubin
+from moe_backends_cuda.hopper.driver import Kernel, tensor_map
+from moe_backends_cuda.hopper.plan import SHARE, Plan
+from moe_backends_cuda.hopper.toolchain import find_toolchain
+
+
+@functools.cache
+def _load(plan: Plan, device: int) -> Kernel:
+    return Kernel(cubin(find_toolchain(), plan.header), plan.threads, plan.shared_bytes)
+
+
+class HopperGemm:
+    """Implements `kernels.gemm.Gemm`."""
+
+    def __init__(self, plan: Plan, platform: Platform) -> None:
+        self._plan, self._projection = plan, plan.projection
+        self._name = "down" if plan.projection.activation is None else "gate_up"
+        self._fused = plan.staging if plan.stored != "plain" else None
+        self._stage = Stager(plan.staging, platform) if plan.staging and not self._fused else None
+        self._across, self._step_bytes = ceil_div(plan.projection.width, plan.outputs), plan.weight_bytes
+        self._kernel = _load(plan, torch.cuda.current_device())
+
+    def __call__(
+        self,
+        rows: Rows,
+        weights: Weights,
+        schedule: Schedule,
+        update: Update,
+        route_weights: torch.Tensor | None = None,
+    ) -> Rows:
+        projection, (source, source_scales), (shrunk, factors) = self._projection, rows, update
+        if source.data_ptr() % 16:
+            source = source.clone()
+        routes, most_tiles = schedule.order.shape[0], schedule.tiles.shape[0]
+        if self._fused:
+            out = self._fused.allocate(source, routes, projection.dtype)
+        else:
+            out = source.new_empty((routes, projection.width), dtype=projection.dtype), None
+        bias, scales, zeros, *_ = projection.tensors(weights)
+        tensors = source, source_scales, bias, scales, zeros, shrunk, route_weights, *out, *schedule
+        matrix = self._describe(weights[self._name])
+        self._kernel(
+            min(most_tiles * self._across, self._kernel.multiprocessors * self._plan.tile.resident),
+            matrix,
+            matrix if factors is None else self._describe(factors),
+            [*(0 if tensor is None else tensor.data_ptr() for tensor in tensors), most_tiles],
+        )
+        return self._stage(out[0]) if self._stage else out
+
+    def _describe(self, matrix: torch.Tensor) -> ctypes.Array[Any]:
+        """Contiguous [experts, parts * width, any] as [experts, parts, width, bytes], so one load gets gate and up."""
+        projection, row = self._projection, matrix.shape[2] * matrix.itemsize
+        parts, width = projection.parts, projection.width
+        strides = (parts * row, row) if projection.interleaved else (row, width * row)
+        sizes, box = (row, width, parts, projection.experts), (self._step_bytes, SHARE // parts, parts, 1)
+        return tensor_map(matrix.data_ptr(), sizes, (*strides, parts * width * row), box)

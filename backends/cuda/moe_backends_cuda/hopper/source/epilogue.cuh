@@ -1,0 +1,98 @@
+// From a consumer's sums to results in shared memory: route weight, bias, activation and rounding.
+#pragma once
+
+#include <cute/arch/copy_sm90.hpp>
+
+#include "mma.cuh"
+
+INLINE float at_most(float value, float limit) {
+  asm("min.NaN.f32 %0, %0, %1;" : "+f"(value) : "f"(limit));
+  return value;
+}
+
+INLINE float at_least(float value, float limit) {
+  asm("max.NaN.f32 %0, %0, %1;" : "+f"(value) : "f"(limit));
+  return value;
+}
+
+INLINE float times_sigmoid(float value, float argument) {
+  float power, reciprocal;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(argument * -1.4426950408889634f));
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(reciprocal) : "f"(1 + power));
+  return value * reciprocal;
+}
+
+// As `projection.activate`.
+INLINE float activate(float gate, float up) {
+  if (HAS_LIMIT) up = at_least(at_most(up, LIMIT), -LIMIT);
+  if (ACTIVATION == Activation::swiglu_clamp_input || ACTIVATION == Activation::swiglu_oai) gate = at_most(gate, LIMIT);
+  switch (ACTIVATION) {
+    case Activation::swiglu_clamp_output:
+      return at_most(times_sigmoid(gate, gate), LIMIT) * up;
+    case Activation::swiglu_oai:
+      return times_sigmoid(gate, gate * ALPHA) * (up + 1);
+    case Activation::gelu:
+      return 0.5f * gate * (1 + erff(gate * 0.7071067811865476f)) * up;
+    case Activation::gelu_tanh:
+      return times_sigmoid(gate, 1.5957691216057308f * (gate + 0.044715f * gate * gate * gate)) * up;
+    default:
+      return times_sigmoid(gate, gate) * up;
+  }
+}
+
+INLINE float activate(float value) {
+  return ACTIVATION == Activation::relu2 ? at_least(value, 0) * at_least(value, 0) : value;
+}
+
+INLINE uint32_t round_pair(float low, float high) {
+  uint32_t pair;
+  if constexpr (cute::is_same_v<Value, cutlass::bfloat16_t>) {
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  } else {
+    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  }
+  return pair;
+}
+
+INLINE void store_fragment(Shared& shared, const float (&values)[8], int first_row, int first_column) {
+  uint32_t pairs[4];
+#pragma unroll
+  for (int i = 0; i < 4; ++i) pairs[i] = round_pair(values[2 * i], values[2 * i + 1]);
+  const int left = lane() / 8 % 2, right = lane() / 16;
+  const int row = first_row + (SWAPPED ? right : left) * 8 + lane() % 8;
+  auto& place = *reinterpret_cast<cute::uint128_t*>(shared.result(row, first_column / 8 + (SWAPPED ? left : right)));
+  using Store = cute::conditional_t<SWAPPED, cute::SM90_U16x8_STSM_T, cute::SM90_U32x4_STSM_N>;
+  Store::copy(pairs[0], pairs[1], pairs[2], pairs[3], place);
+}
+
+template <int N>
+INLINE void finish(Consumer& c, const Job& job, float (&sums)[N]) {
+  using F = Fragments<N>;
+  c.shared.drained.wait(c.results_phase ^= 1);
+#pragma unroll
+  for (int fragment = 0; fragment < F::COUNT; ++fragment) {
+    float values[2][8];
+#pragma unroll
+    for (int i = 0; i < 16; ++i) {
+      const int half = i / 8, entry = i % 8;
+      float value = sums[F::index(half, fragment, entry)];
+      if (WEIGHT_ON_INPUT) {
+        value *= c.a.route_weights[c.a.order[job.start + min(F::row(c.warp, fragment, entry), job.rows - 1)]];
+      }
+      if (HAS_BIAS) {
+        const Channel channel = job.channel(c.group * SHARE + half * 64 + F::column(c.warp, fragment, entry));
+        if (channel.exists()) value += float(c.a.bias[channel.row(job.expert)]);
+      }
+      values[half][entry] = value;
+    }
+#pragma unroll
+    for (int half = 0; half < 2 / PARTS; ++half) {
+      float results[8];
+#pragma unroll
+      for (int i = 0; i < 8; ++i) results[i] = PARTS == 2 ? activate(values[0][i], values[1][i]) : activate(values[half][i]);
+      const int first_column = c.group * (SHARE / PARTS) + half * 64 + F::first_column(c.warp, fragment);
+      store_fragment(c.shared, results, F::first_row(c.warp, fragment), first_column);
+    }
+  }
+  c.shared.finished.arrive();
+}

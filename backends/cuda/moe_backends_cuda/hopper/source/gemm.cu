@@ -1,0 +1,66 @@
+// A grouped GEMM for sm_90a. Each block stays for many tiles, and its warps have three roles:
+//
+//   loaders -> a ring of stages -> consumers -> one tile of results -> storers
+//
+// So a tile's loads start while the one before is summed, and its stores run while the one after is.
+#include <cutlass/arch/grid_dependency_control.h>
+#include <cutlass/arch/reg_reconfig.h>
+
+#include "blocks.cuh"
+#include "epilogue.cuh"
+#include "loader.cuh"
+#include "storer.cuh"
+#include "unpacked.cuh"
+#include "whole.cuh"
+
+// Use the smallest instruction that holds the job's rows.
+template <int N>
+INLINE void consume(Consumer& c, const Job& job) {
+  if constexpr (N > GRAIN) {
+    if (job.rows <= N - GRAIN) return consume<N - GRAIN>(c, job);
+  }
+  float sums[N] = {};
+  if constexpr (PRODUCT == Product::whole) sum_whole(c, job, sums);
+  if constexpr (PRODUCT == Product::blocks) sum_blocks(c, sums);
+  if constexpr (PRODUCT == Product::unpacked) sum_unpacked(c, job, sums);
+  if constexpr (ADAPTER_STEPS > 0) c.release(sum_stages<Value, N, ADAPTER_STEPS>(c, sums));
+  finish(c, job, sums);
+}
+
+extern "C" __global__ void __launch_bounds__(128 * CONSUMERS + 32 * (LOADERS + STORERS), RESIDENT)
+    grouped_gemm(const __grid_constant__ TensorMap weights, const __grid_constant__ TensorMap factors,
+                 const __grid_constant__ Arguments a) {
+  extern __shared__ __align__(1024) uint8_t memory[];
+  Shared& shared = *reinterpret_cast<Shared*>(memory);
+  if (threadIdx.x == 0) {
+    cute::prefetch_tma_descriptor(reinterpret_cast<const cute::TmaDescriptor*>(&weights));
+    for (int stage = 0; stage < STAGES; ++stage) {
+      shared.full[stage].init(1 + 32 * LOADERS);
+      shared.empty[stage].init(4 * CONSUMERS);
+    }
+    shared.finished.init(128 * CONSUMERS);
+    shared.drained.init(32 * STORERS);
+    cutlass::arch::fence_view_async_shared();
+  }
+  __syncthreads();
+  cutlass::arch::wait_on_dependent_grids();
+
+  const int warp = uniform(threadIdx.x / 32), helper = warp - 4 * CONSUMERS;
+  if (helper < 0) {
+    if constexpr (CONSUMER_REGISTERS > 0) cutlass::arch::warpgroup_reg_alloc<CONSUMER_REGISTERS>();
+    Consumer consumer{a, shared, warp / 4, warp % 4};
+    for (uint32_t round = 0;; ++round) {
+      Job job = decode(fetch_entry(a, ticket(round)), ticket(round));  // the loaders have brought it to the cache
+      job.rows = uniform(job.rows);
+      if (job.rows == 0) break;
+      consume<ROWS>(consumer, job);
+    }
+  } else {
+    if constexpr (CONSUMER_REGISTERS > 0) cutlass::arch::warpgroup_reg_dealloc<HELPER_REGISTERS>();
+    if (helper < LOADERS) {
+      Loader(a, shared, helper).run(weights, factors);
+    } else {
+      Storer(a, shared, helper - LOADERS).run();
+    }
+  }
+}

@@ -1,0 +1,136 @@
+// CuTe's warpgroup instructions on plain arrays, and a consumer's place in its block.
+#pragma once
+
+#include <cute/arch/mma.hpp>
+#include <cute/arch/mma_sm90_gmma.hpp>
+
+#include "jobs.cuh"
+
+namespace gmma = cute::SM90::GMMA;
+
+template <class Input>
+using Sum = cute::conditional_t<cute::is_same_v<Input, int8_t>, int32_t, float>;
+
+template <class Input>
+using Register = cute::conditional_t<cute::is_same_v<Input, int8_t>, uint32_t, float>;
+
+// CuTe's own selector would bring in every size and the sparse forms, which take ten seconds to parse.
+template <class Input, int N>
+struct Instruction;
+
+#define INSTRUCTIONS(N)                                                                      \
+  template <>                                                                                \
+  struct Instruction<cutlass::bfloat16_t, N> {                                               \
+    using SS = gmma::MMA_64x##N##x16_F32BF16BF16_SS<gmma::Major::K, gmma::Major::K>;         \
+    using RS = gmma::MMA_64x##N##x16_F32BF16BF16_RS<gmma::Major::K, gmma::Major::K>;         \
+  };                                                                                         \
+  template <>                                                                                \
+  struct Instruction<cutlass::half_t, N> {                                                   \
+    using SS = gmma::MMA_64x##N##x16_F32F16F16_SS<gmma::Major::K, gmma::Major::K>;           \
+    using RS = gmma::MMA_64x##N##x16_F32F16F16_RS<gmma::Major::K, gmma::Major::K>;           \
+  };                                                                                         \
+  template <>                                                                                \
+  struct Instruction<cutlass::float_e4m3_t, N> {                                             \
+    using SS = gmma::MMA_64x##N##x32_F32E4M3E4M3_SS_TN<>;                                    \
+  };                                                                                         \
+  template <>                                                                                \
+  struct Instruction<int8_t, N> {                                                            \
+    using SS = gmma::MMA_64x##N##x32_S32S8S8_SS_TN;                                          \
+  };
+INSTRUCTIONS(16)
+INSTRUCTIONS(32)
+INSTRUCTIONS(64)
+INSTRUCTIONS(96)
+INSTRUCTIONS(128)
+INSTRUCTIONS(192)
+#undef INSTRUCTIONS
+
+constexpr int widest_instruction(int n) { return n == 192 ? n : n == 160 ? 96 : n >= 32 ? n / 32 * 32 : 16; }
+
+template <class Op, class Total, size_t... I, class... Operands>
+INLINE void issue(Total* total, bool adds, cute::index_sequence<I...>, Operands... operands) {
+  Op::fma(operands..., total[I]..., adds ? gmma::ScaleOut::One : gmma::ScaleOut::Zero);
+}
+
+// [64, 32 bytes] times [N, 32 bytes], into N / 2 registers of each thread. The left side is a descriptor or four
+// registers, and the right a descriptor of rows of a LINE.
+template <class Input, int N, class... Left>
+INLINE void multiply(Register<Input>* total, bool adds, uint64_t right, Left... left) {
+  constexpr int FIRST = widest_instruction(N);
+  if constexpr (sizeof...(Left) == 1) {
+    issue<typename Instruction<Input, FIRST>::SS>(total, adds, cute::make_index_sequence<FIRST / 2>(), left..., right);
+  } else {
+    issue<typename Instruction<Input, FIRST>::RS>(total, adds, cute::make_index_sequence<FIRST / 2>(), left..., right);
+  }
+  if constexpr (FIRST < N) multiply<Input, N - FIRST>(total + FIRST / 2, adds, right + (FIRST * LINE >> 4), left...);
+}
+
+// Keep the compiler from moving a use of these registers past this point.
+template <class Total, int N>
+INLINE void pin(Total (&total)[N]) {
+#pragma unroll
+  for (int i = 0; i < N; ++i) cute::warpgroup_fence_operand(total[i]);
+}
+
+// An operand in swizzled rows of BYTES.
+template <int BYTES>
+struct Matrix {
+  uint32_t start;  // in units of 16 bytes
+
+  explicit Matrix(const void* first) : start(shared_address(first) >> 4) {}
+
+  uint64_t at(int row, int byte) const {
+    constexpr uint64_t SWIZZLE = BYTES == 128 ? 1 : 2, EIGHT_ROWS = 8 * BYTES >> 4;
+    return SWIZZLE << 62 | EIGHT_ROWS << 32 | uint64_t(start + ((row * BYTES + byte) >> 4));
+  }
+};
+
+struct Consumer {
+  const Arguments& a;
+  Shared& shared;
+  const int group, warp;  // the warp within its group
+  Cursor cursor;
+  uint32_t results_phase = 0;
+
+  // Wait for the next stage.
+  int acquire() {
+    const int stage = cursor.stage;
+    shared.full[stage].wait(cursor.phase);
+    cursor.advance();
+    return stage;
+  }
+
+  void release(int stage, bool is_held = true) {
+    __syncwarp();
+    asm volatile("{ .reg .pred p; setp.ne.u32 p, %1, 0; @p mbarrier.arrive.shared::cta.b64 _, [%0]; }" ::"r"(
+                     shared_address(&shared.empty[stage])),
+                 "r"(int(is_held && lane() == 0))
+                 : "memory");
+  }
+
+  Matrix<WEIGHT_BYTES> weights(int stage) const { return Matrix<WEIGHT_BYTES>(shared.weights[stage][group]); }
+  Matrix<LINE> rows(int stage) const { return Matrix<LINE>(shared.rows[stage]); }
+};
+
+// A thread has N of its group's sums for N rows. They form fragments of 16 rows by 16 columns of one half.
+template <int N>
+struct Fragments {
+  static constexpr int COUNT = N / 16;
+
+  static constexpr int index(int half, int fragment, int entry) {
+    return (SWAPPED ? half * (N / 2) + fragment * 8 : fragment / 4 * 64 + half * 32 + fragment % 4 * 8) + entry;
+  }
+
+  static int first_row(int warp, int fragment) { return SWAPPED ? fragment * 16 : fragment / 4 * 64 + warp * 16; }
+  static int first_column(int warp, int fragment) { return SWAPPED ? warp * 16 : fragment % 4 * 16; }
+
+  static int left(int entry) { return lane() / 4 + entry / 2 % 2 * 8; }
+  static int right(int entry) { return entry / 4 * 8 + lane() % 4 * 2 + entry % 2; }
+
+  static int row(int warp, int fragment, int entry) {
+    return first_row(warp, fragment) + (SWAPPED ? right(entry) : left(entry));
+  }
+  static int column(int warp, int fragment, int entry) {
+    return first_column(warp, fragment) + (SWAPPED ? left(entry) : right(entry));
+  }
+};

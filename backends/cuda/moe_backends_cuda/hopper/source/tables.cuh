@@ -1,0 +1,61 @@
+// The scales and zero points that travel with each stage.
+#pragma once
+
+#include "jobs.cuh"
+
+// Copy `bytes` of a word, and clear the rest of it.
+INLINE void copy_word(uint32_t* to, const void* from, int bytes = 4) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(shared_address(to)), "l"(from), "r"(bytes));
+}
+
+// A table [experts, rows, GROUPS] of Entry, whose share of a stage starts at word FIRST.
+// Copies must be aligned words, so a row's entries may lie a few bytes into its own.
+template <class Entry, int FIRST>
+struct GroupTable {
+  static constexpr int ROW_BYTES = GROUPS * sizeof(Entry);
+  static constexpr int STEP_BYTES = ceil_div(STEP, GROUP) * sizeof(Entry);
+  static constexpr int ALIGNMENT = (ROW_BYTES | STEP_BYTES | 4) & -(ROW_BYTES | STEP_BYTES | 4);
+  static constexpr int WORDS = ceil_div(STEP_BYTES + 4 - ALIGNMENT, 4);
+  static constexpr int END = FIRST + SPAN * WORDS;
+
+  static int offset(int step) { return step * STEP / GROUP * sizeof(Entry); }
+
+  static int skew(uint32_t row, int step) { return ALIGNMENT == 4 ? 0 : (row * ROW_BYTES + offset(step)) % 4; }
+
+  // A thread's rows are multiples of 32 apart, so they have one skew.
+  static void load(uint32_t* words, const uint8_t* table, const Job& job, int thread, int step) {
+    const Channel own{0, job.first + thread};
+    const int from = offset(step) - skew(own.row(job.expert), step);
+    const uint8_t* origin = table + own.row(job.expert) * ROW_BYTES + from;
+#pragma unroll
+    for (int index = 0; index < SPAN; index += 32 * LOADERS) {
+      const Channel apart = Job{}.channel(index);
+      const bool exists = Channel{0, own.column + apart.column}.exists();
+#pragma unroll
+      for (int word = 0; word < WORDS; ++word) {
+        const int bytes = !exists ? 0 : ROW_BYTES % 4 == 0 && WORDS == 1 ? 4 : max(0, min(4, ROW_BYTES - from - 4 * word));
+        const uint8_t* entries = origin + int64_t(apart.row()) * ROW_BYTES + 4 * word;
+        copy_word(words + FIRST + (thread + index) * WORDS + word, bytes ? entries : table, bytes);
+      }
+    }
+  }
+
+  static const Entry* entries(const uint32_t* words, const Job& job, int index, int step) {
+    const uint8_t* own = reinterpret_cast<const uint8_t*>(words + FIRST + index * WORDS);
+    return reinterpret_cast<const Entry*>(own + skew(job.channel(index).row(job.expert), step));
+  }
+
+  // Of the row that is `apart` from that of `entries`, a multiple of 4.
+  static Entry entry(const Entry* entries, int apart, int group) { return entries[apart * WORDS * 4 / sizeof(Entry) + group]; }
+};
+
+using Scales = GroupTable<cute::conditional_t<ELEMENT == Element::e2m1, uint8_t, uint16_t>, 0>;
+using Zeros = GroupTable<int8_t, Scales::END>;
+
+// With 8-bit operands the table is a float for each row, then in blocks one for each half of each consumer.
+constexpr bool SCALES_ROWS = sizeof(Operand) == 1;
+constexpr int HALF_SCALES = ROWS;
+
+static_assert(LOADERS <= 2 && WIDTH % 32 == 0);
+static_assert(PRODUCT != Product::unpacked || (HAS_ZEROS ? Zeros::END : Scales::END) <= TABLE_WORDS);
+static_assert(!SCALES_ROWS || HALF_SCALES + 2 * CONSUMERS <= TABLE_WORDS);

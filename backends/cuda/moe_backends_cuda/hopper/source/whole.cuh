@@ -1,0 +1,59 @@
+// Products that need no scale before their end: 16-bit weights, 8-bit ones with a scale a row, and adapters' factors.
+#pragma once
+
+#include "mma.cuh"
+#include "tables.cuh"
+
+// Sum COUNT stages. The last is returned, still held.
+template <class Input, int N, int COUNT>
+INLINE int sum_stages(Consumer& c, Register<Input> (&total)[N]) {
+  int held = 0;
+  pin(total);
+#pragma unroll 1
+  for (int step = 0; step < COUNT; ++step) {
+    const int stage = c.acquire();
+    const auto weights = c.weights(stage);
+    const auto rows = c.rows(stage);
+    cute::warpgroup_arrive();
+#pragma unroll
+    for (int byte = 0; byte < WEIGHT_BYTES; byte += 32) {
+#pragma unroll
+      for (int i = 0; i < (SWAPPED ? 2 : N / 64); ++i) {
+        if constexpr (SWAPPED) {
+          multiply<Input, N>(total + i * (N / 2), true, rows.at(0, byte), weights.at(i * 64, byte));
+        } else {
+          multiply<Input, SHARE>(total + i * 64, true, weights.at(0, byte), rows.at(i * 64, byte));
+        }
+      }
+    }
+    cute::warpgroup_commit_batch();
+    cute::warpgroup_wait<1>();
+    c.release(held, step > 0);
+    held = stage;
+  }
+  cute::warpgroup_wait<0>();
+  pin(total);
+  return held;
+}
+
+template <int N>
+INLINE void sum_whole(Consumer& c, const Job& job, float (&sums)[N]) {
+  using F = Fragments<N>;
+  float scales[2][2];
+#pragma unroll
+  for (int i = 0; i < 4 * SCALES_ROWS; ++i) {
+    const Channel channel = job.channel(c.group * SHARE + i / 2 * 64 + F::column(c.warp, 0, i % 2 * 2));
+    scales[i / 2][i % 2] = channel.exists() ? reinterpret_cast<const float*>(c.a.scales)[channel.row(job.expert)] : 0;
+  }
+  Register<Operand> total[N] = {};
+  const int stage = sum_stages<Operand, N, STEPS>(c, total);
+  const float* row_scales = reinterpret_cast<const float*>(c.shared.tables[stage]);
+#pragma unroll
+  for (int i = 0; i < N; ++i) {
+    const int half = i / (N / 2), fragment = i % (N / 2) / 8, entry = i % 8;
+    sums[i] = float(Sum<Operand>(total[i]));
+    if (SCALES_ROWS) sums[i] = sums[i] * scales[half][entry / 2 % 2] * row_scales[F::row(c.warp, fragment, entry)];
+  }
+  if (SCALES_ROWS) pin(sums);
+  c.release(stage);
+}

@@ -1,0 +1,100 @@
+"""Finding NVRTC and the headers, and compiling with them. Neither needs a GPU."""
+
+import functools
+import hashlib
+import importlib.util
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+_SOURCE = Path(__file__).with_name("source")
+_INSTALL = 'install the "hopper" extra'
+_LEAST_NVRTC, _LEAST_CUTLASS = (12, 6), (4, 2, 0)
+_OPTIONS = "-arch=sm_90a", "-std=c++17", "-default-device", "-DNDEBUG", "-DCUTLASS_ENABLE_GDC_FOR_SM90"
+
+
+class ToolchainError(RuntimeError):
+    """The kernel cannot be compiled or loaded here."""
+
+
+@dataclass(frozen=True)
+class Toolchain:
+    nvrtc: tuple[int, ...]
+    cutlass: tuple[int, ...]
+    includes: tuple[str, ...]
+
+    def __str__(self) -> str:
+        return f"CUTLASS {_dotted(self.cutlass)}, NVRTC {_dotted(self.nvrtc)}"
+
+    def key(self, header: str) -> str:
+        """A name for all that decides what `compile` gives."""
+        return hashlib.sha256(repr((self.nvrtc, self.cutlass, _OPTIONS, _sources(), header)).encode()).hexdigest()
+
+    def compile(self, header: str) -> bytes:
+        """The cubin of the kernel whose `plan.h` is `header`."""
+        from cuda.bindings import nvrtc
+
+        files = {name.encode(): text.encode() for name, text in (*_sources(), ("plan.h", header))}
+        main = files.pop(b"gemm.cu")
+        program = _checked(nvrtc.nvrtcCreateProgram(main, b"gemm.cu", len(files), list(files.values()), list(files)))
+        try:
+            options = [option.encode() for option in (*_OPTIONS, *(f"-I{path}" for path in self.includes))]
+            if nvrtc.nvrtcCompileProgram(program, len(options), options)[0]:
+                log = bytearray(_checked(nvrtc.nvrtcGetProgramLogSize(program)))
+                nvrtc.nvrtcGetProgramLog(program, log)
+                raise ToolchainError(f"{self} did not compile the kernel: {log[:-1].decode(errors='replace')}")
+            cubin = bytearray(_checked(nvrtc.nvrtcGetCUBINSize(program)))
+            _checked(nvrtc.nvrtcGetCUBIN(program, cubin))
+            return bytes(cubin)
+        finally:
+            nvrtc.nvrtcDestroyProgram(program)
+
+
+@functools.cache
+def find_toolchain() -> Toolchain:
+    """Raises `ToolchainError`, which says what is missing."""
+    cutlass, cutlass_version = _cutlass()
+    try:
+        from cuda.bindings import nvrtc
+        from cuda.pathfinder import find_nvidia_header_directory
+
+        version = tuple(nvrtc.nvrtcVersion()[1:])
+    except (ImportError, RuntimeError, OSError) as error:
+        raise ToolchainError(f"NVRTC cannot be loaded ({str(error).splitlines()[0]}); {_INSTALL}") from error
+    if version < _LEAST_NVRTC:
+        raise ToolchainError(f"NVRTC {_dotted(version)} is older than {_dotted(_LEAST_NVRTC)}")
+    includes = [cutlass]
+    for library in ("cudart", "cccl"):
+        if (found := find_nvidia_header_directory(library)) is None:
+            raise ToolchainError(f"the headers of {library} are missing; {_INSTALL}")
+        includes.append(found)
+    return Toolchain(version, cutlass_version, tuple(includes))
+
+
+def _cutlass() -> tuple[str, tuple[int, ...]]:
+    """The package is only located: importing it is slow, and has effects."""
+    package = importlib.util.find_spec("cutlass_library")
+    for folder in (package and package.submodule_search_locations) or ():
+        include = Path(folder, "source", "include")
+        if (file := include / "cutlass" / "version.h").is_file():
+            version = tuple(map(int, re.findall(r"#define CUTLASS_(?:MAJOR|MINOR|PATCH) (\d+)", file.read_text())))
+            if version < _LEAST_CUTLASS:
+                raise ToolchainError(f"CUTLASS {_dotted(version)} is older than {_dotted(_LEAST_CUTLASS)}; {_INSTALL}")
+            return str(include), version
+    raise ToolchainError(f"CUTLASS's headers are missing; {_INSTALL}")
+
+
+@functools.cache
+def _sources() -> tuple[tuple[str, str], ...]:
+    return tuple((path.name, path.read_text()) for path in sorted(_SOURCE.glob("*.cu*")))
+
+
+def _checked(result: tuple[Any, ...]) -> Any:
+    if result[0]:
+        raise ToolchainError(f"NVRTC failed with {result[0].name}")
+    return result[-1]
+
+
+def _dotted(version: tuple[int, ...]) -> str:
+    return ".".join(map(str, version))
