@@ -16,6 +16,7 @@ from moe_backends.cli import doctor as doctor_command
 from moe_backends.cli import generate as generate_command
 from moe_backends.cli import lora as lora_command
 from moe_backends.cli import measure
+from moe_backends.cli import tune as tune_command
 from moe_backends.cli.output import complain
 from moe_backends.cli.setup import DTYPES, Setup
 from moe_backends.cli.shapes import SHAPES
@@ -103,6 +104,25 @@ def bench(
     """Time layers over a range of token counts, from router logits to the summed output."""
     if not measure.bench(shapes or ["granite-1b"], tokens, Setup.parse(dtype, device, backend, quantization), as_json):
         raise typer.Exit(1)
+
+
+@app.command()
+def tune(
+    shapes: Annotated[list[str], typer.Argument(help=_SHAPE_HELP)],
+    tokens: Annotated[
+        str | None, typer.Option(help="Token counts, with commas.", show_default="the powers of two up to 8192")
+    ] = None,
+    tensor_ranks: Annotated[int, typer.Option(min=1, help="Tune one rank's share of the width.")] = 1,
+    expert_ranks: Annotated[int, typer.Option(min=1, help="Tune one rank's share of the experts.")] = 1,
+    dtype: Dtype = None,
+    quantization: Quantization = None,
+    device: Device = None,
+    backend: Backend = None,
+    as_json: Json = False,
+) -> None:
+    """Find the quickest tiles for these shapes on this card, and save them where layers look."""
+    request = tune_command.Request(shapes, tokens, tensor_ranks, expert_ranks)
+    tune_command.run(request, Setup.parse(dtype, device, backend, quantization), as_json)
 
 
 @app.command()

@@ -11,7 +11,7 @@ import torch
 
 from moe_backends import reference
 from moe_backends.cli.output import complain, duration, print_json, print_table, progress
-from moe_backends.cli.setup import Setup, dtype_name
+from moe_backends.cli.setup import Setup, dtype_name, parse_counts
 from moe_backends.cli.shapes import find_shape
 from moe_backends.cli.timing import eager_us, graph_us
 from moe_backends.config import Activation, MoEConfig
@@ -62,7 +62,7 @@ def run(shape: str, tokens: int, setup: Setup, as_json: bool) -> bool:
 
 def bench(shapes: Sequence[str], tokens: str | None, setup: Setup, as_json: bool) -> bool:
     """Returns whether every output matches the reference."""
-    counts = _parse_counts(tokens or "1,16,128,1024" + ",8192" * (setup.device.type != "cpu"))
+    counts = parse_counts(tokens or "1,16,128,1024" + ",8192" * (setup.device.type != "cpu"))
     configs = {shape: find_shape(shape, setup.dtype, setup.quantization) for shape in shapes}
     results = [result for shape, config in configs.items() for result in _measure(shape, config, counts, setup)]
     if as_json:
@@ -119,13 +119,6 @@ def _all_passed(results: Sequence[Result]) -> bool:
             where = f"{result.shape} at {result.tokens} tokens"
             complain("error", f"backend {result.backend} is {result.error:.1e} from the reference on {where}")
     return all(result.passed for result in results)
-
-
-def _parse_counts(text: str) -> list[int]:
-    parts = [part.strip() for part in text.split(",")]
-    if not all(part.isdecimal() and int(part) > 0 for part in parts):
-        raise ValueError(f"--tokens must be positive integers with commas, such as 1,16,128; got {text!r}")
-    return [int(part) for part in parts]
 
 
 def _check_memory(config: MoEConfig, tokens: int, device: torch.device) -> None:

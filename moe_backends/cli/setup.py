@@ -37,3 +37,10 @@ class Setup:
 
 def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
+
+
+def parse_counts(text: str) -> list[int]:
+    parts = [part.strip() for part in text.split(",")]
+    if not all(part.isdecimal() and int(part) > 0 for part in parts):
+        raise ValueError(f"--tokens must be positive integers with commas, such as 1,16,128; got {text!r}")
+    return [int(part) for part in parts]

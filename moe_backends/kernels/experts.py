@@ -1,6 +1,7 @@
 """Experts on the Triton kernels: picks the path for a call and bounds its scratch memory."""
 
 import functools
+from collections.abc import Callable
 
 import torch
 
@@ -9,9 +10,10 @@ from moe_backends.chunks import most_tokens, token_chunks
 from moe_backends.kernels.few_tokens import FewTokenPath
 from moe_backends.kernels.grouped import GroupedPath
 from moe_backends.kernels.methods import Method
-from moe_backends.kernels.platform import FewTokenTiles, GroupedTiles, Platform, Problem, TileWithdrawnError
+from moe_backends.kernels.platform import FewTokenTiles, Platform, Problem, Tiles, TileWithdrawnError
 from moe_backends.kernels.projection import projections
 from moe_backends.kernels.routing import TritonRouter
+from moe_backends.kernels.tuning import tuned_tiles
 from moe_backends.routes import LocalRoutes
 from moe_backends.specs import ExpertsSpec, RouterSpec
 
@@ -24,11 +26,14 @@ class TritonExperts(CanonicalExperts):
 
     Scratch comes from torch's allocator on each call and nothing is kept between calls, so a captured graph
     owns all that it writes, and calls on different streams cannot meet.
+
+    `choose` takes the place of the platform's rules and of any tuning table.
     """
 
-    def __init__(self, spec: ExpertsSpec, device: torch.device, platform: Platform) -> None:
+    def __init__(self, spec: ExpertsSpec, device: torch.device, platform: Platform, choose: Callable[[Problem], Tiles] | None = None) -> None:
         super().__init__(spec, device)
         self._platform = platform
+        self._choose = choose or (lambda problem: tuned_tiles(problem, platform) or platform.tiles(problem))
         widths = spec.hidden_size + spec.intermediate_size * (2 if spec.quantization else 1)  # and a rounded copy
         widths += spec.adapter_columns("gate_up")
         self._bytes_per_token = spec.top_k * widths * spec.dtype.itemsize
@@ -93,15 +98,18 @@ class TritonExperts(CanonicalExperts):
         method = Method.for_gemm(spec, packed, self._platform.instructions)
         problem = Problem(spec, tokens, packed, method)
         try:
-            return self._path_for_tiles(router, strides, method, self._platform.tiles(problem))
+            return self._path_for_tiles(router, strides, method, self._choose(problem))
         except TileWithdrawnError:
-            return self._path_for_tiles(router, strides, method, self._platform.tiles(problem))
+            return self._path_for_tiles(router, strides, method, self._choose(problem))
 
     def _build_path(
-        self, router: TritonRouter | None, strides: _Strides, method: Method, tiles: GroupedTiles | FewTokenTiles
+        self, router: TritonRouter | None, strides: _Strides, method: Method, tiles: Tiles
     ) -> _Path:
         spec, platform = self.spec, self._platform
         if isinstance(tiles, FewTokenTiles):
             method = Method.for_vectors(platform.instructions)
-            return FewTokenPath(projections(spec, strides, method), tiles, router, platform)
+            (rows, depth), dtype = spec.tensors["down"]
+            return FewTokenPath(
+                projections(spec, strides, method), tiles, router, platform, rows * depth * dtype.itemsize
+            )
         return GroupedPath(projections(spec, strides, method), tiles, router, platform)

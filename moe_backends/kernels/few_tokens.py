@@ -19,6 +19,13 @@ from moe_backends.routes import LocalRoutes
 _MOST_COLUMNS_REDONE = 1024  # a wider row of logits does not fit one warp's registers
 
 
+@triton.jit
+def _routes_behind(activated: tl.tensor, routes: tl.tensor, WIDTH: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """Ids and weights that share the activated rows' allocation, since the host takes microseconds over each."""
+    ids = (activated + routes * ((WIDTH + 1) // 2 * 2)).to(tl.pointer_type(tl.int32))
+    return ids, (ids + routes).to(tl.pointer_type(tl.float32))
+
+
 @triton.jit(do_not_specialize=["tokens"])
 def _gate_up(
     x: tl.tensor,
@@ -29,9 +36,10 @@ def _gate_up(
     global_scale: tl.tensor | None,
     group_index: tl.tensor | None,
     input_scale: tl.tensor | None,
+    down: tl.tensor | None,
     out: tl.tensor,
-    ids: tl.tensor,
-    route_weights: tl.tensor,
+    ids: tl.tensor | None,
+    route_weights: tl.tensor | None,
     logits: tl.tensor | None,
     selection_bias: tl.tensor | None,
     slots: tl.tensor | None,
@@ -40,12 +48,14 @@ def _gate_up(
     P: tl.constexpr,
     TILE: tl.constexpr,
     C: tl.constexpr,
+    DOWN_BYTES: tl.constexpr,
+    PREFETCH: tl.constexpr,
     FENCE: tl.constexpr,
 ) -> None:
     """x [T, H] to activated out [T * K, I]. One program per route and block of columns.
 
     Given `logits`, each program finds its own expert, which costs less than waiting for a routing kernel. The
-    grid then starts with T more programs, which write `ids` and `route_weights` for the second launch.
+    grid then starts with T more programs, which write the routes behind `out` for the second launch.
     """
     FENCE()
     program = tl.program_id(0) if logits is None else tl.program_id(0) - tokens
@@ -57,7 +67,8 @@ def _gate_up(
         own = tl.zeros([1, 1], tl.int32) + tl.where(program < 0, tl.program_id(0), token)
         tagged, ranked = tag_slots(slots, C), rank_rows(logits, selection_bias, own, C)
         if program < 0:
-            store_routes(ranked, logits, slots, load, ids, route_weights, own, own < tokens, C)
+            chosen, scores = _routes_behind(out, tokens * P.top_k, P.width)
+            store_routes(ranked, logits, slots, load, chosen, scores, own, own < tokens, C)
             return
         slot = nth_slot(ranked, tagged, route % P.top_k)
     else:
@@ -68,6 +79,12 @@ def _gate_up(
         tables = (scale, zero, global_scale, group_index, input_scale)
         runs = matrix_vector(x + token * P.depth + one, weight, tables, slot + one, one == 0, first, P, TILE)
         total = tl.sum(runs, 2)
+        if down is not None:  # memory would be idle between the launches
+            SHARE: tl.constexpr = (DOWN_BYTES * TILE.columns // P.width // 128 + 1) * 128
+            start = first // TILE.columns * SHARE
+            if start < DOWN_BYTES:
+                matrix = down.to(tl.pointer_type(tl.uint8)) + slot.to(tl.int64) * DOWN_BYTES
+                PREFETCH(matrix + start, tl.minimum(SHARE, DOWN_BYTES - start))
         if P.weight_on_input:
             total *= tl.load(route_weights + route)
         if bias is not None:
@@ -90,8 +107,8 @@ def _down(
     input_scale: tl.tensor | None,
     addend: tl.tensor | None,
     out: tl.tensor,
-    ids: tl.tensor,
-    route_weights: tl.tensor,
+    ids: tl.tensor | None,
+    route_weights: tl.tensor | None,
     tokens: tl.tensor,
     P: tl.constexpr,
     TILE: tl.constexpr,
@@ -103,6 +120,8 @@ def _down(
     ROUTES: tl.constexpr = TILE.routes
     TOP_K: tl.constexpr = P.top_k
     RUNS: tl.constexpr = TILE.depth // P.vector_run
+    if ids is None:
+        ids, route_weights = _routes_behind(activated, tokens * P.top_k, P.depth)
     token = tl.program_id(0) % tokens
     first = tl.program_id(0) // tokens * COLUMNS
     column, exists = weight_rows(first, COLUMNS, P)
@@ -132,34 +151,44 @@ class FewTokenPath:
         tiles: FewTokenTiles,
         router: TritonRouter | None,
         platform: Platform,
+        down_bytes: int,
     ) -> None:
+        """`down_bytes` are those of one expert's matrix."""
         gate_up, down = projections
-        self._router, self._projections = router, projections
+        self._router, self._projections, self._prefetches = router, projections, tiles.prefetches
         self._gate_up_programs = gate_up.top_k * ceil_div(gate_up.width, tiles.gate_up.columns)
         self._down_programs = ceil_div(down.width, tiles.down.columns)
+        self._scratch = gate_up.top_k * (gate_up.width + 5)  # for each token, with room for `_routes_behind`
         choice = router.choice if router else None
-        self._gate_up = Launcher(_gate_up, platform, gate_up, tiles.gate_up, choice, num_warps=tiles.gate_up.warps)
+        # With the weight on the input, each program would need a weight too, not only an id.
+        self._routes_first = gate_up.weight_on_input or (choice and choice.columns > _MOST_COLUMNS_REDONE)
+        self._gate_up = Launcher(
+            _gate_up, platform, gate_up, tiles.gate_up, choice, down_bytes, platform.prefetch,
+            num_warps=tiles.gate_up.warps,
+        )  # fmt: skip
         self._down = Launcher(_down, platform, down, tiles.down, num_warps=tiles.down.warps)
 
     def __call__(
         self, weights: Weights, batch: Batch, routes: LocalRoutes | Routing, out: torch.Tensor | None
     ) -> torch.Tensor:
-        x, tokens, (projection, down) = batch.x, batch.x.shape[0], self._projections
+        x, (gate_up, down) = batch.x, self._projections
+        tokens, matrix = x.shape[0], weights["down"]
         programs = tokens * self._gate_up_programs
-        routing: tuple[torch.Tensor | None, ...] = (None, None, None, None)
-        if isinstance(routes, Routing):
+        if self._routes_first and isinstance(routes, Routing):
             assert self._router is not None
-            # With the weight on the input, each program would need a weight too, not only an id.
-            if projection.weight_on_input or self._router.choice.columns > _MOST_COLUMNS_REDONE:
-                routes = self._router.local_routes(routes)
-            else:
-                routing, programs = routes, programs + tokens
-                routes = LocalRoutes(*self._router.empty_routes(routes.logits, torch.int32))
-        activated = x.new_empty((tokens * projection.top_k, projection.width))
-        ids, route_weights = routes.ids, routes.weights
-        gate_up = weights["gate_up"], *projection.tensors(weights)
-        self._gate_up(programs, x, *gate_up, activated, ids, route_weights, *routing, tokens)
-        matrix = weights["down"], *down.tensors(weights)
+            routes = self._router.local_routes(routes)
+        given: tuple[torch.Tensor | None, ...]
+        routing: tuple[torch.Tensor | None, ...]
+        if isinstance(routes, Routing):
+            given, routing, programs = (None, None), routes, programs + tokens
+        else:
+            given, routing = (routes.ids, routes.weights), (None, None, None, None)
+        activated, ahead = x.new_empty(tokens * self._scratch), matrix if self._prefetches else None
+        self._gate_up(
+            programs, x, weights["gate_up"], *gate_up.tensors(weights), ahead, activated, *given, *routing, tokens
+        )
         out = torch.empty_like(x) if out is None else out
-        self._down(tokens * self._down_programs, activated, *matrix, batch.addend, out, ids, route_weights, tokens)
+        self._down(
+            tokens * self._down_programs, activated, matrix, *down.tensors(weights), batch.addend, out, *given, tokens
+        )
         return out

@@ -26,20 +26,27 @@ class Launcher:
         self._compiled: dict[tuple[object, ...], Any] = {}
 
     def __call__(self, programs: int, *arguments: object) -> None:
-        variant: tuple[object, ...] = tuple(
-            [(a.dtype, a.data_ptr() % 16 == 0) if isinstance(a, torch.Tensor) else a is None for a in arguments]
-        )
+        values: list[object] = []
+        variant: list[object] = []
+        for argument in arguments:
+            if argument is not None and isinstance(argument, torch.Tensor):
+                # Given a tensor, Triton would ask the driver about it. One off the device still gets that check.
+                values.append(address := argument.data_ptr())
+                variant.append((argument.dtype, argument.is_cuda, address % 16 == 0))
+            else:
+                values.append(argument)
+                variant.append(argument is None)
         if self._has_short_offsets:
-            variant += tuple([a.untyped_storage().nbytes() < 2**31 for a in arguments if isinstance(a, torch.Tensor)])
-        compiled = self._compiled.get(variant)
+            variant += [a.untyped_storage().nbytes() < 2**31 for a in arguments if isinstance(a, torch.Tensor)]
+        compiled = self._compiled.get(key := tuple(variant))
         if compiled is None or _is_profiled():  # always so in Triton's interpreter, which compiles nothing
             kernel = self._kernel[(programs,)](*arguments, *self._constants, **self._options)
-            self._compiled[variant] = kernel and _bind(kernel, self._constants)
+            self._compiled[key] = kernel and _bind(kernel, self._constants)
         else:
-            compiled(programs, arguments)
+            compiled(programs, values)
 
 
-def _bind(kernel: Any, constants: tuple[object, ...]) -> Callable[[int, tuple[object, ...]], None]:
+def _bind(kernel: Any, constants: tuple[object, ...]) -> Callable[[int, list[object]], None]:
     """A launch on the current device's current stream, as Triton makes it less the hooks for its profilers."""
     driver, run = triton.runtime.driver.active, kernel.run
     device, current_stream = driver.get_current_device(), driver.get_current_stream

@@ -1,7 +1,7 @@
 """What the kernels need from a vendor: tile sizes, launch options and a few device features."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -78,8 +78,14 @@ class GroupedTiles:
 
 @dataclass(frozen=True)
 class FewTokenTiles:
+    """If it `prefetches`, the first launch ends by asking for the weights of the second."""
+
     gate_up: VectorTile
     down: VectorTile
+    prefetches: bool = False
+
+
+Tiles = GroupedTiles | FewTokenTiles
 
 
 @dataclass(frozen=True)
@@ -129,18 +135,25 @@ class Platform(Protocol):
     """One device.
 
     Attributes:
+        name: The card's. Tuning tables are kept by it.
         options: Keywords for every launch.
         fence: A `triton.jit` function that each program calls before it touches memory. It waits for the
             previous kernel if `options` let launches overlap, and is otherwise `no_fence`.
+        prefetch: A `triton.jit` function that starts to bring a pointer's bytes into the cache, or None.
         has_short_offsets: Triton compiles other code, with 32-bit offsets, for a tensor whose storage is under 2 GiB.
     """
 
+    name: str
     options: Mapping[str, Any]
     fence: Any
+    prefetch: Any
     instructions: Instructions
     has_short_offsets: bool
 
-    def tiles(self, problem: Problem) -> GroupedTiles | FewTokenTiles: ...
+    def tiles(self, problem: Problem) -> Tiles: ...
+
+    def alternatives(self, problem: Problem) -> Iterable[Tiles]:
+        """Others that are as right for its experts as those of `tiles`, and might be quicker."""
 
     def own_gemm(self, projection: "Projection", tile: MatrixTile, staging: "Staging | None") -> "Gemm | None":
         """The vendor's kernel for one of its tiles, in place of `GroupedGemm`. May raise `TileWithdrawnError`."""

@@ -38,7 +38,7 @@ class InterpretedBackend(CudaBackend):
 
     def platform(self, device):
         platform = CudaPlatform(Card.of("interpreted", (9, 0)))
-        platform.fence = no_fence
+        platform.fence, platform.prefetch = no_fence, None
         return platform
 
 

@@ -6,7 +6,8 @@ import torch
 
 from moe_backends.backend import BackendError, Capabilities
 from moe_backends.kernels.backend import FEATURES, TritonBackend, triton_version
-from moe_backends_cuda.card import find_card, has_driver
+from moe_backends_cuda.card import Card, find_card, has_driver
+from moe_backends_cuda.hopper.toolchain import ToolchainError, find_toolchain
 
 if TYPE_CHECKING:
     from moe_backends.kernels.platform import Platform
@@ -29,9 +30,26 @@ class CudaBackend(TritonBackend):
         major, minor = card.capability
         if major < 8:
             raise BackendError(f"{card.name} has compute capability {major}.{minor}; the kernels need 8.0 or later")
-        return Capabilities(FEATURES, f"Triton {version} kernels on {card.name} (sm_{major}{minor})")
+        kernels = f"Triton {version} kernels on {card.name} (sm_{major}{minor})"
+        if obstacle := _hopper_obstacle(card):
+            return Capabilities(FEATURES, f"{kernels}; no native GEMM, because {obstacle}")
+        return Capabilities(FEATURES, f"{kernels}, and the native GEMM ({find_toolchain()})")
 
     def platform(self, device: torch.device) -> "Platform":
         from moe_backends_cuda.platform import CudaPlatform
 
-        return CudaPlatform(find_card(device))
+        if _hopper_obstacle(card := find_card(device)):
+            return CudaPlatform(card)
+        from moe_backends_cuda.hopper.platform import HopperPlatform
+
+        return HopperPlatform(card)
+
+
+def _hopper_obstacle(card: Card) -> str | None:
+    if card.capability != (9, 0):
+        return "it is for sm_90 only"
+    try:
+        find_toolchain()
+    except ToolchainError as error:
+        return str(error)
+    return None

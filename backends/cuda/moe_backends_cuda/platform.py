@@ -1,6 +1,6 @@
 """NVIDIA's side of the shared kernels: dependent launch and TMA, from Hopper on."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -10,7 +10,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from moe_backends.kernels.gemm import Gemm
 from moe_backends.kernels.methods import Instructions
-from moe_backends.kernels.platform import FewTokenTiles, GroupedTiles, MatrixTile, Problem, no_fence
+from moe_backends.kernels.platform import MatrixTile, Problem, Tiles, no_fence
 from moe_backends.kernels.projection import Projection
 from moe_backends.kernels.staging import Staging
 from moe_backends_cuda.card import Card
@@ -27,19 +27,33 @@ def _dependent_launch_fence() -> None:
     tl.extra.cuda.gdc_wait()
 
 
+@triton.jit
+def _prefetch(pointer: tl.tensor, size: tl.tensor) -> None:
+    """Both must be multiples of 16 bytes."""
+    tl.inline_asm_elementwise(
+        "{ .reg .pred first; mov.u32 $0, %tid.x; setp.eq.u32 first, $0, 0; "
+        "@first cp.async.bulk.prefetch.L2.global [$1], $2; }",
+        "=&r,l,r", [pointer, size], tl.int32, is_pure=False, pack=1,
+    )  # fmt: skip
+
+
 class CudaPlatform:
     """Implements `kernels.platform.Platform`."""
 
     def __init__(self, card: Card) -> None:
-        self.card = card
+        self.card, self.name = card, card.name
         overlaps = card.capability >= (9, 0)
         self.options: Mapping[str, Any] = {"launch_pdl": overlaps, "enable_fp_fusion": True}
         self.fence = _dependent_launch_fence if overlaps else no_fence
+        self.prefetch = _prefetch if overlaps else None
         self.instructions = Instructions(torch.float8_e4m3fn if card.capability >= (8, 9) else None)
         self.has_short_offsets = False
 
-    def tiles(self, problem: Problem) -> GroupedTiles | FewTokenTiles:
+    def tiles(self, problem: Problem) -> Tiles:
         return choose_tiles(problem, self.card)
+
+    def alternatives(self, problem: Problem) -> Iterable[Tiles]:
+        return ()
 
     def own_gemm(self, projection: Projection, tile: MatrixTile, staging: Staging | None) -> Gemm | None:
         return None

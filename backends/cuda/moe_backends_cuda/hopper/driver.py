@@ -18,16 +18,19 @@ _SWIZZLES = {
 
 
 class Kernel:
-    """On the current device, whose context must be current, as it is after any launch. It stays loaded."""
+    """On the current device. It stays loaded."""
 
     def __init__(self, cubin: bytes, threads: int, shared_bytes: int) -> None:
+        self._device, self._threads, self._shared_bytes = torch.cuda.current_device(), threads, shared_bytes
         try:
-            self._function = _checked(driver.cuModuleGetFunction(_checked(driver.cuModuleLoadData(cubin)), b"grouped_gemm"))
+            if not int(_checked(driver.cuCtxGetCurrent())):  # this thread has launched nothing yet
+                _checked(driver.cuCtxSetCurrent(_checked(driver.cuDevicePrimaryCtxRetain(self._device))))
+            module = _checked(driver.cuModuleLoadData(cubin))
+            self._function = _checked(driver.cuModuleGetFunction(module, b"grouped_gemm"))
             most_shared = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
             _checked(driver.cuFuncSetAttribute(self._function, most_shared, shared_bytes))
         except RuntimeError as error:
             raise ToolchainError(f"the kernel did not load: {error}") from error
-        self._device, self._threads, self._shared_bytes = torch.cuda.current_device(), threads, shared_bytes
         self.multiprocessors: int = torch.cuda.get_device_properties(self._device).multi_processor_count
 
     def __call__(self, blocks: int, weights: ctypes.Array[Any], factors: ctypes.Array[Any], words: Sequence[int]) -> None:

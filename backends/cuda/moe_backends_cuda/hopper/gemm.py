@@ -52,6 +52,8 @@ class HopperGemm:
             out = source.new_empty((routes, projection.width), dtype=projection.dtype), None
         bias, scales, zeros, *_ = projection.tensors(weights)
         tensors = source, source_scales, bias, scales, zeros, shrunk, route_weights, *out, *schedule
+        if not all(tensor is None or tensor.is_cuda for tensor in (weights[self._name], factors, bias, scales, zeros)):
+            raise ValueError(f"a tensor of {self._name} is not on the GPU; move the whole layer with .to()")
         matrix = self._describe(weights[self._name])
         self._kernel(
             min(most_tiles * self._across, self._kernel.multiprocessors * self._plan.tile.resident),

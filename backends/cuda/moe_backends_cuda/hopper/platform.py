@@ -3,7 +3,7 @@
 import warnings
 
 from moe_backends.kernels.gemm import Gemm
-from moe_backends.kernels.platform import FewTokenTiles, GroupedTiles, MatrixTile, Problem, TileWithdrawnError
+from moe_backends.kernels.platform import FewTokenTiles, MatrixTile, Problem, Tiles, TileWithdrawnError
 from moe_backends.kernels.projection import Projection
 from moe_backends.kernels.staging import Staging
 from moe_backends_cuda.hopper.gemm import HopperGemm
@@ -16,7 +16,7 @@ from moe_backends_cuda.platform import CudaPlatform
 class HopperPlatform(CudaPlatform):
     _has_failed = False
 
-    def tiles(self, problem: Problem) -> GroupedTiles | FewTokenTiles:
+    def tiles(self, problem: Problem) -> Tiles:
         portable = super().tiles(problem)
         if self._has_failed or isinstance(portable, FewTokenTiles):
             return portable

@@ -41,9 +41,11 @@ extern "C" __global__ void __launch_bounds__(128 * CONSUMERS + 32 * (LOADERS + S
     shared.finished.init(128 * CONSUMERS);
     shared.drained.init(32 * STORERS);
     cutlass::arch::fence_view_async_shared();
+    if constexpr (!GATHERS) prefetch_first_job(a, weights);
   }
   __syncthreads();
   cutlass::arch::wait_on_dependent_grids();
+  cutlass::arch::launch_dependent_grids();  // its blocks take the room that ours leave, and wait there
 
   const int warp = uniform(threadIdx.x / 32), helper = warp - 4 * CONSUMERS;
   if (helper < 0) {

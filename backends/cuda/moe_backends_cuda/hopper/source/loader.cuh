@@ -12,6 +12,18 @@ INLINE void copy_chunk(uint32_t to, const void* from, bool exists) {
   asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(exists ? 16 : 0));
 }
 
+// Keeps memory busy while the kernel before ends. The schedule is older than that one, and this is only a hint.
+INLINE void prefetch_first_job(const Arguments& a, const TensorMap& map) {
+  constexpr int AHEAD = 128 * 1024 / RESIDENT / (SPAN * WEIGHT_BYTES);
+  if (ticket(0) / ACROSS >= uint32_t(a.most_tiles)) return;
+  const Job job = decode(__ldcg(a.tiles + ticket(0) / ACROSS), ticket(0));
+  for (int step = 0; job.rows && step < min(STEPS, AHEAD); ++step) {
+    for (int consumer = 0; consumer < CONSUMERS; ++consumer) {
+      cute::SM90_TMA_LOAD_4D::PREFETCH::copy(&map, step * WEIGHT_BYTES, job.first + consumer * SHARE, 0, job.expert);
+    }
+  }
+}
+
 class Loader {
   static constexpr int SWEEP = 4 * LOADERS;  // rows that the loaders copy a line of with one instruction each
   static constexpr int HELD = ceil_div(ROWS, 8 * SWEEP);

@@ -1,0 +1,112 @@
+"""`tune`: the quickest tiles for a user's shapes on this card."""
+
+import dataclasses
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from moe_backends import reference
+from moe_backends.backend import BackendError
+from moe_backends.cli.output import complain, duration, print_json, print_table, progress
+from moe_backends.cli.setup import Setup, parse_counts
+from moe_backends.cli.shapes import find_shape
+from moe_backends.cli.timing import eager_us, graph_us
+from moe_backends.config import MoEConfig
+from moe_backends.discovery import select
+from moe_backends.kernels.backend import TritonBackend
+from moe_backends.layer import MoELayer
+from moe_backends.loading import random_tensors
+from moe_backends.specs import ExpertsSpec, experts_specs
+
+
+@dataclass(frozen=True)
+class Request:
+    shapes: Sequence[str]
+    tokens: str | None
+    tensor_ranks: int
+    expert_ranks: int
+
+
+@dataclass(frozen=True)
+class Result:
+    shape: str
+    tokens: int
+    default_us: float
+    tuned_us: float
+    table: str
+
+
+def run(request: Request, setup: Setup, as_json: bool) -> None:
+    counts = parse_counts(request.tokens) if request.tokens is not None else [2**power for power in range(14)]
+    parts = [part for shape in request.shapes for part in _parts(shape, request, setup)]
+    results = [result for name, spec in parts for result in _tune(name, spec, counts, setup)]
+    if as_json:
+        print_json([dataclasses.asdict(result) for result in results])
+        return
+    rows = [
+        [r.shape, str(r.tokens), duration(r.default_us), duration(r.tuned_us), f"{r.default_us / r.tuned_us:.2f}x"]
+        for r in results
+    ]
+    print_table(f"The experts on {setup.device}", ["shape", "tokens", "default", "tuned", "gain"], rows, numbers_from=1)
+    for table in dict.fromkeys(result.table for result in results):
+        print(f"Saved {table}")
+
+
+def _parts(shape: str, request: Request, setup: Setup) -> Iterator[tuple[str, ExpertsSpec]]:
+    """One rank's routed experts and its shared one."""
+    for index, spec in enumerate(experts_specs(find_shape(shape, setup.dtype, setup.quantization))):
+        ranks = request.expert_ranks if index == 0 else 1
+        if spec.num_local_experts % ranks:
+            raise ValueError(f"--expert-ranks {ranks} does not divide the {spec.num_local_experts} experts of {shape}")
+        if spec.intermediate_size % request.tensor_ranks:
+            raise ValueError(f"--tensor-ranks {request.tensor_ranks} does not divide the width {spec.intermediate_size}")
+        width, experts = spec.intermediate_size // request.tensor_ranks, spec.num_local_experts // ranks
+        share = dataclasses.replace(spec, intermediate_size=width, num_local_experts=experts, live_share=1 / ranks)
+        yield f"{shape} (shared)" if index else shape, share
+
+
+def _tune(name: str, spec: ExpertsSpec, counts: Sequence[int], setup: Setup) -> Iterator[Result]:
+    """The table is saved after each count, so an interrupted run keeps what it found."""
+    device = setup.device
+    backend = select([spec], device, setup.backend)
+    if not isinstance(backend, TritonBackend):
+        raise BackendError(f"backend {backend.name} on {device} has no tiles to tune; cuda and rocm have")
+    from moe_backends.kernels import search, tuning  # they need Triton
+
+    platform = backend.platform(device)
+    path = tuning.table_path(spec, platform)
+    entries = _entries_to_keep(path)
+    tuning.write_table(path, entries)
+    config = MoEConfig(
+        spec.hidden_size, spec.intermediate_size, spec.num_local_experts, 1,
+        activation=spec.activation, expert_bias=spec.bias, dtype=spec.dtype, quantization=spec.quantization,
+    )  # fmt: skip
+    with progress(f"{name}: drawing random weights"):
+        layer = MoELayer(config, device, backend)
+        layer.load_weights(**random_tensors(config, device))
+
+    def timer(calls: Sequence[Callable[[], object]]) -> float:
+        return graph_us(calls, device) or eager_us(calls, device)
+
+    find = search.Search(spec, layer.experts.weights, platform, timer, reference.tolerance(config))
+    for tokens in counts:
+        with progress(f"{name}: trying tiles at {tokens} token{'s' * (tokens > 1)}"), torch.inference_mode():
+            found = find(tokens)
+        entries[found.routes] = found.tiles and tuning.record(found.tiles)
+        tuning.write_table(path, entries)
+        yield Result(name, tokens, found.default_us, found.tuned_us, str(path))
+
+
+def _entries_to_keep(path: Path) -> dict[int, Any]:
+    from moe_backends.kernels.tuning import NewerTableError, read_table
+
+    try:
+        return dict(read_table(path))
+    except NewerTableError as error:
+        raise ValueError(f"will not overwrite {path}: {error}") from error
+    except ValueError as error:
+        complain("warning", f"moved {path} to {path.replace(path.with_suffix('.damaged'))}: {error}")
+        return {}

@@ -1,0 +1,79 @@
+"""Trying the tiles of a `tuning.menu` on random weights."""
+
+import functools
+import statistics
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+
+from moe_backends import reference
+from moe_backends.backend import Batch, Weights
+from moe_backends.kernels.experts import TritonExperts
+from moe_backends.kernels.methods import Method
+from moe_backends.kernels.platform import GroupedTiles, Platform, Problem, Tiles
+from moe_backends.kernels.tuning import menu, suits
+from moe_backends.routes import SKIP, LocalRoutes
+from moe_backends.specs import ExpertsSpec
+
+Timer = Callable[[Sequence[Callable[[], object]]], float]  # the microseconds that one of these calls takes
+_LEAST_GAIN = 1.02  # less is within the noise
+
+
+@dataclass(frozen=True)
+class Finding:
+    """`tiles` is None where the rules' own were as quick as any."""
+
+    routes: int
+    tiles: Tiles | None
+    default_us: float
+    tuned_us: float
+
+
+class Search:
+    """`tolerance` is how far the output with other tiles may be from that with the rules' own."""
+
+    def __init__(self, spec: ExpertsSpec, weights: Weights, platform: Platform, timer: Timer, tolerance: float) -> None:
+        self._spec, self._weights, self._platform = spec, weights, platform
+        self._timer, self._tolerance = timer, tolerance
+        self._device = weights["down"].device
+        self._experts = functools.cache(lambda tiles: TritonExperts(spec, self._device, platform, lambda _: tiles))
+
+    def __call__(self, tokens: int) -> Finding:
+        problem = Problem(self._spec, tokens, True, Method.for_gemm(self._spec, True, self._platform.instructions))
+        batches = [self._draw(tokens) for _ in range(16 if tokens <= 16 else 4)]
+
+        def time(tiles: Tiles) -> float:
+            calls = [functools.partial(self._experts(tiles).run, self._weights, *batch) for batch in batches]
+            calls[0]()
+            return self._timer(calls)
+
+        default = self._platform.tiles(problem)
+        times = {default: time(default)}
+        for tiles in menu(problem, self._platform):
+            if tiles not in times and suits(tiles, problem) and _is_promising(tiles, times):
+                times[tiles] = time(tiles)
+        best = min(times, key=times.__getitem__)
+        default_us, best_us = map(statistics.median, zip(*[(time(default), time(best)) for _ in range(3)], strict=True))
+        if best == default or default_us < _LEAST_GAIN * best_us:
+            return Finding(problem.live_routes, None, default_us, default_us)
+        error = reference.relative_error(*(self._experts(t).run(self._weights, *batches[0]) for t in (best, default)))
+        if not error <= self._tolerance:
+            raise ValueError(f"{best} changes the output by {error:.1e} at {tokens} tokens; please report this")
+        return Finding(problem.live_routes, best, default_us, best_us)
+
+    def _draw(self, tokens: int) -> tuple[Batch, LocalRoutes]:
+        spec = self._spec
+        experts = round(spec.num_local_experts / spec.live_share)
+        weights, ids = torch.rand(tokens, experts, device=self._device).topk(spec.top_k)
+        x = torch.randn(tokens, spec.hidden_size, dtype=spec.dtype, device=self._device)
+        return Batch(x), LocalRoutes(ids.where(ids < spec.num_local_experts, SKIP).int(), weights)
+
+
+def _is_promising(tiles: Tiles, times: dict[Tiles, float]) -> bool:
+    """The two GEMMs' times add up, so a pair must keep one tile of the best so far that has its rows."""
+    if not isinstance(tiles, GroupedTiles):
+        return True
+    rivals = [other for other in times if isinstance(other, GroupedTiles) and other.down.rows == tiles.down.rows]
+    best = min(rivals, key=times.__getitem__, default=tiles)
+    return tiles.gate_up == best.gate_up or tiles.down == best.down
