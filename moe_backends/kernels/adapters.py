@@ -97,5 +97,5 @@ class Shrinker:
     def __call__(self, rows: torch.Tensor, weights: Weights, adapters: torch.Tensor, schedule: Schedule) -> Update:
         a, b, owners, scales = (weights[f"{self._name}_lora_{suffix}"] for suffix in ("a", "b", "owners", "scales"))
         out = rows.new_empty((schedule.order.shape[0], self._columns))
-        self._launch(schedule.tiles.shape[0] * self._across, rows, a, owners, scales, adapters, out, *schedule)
+        self._launch(schedule.tiles.shape[0] * self._across, rows, a, owners, scales, adapters, out, *schedule[:2])
         return out, b

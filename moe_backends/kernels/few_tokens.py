@@ -49,6 +49,7 @@ def _gate_up(
     TILE: tl.constexpr,
     C: tl.constexpr,
     DOWN_BYTES: tl.constexpr,
+    AHEAD: tl.constexpr,
     PREFETCH: tl.constexpr,
     FENCE: tl.constexpr,
 ) -> None:
@@ -80,11 +81,11 @@ def _gate_up(
         runs = matrix_vector(x + token * P.depth + one, weight, tables, slot + one, one == 0, first, P, TILE)
         total = tl.sum(runs, 2)
         if down is not None:  # memory would be idle between the launches
-            SHARE: tl.constexpr = (DOWN_BYTES * TILE.columns // P.width // 128 + 1) * 128
+            SHARE: tl.constexpr = (AHEAD * TILE.columns // P.width // 128 + 1) * 128
             start = first // TILE.columns * SHARE
-            if start < DOWN_BYTES:
+            if start < AHEAD:
                 matrix = down.to(tl.pointer_type(tl.uint8)) + slot.to(tl.int64) * DOWN_BYTES
-                PREFETCH(matrix + start, tl.minimum(SHARE, DOWN_BYTES - start))
+                PREFETCH(matrix + start, tl.minimum(SHARE, AHEAD - start))
         if P.weight_on_input:
             total *= tl.load(route_weights + route)
         if bias is not None:
@@ -155,7 +156,7 @@ class FewTokenPath:
     ) -> None:
         """`down_bytes` are those of one expert's matrix."""
         gate_up, down = projections
-        self._router, self._projections, self._prefetches = router, projections, tiles.prefetches
+        self._router, self._projections, self._prefetches = router, projections, bool(tiles.prefetched and platform.prefetch)
         self._gate_up_programs = gate_up.top_k * ceil_div(gate_up.width, tiles.gate_up.columns)
         self._down_programs = ceil_div(down.width, tiles.down.columns)
         self._scratch = gate_up.top_k * (gate_up.width + 5)  # for each token, with room for `_routes_behind`
@@ -163,8 +164,8 @@ class FewTokenPath:
         # With the weight on the input, each program would need a weight too, not only an id.
         self._routes_first = gate_up.weight_on_input or (choice and choice.columns > _MOST_COLUMNS_REDONE)
         self._gate_up = Launcher(
-            _gate_up, platform, gate_up, tiles.gate_up, choice, down_bytes, platform.prefetch,
-            num_warps=tiles.gate_up.warps,
+            _gate_up, platform, gate_up, tiles.gate_up, choice,
+            down_bytes, min(tiles.prefetched // 16 * 16, down_bytes), platform.prefetch, num_warps=tiles.gate_up.warps,
         )  # fmt: skip
         self._down = Launcher(_down, platform, down, tiles.down, num_warps=tiles.down.warps)
 

@@ -204,7 +204,7 @@ class GroupedGemm:
         else:
             out = source.new_empty((routes, projection.width), dtype=projection.dtype), None
         programs, tensors = schedule.tiles.shape[0] * self._across, projection.tensors(weights)
-        self._launch(programs, *rows, described, weight, *tensors, *update, route_weights, *out, *schedule)
+        self._launch(programs, *rows, described, weight, *tensors, *update, route_weights, *out, *schedule[:2])
         return self._stage(out[0]) if self._stage else out
 
     def _operand(self, weight: torch.Tensor) -> object:

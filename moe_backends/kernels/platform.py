@@ -78,11 +78,11 @@ class GroupedTiles:
 
 @dataclass(frozen=True)
 class FewTokenTiles:
-    """If it `prefetches`, the first launch ends by asking for the weights of the second."""
+    """The first launch ends by asking for the first `prefetched` bytes of each route's weights for the second."""
 
     gate_up: VectorTile
     down: VectorTile
-    prefetches: bool = False
+    prefetched: int = 0
 
 
 Tiles = GroupedTiles | FewTokenTiles

@@ -13,6 +13,9 @@ from moe_backends.kernels.platform import Platform
 from moe_backends.routes import LocalRoutes, LogicalRoutes
 from moe_backends.specs import RouterSpec
 
+# Many programs would queue to add to the load, so warps form teams that add once. A wider row would span warps.
+_TEAM, _LEAST_FOR_TEAMS, _WIDEST_FOR_TEAMS = 8, 256, 128
+
 
 @dataclass(frozen=True)
 class Choice:
@@ -224,6 +227,9 @@ class TritonRouter:
         width = self.choice.padded_groups * self.choice.padded_size
         self._rows = max(1, min(32, 256 // width))
         self._launch = Launcher(_route, platform, self.choice, self._rows, num_warps=ceil_div(width, 1024))
+        self._launch_team = None
+        if width <= _WIDEST_FOR_TEAMS:
+            self._launch_team = Launcher(_route, platform, self.choice, self._rows * _TEAM, num_warps=_TEAM)
 
     def __call__(self, logits: torch.Tensor, bias: torch.Tensor | None) -> LogicalRoutes:
         with torch.cuda.device(logits.get_device()):
@@ -241,5 +247,8 @@ class TritonRouter:
     ) -> tuple[torch.Tensor, torch.Tensor]:
         ids, weights = self.empty_routes(logits, dtype)
         tokens = logits.shape[0]
-        self._launch(ceil_div(tokens, self._rows), logits, *tables, ids, weights, tokens)
+        launch, programs = self._launch, ceil_div(tokens, self._rows)
+        if self._launch_team and programs >= _LEAST_FOR_TEAMS:
+            launch, programs = self._launch_team, ceil_div(programs, _TEAM)
+        launch(programs, logits, *tables, ids, weights, tokens)
         return ids, weights

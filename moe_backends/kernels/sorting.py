@@ -21,10 +21,12 @@ class Schedule(NamedTuple):
     order: int32 [routes]. Flat route numbers, token * K + pick, grouped by expert. Skipped ones are left out.
     tiles: int32 [most tiles, 4]. Each tile's expert, then its band's first tile, first row and end row in
         `order`. The end is 0 for the tiles beyond those needed.
+    counters: int32 [4]. How many tiles are needed, then zeros, for GEMMs that hand out their own work.
     """
 
     order: torch.Tensor
     tiles: torch.Tensor
+    counters: torch.Tensor
 
 
 @dataclass(frozen=True)
@@ -33,7 +35,7 @@ class _Sort:
     padded_experts: int
     tile_rows: int
     block: int
-    # An expert's tiles form bands of at most this many. The programs of a band run together, rows first, so that
+    # An expert's tiles form even bands of about this many. The programs of a band run together, rows first, so that
     # they share weights and tokens in the cache.
     band: int = 16
 
@@ -87,6 +89,7 @@ def _scatter(
     ranks: tl.tensor | None,
     order: tl.tensor,
     tiles: tl.tensor,
+    counters: tl.tensor,
     routes: tl.tensor,
     most_tiles: tl.tensor,
     x: tl.tensor,
@@ -122,15 +125,19 @@ def _scatter(
     # The route in a tile's first row writes that tile's entry, so nothing has to be searched for.
     needed = (total + (S.tile_rows - 1)) // S.tile_rows
     first_tile = tl.gather(tl.cumsum(needed, 0) - needed, expert, 0)
-    end = start + tl.gather(total, expert, 0)
+    own = tl.gather(total, expert, 0)
+    own_tiles = tl.maximum(tl.cdiv(own, S.tile_rows), 1)
+    band_tiles = tl.cdiv(own_tiles, tl.maximum((own_tiles + S.band // 2) // S.band, 1))
     leads = live & (rank % S.tile_rows == 0)
-    band = rank // S.tile_rows // S.band * S.band
+    band = rank // S.tile_rows // band_tiles * band_tiles
     entry = tiles + (first_tile + rank // S.tile_rows) * 4
     tl.store(entry, expert, leads)
     tl.store(entry + 1, first_tile + band, leads)
     tl.store(entry + 2, start + band * S.tile_rows, leads)
-    tl.store(entry + 3, tl.minimum(end, start + (band + S.band) * S.tile_rows), leads)
-    spare = (route >= tl.sum(needed)) & (route < most_tiles)
+    tl.store(entry + 3, start + tl.minimum(own, (band + band_tiles) * S.tile_rows), leads)
+    all_tiles = tl.sum(needed)
+    tl.store(counters + route, tl.where(route == 0, all_tiles, 0), route < 4)
+    spare = (route >= all_tiles) & (route < most_tiles)
     for field in tl.static_range(4):
         tl.store(tiles + route * 4 + field, 0, spare)
 
@@ -153,7 +160,7 @@ class Sorter:
         blocks, busy = ceil_div(routes, sort.block), min(sort.experts, routes)
         most_tiles = busy + (routes - busy) // sort.tile_rows
         counts = ids.new_empty((blocks, sort.padded_experts), dtype=torch.int32)
-        order, tiles = counts.new_empty(routes), counts.new_empty((most_tiles, 4))
+        schedule = Schedule(counts.new_empty(routes), counts.new_empty((most_tiles, 4)), counts.new_empty(4))
         ranks = None
         if blocks > 1:
             ranks = counts.new_empty(routes)
@@ -161,5 +168,5 @@ class Sorter:
         rows: Rows = x, None
         if self._pass:
             rows, blocks = self._pass.staging.allocate(x, tokens, x.dtype), blocks + self._pass.programs(tokens)
-        self._scatter(blocks, ids, counts, ranks, order, tiles, routes, most_tiles, x, *rows, tokens)
-        return Schedule(order, tiles), rows
+        self._scatter(blocks, ids, counts, ranks, *schedule, routes, most_tiles, x, *rows, tokens)
+        return schedule, rows

@@ -14,6 +14,7 @@ from moe_backends.specs import ExpertsSpec
 SHARE = 128  # rows of the weights for each consumer
 _LINE = 128  # bytes that are swizzled together
 _SHARED_MEMORY, _RESERVED = 228 * 1024, 1024  # of a multiprocessor, and by the driver for each block
+_QUEUE_BYTES = 16 * 24
 _TYPES = {
     torch.bfloat16: "cutlass::bfloat16_t",
     torch.float16: "cutlass::half_t",
@@ -32,6 +33,8 @@ class HopperTile(MatrixTile):
         resident: Blocks that share a multiprocessor.
     """
 
+    warps: int = 4
+    stages: int = 12
     grain: int = 16
     loaders: int = 2
     resident: int = 1
@@ -167,7 +170,7 @@ class Plan:
 
     @property
     def _fixed_bytes(self) -> int:
-        return self.tile.rows * self.outputs * self.projection.dtype.itemsize + 16
+        return self.tile.rows * self.outputs * self.projection.dtype.itemsize + _QUEUE_BYTES + 16
 
     @property
     def _registers(self) -> tuple[int, int]:

@@ -1,14 +1,15 @@
 """A Hopper card with the toolchain: its own GEMM where that is quicker, and the Triton kernels for the rest."""
 
 import warnings
+from collections.abc import Iterable
 
 from moe_backends.kernels.gemm import Gemm
-from moe_backends.kernels.platform import FewTokenTiles, MatrixTile, Problem, Tiles, TileWithdrawnError
+from moe_backends.kernels.platform import FewTokenTiles, GroupedTiles, MatrixTile, Problem, Tiles, TileWithdrawnError
 from moe_backends.kernels.projection import Projection
 from moe_backends.kernels.staging import Staging
 from moe_backends_cuda.hopper.gemm import HopperGemm
 from moe_backends_cuda.hopper.plan import HopperTile, Plan
-from moe_backends_cuda.hopper.tiles import choose_tiles
+from moe_backends_cuda.hopper.tiles import choose_tiles, offered_tiles
 from moe_backends_cuda.hopper.toolchain import ToolchainError
 from moe_backends_cuda.platform import CudaPlatform
 
@@ -21,6 +22,10 @@ class HopperPlatform(CudaPlatform):
         if self._has_failed or isinstance(portable, FewTokenTiles):
             return portable
         return choose_tiles(problem) or portable
+
+    def alternatives(self, problem: Problem) -> Iterable[Tiles]:
+        offered = () if self._has_failed else offered_tiles(problem)
+        return super().tiles(problem), *(GroupedTiles(tile, tile) for tile in offered)
 
     def own_gemm(self, projection: Projection, tile: MatrixTile, staging: Staging | None) -> Gemm | None:
         if not isinstance(tile, HopperTile):

@@ -1,3 +1,32 @@
+"""The kernel's tiles for each of its loops, and when they beat the Triton kernels. The rules come from sweeps."""
+
+from moe_backends.kernels.launch import ceil_div
 from moe_backends.kernels.platform import GroupedTiles, Problem
+from moe_backends_cuda.hopper.plan import HopperTile, product_of
+
+_ENOUGH_JOBS = 64  # half the multiprocessors. With fewer, Triton's narrower tiles keep more of them loading.
+
+
+def offered_tiles(problem: Problem) -> list[HopperTile]:
+    """All that can run these experts, lowest first."""
+    product = product_of(problem.spec) if problem.packed else None
+    if product == "unpacked":
+        return [HopperTile(32, 128, 256, resident=2), HopperTile(64, 128, 128, resident=2), HopperTile(128, 256, 128)]
+    if product == "blocks":
+        return [HopperTile(rows, 256, 128, grain=64) for rows in (64, 128)]
+    if product == "whole":
+        return [HopperTile(rows, 256, 128 if problem.spec.quantization else 64) for rows in (64, 128)]
+    return []
+
+
 def choose_tiles(problem: Problem) -> GroupedTiles | None:
-    return None
+    """The lowest tile that holds nearly every expert's rows, or a lower one if that leaves too few jobs."""
+    spec, per_expert, offered = problem.spec, problem.rows_per_expert, offered_tiles(problem)
+    if product_of(spec) == "whole" and per_expert <= 20:  # both read weights as fast as memory gives them
+        return None
+    widths = [matrix.parts * matrix.width for matrix in spec.matrices.values()]
+    busy = [t for t in offered if problem.programs(t.rows, ceil_div(min(widths), t.columns)) >= _ENOUGH_JOBS]
+    if not busy:
+        return None
+    tile = next((tile for tile in busy if per_expert <= 0.7 * tile.rows), busy[-1])
+    return GroupedTiles(tile, tile)

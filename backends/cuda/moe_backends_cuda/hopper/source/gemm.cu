@@ -38,21 +38,21 @@ extern "C" __global__ void __launch_bounds__(128 * CONSUMERS + 32 * (LOADERS + S
       shared.full[stage].init(1 + 32 * LOADERS);
       shared.empty[stage].init(4 * CONSUMERS);
     }
+    for (int slot = 0; slot < QUEUE; ++slot) shared.announced[slot].init(1);
     shared.finished.init(128 * CONSUMERS);
     shared.drained.init(32 * STORERS);
     cutlass::arch::fence_view_async_shared();
-    if constexpr (!GATHERS) prefetch_first_job(a, weights);
   }
   __syncthreads();
   cutlass::arch::wait_on_dependent_grids();
-  cutlass::arch::launch_dependent_grids();  // its blocks take the room that ours leave, and wait there
 
   const int warp = uniform(threadIdx.x / 32), helper = warp - 4 * CONSUMERS;
   if (helper < 0) {
     if constexpr (CONSUMER_REGISTERS > 0) cutlass::arch::warpgroup_reg_alloc<CONSUMER_REGISTERS>();
     Consumer consumer{a, shared, warp / 4, warp % 4};
-    for (uint32_t round = 0;; ++round) {
-      Job job = decode(fetch_entry(a, ticket(round)), ticket(round));  // the loaders have brought it to the cache
+    Jobs jobs;
+    while (true) {
+      Job job = jobs.next(shared);
       job.rows = uniform(job.rows);
       if (job.rows == 0) break;
       consume<ROWS>(consumer, job);

@@ -1,4 +1,4 @@
-// The tiles that a block takes, one after another. Every warp works them out by itself from `Schedule.tiles`.
+// The tiles that a block takes, one after another.
 #pragma once
 
 #include "layout.cuh"
@@ -24,34 +24,13 @@ struct Job {
   }
 };
 
-// Each round shifts the blocks by one, so that none always gets the short tile of a band.
-INLINE uint32_t ticket(uint32_t round) { return round * gridDim.x + (blockIdx.x + round) % gridDim.x; }
-
-INLINE int4 fetch_entry(const Arguments& a, uint32_t ticket) {
-  return ticket / ACROSS < uint32_t(a.most_tiles) ? a.tiles[ticket / ACROSS] : int4{0, 0, 0, 0};
-}
-
-// A band's rows are dealt evenly to its tiles, in units of GRAIN.
-INLINE Job decode(int4 entry, uint32_t ticket) {
-  const int expert = entry.x, first_tile = entry.y, start = entry.z, end = entry.w;
-  if (end == 0) return {0, 0, 0, 0};
-  const uint32_t rows = end - start, tiles = (rows + ROWS - 1) / ROWS, units = (rows + GRAIN - 1) / GRAIN;
-  const uint32_t in_band = ticket - first_tile * ACROSS, tile = in_band % tiles;
-  const uint32_t from = tile * units / tiles * GRAIN, to = min((tile + 1) * units / tiles * GRAIN, rows);
-  return {expert, int(start + from), int(to - from), int(in_band / tiles * OUTPUTS)};
-}
-
-// It fetches each entry a job ahead.
+// A thread's place in its block's queue.
 struct Jobs {
-  uint32_t round = 0, number;
-  int4 entry;
+  uint32_t count = 0;
 
-  explicit Jobs(const Arguments& a) : number(ticket(0)), entry(fetch_entry(a, number)) {}
-
-  Job next(const Arguments& a) {
-    const Job job = decode(entry, number);
-    number = ticket(++round);
-    entry = fetch_entry(a, number);
-    return job;
+  Job next(Shared& shared) {
+    shared.announced[count % QUEUE].wait(count / QUEUE % 2);
+    const int4 job = shared.jobs[count++ % QUEUE];
+    return {job.x, job.y, job.z, job.w};
   }
 };

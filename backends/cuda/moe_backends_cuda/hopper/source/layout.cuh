@@ -29,6 +29,10 @@ constexpr int WEIGHT_BYTES = ELEMENT == Element::plain ? LINE : STEP / 2;  // of
 constexpr int ADAPTER_STEP = WEIGHT_BYTES / sizeof(Value);
 constexpr int ADAPTER_STEPS = ceil_div(ADAPTER_COLUMNS, ADAPTER_STEP);
 
+// The stages keep the dispatcher within STAGES + 4 jobs of the storers, so the queue needs no barrier for its reuse.
+constexpr int QUEUE = 16;
+static_assert(STAGES >= 2 && STAGES + 4 <= QUEUE);
+
 struct alignas(64) TensorMap {
   uint8_t opaque[128];
 };
@@ -46,6 +50,7 @@ struct Arguments {
   float* out_scales;
   const int* order;
   const int4* tiles;
+  uint32_t* counters;
   int64_t most_tiles;
 };
 
@@ -55,7 +60,9 @@ struct Shared {
   uint8_t weights[STAGES][CONSUMERS][SHARE * WEIGHT_BYTES];
   uint8_t rows[STAGES][LINES][ROWS * LINE];
   uint8_t results[ROWS * OUTPUTS * sizeof(Value)];
+  int4 jobs[QUEUE];
   uint32_t tables[STAGES][TABLE_WORDS];
+  Barrier announced[QUEUE];             // from the dispatcher to all
   Barrier full[STAGES], empty[STAGES];  // between loaders and consumers
   Barrier finished, drained;            // between consumers and storers
 

@@ -5,23 +5,12 @@
 
 #include <cute/arch/copy_sm90_tma.hpp>
 
+#include "dispatcher.cuh"
 #include "tables.cuh"
 
 // Copy 16 bytes, or clear them.
 INLINE void copy_chunk(uint32_t to, const void* from, bool exists) {
   asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(exists ? 16 : 0));
-}
-
-// Keeps memory busy while the kernel before ends. The schedule is older than that one, and this is only a hint.
-INLINE void prefetch_first_job(const Arguments& a, const TensorMap& map) {
-  constexpr int AHEAD = 128 * 1024 / RESIDENT / (SPAN * WEIGHT_BYTES);
-  if (ticket(0) / ACROSS >= uint32_t(a.most_tiles)) return;
-  const Job job = decode(__ldcg(a.tiles + ticket(0) / ACROSS), ticket(0));
-  for (int step = 0; job.rows && step < min(STEPS, AHEAD); ++step) {
-    for (int consumer = 0; consumer < CONSUMERS; ++consumer) {
-      cute::SM90_TMA_LOAD_4D::PREFETCH::copy(&map, step * WEIGHT_BYTES, job.first + consumer * SHARE, 0, job.expert);
-    }
-  }
 }
 
 class Loader {
@@ -117,8 +106,12 @@ class Loader {
   Loader(const Arguments& a, Shared& shared, int warp) : a(a), shared(shared), warp(warp) {}
 
   INLINE void run(const TensorMap& weights, const TensorMap& factors) {
-    Jobs jobs(a);
-    Job next = jobs.next(a);
+    const bool dispatches = warp == 0 && lane() == 0;
+    Dispatcher dispatcher;
+    if (dispatches) dispatcher.start(a, shared);
+    __syncwarp();
+    Jobs jobs;
+    Job next = jobs.next(shared);
     Sources routes = fetch_routes(next);
     while (next.rows) {
       const Job job = next;
@@ -131,8 +124,10 @@ class Loader {
         load_rows<DEPTH * sizeof(Operand), LINES * LINE, GATHERS>(a.source, job, sources, step);
         load_tables(job, sources, step);
         hand_over();
-        if (step == 0) {
-          next = jobs.next(a);
+        if (dispatches) dispatcher.after(step, a, shared);
+        __syncwarp();
+        if (step == Dispatcher::ANNOUNCING_STEP) {
+          next = jobs.next(shared);
           routes = fetch_routes(next);
         }
       }

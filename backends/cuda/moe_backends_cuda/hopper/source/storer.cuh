@@ -131,9 +131,9 @@ class Storer {
   Storer(const Arguments& a, Shared& shared, int warp) : a(a), shared(shared), warp(warp) {}
 
   INLINE void run() {
-    Jobs jobs(a);
+    Jobs jobs;
     uint32_t phase = 0;
-    for (Job job = jobs.next(a); job.rows; job = jobs.next(a), phase ^= 1) {
+    for (Job job = jobs.next(shared); job.rows; job = jobs.next(shared), phase ^= 1) {
       STORED == Stored::plain ? store_plain(job, phase) : store_runs(job, phase);
       shared.drained.arrive();
     }
