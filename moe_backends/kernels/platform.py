@@ -58,7 +58,7 @@ class VectorTile:
     """One program's share of a matrix-vector product: `columns` outputs, for `routes` routes at a time.
 
     It takes `unroll` steps of `depth` at once along the summed dimension. With packed weights, `routes` times `depth`
-    should give every thread 16 bytes of them.
+    should give every thread 16 bytes of them. If it `streams`, weights are the first to leave the cache.
     """
 
     columns: int
@@ -66,6 +66,11 @@ class VectorTile:
     warps: int
     routes: int = 1
     unroll: int = 1
+    streams: bool = False
+
+    @property
+    def eviction(self) -> str:
+        return "evict_first" if self.streams else ""
 
 
 @dataclass(frozen=True)

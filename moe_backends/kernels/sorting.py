@@ -21,7 +21,7 @@ class Schedule(NamedTuple):
     order: int32 [routes]. Flat route numbers, token * K + pick, grouped by expert. Skipped ones are left out.
     tiles: int32 [most tiles, 4]. Each tile's expert, then its band's first tile, first row and end row in
         `order`. The end is 0 for the tiles beyond those needed.
-    counters: int32 [4]. How many tiles are needed, then zeros, for GEMMs that hand out their own work.
+    counters: int32 [2]. A zero for each GEMM, from which it may count the tiles that it has handed out.
     """
 
     order: torch.Tensor
@@ -135,9 +135,8 @@ def _scatter(
     tl.store(entry + 1, first_tile + band, leads)
     tl.store(entry + 2, start + band * S.tile_rows, leads)
     tl.store(entry + 3, start + tl.minimum(own, (band + band_tiles) * S.tile_rows), leads)
-    all_tiles = tl.sum(needed)
-    tl.store(counters + route, tl.where(route == 0, all_tiles, 0), route < 4)
-    spare = (route >= all_tiles) & (route < most_tiles)
+    tl.store(counters + route, 0, route < 2)
+    spare = (route >= tl.sum(needed)) & (route < most_tiles)
     for field in tl.static_range(4):
         tl.store(tiles + route * 4 + field, 0, spare)
 
@@ -160,7 +159,7 @@ class Sorter:
         blocks, busy = ceil_div(routes, sort.block), min(sort.experts, routes)
         most_tiles = busy + (routes - busy) // sort.tile_rows
         counts = ids.new_empty((blocks, sort.padded_experts), dtype=torch.int32)
-        schedule = Schedule(counts.new_empty(routes), counts.new_empty((most_tiles, 4)), counts.new_empty(4))
+        schedule = Schedule(counts.new_empty(routes), counts.new_empty((most_tiles, 4)), counts.new_empty(2))
         ranks = None
         if blocks > 1:
             ranks = counts.new_empty(routes)

@@ -44,7 +44,7 @@ def matrix_vector(
         if P.packing is None:
             depth = k + tl.arange(0, TILE.depth)[None, None, :]
             mask = live & within(depth, P.depth, TILE.depth)
-            matrix = tl.load(rows + depth * P.depth_stride, mask & exists, 0.0)
+            matrix = tl.load(rows + depth * P.depth_stride, mask & exists, 0.0, eviction_policy=TILE.eviction)
             total += _sum_runs(matrix.to(tl.float32) * tl.load(vectors + depth, mask, 0.0).to(tl.float32), RUNS)
         else:
             if P.packing.converts and P.depth % DEPTH != 0:
@@ -56,7 +56,7 @@ def matrix_vector(
             if tables[1] is not None:
                 zeros = _by_run(load_zeros, tables, slot, row, live & exists, k, P, TILE)
             # Unpacked last, since the weights then take four to eight times the registers.
-            matrix = _load_packed(weight, slot, row, live & exists, k, DEPTH, P)
+            matrix = _load_packed(weight, slot, row, live & exists, k, P, TILE)
             inputs, input_scales = _rounded(_load_by_runs(vectors, live, k, P, TILE), input_scale, P)
             sums = _sum_runs(_unpack(matrix, P) * inputs, RUNS) * _unit(P)
             if tables[1] is not None:
@@ -119,13 +119,13 @@ def _load_packed(
     row: tl.tensor,
     exists: tl.tensor,
     k: tl.tensor,
-    DEPTH: tl.constexpr,
     P: tl.constexpr,
+    TILE: tl.constexpr,
 ) -> tl.tensor:
     if P.packing.converts:
-        packed = load_codes(weight, slot, row, exists, k, DEPTH, P)
+        packed = load_codes(weight, slot, row, exists, k, TILE.depth, P, TILE.eviction)
     else:
-        packed = load_words(weight, slot, row, exists, k, DEPTH, P)
+        packed = load_words(weight, slot, row, exists, k, TILE.depth, P, TILE.eviction)
     return packed
 
 

@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import struct
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,7 +11,7 @@ from cuda.bindings import driver
 
 from moe_backends_cuda.hopper.toolchain import ToolchainError
 
-TensorMap = ctypes.c_uint8 * 128
+MAP_BYTES = 128
 _SWIZZLES = {
     64: driver.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_64B,
     128: driver.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
@@ -33,17 +34,18 @@ class Kernel:
             raise ToolchainError(f"the kernel did not load: {error}") from error
         self.multiprocessors: int = torch.cuda.get_device_properties(self._device).multi_processor_count
 
-    def __call__(self, blocks: int, weights: ctypes.Array[Any], factors: ctypes.Array[Any], words: Sequence[int]) -> None:
-        """On the current stream. `words` are the kernel's `Arguments`."""
-        arguments = (ctypes.c_uint64 * len(words))(*words)
-        pointers = (ctypes.c_void_p * 3)(*map(ctypes.addressof, (weights, factors, arguments)))
+    def __call__(self, blocks: int, maps: bytes, words: Sequence[int]) -> None:
+        """On the current stream. `maps` are the kernel's two `Maps`, and `words` its `Arguments`."""
+        packed = ctypes.create_string_buffer(maps + struct.pack(f"{len(words)}Q", *words))
+        start = ctypes.addressof(packed)
+        pointers = (ctypes.c_void_p * 3)(start, start + 2 * MAP_BYTES, start + 4 * MAP_BYTES)
         stream = torch._C._cuda_getCurrentRawStream(self._device)
         config = _config(blocks, self._threads, self._shared_bytes, stream)
         _checked(driver.cuLaunchKernelEx(config, self._function, ctypes.addressof(pointers), 0))
 
 
 @functools.lru_cache(maxsize=4096)
-def tensor_map(address: int, sizes: tuple[int, ...], strides: tuple[int, ...], box: tuple[int, ...]) -> ctypes.Array[Any]:
+def tensor_map(address: int, sizes: tuple[int, ...], strides: tuple[int, ...], box: tuple[int, ...]) -> bytes:
     """Of bytes, innermost dimension first. It holds no more than its arguments, so it cannot go stale."""
     encoded = _checked(
         driver.cuTensorMapEncodeTiled(
@@ -60,7 +62,7 @@ def tensor_map(address: int, sizes: tuple[int, ...], strides: tuple[int, ...], b
             driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
         )
     )
-    return TensorMap.from_buffer_copy(ctypes.string_at(encoded.getPtr(), ctypes.sizeof(TensorMap)))
+    return ctypes.string_at(encoded.getPtr(), MAP_BYTES)
 
 
 @functools.lru_cache(maxsize=4096)

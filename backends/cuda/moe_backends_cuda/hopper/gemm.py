@@ -1,8 +1,6 @@
 """The kernel as one step of the grouped path."""
 
-import ctypes
 import functools
-from typing import Any
 
 import torch
 
@@ -13,9 +11,11 @@ from moe_backends.kernels.platform import Platform
 from moe_backends.kernels.sorting import Schedule
 from moe_backends.kernels.staging import Rows, Stager
 from moe_backends_cuda.hopper.cache import cubin
-from moe_backends_cuda.hopper.driver import Kernel, tensor_map
-from moe_backends_cuda.hopper.plan import SHARE, Plan
+from moe_backends_cuda.hopper.driver import MAP_BYTES, Kernel, tensor_map
+from moe_backends_cuda.hopper.plan import LINE, SHARE, Plan
 from moe_backends_cuda.hopper.toolchain import find_toolchain
+
+_NO_MAP = bytes(MAP_BYTES)
 
 
 @functools.cache
@@ -28,7 +28,8 @@ class HopperGemm:
 
     def __init__(self, plan: Plan, platform: Platform) -> None:
         self._plan, self._projection = plan, plan.projection
-        self._name = "down" if plan.projection.activation is None else "gate_up"
+        self._gathers = plan.projection.activation is not None
+        self._name = "gate_up" if self._gathers else "down"
         self._fused = plan.staging if plan.stored != "plain" else None
         self._stage = Stager(plan.staging, platform) if plan.staging and not self._fused else None
         self._across, self._step_bytes = ceil_div(plan.projection.width, plan.outputs), plan.weight_bytes
@@ -51,22 +52,28 @@ class HopperGemm:
         else:
             out = source.new_empty((routes, projection.width), dtype=projection.dtype), None
         bias, scales, zeros, *_ = projection.tensors(weights)
-        tensors = source, source_scales, bias, scales, zeros, shrunk, route_weights, *out, *schedule
+        tensors = source, source_scales, bias, scales, zeros, route_weights, *out, *schedule
         if not all(tensor is None or tensor.is_cuda for tensor in (weights[self._name], factors, bias, scales, zeros)):
             raise ValueError(f"a tensor of {self._name} is not on the GPU; move the whole layer with .to()")
-        matrix = self._describe(weights[self._name])
+        product = self._describe(weights[self._name]) + (_NO_MAP if self._gathers else self._describe_rows(source))
+        update_maps = 2 * _NO_MAP
+        if shrunk is not None and factors is not None:
+            update_maps = self._describe(factors) + self._describe_rows(shrunk)
         self._kernel(
             min(most_tiles * self._across, self._kernel.multiprocessors * self._plan.tile.resident),
-            matrix,
-            matrix if factors is None else self._describe(factors),
+            product + update_maps,
             [*(0 if tensor is None else tensor.data_ptr() for tensor in tensors), most_tiles],
         )
         return self._stage(out[0]) if self._stage else out
 
-    def _describe(self, matrix: torch.Tensor) -> ctypes.Array[Any]:
+    def _describe(self, matrix: torch.Tensor) -> bytes:
         """Contiguous [experts, parts * width, any] as [experts, parts, width, bytes], so one load gets gate and up."""
         projection, row = self._projection, matrix.shape[2] * matrix.itemsize
         parts, width = projection.parts, projection.width
         strides = (parts * row, row) if projection.interleaved else (row, width * row)
         sizes, box = (row, width, parts, projection.experts), (self._step_bytes, SHARE // parts, parts, 1)
         return tensor_map(matrix.data_ptr(), sizes, (*strides, parts * width * row), box)
+
+    def _describe_rows(self, rows: torch.Tensor) -> bytes:
+        row = rows.shape[1] * rows.itemsize
+        return tensor_map(rows.data_ptr(), (row, rows.shape[0]), (row,), (LINE, self._plan.tile.box_rows))

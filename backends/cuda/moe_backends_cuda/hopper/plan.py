@@ -12,7 +12,7 @@ from moe_backends.kernels.staging import Staging
 from moe_backends.specs import ExpertsSpec
 
 SHARE = 128  # rows of the weights for each consumer
-_LINE = 128  # bytes that are swizzled together
+LINE = 128  # bytes that are swizzled together
 _SHARED_MEMORY, _RESERVED = 228 * 1024, 1024  # of a multiprocessor, and by the driver for each block
 _QUEUE_BYTES = 16 * 24
 _TYPES = {
@@ -31,6 +31,7 @@ class HopperTile(MatrixTile):
         grain: A tile with fewer rows uses the smallest instruction that is a multiple of this.
         loaders: How many of `warps` load.
         resident: Blocks that share a multiprocessor.
+        streams: Weights are the first to leave L2, since few are read twice.
     """
 
     warps: int = 4
@@ -38,6 +39,12 @@ class HopperTile(MatrixTile):
     grain: int = 16
     loaders: int = 2
     resident: int = 1
+    streams: bool = False
+
+    @property
+    def box_rows(self) -> int:
+        """Rows that are in order are loaded this many at a time."""
+        return min(32, self.rows // 2)
 
 
 def product_of(spec: ExpertsSpec) -> str | None:
@@ -96,7 +103,7 @@ class Plan:
     @property
     def weight_bytes(self) -> int:
         """Of a row, in a step."""
-        return self.tile.depth // 2 if self.product == "unpacked" else _LINE
+        return self.tile.depth // 2 if self.product == "unpacked" else LINE
 
     @property
     def stages(self) -> int:
@@ -116,7 +123,7 @@ class Plan:
         integers = {
             "PARTS": projection.parts, "WIDTH": projection.width, "DEPTH": projection.depth, "TOP_K": projection.top_k,
             "GROUP": packing.group if packing else projection.depth, "GROUPS": packing.groups if packing else 1,
-            "ADAPTER_COLUMNS": projection.adapter_columns,
+            "ADAPTER_COLUMNS": projection.adapter_columns, "BOX_ROWS": tile.box_rows,
             "ROWS": tile.rows, "GRAIN": tile.grain, "STEP": tile.depth, "STAGES": self.stages,
             "CONSUMERS": tile.columns // SHARE, "LOADERS": tile.loaders, "STORERS": tile.warps - tile.loaders,
             "RESIDENT": tile.resident, "CONSUMER_REGISTERS": consumer_registers, "HELPER_REGISTERS": helper_registers,
@@ -127,6 +134,7 @@ class Plan:
             "WEIGHT_ON_INPUT": projection.weight_on_input and activation is not None,
             "HAS_BIAS": projection.has_bias,
             "HAS_ZEROS": packing is not None and packing.has_zeros,
+            "STREAMS": tile.streams,
             "HAS_LIMIT": limit is not None,
         }
         choices = {
@@ -176,7 +184,7 @@ class Plan:
     def _registers(self) -> tuple[int, int]:
         """Of a consumer's thread and a helper's, or zeros where an equal share is enough."""
         share = 2**16 // (self.threads * self.tile.resident) // 8 * 8
-        needed = min(self.tile.rows + (48 if self.product == "whole" else 96), 232)
+        needed = min(self.tile.rows + (48 if self.product == "whole" else 88), 216)
         if share >= needed - 16 or self.tile.warps != 4:
             return 0, 0
         consumers = self.tile.columns // SHARE

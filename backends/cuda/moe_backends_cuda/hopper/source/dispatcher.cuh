@@ -9,40 +9,32 @@
 
 class Dispatcher {
   static constexpr bool DRAWS = RESIDENT == 1;
-  static constexpr bool SPLITS = DRAWS && ROWS > 64;  // the last jobs come in halves, so that the blocks end together
   // Each of the reads on the way to a job has two steps to arrive. After a short job, the draw is a job earlier.
   static constexpr int DRAWING_STEP = STEPS - 7, FETCHING_STEP = STEPS > 5 ? STEPS - 5 : 0;
 
-  uint32_t drawn, first_split, count = 0;
+  uint32_t drawn, count = 0;
   int4 entry;
 
   uint32_t ticket() const { return drawn + gridDim.x; }
-  bool is_split() const { return SPLITS && ticket() >= first_split; }
-  uint32_t number() const { return is_split() ? (ticket() + first_split) / 2 : ticket(); }
 
   // With no limit ptxas would make this an addition for the whole warp, and wait for it at once.
-  void draw(const Arguments& a) { drawn = DRAWS ? atomicInc(a.counters + (GATHERS ? 1 : 2), 1u << 31) : ticket(); }
+  void draw(const Arguments& a) { drawn = DRAWS ? atomicInc(a.counters + !GATHERS, 1u << 31) : ticket(); }
 
   void fetch(const Arguments& a) {
-    entry = number() / ACROSS < uint32_t(a.most_tiles) ? a.tiles[number() / ACROSS] : int4{0, 0, 0, 0};
+    entry = ticket() / ACROSS < uint32_t(a.most_tiles) ? a.tiles[ticket() / ACROSS] : int4{0, 0, 0, 0};
   }
 
   // A band's rows are dealt evenly to its tiles, in units of GRAIN.
   Job decode() const {
     const int expert = entry.x, first_tile = entry.y, start = entry.z, end = entry.w;
     const uint32_t rows = end - start, tiles = (rows + ROWS - 1) / ROWS, units = (rows + GRAIN - 1) / GRAIN;
-    const uint32_t in_band = number() - first_tile * ACROSS, tile = in_band % tiles;
-    uint32_t from = tile * units / tiles * GRAIN, to = min((tile + 1) * units / tiles * GRAIN, rows);
-    if (is_split()) ((ticket() - first_split) % 2 ? from : to) = min(from + 64, to);
+    const uint32_t in_band = ticket() - first_tile * ACROSS, tile = in_band % tiles;
+    const uint32_t from = tile * units / tiles * GRAIN, to = min((tile + 1) * units / tiles * GRAIN, rows);
     return {expert, int(start + from), int(to - from), int(in_band / tiles * OUTPUTS)};
   }
 
   void announce(const Arguments& a, Shared& shared) {
-    Job job{};
-    while (entry.w != 0 && (job = decode()).rows == 0) {  // the second half of a short job
-      draw(a);
-      fetch(a);
-    }
+    const Job job = entry.w ? decode() : Job{};
     shared.jobs[count % QUEUE] = {job.expert, job.start, job.rows, job.first};
     shared.announced[count++ % QUEUE].arrive();
     if (DRAWING_STEP < 0) draw(a);
@@ -52,7 +44,6 @@ class Dispatcher {
   static constexpr int ANNOUNCING_STEP = STEPS > 3 ? STEPS - 3 : STEPS - 1;
 
   INLINE void start(const Arguments& a, Shared& shared) {
-    if (SPLITS) first_split = max(int(a.counters[0] * ACROSS - gridDim.x / 2), 0);
     drawn = blockIdx.x - gridDim.x;
     fetch(a);
     announce(a, shared);

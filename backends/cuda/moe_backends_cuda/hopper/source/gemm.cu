@@ -28,12 +28,13 @@ INLINE void consume(Consumer& c, const Job& job) {
 }
 
 extern "C" __global__ void __launch_bounds__(128 * CONSUMERS + 32 * (LOADERS + STORERS), RESIDENT)
-    grouped_gemm(const __grid_constant__ TensorMap weights, const __grid_constant__ TensorMap factors,
+    grouped_gemm(const __grid_constant__ Maps product, const __grid_constant__ Maps update,
                  const __grid_constant__ Arguments a) {
   extern __shared__ __align__(1024) uint8_t memory[];
   Shared& shared = *reinterpret_cast<Shared*>(memory);
   if (threadIdx.x == 0) {
-    cute::prefetch_tma_descriptor(reinterpret_cast<const cute::TmaDescriptor*>(&weights));
+    cute::prefetch_tma_descriptor(reinterpret_cast<const cute::TmaDescriptor*>(&product.weights));
+    if (!GATHERS) cute::prefetch_tma_descriptor(reinterpret_cast<const cute::TmaDescriptor*>(&product.rows));
     for (int stage = 0; stage < STAGES; ++stage) {
       shared.full[stage].init(1 + 32 * LOADERS);
       shared.empty[stage].init(4 * CONSUMERS);
@@ -60,7 +61,7 @@ extern "C" __global__ void __launch_bounds__(128 * CONSUMERS + 32 * (LOADERS + S
   } else {
     if constexpr (CONSUMER_REGISTERS > 0) cutlass::arch::warpgroup_reg_dealloc<HELPER_REGISTERS>();
     if (helper < LOADERS) {
-      Loader(a, shared, helper).run(weights, factors);
+      Loader(a, shared, helper).run(product, update);
     } else {
       Storer(a, shared, helper - LOADERS).run();
     }

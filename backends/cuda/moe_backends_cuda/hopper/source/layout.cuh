@@ -37,6 +37,11 @@ struct alignas(64) TensorMap {
   uint8_t opaque[128];
 };
 
+// The two sides of a product.
+struct Maps {
+  TensorMap weights, rows;
+};
+
 // In the order of `HopperGemm.__call__`.
 struct Arguments {
   const uint8_t* source;
@@ -44,14 +49,13 @@ struct Arguments {
   const Value* bias;
   const uint8_t* scales;
   const uint8_t* zeros;
-  const uint8_t* shrunk;
   const float* route_weights;
   uint8_t* out;
   float* out_scales;
   const int* order;
   const int4* tiles;
   uint32_t* counters;
-  int64_t most_tiles;
+  int most_tiles;
 };
 
 using Barrier = cutlass::arch::ClusterTransactionBarrier;

@@ -1,6 +1,6 @@
-// The warps that fill the stages: weights by TMA, and the rows, which may be anywhere, by asynchronous copies.
+// The warps that fill the stages: by TMA, but for tokens, which may be anywhere and need asynchronous copies.
 //
-// Only the rows that a job has are copied. What the others hold reaches no result but their own, which is not stored.
+// A stage may hold anything past a job's rows. That reaches no result but those rows' own, which are not stored.
 #pragma once
 
 #include <cute/arch/copy_sm90_tma.hpp>
@@ -15,7 +15,8 @@ INLINE void copy_chunk(uint32_t to, const void* from, bool exists) {
 
 class Loader {
   static constexpr int SWEEP = 4 * LOADERS;  // rows that the loaders copy a line of with one instruction each
-  static constexpr int HELD = ceil_div(ROWS, 8 * SWEEP);
+  static constexpr int SWEEPS = ROWS / SWEEP, HELD = ceil_div(SWEEPS, 8);
+  static constexpr int ROW_BYTES = DEPTH * sizeof(Operand), STEP_BYTES = LINES * LINE;
 
   // Where a job's rows are. Each thread holds a few, and the others of its warp ask it.
   struct Sources {
@@ -36,41 +37,62 @@ class Loader {
     return routes;
   }
 
-  void load_weights(const TensorMap& map, const Job& job, int step) {
+  // The weights, and of rows that are in order COUNT lines from byte `offset` on.
+  template <int COUNT>
+  void load_boxes(const Maps& maps, const Job& job, int step, int offset) {
     shared.empty[cursor.stage].wait(cursor.phase ^ 1);
     if (warp == 0 && cute::elect_one_sync()) {
+      using Hint = cute::TMA::CacheHintSm90;
       Barrier& full = shared.full[cursor.stage];
-      full.arrive_and_expect_tx(SPAN * WEIGHT_BYTES);
+      uint64_t* signal = reinterpret_cast<uint64_t*>(&full);
+      full.arrive_and_expect_tx(SPAN * WEIGHT_BYTES + ceil_div(job.rows, BOX_ROWS) * BOX_ROWS * COUNT * LINE);
 #pragma unroll
       for (int consumer = 0; consumer < CONSUMERS; ++consumer) {
-        cute::SM90_TMA_LOAD_4D::copy(
-            &map, reinterpret_cast<uint64_t*>(&full), uint64_t(cute::TMA::CacheHintSm90::EVICT_NORMAL),
-            shared.weights[cursor.stage][consumer], step * WEIGHT_BYTES, job.first + consumer * (SHARE / PARTS), 0,
-            job.expert);
+        cute::SM90_TMA_LOAD_4D::copy(&maps.weights, signal, uint64_t(STREAMS ? Hint::EVICT_FIRST : Hint::EVICT_NORMAL),
+                                     shared.weights[cursor.stage][consumer], step * WEIGHT_BYTES,
+                                     job.first + consumer * (SHARE / PARTS), 0, job.expert);
+      }
+#pragma unroll
+      for (int row = 0; row < ROWS; row += BOX_ROWS) {
+        if (row >= job.rows) break;
+#pragma unroll
+        for (int line = 0; line < COUNT; ++line) {
+          cute::SM90_TMA_LOAD_2D::copy(&maps.rows, signal, uint64_t(Hint::EVICT_NORMAL),
+                                       shared.rows[cursor.stage][line] + row * LINE, offset + line * LINE,
+                                       job.start + row);
+        }
       }
     }
     __syncwarp();
   }
 
-  // BYTES of each row of ROW_BYTES. Those past its end are cleared.
-  template <int ROW_BYTES, int BYTES, bool SCATTERED>
-  void load_rows(const uint8_t* source, const Job& job, const Sources& sources, int step) {
-    const int chunk = lane() % 8, own = warp * 4 + lane() / 8, offset = step * BYTES + chunk * 16;
-    const uint8_t* origin = source + offset + (SCATTERED ? 0 : int64_t(job.start + own) * ROW_BYTES);
+  // A copy holds its address's registers until it has passed the queue to shared memory, which the products keep full.
+  // ptxas would use one pair for all, so each address of a batch is given a later use that never runs.
+  void gather(const uint32_t (&tokens)[SWEEPS], const Job& job, int step) {
+    constexpr int BATCH = SWEEPS < 4 ? SWEEPS : 4;
+    const int chunk = lane() % 8, own = warp * 4 + lane() / 8, offset = step * STEP_BYTES + chunk * 16;
+    const uint8_t* origin = a.source + offset;
     uint32_t place = shared_address(shared.rows[cursor.stage]) + own * LINE + (chunk ^ own) * 16;
-    int remaining = BYTES >= LINE || chunk * 16 < BYTES ? job.rows - own : 0;
+    int remaining = job.rows - own;
     asm volatile("" : "+l"(origin), "+r"(place), "+r"(remaining));  // or each row's are kept between steps, and spill
 #pragma unroll
-    for (int sweep = 0; sweep < ROWS / SWEEP; ++sweep) {
-      const int row = sweep * SWEEP;
-      if (row % 32 == 0 && row > 0 && row >= job.rows) break;
-      const uint32_t from = SCATTERED ? __shfl_sync(~0u, sources.rows[sweep / 8], sweep % 8 * 4 + lane() / 8) : row;
-      const uint8_t* first = origin + uint64_t(from) * ROW_BYTES;
+    for (int first = 0; first < SWEEPS; first += BATCH) {
+      if (first > 0 && first * SWEEP >= job.rows) break;
+      const uint8_t* rows[BATCH];
 #pragma unroll
-      for (int line = 0; line < ceil_div(BYTES, LINE); ++line) {
-        const bool exists = ROW_BYTES % BYTES == 0 || offset + line * LINE < ROW_BYTES;
-        const uint32_t to = (place ^ row % 8 * 16) + (line * ROWS + row) * LINE;
-        if (row < remaining) copy_chunk(to, exists ? first + line * LINE : source, exists);
+      for (int i = 0; i < BATCH; ++i) {
+        const int row = (first + i) * SWEEP;
+        asm volatile("mad.wide.u32 %0, %1, %2, %3;" : "=l"(rows[i]) : "r"(tokens[first + i]), "n"(ROW_BYTES), "l"(origin));
+#pragma unroll
+        for (int line = 0; line < LINES; ++line) {
+          const bool exists = ROW_BYTES % STEP_BYTES == 0 || offset + line * LINE < ROW_BYTES;
+          const uint32_t to = (place ^ row % 8 * 16) + (line * ROWS + row) * LINE;
+          copy_chunk(to, exists ? rows[i] + line * LINE : a.source, exists && row < remaining);
+        }
+      }
+      if (a.most_tiles < 0) {
+#pragma unroll
+        for (int i = 0; i < BATCH; ++i) copy_chunk(place, rows[i], true);
       }
     }
   }
@@ -105,7 +127,7 @@ class Loader {
  public:
   Loader(const Arguments& a, Shared& shared, int warp) : a(a), shared(shared), warp(warp) {}
 
-  INLINE void run(const TensorMap& weights, const TensorMap& factors) {
+  INLINE void run(const Maps& product, const Maps& update) {
     const bool dispatches = warp == 0 && lane() == 0;
     Dispatcher dispatcher;
     if (dispatches) dispatcher.start(a, shared);
@@ -118,10 +140,15 @@ class Loader {
       Sources sources;
 #pragma unroll
       for (int i = 0; i < HELD; ++i) sources.rows[i] = uint32_t(routes.rows[i]) / TOP_K;
+      uint32_t tokens[SWEEPS];
+#pragma unroll
+      for (int sweep = 0; sweep < SWEEPS * GATHERS; ++sweep) {
+        tokens[sweep] = __shfl_sync(~0u, sources.rows[sweep / 8], sweep % 8 * 4 + lane() / 8);
+      }
 #pragma unroll 1
       for (int step = 0; step < STEPS; ++step) {
-        load_weights(weights, job, step);
-        load_rows<DEPTH * sizeof(Operand), LINES * LINE, GATHERS>(a.source, job, sources, step);
+        load_boxes<GATHERS ? 0 : LINES>(product, job, step, step * STEP_BYTES);
+        if constexpr (GATHERS) gather(tokens, job, step);
         load_tables(job, sources, step);
         hand_over();
         if (dispatches) dispatcher.after(step, a, shared);
@@ -134,8 +161,7 @@ class Loader {
       if constexpr (ADAPTER_STEPS > 0) {
 #pragma unroll 1
         for (int step = 0; step < ADAPTER_STEPS; ++step) {
-          load_weights(factors, job, step);
-          load_rows<ADAPTER_COLUMNS * sizeof(Value), WEIGHT_BYTES, false>(a.shrunk, job, sources, step);
+          load_boxes<1>(update, job, step, step * WEIGHT_BYTES);
           hand_over();
         }
       }
