@@ -39,6 +39,12 @@ def pytest_runtest_setup(item):
         pytest.skip("needs an NVIDIA GPU")
 
 
+@pytest.fixture(autouse=True, scope="session")
+def _own_cache(tmp_path_factory):
+    """Keeps out the user's tuning tables, unless a cache was asked for."""
+    os.environ.setdefault("MOE_BACKENDS_CACHE", str(tmp_path_factory.mktemp("cache")))
+
+
 @pytest.fixture(autouse=True)
 def _seed():
     torch.manual_seed(0)

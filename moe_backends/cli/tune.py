@@ -62,7 +62,9 @@ def _parts(shape: str, request: Request, setup: Setup) -> Iterator[tuple[str, Ex
         if spec.num_local_experts % ranks:
             raise ValueError(f"--expert-ranks {ranks} does not divide the {spec.num_local_experts} experts of {shape}")
         if spec.intermediate_size % request.tensor_ranks:
-            raise ValueError(f"--tensor-ranks {request.tensor_ranks} does not divide the width {spec.intermediate_size}")
+            raise ValueError(
+                f"--tensor-ranks {request.tensor_ranks} does not divide the width {spec.intermediate_size}"
+            )
         width, experts = spec.intermediate_size // request.tensor_ranks, spec.num_local_experts // ranks
         share = dataclasses.replace(spec, intermediate_size=width, num_local_experts=experts, live_share=1 / ranks)
         yield f"{shape} (shared)" if index else shape, share

@@ -30,7 +30,13 @@ class TritonExperts(CanonicalExperts):
     `choose` takes the place of the platform's rules and of any tuning table.
     """
 
-    def __init__(self, spec: ExpertsSpec, device: torch.device, platform: Platform, choose: Callable[[Problem], Tiles] | None = None) -> None:
+    def __init__(
+        self,
+        spec: ExpertsSpec,
+        device: torch.device,
+        platform: Platform,
+        choose: Callable[[Problem], Tiles] | None = None,
+    ) -> None:
         super().__init__(spec, device)
         self._platform = platform
         self._choose = choose or (lambda problem: tuned_tiles(problem, platform) or platform.tiles(problem))
@@ -102,9 +108,7 @@ class TritonExperts(CanonicalExperts):
         except TileWithdrawnError:
             return self._path_for_tiles(router, strides, method, self._choose(problem))
 
-    def _build_path(
-        self, router: TritonRouter | None, strides: _Strides, method: Method, tiles: Tiles
-    ) -> _Path:
+    def _build_path(self, router: TritonRouter | None, strides: _Strides, method: Method, tiles: Tiles) -> _Path:
         spec, platform = self.spec, self._platform
         if isinstance(tiles, FewTokenTiles):
             method = Method.for_vectors(platform.instructions)

@@ -156,7 +156,11 @@ class FewTokenPath:
     ) -> None:
         """`down_bytes` are those of one expert's matrix."""
         gate_up, down = projections
-        self._router, self._projections, self._prefetches = router, projections, bool(tiles.prefetched and platform.prefetch)
+        self._router, self._projections, self._prefetches = (
+            router,
+            projections,
+            bool(tiles.prefetched and platform.prefetch),
+        )
         self._gate_up_programs = gate_up.top_k * ceil_div(gate_up.width, tiles.gate_up.columns)
         self._down_programs = ceil_div(down.width, tiles.down.columns)
         self._scratch = gate_up.top_k * (gate_up.width + 5)  # for each token, with room for `_routes_behind`

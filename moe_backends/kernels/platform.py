@@ -68,10 +68,6 @@ class VectorTile:
     unroll: int = 1
     streams: bool = False
 
-    @property
-    def eviction(self) -> str:
-        return "evict_first" if self.streams else ""
-
 
 @dataclass(frozen=True)
 class GroupedTiles:

@@ -87,14 +87,14 @@ def load_codes(
     k: tl.tensor,
     DEPTH: tl.constexpr,
     P: tl.constexpr,
-    EVICTION: tl.constexpr = "",
+    STREAMS: tl.constexpr = False,
 ) -> tl.tensor:
     """One byte for each of DEPTH columns from `k` on."""
     PER_BYTE: tl.constexpr = P.packing.per_word // 4
     place = k // PER_BYTE + tl.arange(0, DEPTH // PER_BYTE)[None, :]
     mask = exists if P.depth % DEPTH == 0 else exists & (place < P.row_stride)
     start = weight + expert.to(tl.int64) * P.expert_stride + row.to(tl.int64) * P.row_stride
-    codes = tl.load(start + place, mask, 0, eviction_policy=EVICTION)
+    codes = tl.load(start + place, mask, 0, eviction_policy="evict_first" if STREAMS else "")
     return tl.interleave(codes & 15, codes >> 4) if PER_BYTE == 2 else codes
 
 
@@ -107,14 +107,16 @@ def load_words(
     k: tl.tensor,
     DEPTH: tl.constexpr,
     P: tl.constexpr,
-    EVICTION: tl.constexpr = "",
+    STREAMS: tl.constexpr = False,
 ) -> tl.tensor:
     """The int32 words that hold DEPTH columns from `k` on."""
     WORDS: tl.constexpr = DEPTH // P.packing.per_word
     place = k // DEPTH * WORDS + tl.arange(0, WORDS)[None, :]
     mask = exists if P.depth % DEPTH == 0 else exists & (place < P.row_stride // 4)
     start = expert.to(tl.int64) * (P.expert_stride // 4) + row.to(tl.int64) * (P.row_stride // 4)
-    return tl.load(weight.to(tl.pointer_type(tl.int32)) + start + place, mask, 0, eviction_policy=EVICTION)
+    return tl.load(
+        weight.to(tl.pointer_type(tl.int32)) + start + place, mask, 0, eviction_policy="evict_first" if STREAMS else ""
+    )
 
 
 @triton.jit

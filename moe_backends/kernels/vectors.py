@@ -44,7 +44,9 @@ def matrix_vector(
         if P.packing is None:
             depth = k + tl.arange(0, TILE.depth)[None, None, :]
             mask = live & within(depth, P.depth, TILE.depth)
-            matrix = tl.load(rows + depth * P.depth_stride, mask & exists, 0.0, eviction_policy=TILE.eviction)
+            matrix = tl.load(
+                rows + depth * P.depth_stride, mask & exists, 0.0, eviction_policy="evict_first" if TILE.streams else ""
+            )
             total += _sum_runs(matrix.to(tl.float32) * tl.load(vectors + depth, mask, 0.0).to(tl.float32), RUNS)
         else:
             if P.packing.converts and P.depth % DEPTH != 0:
@@ -123,9 +125,9 @@ def _load_packed(
     TILE: tl.constexpr,
 ) -> tl.tensor:
     if P.packing.converts:
-        packed = load_codes(weight, slot, row, exists, k, TILE.depth, P, TILE.eviction)
+        packed = load_codes(weight, slot, row, exists, k, TILE.depth, P, TILE.streams)
     else:
-        packed = load_words(weight, slot, row, exists, k, TILE.depth, P, TILE.eviction)
+        packed = load_words(weight, slot, row, exists, k, TILE.depth, P, TILE.streams)
     return packed
 
 

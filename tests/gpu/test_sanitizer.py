@@ -14,6 +14,7 @@ import moe_backends as mb
 from moe_backends.testing.adapters import mixed_adapters
 from moe_backends.testing.subject import Subject
 from tests.support.cases import EVERY_OPTION, Target
+from tests.support.hopper import SANITIZED, needs_hopper
 
 SANITIZER = shutil.which("compute-sanitizer")
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(SANITIZER is None, reason="needs compute-sanitizer")]
@@ -37,6 +38,12 @@ def odd_shapes():
     print("all checked")
 
 
+def native_tiles():
+    for case, index in SANITIZED:
+        case.check(index, (3, 150))
+    print("all checked")
+
+
 def overrun():
     layer, _, x = Target("cuda", torch.device("cuda", 0)).probe()
     layer.experts.down.data = layer.experts.down[:3].clone()
@@ -45,7 +52,7 @@ def overrun():
 
 
 def sanitize(tool, function):
-    ours = "regex=^_(route|stage|rank|scatter|shrink|grouped_gemm|combine|gate_up|down)$"
+    ours = "regex=^_(route|stage|rank|scatter|shrink|combine|gate_up|down)$|grouped_gemm$"
     command = [SANITIZER, "--tool", tool, "--error-exitcode", "1", "--kernel-name", ours]
     return subprocess.run(
         [*command, sys.executable, "-c", f"from {__name__} import {function}; {function}()"],
@@ -57,8 +64,9 @@ def sanitize(tool, function):
 
 
 @pytest.mark.parametrize("tool", ["memcheck", "racecheck"])
-def test_it_finds_nothing(tool):
-    result = sanitize(tool, "odd_shapes")
+@pytest.mark.parametrize("function", ["odd_shapes", pytest.param("native_tiles", marks=needs_hopper)])
+def test_it_finds_nothing(tool, function):
+    result = sanitize(tool, function)
     assert result.returncode == 0, result.stdout[-4000:] + result.stderr[-2000:]
     assert "all checked" in result.stdout
 

@@ -19,6 +19,7 @@ def test_the_schedule_covers_each_route_once_with_its_own_expert(kernels, shape,
     ids = (skew * torch.randn(experts + 2)).softmax(0).multinomial(routes, replacement=True) - 1  # -1 to experts
     sort = Sorter(experts, rows, block, None, kernels.backend.platform(kernels.device))
     schedule, _ = sort(ids.to(kernels.device), kernels.randn(routes, 1))
+    assert schedule.counters.tolist() == [0, 0]
     order, covered = schedule.order.cpu(), []
     for tile, (expert, first_tile, start, end) in enumerate(schedule.tiles.tolist()):
         if end:

@@ -75,7 +75,7 @@ def test_one_token_with_many_routes_is_not_unrolled(quantization):
 
 
 def test_an_expert_with_more_tiles_than_a_band(kernels):
-    kernels.check(mb.MoEConfig(32, 160, 1, 1), 17 * 128 + 30)
+    kernels.check(mb.MoEConfig(32, 160, 1, 1), 24 * 128 + 30)
 
 
 @pytest.mark.gpu

@@ -16,6 +16,10 @@ def _dump(kernel, option):
         return subprocess.run(command, check=True, capture_output=True, text=True).stdout
 
 
+def disassemble(kernel):
+    return _dump(kernel, "-sass")
+
+
 def stack_bytes(kernel):
     """The stack is where spills go."""
     return int(re.search(r"STACK:(\d+)", _dump(kernel, "--dump-resource-usage"))[1])
@@ -25,14 +29,12 @@ def converted_constants(kernel):
     """Conversions from FP8 of an operand that is no register. ptxas 12.8 gives them arbitrary bits."""
     if "cvt.rn.f16x2.e4m3x2" not in kernel.asm["ptx"]:
         return []
-    return re.findall(r"E4M3\.UNPACK_B R\d+, (?:RZ|[^R])[^;]*", _dump(kernel, "-sass"))
+    return re.findall(r"E4M3\.UNPACK_B R\d+, (?:RZ|[^R])[^;]*", disassemble(kernel))
 
 
 def product_loops(kernel):
     """The instructions of each innermost loop that holds one of Hopper's asynchronous products."""
-    code = [
-        (int(at, 16), text) for at, text in re.findall(r"/\*(\w{4,5})\*/\s+(?:@\S+ )?(.*?);", _dump(kernel, "-sass"))
-    ]
+    code = [(int(at, 16), text) for at, text in re.findall(r"/\*(\w{4,5})\*/\s+(?:@\S+ )?(.*?);", disassemble(kernel))]
     jumps = [(int(target[1], 16), at) for at, text in code if (target := re.match(r"BRA.*0x(\w+)", text))]
     returns = {at for (_, wait), _, (at, _) in zip(code, code[1:], code[2:], strict=False) if "TRYWAIT" in wait}
     jumps = [jump for jump in jumps if jump[1] not in returns]  # a barrier is retried out of line, which is no loop

@@ -12,6 +12,7 @@ from moe_backends_cuda.card import Card
 from moe_backends_cuda.fitting import fit
 
 _WARP_LOAD = 256  # 16-bit values that a warp fetches with one instruction
+_PREFETCHED = 4 * 2**20  # bytes for each token
 _MOST_UNROLLED = 8  # copies of a matrix-vector product in one kernel; many more spill, and take minutes to compile
 
 
@@ -20,7 +21,7 @@ def choose_tiles(problem: Problem, card: Card) -> GroupedTiles | FewTokenTiles:
     if problem.suits_vectors:
         tiles = format_tiles.few_token_tiles(problem, quantization, card) if quantization else _few_token_tiles(problem)
         if spec.top_k <= _MOST_UNROLLED * tiles.down.routes:
-            return tiles
+            return _streamed(tiles, problem) if card.is_hopper else tiles
     if quantization:
         return format_tiles.grouped_tiles(problem, quantization, card)
     hidden, inner = spec.hidden_size, spec.intermediate_size
@@ -32,6 +33,13 @@ def choose_tiles(problem: Problem, card: Card) -> GroupedTiles | FewTokenTiles:
         replace(gate_up, described=not spec.interleaved),
         replace(down, described=True, described_source=down.rows == 128),
     )
+
+
+def _streamed(tiles: FewTokenTiles, problem: Problem) -> FewTokenTiles:
+    """About as much is prefetched as memory could deliver between the launches. Wide experts hardly notice that gap."""
+    top_k, is_narrow = problem.spec.top_k, problem.spec.intermediate_size <= 2048
+    gate_up, down = (replace(tile, streams=True) for tile in (tiles.gate_up, tiles.down))
+    return FewTokenTiles(gate_up, down, _PREFETCHED // top_k if is_narrow else 0)
 
 
 def _matrix_tile(problem: Problem, card: Card, width: int, depth: int) -> MatrixTile:

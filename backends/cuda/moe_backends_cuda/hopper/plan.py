@@ -31,7 +31,6 @@ class HopperTile(MatrixTile):
         grain: A tile with fewer rows uses the smallest instruction that is a multiple of this.
         loaders: How many of `warps` load.
         resident: Blocks that share a multiprocessor.
-        streams: Weights are the first to leave L2, since few are read twice.
     """
 
     warps: int = 4
@@ -39,7 +38,6 @@ class HopperTile(MatrixTile):
     grain: int = 16
     loaders: int = 2
     resident: int = 1
-    streams: bool = False
 
     @property
     def box_rows(self) -> int:
@@ -134,7 +132,6 @@ class Plan:
             "WEIGHT_ON_INPUT": projection.weight_on_input and activation is not None,
             "HAS_BIAS": projection.has_bias,
             "HAS_ZEROS": packing is not None and packing.has_zeros,
-            "STREAMS": tile.streams,
             "HAS_LIMIT": limit is not None,
         }
         choices = {

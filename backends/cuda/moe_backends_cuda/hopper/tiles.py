@@ -5,6 +5,7 @@ from moe_backends.kernels.platform import GroupedTiles, Problem
 from moe_backends_cuda.hopper.plan import HopperTile, product_of
 
 _ENOUGH_JOBS = 64  # half the multiprocessors. With fewer, Triton's narrower tiles keep more of them loading.
+_DEEP = 4096  # over such sums there is little epilogue to hide, and Triton's wider instruction reads less shared memory
 
 
 def offered_tiles(problem: Problem) -> list[HopperTile]:
@@ -22,7 +23,8 @@ def offered_tiles(problem: Problem) -> list[HopperTile]:
 def choose_tiles(problem: Problem) -> GroupedTiles | None:
     """The lowest tile that holds nearly every expert's rows, or a lower one if that leaves too few jobs."""
     spec, per_expert, offered = problem.spec, problem.rows_per_expert, offered_tiles(problem)
-    if product_of(spec) == "whole" and per_expert <= 20:  # both read weights as fast as memory gives them
+    is_deep = min(spec.hidden_size, spec.intermediate_size) >= _DEEP
+    if product_of(spec) == "whole" and is_deep and per_expert > 128:
         return None
     widths = [matrix.parts * matrix.width for matrix in spec.matrices.values()]
     busy = [t for t in offered if problem.programs(t.rows, ceil_div(min(widths), t.columns)) >= _ENOUGH_JOBS]

@@ -69,6 +69,7 @@ def find_toolchain() -> Toolchain:
         if (found := find_nvidia_header_directory(library)) is None:
             raise ToolchainError(f"the headers of {library} are missing; {_INSTALL}")
         includes.append(found)
+    includes.append(str(Path(includes[-1]).parent))  # from CUDA 13 on, CUTLASS asks for "cccl/cuda/std/..."
     return Toolchain(version, cutlass_version, tuple(includes))
 
 

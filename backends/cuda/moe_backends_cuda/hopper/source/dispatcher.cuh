@@ -30,12 +30,12 @@ class Dispatcher {
     const uint32_t rows = end - start, tiles = (rows + ROWS - 1) / ROWS, units = (rows + GRAIN - 1) / GRAIN;
     const uint32_t in_band = ticket() - first_tile * ACROSS, tile = in_band % tiles;
     const uint32_t from = tile * units / tiles * GRAIN, to = min((tile + 1) * units / tiles * GRAIN, rows);
-    return {expert, int(start + from), int(to - from), int(in_band / tiles * OUTPUTS)};
+    return {expert, int(start + from), int(to - from), int(in_band / tiles * OUTPUTS), tiles == 1};
   }
 
   void announce(const Arguments& a, Shared& shared) {
     const Job job = entry.w ? decode() : Job{};
-    shared.jobs[count % QUEUE] = {job.expert, job.start, job.rows, job.first};
+    shared.jobs[count % QUEUE] = {job.expert, job.start, job.rows, job.first << 1 | job.is_alone};
     shared.announced[count++ % QUEUE].arrive();
     if (DRAWING_STEP < 0) draw(a);
   }

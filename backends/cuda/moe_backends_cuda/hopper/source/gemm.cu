@@ -3,6 +3,9 @@
 //   loaders -> a ring of stages -> consumers -> one tile of results -> storers
 //
 // So a tile's loads start while the one before is summed, and its stores run while the one after is.
+#include <cute/util/type_traits.hpp>
+#undef CUTE_STL_NAMESPACE_IS_CUDA_STD  // or CuTe declares a std::tuple_size that CCCL 3.3 contradicts
+
 #include <cutlass/arch/grid_dependency_control.h>
 #include <cutlass/arch/reg_reconfig.h>
 

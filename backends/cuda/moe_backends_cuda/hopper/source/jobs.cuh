@@ -16,6 +16,7 @@ struct Job {
   int expert;
   int start, rows;  // in sorted order. There are no rows after the block's last job.
   int first;        // output
+  bool is_alone;    // no other job reads its weights
 
   // Row `index` of the block's weights. A consumer's halves are gate and up, or else neighbours.
   Channel channel(int index) const {
@@ -31,6 +32,6 @@ struct Jobs {
   Job next(Shared& shared) {
     shared.announced[count % QUEUE].wait(count / QUEUE % 2);
     const int4 job = shared.jobs[count++ % QUEUE];
-    return {job.x, job.y, job.z, job.w};
+    return {job.x, job.y, job.z, job.w >> 1, bool(job.w & 1)};
   }
 };

@@ -43,14 +43,14 @@ class Loader {
     shared.empty[cursor.stage].wait(cursor.phase ^ 1);
     if (warp == 0 && cute::elect_one_sync()) {
       using Hint = cute::TMA::CacheHintSm90;
+      const Hint hint = job.is_alone ? Hint::EVICT_FIRST : Hint::EVICT_NORMAL;
       Barrier& full = shared.full[cursor.stage];
       uint64_t* signal = reinterpret_cast<uint64_t*>(&full);
       full.arrive_and_expect_tx(SPAN * WEIGHT_BYTES + ceil_div(job.rows, BOX_ROWS) * BOX_ROWS * COUNT * LINE);
 #pragma unroll
       for (int consumer = 0; consumer < CONSUMERS; ++consumer) {
-        cute::SM90_TMA_LOAD_4D::copy(&maps.weights, signal, uint64_t(STREAMS ? Hint::EVICT_FIRST : Hint::EVICT_NORMAL),
-                                     shared.weights[cursor.stage][consumer], step * WEIGHT_BYTES,
-                                     job.first + consumer * (SHARE / PARTS), 0, job.expert);
+        cute::SM90_TMA_LOAD_4D::copy(&maps.weights, signal, uint64_t(hint), shared.weights[cursor.stage][consumer],
+                                     step * WEIGHT_BYTES, job.first + consumer * (SHARE / PARTS), 0, job.expert);
       }
 #pragma unroll
       for (int row = 0; row < ROWS; row += BOX_ROWS) {

@@ -1,0 +1,87 @@
+"""The native GEMM on a Hopper card."""
+
+import dataclasses
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+import moe_backends as mb
+from moe_backends import reference
+from moe_backends_cuda.backend import CudaBackend
+from moe_backends_cuda.hopper.toolchain import Toolchain, ToolchainError
+from tests.support.cases import Target, assert_close
+from tests.support.hopper import CASES, Case, needs_hopper
+
+pytestmark = [pytest.mark.gpu, needs_hopper, pytest.mark.filterwarnings("error:using the Triton kernels")]
+LARGE = mb.MoEConfig(1024, 512, 64, 8)
+
+
+def every_tile(cases):
+    return [
+        pytest.param(case, index, id=f"{name}, {tile.rows} rows")
+        for name, case in cases.items()
+        for index, tile in enumerate(case.tiles)
+    ]
+
+
+@pytest.mark.parametrize(("case", "index"), every_tile(CASES))
+def test_odd_shapes(case, index):
+    """The longest batch gives an expert several bands."""
+    case.check(index, (1, 19, 100, 170, 301, 5000))
+
+
+@pytest.mark.parametrize(
+    ("case", "index"),
+    every_tile(
+        {
+            str(name): Case(dataclasses.replace(LARGE, quantization=name))
+            for name in (None, "fp8-block", "w8a8-int8", "w4a16", "mxfp4")
+        }
+    ),
+)
+def test_a_thousand_calls_give_the_same_bits(case, index):
+    """The routing is skewed, and rows change tiles and blocks from call to call."""
+    subject = case.subject(index)
+    (layer, weights), (x, logits) = subject.layer(case.config), subject.inputs(case.config, 2000)
+    logits += torch.linspace(0, 3, logits.shape[1], device=logits.device)
+    y, differs = layer(x, logits), torch.zeros((), dtype=torch.bool, device=x.device)
+    for _ in range(1000):
+        differs |= (layer(x, logits) != y).any()
+    assert not differs
+    weights = {name: tensor.cuda() for name, tensor in weights.items()}
+    want = reference.forward(case.config, weights, x, router_logits=logits, dtype=torch.float32)
+    assert ((y - want).norm(dim=1) / want.norm(dim=1)).max() <= 3 * reference.tolerance(case.config)
+
+
+def test_a_failed_compile_gives_the_triton_kernels(monkeypatch, tmp_path):
+    def fail(self, header):
+        raise ToolchainError("the compiler broke")
+
+    monkeypatch.setenv("MOE_BACKENDS_CACHE", str(tmp_path))
+    monkeypatch.setattr(Toolchain, "compile", fail)
+    with pytest.warns(UserWarning, match="using the Triton kernels, because the compiler broke"):
+        Target(CudaBackend(), torch.device("cuda", 0)).check(mb.MoEConfig(256, 128, 67, 8), 600)
+
+
+def test_the_first_call_may_come_from_a_new_thread():
+    gpu, config = Target(CudaBackend(), torch.device("cuda", 0)), mb.MoEConfig(256, 128, 68, 8)
+    (layer, weights), x, logits = gpu.layer(config), gpu.randn(600, 256, dtype=config.dtype), gpu.randn(600, 68)
+    with ThreadPoolExecutor(1) as pool:
+        y = pool.submit(layer, x, logits).result()
+    assert_close(y, reference.forward(config, weights, x, router_logits=logits))
+
+
+def test_tokens_that_do_not_start_on_16_bytes():
+    subject, config = CASES["bf16"].subject(0), CASES["bf16"].config
+    (layer, _), (x, logits) = subject.layer(config), subject.inputs(config, 40)
+    shifted = x.new_empty(x.numel() + 1)[1:].view_as(x).copy_(x)
+    assert torch.equal(layer(shifted, logits), layer(x, logits))
+
+
+@pytest.mark.parametrize("tokens", [1, 600])
+def test_weights_left_on_the_host_are_an_error(tokens):
+    layer, _, x = Target(CudaBackend(), torch.device("cuda", 0)).check(mb.MoEConfig(256, 128, 68, 8), tokens)
+    layer.experts.down = torch.nn.Parameter(layer.experts.down.cpu(), requires_grad=False)
+    with pytest.raises(ValueError, match=r"not on the GPU|cpu tensor"):
+        layer(x)

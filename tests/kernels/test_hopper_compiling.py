@@ -1,0 +1,177 @@
+"""The native GEMM without a card: it compiles, its tiles fit, and its cache survives crowds and crashes."""
+
+import dataclasses
+import multiprocessing
+import os
+import re
+import signal
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+import moe_backends as mb
+from moe_backends.cli.shapes import SHAPES
+from moe_backends.quantization.formats import FORMATS
+from moe_backends_cuda import backend
+from moe_backends_cuda.card import Card
+from moe_backends_cuda.hopper import toolchain
+from moe_backends_cuda.hopper.cache import cubin
+from tests.support.hopper import CASES, Case, offered_tiles, plans, problem_of
+from tests.support.machine_code import disassemble, stack_bytes
+
+pytest.importorskip("cuda.bindings")
+from moe_backends_cuda.hopper.tiles import choose_tiles
+
+COMPILED = {
+    str(name): Case(dataclasses.replace(SHAPES["qwen3-30b"], quantization=name)) for name in (None, "fp8-block")
+}
+COMPILED |= {name: CASES[name] for name in ("w8a8-int8, adapted", "w4a16", "mxfp4")}
+
+
+def check_compiled(plan):
+    kernel = SimpleNamespace(asm={"cubin": toolchain.find_toolchain().compile(plan.header)})
+    code = disassemble(kernel)
+    products, waits = len(re.findall(r"\b[HQI]GMMA\.", code)), code.count("WARPGROUP.DEPBAR")
+    assert "UTMALDG" in code
+    assert 0 < 2 * waits <= products, "ptxas waits after each product"
+    return stack_bytes(kernel)
+
+
+@pytest.mark.parametrize("name", COMPILED)
+def test_it_compiles_with_no_spill(name):
+    case = COMPILED[name]
+    assert [check_compiled(plan) for plan in plans(case.problem, case.tiles[0 if name == "mxfp4" else -1])] == [0, 0]
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("name", CASES)
+def test_every_branch_compiles(name):
+    for tile in CASES[name].tiles:
+        for plan in plans(CASES[name].problem, tile):
+            check_compiled(plan)
+
+
+def test_every_offered_tile_has_room_for_a_ring():
+    configs = [case.config for case in CASES.values()]
+    configs += [dataclasses.replace(shape, quantization=name) for shape in SHAPES.values() for name in (None, *FORMATS)]
+    configs.append(
+        mb.MoEConfig(2880, 2880, 32, 4, quantization=mb.Quantization("w4a16", group_size=32, zero_points=True))
+    )
+    for problem in map(problem_of, configs):
+        for plan in (plan for tile in offered_tiles(problem) for plan in plans(problem, tile)):
+            assert plan.stages >= 2, plan
+            assert (plan.shared_bytes + 1024) * plan.tile.resident <= 228 * 1024, plan
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"dtype": torch.float32},
+        {"hidden_size": 2056},
+        {"quantization": "nvfp4"},
+        {"quantization": mb.Quantization("w4a16", group_size=96)},
+        {"quantization": mb.Quantization("w4a16", group_index=True)},
+        {"quantization": mb.Quantization("w4a16", scale_dtype=torch.float32)},
+        {"quantization": mb.Quantization("w8a8-fp8", static_activations=True)},
+        {"quantization": "mxfp4", "dtype": torch.float16},
+    ],
+    ids=str,
+)
+def test_what_it_has_no_loop_for_is_left_to_triton(changes):
+    problem = problem_of(SHAPES["qwen3-30b"], 1024)
+    assert choose_tiles(problem)
+    assert not choose_tiles(dataclasses.replace(problem, packed=False))
+    assert not choose_tiles(problem_of(dataclasses.replace(SHAPES["qwen3-30b"], **changes), 1024))
+
+
+@pytest.mark.parametrize(
+    ("capability", "has_headers", "words"),
+    [
+        ((9, 0), True, "and the native GEMM (CUTLASS "),
+        ((9, 0), False, 'no native GEMM, because CUTLASS\'s headers are missing; install the "hopper" extra'),
+        ((8, 0), True, "no native GEMM, because it is for sm_90 only"),
+    ],
+)
+def test_the_backend_says_which_kernels_a_card_gets(monkeypatch, capability, has_headers, words):
+    monkeypatch.setattr(torch.version, "cuda", "13.0")
+    monkeypatch.setattr(backend, "find_card", lambda device: Card.of("a card", capability))
+    monkeypatch.setattr(backend, "find_toolchain", toolchain.find_toolchain.__wrapped__)
+    if not has_headers:
+        monkeypatch.setattr(toolchain.importlib.util, "find_spec", lambda name: None)
+    cuda, device = backend.CudaBackend(), torch.device("cuda", 0)
+    assert words in cuda.probe(device).summary
+    assert type(cuda.platform(device)).__name__ == ("HopperPlatform" if words.startswith("and") else "CudaPlatform")
+
+
+def test_a_compile_error_is_reported():
+    with pytest.raises(toolchain.ToolchainError, match="planted"):
+        toolchain.find_toolchain().compile("#error planted\n")
+
+
+class Echo(toolchain.Toolchain):
+    def compile(self, header):
+        return header.encode() * 100_000
+
+
+class Broken(toolchain.Toolchain):
+    def compile(self, header):
+        raise AssertionError("compiled again")
+
+
+ECHO, BROKEN = Echo((13, 0), (4, 2, 0), ()), Broken((13, 0), (4, 2, 0), ())
+
+
+@pytest.fixture
+def cache(monkeypatch, tmp_path):
+    monkeypatch.setenv("MOE_BACKENDS_CACHE", str(tmp_path))
+    return tmp_path / "kernels"
+
+
+def in_processes(count, work):
+    processes = [multiprocessing.get_context("fork").Process(target=work) for _ in range(count)]
+    for process in processes:
+        process.start()
+    for process in processes:
+        process.join()
+    return [process.exitcode for process in processes]
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_many_processes_fill_the_cache_at_once(cache):
+    def work():
+        assert all(cubin(ECHO, str(n)) == ECHO.compile(str(n)) for n in range(10))
+
+    assert in_processes(8, work) == [0] * 8
+    assert len(list(cache.iterdir())) == 10
+    assert cubin(BROKEN, "3") == ECHO.compile("3")
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_process_killed_while_it_writes_blocks_nobody(cache):
+    def work():
+        os.fsync = lambda file: os.kill(os.getpid(), signal.SIGKILL)
+        cubin(ECHO, "a")
+
+    assert in_processes(1, work) == [-signal.SIGKILL]
+    assert cubin(ECHO, "a") == cubin(BROKEN, "a") == ECHO.compile("a")
+
+
+@pytest.mark.parametrize("damage", [lambda entry: b"", lambda entry: entry[:-1], lambda entry: entry[:-1] + b"?"])
+def test_a_damaged_entry_is_compiled_again(cache, damage):
+    cubin(ECHO, "a")
+    (entry,) = cache.iterdir()
+    entry.write_bytes(damage(entry.read_bytes()))
+    assert cubin(ECHO, "a") == cubin(BROKEN, "a") == ECHO.compile("a")
+
+
+def test_another_toolchain_does_not_share_entries(cache):
+    cubin(ECHO, "a")
+    with pytest.raises(AssertionError, match="compiled again"):
+        cubin(dataclasses.replace(BROKEN, nvrtc=(13, 1)), "a")
+
+
+def test_a_cache_that_cannot_be_written_only_warns(cache):
+    cache.write_text("a file")
+    with pytest.warns(UserWarning, match="cannot keep compiled kernels"):
+        assert cubin(ECHO, "a") == ECHO.compile("a")

@@ -1,0 +1,106 @@
+"""Small odd layers that between them take every branch of the native GEMM, and the plans that they compile."""
+
+import dataclasses
+
+import pytest
+import torch
+
+import moe_backends as mb
+from moe_backends.specs import experts_specs
+from moe_backends.testing import checks
+from moe_backends.testing.adapters import mixed_adapters
+from moe_backends.testing.subject import Subject
+from moe_backends_cuda.backend import CudaBackend
+from tests.support.cases import Target, with_platform
+
+pytest.importorskip("triton")
+from moe_backends.kernels.methods import Instructions, Method
+from moe_backends.kernels.platform import GroupedTiles, Problem
+from moe_backends.kernels.projection import projections
+from moe_backends_cuda.hopper.plan import Plan
+from moe_backends_cuda.hopper.tiles import offered_tiles
+
+needs_hopper = pytest.mark.skipif(
+    not torch.cuda.is_available() or "and the native GEMM" not in CudaBackend().probe(torch.device("cuda", 0)).summary,
+    reason="needs a Hopper card and the hopper extra",
+)
+
+
+def problem_of(config, tokens=1, **changes):
+    spec = dataclasses.replace(experts_specs(config)[0], **changes)
+    return Problem(spec, tokens, True, Method.for_gemm(spec, True, Instructions(torch.float8_e4m3fn)))
+
+
+def plans(problem, tile):
+    spec = problem.spec
+    strides = [(rows * depth, depth, 1) for (rows, depth), _ in (spec.tensors["gate_up"], spec.tensors["down"])]
+    gate_up, down = projections(spec, strides, problem.method)
+    return Plan(gate_up, tile, None if spec.adapter_rank else down.staging), Plan(down, tile, None)
+
+
+@dataclasses.dataclass(frozen=True)
+class Case:
+    config: mb.MoEConfig
+    adapted: bool = False
+    interleaved: bool = False
+
+    @property
+    def problem(self):
+        experts = self.config.num_physical_experts + self.adapted
+        return problem_of(
+            self.config, num_local_experts=experts, adapter_rank=64 * self.adapted, interleaved=self.interleaved
+        )
+
+    @property
+    def tiles(self):
+        return offered_tiles(self.problem)
+
+    def subject(self, index):
+        """With the tile of that `index` at any number of tokens."""
+        tiles, gpu = GroupedTiles(self.tiles[index], self.tiles[index]), Target(CudaBackend(), torch.device("cuda", 0))
+        rules = gpu.backend.platform(gpu.device).tiles
+        target = with_platform(gpu, tiles=lambda problem: tiles if problem.packed else rules(problem))
+        return Subject(target.backend, target.device)
+
+    def check(self, index, counts):
+        subject = self.subject(index)
+        if self.adapted:
+            mixed_adapters(subject, self.config, counts)
+        elif self.interleaved:
+            checks.borrowed(subject, self.config, interleaved=True)
+        else:
+            subject.compare(*subject.layer(self.config), *counts)
+
+
+def _case(hidden, inner, quantization=None, adapted=False, interleaved=False, **options):
+    return Case(mb.MoEConfig(hidden, inner, 3, 2, quantization=quantization, **options), adapted, interleaved)
+
+
+_HALF, _ON_INPUT = torch.float16, mb.RouterConfig(weight_on_input=True)
+CASES = {
+    "bf16": _case(544, 96, activation="swiglu_oai", expert_bias=True, router=_ON_INPUT),
+    "fp16, one step": _case(32, 32, activation="relu2", dtype=_HALF),
+    "interleaved": _case(160, 96, interleaved=True),
+    "fp8-block": _case(416, 160, "fp8-block", activation="gelu", expert_bias=True, router=_ON_INPUT),
+    "fp8-block, ungated": _case(128, 384, "fp8-block", activation="relu2", dtype=_HALF),
+    "w8a8-int8": _case(288, 96, "w8a8-int8", activation=mb.Activation("swiglu_clamp_output", 0.5), expert_bias=True),
+    "w8a8-fp8": _case(160, 288, "w8a8-fp8", activation="gelu_tanh", dtype=_HALF),
+    "w4a16": _case(352, 160, mb.Quantization("w4a16", group_size=32), expert_bias=True),
+    "w4a16, fp16": _case(
+        320, 192, mb.Quantization("w4a16", group_size=64, zero_points=True, scale_dtype=_HALF),
+        activation=mb.Activation("swiglu_clamp_input", 0.5), dtype=_HALF,
+    ),
+    "w4a16, wide groups": _case(
+        768, 288, mb.Quantization("w4a16", group_size=256, zero_points=True), activation="relu2"
+    ),
+    "mxfp4": _case(96, 160, "mxfp4", activation="swiglu_oai", expert_bias=True),
+    "w4a4-mxfp4": _case(288, 96, "w4a4-mxfp4"),
+    **{f"{name or 'bf16'}, adapted": _case(288, 160, name, True) for name in (None, "fp8-block", "w8a8-int8", "w4a16")},
+}  # fmt: skip
+SANITIZED = [
+    (CASES[name], index)
+    for name, index in [
+        ("bf16", -1), ("fp16, one step", 0), ("fp8-block", -1), ("w8a8-int8", 0), ("w4a16", 0), ("w4a16, fp16", -1),
+        ("mxfp4", 1), ("w4a16, adapted", -1),
+    ]
+]  # fmt: skip
