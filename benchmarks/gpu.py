@@ -1,25 +1,30 @@
 """Time this layer beside its peers over the grid, in one run, and print a CSV row for each.
 
-    python -m benchmarks.gpu [SHAPE or FORMAT or SHAPE:FORMAT ...] > results.csv
+    python -m benchmarks.gpu [SHAPE or FORMAT or SHAPE:FORMAT ...] [--logits FILE] > results.csv
     python -m benchmarks.report results.csv
 
-Needs an NVIDIA GPU, vllm and humming-kernels. Kernels are first compiled by parallel processes.
+Needs an NVIDIA GPU, the hopper extra, vllm and humming-kernels. Kernels are first compiled by parallel processes.
+The cases of granite-1b run only with the file of `python -m benchmarks.granite route`.
 """
 
 import argparse
 import csv
 import dataclasses
 import importlib.metadata
-import subprocess
+import multiprocessing
 import sys
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
+from multiprocessing import connection
+from pathlib import Path
+from typing import Any
 
 import torch
+from safetensors.torch import load_file
 
 from benchmarks import grid
 from benchmarks.layers import PEERS, Contender, moe_backends
 from moe_backends import MoELayer, reference
+from moe_backends_cuda.hopper.toolchain import find_toolchain
 
 _KEYS = "shape", "format", "tokens", "layer"
 _FIGURES = "graph_us", "eager_us", "floor_us", "error", "scratch_mib", "own_router_us"
@@ -33,23 +38,37 @@ def contenders(label: str) -> tuple[Contender, ...]:
 
 @torch.inference_mode()
 def warm_up(name: str, label: str, contender: int) -> None:
-    shape = grid.CASES[name, label]
+    shape, counts = grid.case(name, label)
     layer = contenders(label)[contender](shape, grid.weights(shape))
-    for tokens in grid.TOKENS:
+    for tokens in counts:
         layer(*grid.inputs(shape, tokens)[0])
 
 
+def warm_up_all(cases: list[tuple[str, str]]) -> None:
+    """A job that fails only leaves its compiling for later."""
+    running: list[Any] = []
+    for job in ((*case, n) for case in cases for n in range(len(contenders(case[1])))):
+        if len(running) == _WARMING_AT_ONCE:
+            ended = connection.wait([process.sentinel for process in running])
+            running = [process for process in running if process.sentinel not in ended]
+        running.append(multiprocessing.get_context("fork").Process(target=warm_up, args=job))
+        running[-1].start()
+    for process in running:
+        process.join()
+
+
 @torch.inference_mode()
-def measure(name: str, label: str) -> Iterator[dict[str, object]]:
+def measure(name: str, label: str, recorded: torch.Tensor | None) -> Iterator[dict[str, object]]:
     """Our error is from the reference on our quantized weights. A peer rounds its own, so its is from the dense."""
-    shape = grid.CASES[name, label]
+    shape, counts = grid.case(name, label)
     dense, weights = dataclasses.replace(shape, quantization=None), grid.weights(shape)
     layers = {build.__name__: build(shape, weights) for build in contenders(label)}
     ours = layers["moe_backends"]
     assert isinstance(ours, MoELayer)
+    is_main = shape == dense and name in grid.SHAPES
     rounded, checked = (ours.read_weights(), 8) if shape.quantization else (weights, 64)
-    for tokens in grid.TOKENS:
-        batches = grid.inputs(shape, tokens)
+    for tokens in counts:
+        batches = grid.inputs(shape, tokens, recorded if name == grid.RECORDED else None)
         x, logits = batches[0]
         graph = grid.in_turns(grid.graph_us, layers, batches)
         eager = grid.in_turns(grid.eager_us, layers, batches) if tokens == 1 else {}
@@ -63,11 +82,11 @@ def measure(name: str, label: str) -> Iterator[dict[str, object]]:
                 "error": reference.relative_error(layer(x, logits)[:checked], want),
                 "scratch_mib": grid.scratch_bytes(layer, x, logits) / 2**20,
             }
-            if layer is ours and shape == dense:
+            if layer is ours and is_main:
                 row["own_router_us"] = grid.graph_us(lambda x, logits: ours(x), batches)
             figures = {column: f"{value:.5g}" for column, value in row.items() if value is not None}
             yield {"tokens": tokens, "layer": contender, **figures}
-    for contender, layer in layers.items() if shape == dense else ():
+    for contender, layer in layers.items() if is_main else ():
         scratch = grid.scratch_bytes(layer, *grid.inputs(shape, _LONG_BATCH)[0]) / 2**20
         yield {"tokens": _LONG_BATCH, "layer": contender, "scratch_mib": f"{scratch:.5g}"}
 
@@ -75,31 +94,30 @@ def measure(name: str, label: str) -> Iterator[dict[str, object]]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("wanted", nargs="*", metavar="CASE", help="all by default")
-    parser.add_argument("--warm-up", type=int, help=argparse.SUPPRESS)
+    parser.add_argument("--logits", type=Path, help="recorded from granite-1b")
     arguments = parser.parse_args()
-    cases = [] if arguments.wanted else list(grid.CASES)
+    recorded = arguments.logits and load_file(arguments.logits)["logits"]
+    known = [case for case in (*grid.CASES, *grid.OTHER_CASES) if arguments.logits or case[0] != grid.RECORDED]
+    cases = [] if arguments.wanted else known
     for wanted in arguments.wanted:
-        if not (found := [case for case in grid.CASES if wanted in (*case, ":".join(case))]):
-            parser.error(f"unknown case {wanted}; the cases are {', '.join(map(':'.join, grid.CASES))}")
+        if not (found := [case for case in known if wanted in (*case, ":".join(case))]):
+            parser.error(f"unknown case {wanted}; the cases are {', '.join(map(':'.join, known))}")
         cases += [case for case in found if case not in cases]
-    if not torch.cuda.is_available():
+    if not torch.cuda.device_count():  # unlike `is_available`, this leaves the process able to fork
         parser.error("this benchmark needs an NVIDIA GPU")
-    if arguments.warm_up is not None:
-        warm_up(*cases[0], arguments.warm_up)
-        return
 
-    jobs = [[":".join(case), f"--warm-up={n}"] for case in cases for n in range(len(contenders(case[1])))]
-    with ThreadPoolExecutor(_WARMING_AT_ONCE) as pool:
-        list(pool.map(lambda job: subprocess.run([sys.executable, "-m", "benchmarks.gpu", *job], check=False), jobs))
+    toolchain = find_toolchain()
+    warm_up_all(cases)
     torch.manual_seed(0)
     bytes_per_s, flops = grid.ceilings()
     packages = "torch", "triton", "vllm", "humming-kernels"
     versions = ", ".join(f"{name} {importlib.metadata.version(name)}" for name in packages)
+    versions += f", {toolchain}"
     print(f"# {torch.cuda.get_device_name()}: {bytes_per_s / 1e12:.2f} TB/s, {flops / 1e12:.0f} TFLOP/s; {versions}")
     writer = csv.DictWriter(sys.stdout, _KEYS + _FIGURES, lineterminator="\n")
     writer.writeheader()
     for name, label in cases:
-        writer.writerows({"shape": name, "format": label, **row} for row in measure(name, label))
+        writer.writerows({"shape": name, "format": label, **row} for row in measure(name, label, recorded))
         sys.stdout.flush()
 
 

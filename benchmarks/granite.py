@@ -1,10 +1,11 @@
 """One real Granite layer with the activations that real text gives it.
 
     python -m benchmarks.granite capture TEXT_FILE layer.safetensors [--experts 16]
+    python -m benchmarks.granite route TEXT_FILE logits.safetensors      # its router's logits, for benchmarks.gpu
     python -m benchmarks.granite check layer.safetensors      # error against the reference, on the best device
     python -m benchmarks.granite cpu layer.safetensors        # time beside transformers' grouped_mm
 
-Capturing downloads the model. The other two need only the file, which can go to a host with no network.
+The first two download the model. The others need only the file, which can go to a host with no network.
 """
 
 import argparse
@@ -24,19 +25,36 @@ from moe_backends.portable.products import cpu_multiplies
 MODEL, LAYER, TOKENS = "ibm-granite/granite-3.1-1b-a400m-instruct", 12, 2048
 
 
-def capture(text: Path, file: Path, experts: int) -> None:
+def _run(text: Path, tokens: int) -> tuple[Any, torch.Tensor]:
+    """The block, and its input for the first `tokens` of the text."""
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
-    ids = AutoTokenizer.from_pretrained(MODEL)(text.read_text(), return_tensors="pt").input_ids[:, :TOKENS]
+    ids = AutoTokenizer.from_pretrained(MODEL)(text.read_text(), return_tensors="pt").input_ids[:, :tokens]
     model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32).model
     model.layers = model.layers[: LAYER + 1]
     block, inputs = model.layers[LAYER].block_sparse_moe, []
     block.register_forward_pre_hook(lambda module, arguments: inputs.append(arguments[0][0]))
     model(ids)
+    return block, inputs[0]
+
+
+def capture(text: Path, file: Path, experts: int) -> None:
+    block, x = _run(text, TOKENS)
     (router,) = block.router.parameters()
     tensors = {"router": router, "gate_up": block.experts.gate_up_proj, "down": block.experts.down_proj}
-    tensors = {name: tensor[:experts] for name, tensor in tensors.items()} | {"x": inputs[0]}
+    tensors = {name: tensor[:experts] for name, tensor in tensors.items()} | {"x": x}
     save_file({name: tensor.bfloat16().contiguous() for name, tensor in tensors.items()}, file)
+
+
+def route(text: Path, file: Path) -> None:
+    block, x = _run(text, 2 * TOKENS)
+    (router,) = block.router.parameters()
+    logits = x @ router.T
+    load = logits.topk(SHAPES["granite-1b"].top_k).indices.flatten().bincount(minlength=len(router)).float()
+    print(
+        f"{len(x)} tokens; an expert has {load.min() / load.mean():.2f} to {load.max() / load.mean():.2f} of the mean"
+    )
+    save_file({"logits": logits}, file)
 
 
 def _load(file: Path, device: str | None) -> tuple[mb.MoELayer, dict[str, torch.Tensor], torch.Tensor]:
@@ -92,11 +110,12 @@ def _call_ms(module: torch.nn.Module, batches: torch.Tensor) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     commands = parser.add_subparsers(required=True)
-    for function in (capture, check, cpu):
+    for function in (capture, route, check, cpu):
         command = commands.add_parser(function.__name__)
         command.set_defaults(function=function)
-        if function is capture:
+        if function in (capture, route):
             command.add_argument("text", type=Path)
+        if function is capture:
             command.add_argument("--experts", type=int, default=32, help="keep the first so many")
         command.add_argument("file", type=Path)
     arguments = vars(parser.parse_args())

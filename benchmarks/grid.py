@@ -20,15 +20,33 @@ Batches = list[tuple[torch.Tensor, torch.Tensor]]
 SHAPES = {name: BUILT_IN[name] for name in ("mixtral-8x7b", "olmoe", "qwen3-30b", "deepseek-v3-tp8", "qwen3-next")}
 TOKENS = (1, 16, 128, 1024, 8192)
 
-_ON_EVERY_SHAPE = ("bf16", "fp8-block", "w8a8-int8", "w4a16", "mxfp8")
+WITH_PEERS = ("bf16", "fp8-block", "w8a8-int8", "w4a16")
 CASES = {
     (name, label): dataclasses.replace(shape, quantization=None if label == "bf16" else label)
     for name, shape in SHAPES.items()
-    for label in (("bf16", *FORMATS) if name == "qwen3-30b" else _ON_EVERY_SHAPE)
+    for label in (("bf16", *FORMATS) if name == "qwen3-30b" else (*WITH_PEERS, "mxfp8"))
 } | {
     ("gpt-oss-20b", "w4a16-g32"): MoEConfig(2880, 2880, 32, 4, quantization=Quantization("w4a16", group_size=32)),
     ("gpt-oss-20b", "mxfp4"): MoEConfig(2880, 2880, 32, 4, quantization="mxfp4"),
 }
+
+# No rule for tiles was fitted on these. `RECORDED` routes as the real model does.
+RECORDED, OTHER_TOKENS = "granite-1b", (3, 48, 300, 3000)
+OTHER_SHAPES = {
+    RECORDED: BUILT_IN[RECORDED],
+    "deepseek-v2-lite": MoEConfig(2048, 1408, 64, 6),
+    "phi-3.5-moe": MoEConfig(4096, 6400, 16, 2),
+}
+OTHER_CASES = {
+    (name, label): dataclasses.replace(shape, quantization=None if label == "bf16" else label)
+    for name, shape in OTHER_SHAPES.items()
+    for label in WITH_PEERS
+}
+
+
+def case(name: str, label: str) -> tuple[MoEConfig, tuple[int, ...]]:
+    """Its layer and its token counts."""
+    return (OTHER_CASES[name, label], OTHER_TOKENS) if name in OTHER_SHAPES else (CASES[name, label], TOKENS)
 
 
 def weights(shape: MoEConfig) -> dict[str, torch.Tensor]:
@@ -37,12 +55,18 @@ def weights(shape: MoEConfig) -> dict[str, torch.Tensor]:
     return {"gate_up": _random(e, 2 * i, h).mul_(h**-0.5), "down": _random(e, h, i).mul_(i**-0.5)}
 
 
-def inputs(shape: MoEConfig, tokens: int) -> Batches:
-    """Several batches that route differently, so that weights are not served from L2."""
-    count = 16 if tokens <= 16 else 4
-    return [
-        (_random(tokens, shape.hidden_size), _random(tokens, shape.num_logical_experts).float()) for _ in range(count)
-    ]
+def inputs(shape: MoEConfig, tokens: int, recorded: torch.Tensor | None = None) -> Batches:
+    """Several batches that route differently, so that weights are not served from L2.
+
+    Logits are random, or else runs of the `recorded` ones.
+    """
+
+    def logits() -> torch.Tensor:
+        if recorded is None:
+            return _random(tokens, shape.num_logical_experts).float()
+        return recorded.roll(int(torch.randint(len(recorded), ())), 0)[:tokens].cuda()
+
+    return [(_random(tokens, shape.hidden_size), logits()) for _ in range(16 if tokens <= 16 else 4)]
 
 
 @functools.cache

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from statistics import geometric_mean
 
-from benchmarks.grid import SHAPES, TOKENS
+from benchmarks.grid import OTHER_SHAPES, OTHER_TOKENS, SHAPES, TOKENS
 
 OURS, TRITON = "moe_backends", "vllm_triton"
 _NAMES = {TRITON: "vLLM's Triton", "vllm_deepgemm": "DeepGEMM", "vllm_marlin": "Marlin", "vllm_humming": "Humming"}
@@ -30,8 +30,13 @@ class Results:
     def speedup(self, shape: str, label: str, tokens: int, peer: str) -> float:
         return self.value(shape, label, tokens, peer) / self.value(shape, label, tokens)
 
-    def shapes(self, label: str) -> list[str]:
-        return list(dict.fromkeys(key[0] for key in self._rows if key[1] == label))
+    def lead(self, shape: str, label: str, tokens: int) -> float:
+        """Over the cell's fastest peer."""
+        return min(self.speedup(shape, label, tokens, peer) for peer in self.peers(label))
+
+    def shapes(self, label: str, off_grid: bool = False) -> list[str]:
+        names = dict.fromkeys(key[0] for key in self._rows if key[1] == label)
+        return [name for name in names if (name in OTHER_SHAPES) == off_grid]
 
     def labels(self, shape: str | None = None) -> list[str]:
         return list(dict.fromkeys(key[1] for key in self._rows if shape in (None, key[0])))
@@ -62,13 +67,24 @@ def beside_peers(results: Results, label: str) -> Iterator[str]:
         ratios = [results.speedup(shape, label, tokens, peer) for shape in shapes for tokens in TOKENS]
         overall.append(f"{geometric_mean(ratios):.2f}x {_NAMES[peer]}, and {min(ratios):.2f}x in the worst")
     if len(peers) > 1:
-        best = [min(results.speedup(shape, label, t, peer) for peer in peers) for shape in shapes for t in TOKENS]
+        best = [results.lead(shape, label, t) for shape in shapes for t in TOKENS]
         overall.append(f"{geometric_mean(best):.2f}x the faster of them in each cell")
     rows.append(["Our time over the floor", *means(lambda s, t: 1 / ours("floor_us")(s, t))])
     if label == "bf16":
         rows.append(["With our own router, over that without", *means(ours("own_router_us"))])
     yield _table([f"`{label}`", *_BY_TOKENS], rows)
     yield f"Over all {len(shapes) * len(TOKENS)} cells: {'; '.join(overall)}."
+
+
+def off_the_grid(results: Results) -> Iterator[str]:
+    rows = []
+    for label in results.labels():
+        for shape in results.shapes(label, off_grid=True):
+            cells = [(results.value(shape, label, t), results.lead(shape, label, t)) for t in OTHER_TOKENS]
+            mean = geometric_mean(lead for _, lead in cells)
+            rows.append([f"`{label}`", shape, *(f"{us:.0f} ({lead:.2f}x)" for us, lead in cells), f"{mean:.2f}x"])
+    if rows:
+        yield _table(["Format", "Shape", *(f"{tokens} tokens" for tokens in OTHER_TOKENS), "Mean"], rows)
 
 
 def host_and_memory(results: Results) -> Iterator[str]:
@@ -96,8 +112,9 @@ def among_ours(results: Results) -> Iterator[str]:
 def report(text: str) -> str:
     card, *lines = text.splitlines()
     results, parts = Results(lines), [card.removeprefix("# ")]
-    for label in filter(results.peers, results.labels()):
-        parts += beside_peers(results, label)
+    for label in results.labels():
+        parts += beside_peers(results, label) if results.peers(label) and results.shapes(label) else ()
+    parts += off_the_grid(results)
     if results.shapes("bf16"):
         parts += host_and_memory(results)
     return "\n\n".join([*parts, *among_ours(results)])

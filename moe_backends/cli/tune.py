@@ -76,7 +76,8 @@ def _tune(name: str, spec: ExpertsSpec, counts: Sequence[int], setup: Setup) -> 
     backend = select([spec], device, setup.backend)
     if not isinstance(backend, TritonBackend):
         raise BackendError(f"backend {backend.name} on {device} has no tiles to tune; cuda and rocm have")
-    from moe_backends.kernels import search, tuning  # they need Triton
+    from moe_backends.cli import search  # these need Triton
+    from moe_backends.kernels import tuning
 
     platform = backend.platform(device)
     path = tuning.table_path(spec, platform)

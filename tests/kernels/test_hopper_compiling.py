@@ -23,10 +23,11 @@ from tests.support.machine_code import disassemble, stack_bytes
 pytest.importorskip("cuda.bindings")
 from moe_backends_cuda.hopper.tiles import choose_tiles
 
+GPT_OSS = mb.MoEConfig(2880, 2880, 32, 4, activation="swiglu_oai", expert_bias=True, quantization="mxfp4")
 COMPILED = {
-    str(name): Case(dataclasses.replace(SHAPES["qwen3-30b"], quantization=name)) for name in (None, "fp8-block")
-}
-COMPILED |= {name: CASES[name] for name in ("w8a8-int8, adapted", "w4a16", "mxfp4")}
+    str(name): Case(dataclasses.replace(SHAPES["qwen3-30b"], quantization=name), adapted=name == "w8a8-int8")
+    for name in (None, "fp8-block", "w8a8-int8", "w4a16")
+} | {"mxfp4": Case(GPT_OSS)}
 
 
 def check_compiled(plan):
@@ -41,7 +42,7 @@ def check_compiled(plan):
 @pytest.mark.parametrize("name", COMPILED)
 def test_it_compiles_with_no_spill(name):
     case = COMPILED[name]
-    assert [check_compiled(plan) for plan in plans(case.problem, case.tiles[0 if name == "mxfp4" else -1])] == [0, 0]
+    assert [check_compiled(plan) for plan in plans(case.problem, case.tiles[-1])] == [0, 0]
 
 
 @pytest.mark.exhaustive

@@ -19,7 +19,8 @@ from tests.support.cases import Target
 from tests.support.hopper import problem_of
 
 pytest.importorskip("triton")
-from moe_backends.kernels import experts, search, tuning
+from moe_backends.cli import search
+from moe_backends.kernels import experts, tuning
 from moe_backends.kernels.platform import FewTokenTiles, GroupedTiles, MatrixTile
 from moe_backends_cuda.platform import CudaPlatform
 

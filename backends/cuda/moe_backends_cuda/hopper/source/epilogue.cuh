@@ -65,31 +65,42 @@ INLINE void store_fragment(Shared& shared, const float (&values)[8], int first_r
   Store::copy(pairs[0], pairs[1], pairs[2], pairs[3], place);
 }
 
+// Apart from the stores, so that the many reads of one value become one.
+template <int N>
+INLINE void weigh_and_bias(Consumer& c, const Job& job, float (&sums)[N]) {
+  using F = Fragments<N>;
+#pragma unroll
+  for (int i = 0; i < N; ++i) {
+    const int fragment = i / 16, half = i / 8 % 2, entry = i % 8;
+    float& sum = sums[F::index(half, fragment, entry)];
+    if (WEIGHT_ON_INPUT) {
+      sum *= c.a.route_weights[c.a.order[job.start + min(F::row(c.warp, fragment, entry), job.rows - 1)]];
+    }
+    if (HAS_BIAS) {
+      Channel channel = job.channel(c.group * SHARE + half * 64);
+      channel.column += F::first_column(c.warp, fragment);
+      if (!channel.exists()) channel.column = 0;  // a fragment is whole or missing, and a missing one is not stored
+      channel.column += F::column(c.warp, fragment, entry) - F::first_column(c.warp, fragment);
+      sum += float(c.a.bias[channel.row(job.expert)]);
+    }
+  }
+}
+
 template <int N>
 INLINE void finish(Consumer& c, const Job& job, float (&sums)[N]) {
   using F = Fragments<N>;
+  weigh_and_bias(c, job, sums);
   c.shared.drained.wait(c.results_phase ^= 1);
 #pragma unroll
   for (int fragment = 0; fragment < F::COUNT; ++fragment) {
-    float values[2][8];
-#pragma unroll
-    for (int i = 0; i < 16; ++i) {
-      const int half = i / 8, entry = i % 8;
-      float value = sums[F::index(half, fragment, entry)];
-      if (WEIGHT_ON_INPUT) {
-        value *= c.a.route_weights[c.a.order[job.start + min(F::row(c.warp, fragment, entry), job.rows - 1)]];
-      }
-      if (HAS_BIAS) {
-        const Channel channel = job.channel(c.group * SHARE + half * 64 + F::column(c.warp, fragment, entry));
-        if (channel.exists()) value += float(c.a.bias[channel.row(job.expert)]);
-      }
-      values[half][entry] = value;
-    }
 #pragma unroll
     for (int half = 0; half < 2 / PARTS; ++half) {
       float results[8];
 #pragma unroll
-      for (int i = 0; i < 8; ++i) results[i] = PARTS == 2 ? activate(values[0][i], values[1][i]) : activate(values[half][i]);
+      for (int i = 0; i < 8; ++i) {
+        const float first = sums[F::index(half, fragment, i)];
+        results[i] = PARTS == 2 ? activate(first, sums[F::index(1, fragment, i)]) : activate(first);
+      }
       const int first_column = c.group * (SHARE / PARTS) + half * 64 + F::first_column(c.warp, fragment);
       store_fragment(c.shared, results, F::first_row(c.warp, fragment), first_column);
     }

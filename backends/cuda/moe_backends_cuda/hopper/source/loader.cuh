@@ -33,7 +33,8 @@ class Loader {
   Sources fetch_routes(const Job& job) const {
     Sources routes;
 #pragma unroll
-    for (int i = 0; i < HELD; ++i) routes.rows[i] = GATHERS && held_row(i) < job.rows ? a.order[job.start + held_row(i)] : 0;
+    for (int i = 0; i < HELD; ++i)
+      routes.rows[i] = GATHERS && held_row(i) < job.rows ? a.order[job.start + held_row(i)] : 0;
     return routes;
   }
 
@@ -82,7 +83,9 @@ class Loader {
 #pragma unroll
       for (int i = 0; i < BATCH; ++i) {
         const int row = (first + i) * SWEEP;
-        asm volatile("mad.wide.u32 %0, %1, %2, %3;" : "=l"(rows[i]) : "r"(tokens[first + i]), "n"(ROW_BYTES), "l"(origin));
+        asm volatile("mad.wide.u32 %0, %1, %2, %3;"
+                     : "=l"(rows[i])
+                     : "r"(tokens[first + i]), "n"(ROW_BYTES), "l"(origin));
 #pragma unroll
         for (int line = 0; line < LINES; ++line) {
           const bool exists = ROW_BYTES % STEP_BYTES == 0 || offset + line * LINE < ROW_BYTES;
@@ -109,12 +112,14 @@ class Loader {
 #pragma unroll
       for (int i = 0; i < HELD; ++i) {
         const int64_t from = GATHERS ? sources.rows[i] : job.start + held_row(i);
-        if (held_row(i) < job.rows) copy_word(words + held_row(i), a.source_scales + (BY_STEP ? from * STEPS + step : from));
+        if (held_row(i) < job.rows)
+          copy_word(words + held_row(i), a.source_scales + (BY_STEP ? from * STEPS + step : from));
       }
     }
     if (BY_STEP && thread < 2 * CONSUMERS) {
       const Channel channel = job.channel(thread * 64);
-      const int block = (job.expert * PARTS + channel.part) * ceil_div(WIDTH, 128) + min(channel.column, WIDTH - 1) / 128;
+      const int block =
+          (job.expert * PARTS + channel.part) * ceil_div(WIDTH, 128) + min(channel.column, WIDTH - 1) / 128;
       copy_word(words + HALF_SCALES + thread, a.scales + (int64_t(block) * STEPS + step) * sizeof(float));
     }
   }

@@ -18,24 +18,24 @@ using Register = cute::conditional_t<cute::is_same_v<Input, int8_t>, uint32_t, f
 template <class Input, int N>
 struct Instruction;
 
-#define INSTRUCTIONS(N)                                                                      \
-  template <>                                                                                \
-  struct Instruction<cutlass::bfloat16_t, N> {                                               \
-    using SS = gmma::MMA_64x##N##x16_F32BF16BF16_SS<gmma::Major::K, gmma::Major::K>;         \
-    using RS = gmma::MMA_64x##N##x16_F32BF16BF16_RS<gmma::Major::K, gmma::Major::K>;         \
-  };                                                                                         \
-  template <>                                                                                \
-  struct Instruction<cutlass::half_t, N> {                                                   \
-    using SS = gmma::MMA_64x##N##x16_F32F16F16_SS<gmma::Major::K, gmma::Major::K>;           \
-    using RS = gmma::MMA_64x##N##x16_F32F16F16_RS<gmma::Major::K, gmma::Major::K>;           \
-  };                                                                                         \
-  template <>                                                                                \
-  struct Instruction<cutlass::float_e4m3_t, N> {                                             \
-    using SS = gmma::MMA_64x##N##x32_F32E4M3E4M3_SS_TN<>;                                    \
-  };                                                                                         \
-  template <>                                                                                \
-  struct Instruction<int8_t, N> {                                                            \
-    using SS = gmma::MMA_64x##N##x32_S32S8S8_SS_TN;                                          \
+#define INSTRUCTIONS(N)                                                              \
+  template <>                                                                        \
+  struct Instruction<cutlass::bfloat16_t, N> {                                       \
+    using SS = gmma::MMA_64x##N##x16_F32BF16BF16_SS<gmma::Major::K, gmma::Major::K>; \
+    using RS = gmma::MMA_64x##N##x16_F32BF16BF16_RS<gmma::Major::K, gmma::Major::K>; \
+  };                                                                                 \
+  template <>                                                                        \
+  struct Instruction<cutlass::half_t, N> {                                           \
+    using SS = gmma::MMA_64x##N##x16_F32F16F16_SS<gmma::Major::K, gmma::Major::K>;   \
+    using RS = gmma::MMA_64x##N##x16_F32F16F16_RS<gmma::Major::K, gmma::Major::K>;   \
+  };                                                                                 \
+  template <>                                                                        \
+  struct Instruction<cutlass::float_e4m3_t, N> {                                     \
+    using SS = gmma::MMA_64x##N##x32_F32E4M3E4M3_SS_TN<>;                            \
+  };                                                                                 \
+  template <>                                                                        \
+  struct Instruction<int8_t, N> {                                                    \
+    using SS = gmma::MMA_64x##N##x32_S32S8S8_SS_TN;                                  \
   };
 INSTRUCTIONS(16)
 INSTRUCTIONS(32)

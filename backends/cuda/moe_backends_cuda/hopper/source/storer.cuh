@@ -117,7 +117,8 @@ class Storer {
       const bool exists = row < job.rows && column < WIDTH;
       Run run;
 #pragma unroll
-      for (int i = 0; i < 4; ++i) run.chunks[i] = exists ? *shared.result(row, lane() % RUNS * 4 + i) : uint4{0, 0, 0, 0};
+      for (int i = 0; i < 4; ++i)
+        run.chunks[i] = exists ? *shared.result(row, lane() % RUNS * 4 + i) : uint4{0, 0, 0, 0};
       if constexpr (STORED == Stored::e4m3) {
         const float scale = group_scale(run);
         if (exists) store_e4m3(run, scale, job.start + row, column);

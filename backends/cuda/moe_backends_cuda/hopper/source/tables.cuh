@@ -33,7 +33,9 @@ struct GroupTable {
       const bool exists = Channel{0, own.column + apart.column}.exists();
 #pragma unroll
       for (int word = 0; word < WORDS; ++word) {
-        const int bytes = !exists ? 0 : ROW_BYTES % 4 == 0 && WORDS == 1 ? 4 : max(0, min(4, ROW_BYTES - from - 4 * word));
+        const int bytes = !exists                            ? 0
+                          : ROW_BYTES % 4 == 0 && WORDS == 1 ? 4
+                                                             : max(0, min(4, ROW_BYTES - from - 4 * word));
         const uint8_t* entries = origin + int64_t(apart.row()) * ROW_BYTES + 4 * word;
         copy_word(words + FIRST + (thread + index) * WORDS + word, bytes ? entries : table, bytes);
       }
@@ -46,7 +48,9 @@ struct GroupTable {
   }
 
   // Of the row that is `apart` from that of `entries`, a multiple of 4.
-  static Entry entry(const Entry* entries, int apart, int group) { return entries[apart * WORDS * 4 / sizeof(Entry) + group]; }
+  static Entry entry(const Entry* entries, int apart, int group) {
+    return entries[apart * WORDS * 4 / sizeof(Entry) + group];
+  }
 };
 
 using Scales = GroupTable<cute::conditional_t<ELEMENT == Element::e2m1, uint8_t, uint16_t>, 0>;

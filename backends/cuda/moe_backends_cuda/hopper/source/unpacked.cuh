@@ -91,7 +91,8 @@ INLINE void sum_unpacked(Consumer& c, const Job& job, float (&sums)[N]) {
 #pragma unroll 1
   for (int step = 0; step < STEPS; ++step) {
     const int stage = c.acquire();
-    const auto* packed = reinterpret_cast<const cute::uint128_t*>(c.shared.weights[stage][c.group] + named * WEIGHT_BYTES);
+    const auto* packed =
+        reinterpret_cast<const cute::uint128_t*>(c.shared.weights[stage][c.group] + named * WEIGHT_BYTES);
     const auto* scales = Scales::entries(c.shared.tables[stage], job, own, step);
     const auto* zeros = Zeros::entries(c.shared.tables[stage], job, own, step);
     const auto rows = c.rows(stage);
@@ -101,7 +102,8 @@ INLINE void sum_unpacked(Consumer& c, const Job& job, float (&sums)[N]) {
     for (int chunk = 0; chunk < CHUNKS; ++chunk) {
 #pragma unroll
       for (int i = 0; i < (chunk % AHEAD ? 0 : AHEAD); ++i) {
-        cute::SM75_U32x4_LDSM_N::copy(packed[(chunk + i) ^ swizzle], words[i][0], words[i][1], words[i][2], words[i][3]);
+        cute::SM75_U32x4_LDSM_N::copy(packed[(chunk + i) ^ swizzle], words[i][0], words[i][1], words[i][2],
+                                      words[i][3]);
       }
       uint32_t left[4][4];
 #pragma unroll

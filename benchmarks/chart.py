@@ -1,0 +1,45 @@
+"""Draw the README's chart from the CSV of `benchmarks.gpu`.
+
+python -m benchmarks.chart results.csv docs/speed.svg
+"""
+
+import argparse
+from pathlib import Path
+from statistics import geometric_mean
+
+import matplotlib
+from matplotlib.figure import Figure
+
+from benchmarks.grid import TOKENS, WITH_PEERS
+from benchmarks.report import Results
+
+_TICKS = (0.8, 1, 1.5, 2, 3, 4)
+
+
+def draw(text: str) -> Figure:
+    """A panel for each format, with a dot for each shape and a line through their geometric means."""
+    card, *lines = text.splitlines()
+    results, figure = Results(lines), Figure((10, 3.2), layout="constrained")
+    figure.suptitle(f"Speed-up over the fastest of vLLM's kernels in each cell, {card[2:].split(':')[0]}")
+    for axes, label in zip(figure.subplots(1, len(WITH_PEERS), sharey=True), WITH_PEERS, strict=True):
+        leads = [[results.lead(shape, label, tokens) for shape in results.shapes(label)] for tokens in TOKENS]
+        means, places = list(map(geometric_mean, leads)), range(len(TOKENS))
+        axes.axhline(1, color="0.3", linewidth=0.8)
+        axes.plot(places, leads, "o", color="0.7", markersize=3.5)[0].set_label("one model's shape")
+        axes.plot(places, means, "o-", color="tab:blue", label="geometric mean")
+        axes.set(title=f"{label}: {geometric_mean(means):.2f}x", xlabel="tokens", yscale="log")
+        axes.set_xticks(places, map(str, TOKENS))
+        axes.set_yticks(_TICKS, [f"{tick}x" for tick in _TICKS])
+        axes.minorticks_off()
+        axes.spines[["top", "right"]].set_visible(False)
+    figure.axes[0].legend(frameon=False, loc="upper left")
+    return figure
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("results", type=Path)
+    parser.add_argument("chart", type=Path)
+    arguments = parser.parse_args()
+    with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "moe_backends"}):
+        draw(arguments.results.read_text()).savefig(arguments.chart, metadata={"Date": None})
