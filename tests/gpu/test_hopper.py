@@ -19,9 +19,9 @@ LARGE = mb.MoEConfig(1024, 512, 64, 8)
 
 def every_tile(cases):
     return [
-        pytest.param(case, index, id=f"{name}, {tile.rows} rows")
+        pytest.param(case, index, id=f"{name}, {tiles.down.rows} rows{', presorted' * tiles.gate_up.presorted}")
         for name, case in cases.items()
-        for index, tile in enumerate(case.tiles)
+        for index, tiles in enumerate(case.tiles)
     ]
 
 

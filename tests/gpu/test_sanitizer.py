@@ -38,9 +38,9 @@ def odd_shapes():
     print("all checked")
 
 
-def native_tiles():
-    for case, index in SANITIZED:
-        case.check(index, (3, 150))
+def native(number):
+    case, index = SANITIZED[number]
+    case.check(index, (3, 150))
     print("all checked")
 
 
@@ -51,11 +51,13 @@ def overrun():
     torch.cuda.synchronize()
 
 
-def sanitize(tool, function):
-    ours = "regex=^_(route|stage|rank|scatter|shrink|combine|gate_up|down)$|grouped_gemm$"
+def sanitize(tool, call):
+    ours = "regex=^_(route|stage|rank|scatter|presort|shrink|combine|gate_up|down)$|grouped_gemm$"
     command = [SANITIZER, "--tool", tool, "--error-exitcode", "1", "--kernel-name", ours]
+    if tool == "memcheck":  # cuda.bindings asks the driver for functions that it may lack
+        command += ["--report-api-errors", "no"]
     return subprocess.run(
-        [*command, sys.executable, "-c", f"from {__name__} import {function}; {function}()"],
+        [*command, sys.executable, "-c", f"from {__name__} import *; {call}"],
         capture_output=True,
         text=True,
         cwd=Path(__file__).parents[2],
@@ -64,12 +66,14 @@ def sanitize(tool, function):
 
 
 @pytest.mark.parametrize("tool", ["memcheck", "racecheck"])
-@pytest.mark.parametrize("function", ["odd_shapes", pytest.param("native_tiles", marks=needs_hopper)])
-def test_it_finds_nothing(tool, function):
-    result = sanitize(tool, function)
+@pytest.mark.parametrize(
+    "call", ["odd_shapes()", *(pytest.param(f"native({n})", marks=needs_hopper) for n in range(len(SANITIZED)))]
+)
+def test_it_finds_nothing(tool, call):
+    result = sanitize(tool, call)
     assert result.returncode == 0, result.stdout[-4000:] + result.stderr[-2000:]
     assert "all checked" in result.stdout
 
 
 def test_it_finds_a_planted_overrun():
-    assert "Invalid __global__ read" in sanitize("memcheck", "overrun").stdout
+    assert "Invalid __global__ read" in sanitize("memcheck", "overrun()").stdout

@@ -5,6 +5,7 @@ from hypothesis import strategies as st
 
 pytest.importorskip("triton")
 from moe_backends.kernels.sorting import Sorter
+from moe_backends_cuda.hopper.presorting import Presorter
 
 
 @given(
@@ -28,3 +29,13 @@ def test_the_schedule_covers_each_route_once_with_its_own_expert(kernels, shape,
             assert set(ids[members].tolist()) == {expert}
             covered += members.tolist()
     assert sorted(covered) == [route for route, expert in enumerate(ids.tolist()) if 0 <= expert < experts]
+
+
+@pytest.mark.parametrize(("depth", "groups"), [(32, 1), (416, 4), (288, 0)])
+def test_presorting_copies_each_routes_token(kernels, depth, groups):
+    platform, ids = kernels.backend.platform(kernels.device), torch.randint(-1, 3, (500, 2), device=kernels.device)
+    x, scales = kernels.randn(500, depth, dtype=torch.bfloat16), kernels.randn(500, groups) if groups else None
+    schedule, _ = Sorter(3, 8, 2048, None, platform)(ids, x)
+    tokens = schedule.order[: (ids >= 0).sum()] // 2
+    for got, source in zip(Presorter(2, 8, depth, groups, platform)((x, scales), schedule), (x, scales), strict=True):
+        assert got is None if source is None else torch.equal(got[: len(tokens)], source[tokens])

@@ -15,7 +15,7 @@ from tests.support.cases import Target, with_platform
 
 pytest.importorskip("triton")
 from moe_backends.kernels.methods import Instructions, Method
-from moe_backends.kernels.platform import GroupedTiles, Problem
+from moe_backends.kernels.platform import Problem
 from moe_backends.kernels.projection import projections
 from moe_backends_cuda.hopper.plan import Plan
 from moe_backends_cuda.hopper.tiles import offered_tiles
@@ -31,11 +31,11 @@ def problem_of(config, tokens=1, **changes):
     return Problem(spec, tokens, True, Method.for_gemm(spec, True, Instructions(torch.float8_e4m3fn)))
 
 
-def plans(problem, tile):
+def plans(problem, tiles):
     spec = problem.spec
     strides = [(rows * depth, depth, 1) for (rows, depth), _ in (spec.tensors["gate_up"], spec.tensors["down"])]
     gate_up, down = projections(spec, strides, problem.method)
-    return Plan(gate_up, tile, None if spec.adapter_rank else down.staging), Plan(down, tile, None)
+    return Plan(gate_up, tiles.gate_up, None if spec.adapter_rank else down.staging), Plan(down, tiles.down, None)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,8 +56,8 @@ class Case:
         return offered_tiles(self.problem)
 
     def subject(self, index):
-        """With the tile of that `index` at any number of tokens."""
-        tiles, gpu = GroupedTiles(self.tiles[index], self.tiles[index]), Target(CudaBackend(), torch.device("cuda", 0))
+        """With the tiles of that `index` at any number of tokens."""
+        tiles, gpu = self.tiles[index], Target(CudaBackend(), torch.device("cuda", 0))
         rules = gpu.backend.platform(gpu.device).tiles
         target = with_platform(gpu, tiles=lambda problem: tiles if problem.packed else rules(problem))
         return Subject(target.backend, target.device)
@@ -100,7 +100,7 @@ CASES = {
 SANITIZED = [
     (CASES[name], index)
     for name, index in [
-        ("bf16", -1), ("fp16, one step", 0), ("fp8-block", -1), ("w8a8-int8", 0), ("w4a16", 0), ("w4a16, fp16", -1),
-        ("mxfp4", 1), ("w4a16, adapted", -1),
+        ("bf16", 1), ("fp16, one step", 0), ("fp8-block", 1), ("fp8-block, ungated", 2), ("w8a8-int8", 0), ("w4a16", 0),
+        ("w4a16, fp16", 2), ("mxfp4", 1), ("w4a16, adapted", 2),
     ]
 ]  # fmt: skip

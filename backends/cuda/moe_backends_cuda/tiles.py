@@ -12,7 +12,8 @@ from moe_backends_cuda.card import Card
 from moe_backends_cuda.fitting import fit
 
 _WARP_LOAD = 256  # 16-bit values that a warp fetches with one instruction
-_PREFETCHED = 4 * 2**20  # bytes for each token
+_NARROW = 2048  # wider experts gain nothing from hints to the cache
+_PREFETCHED = 4 * 2**20  # bytes for each token: about what memory could deliver between the launches
 _MOST_UNROLLED = 8  # copies of a matrix-vector product in one kernel; many more spill, and take minutes to compile
 
 
@@ -21,7 +22,7 @@ def choose_tiles(problem: Problem, card: Card) -> GroupedTiles | FewTokenTiles:
     if problem.suits_vectors:
         tiles = format_tiles.few_token_tiles(problem, quantization, card) if quantization else _few_token_tiles(problem)
         if spec.top_k <= _MOST_UNROLLED * tiles.down.routes:
-            return _streamed(tiles, problem) if card.is_hopper else tiles
+            return _streamed(tiles, problem) if card.is_hopper and spec.intermediate_size <= _NARROW else tiles
     if quantization:
         return format_tiles.grouped_tiles(problem, quantization, card)
     hidden, inner = spec.hidden_size, spec.intermediate_size
@@ -36,10 +37,8 @@ def choose_tiles(problem: Problem, card: Card) -> GroupedTiles | FewTokenTiles:
 
 
 def _streamed(tiles: FewTokenTiles, problem: Problem) -> FewTokenTiles:
-    """About as much is prefetched as memory could deliver between the launches. Wide experts hardly notice that gap."""
-    top_k, is_narrow = problem.spec.top_k, problem.spec.intermediate_size <= 2048
     gate_up, down = (replace(tile, streams=True) for tile in (tiles.gate_up, tiles.down))
-    return FewTokenTiles(gate_up, down, _PREFETCHED // top_k if is_narrow else 0)
+    return FewTokenTiles(gate_up, down, _PREFETCHED // problem.spec.top_k)
 
 
 def _matrix_tile(problem: Problem, card: Card, width: int, depth: int) -> MatrixTile:

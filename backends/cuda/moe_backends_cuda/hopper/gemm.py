@@ -13,6 +13,7 @@ from moe_backends.kernels.staging import Rows, Stager
 from moe_backends_cuda.hopper.cache import cubin
 from moe_backends_cuda.hopper.driver import MAP_BYTES, Kernel, tensor_map
 from moe_backends_cuda.hopper.plan import LINE, SHARE, Plan
+from moe_backends_cuda.hopper.presorting import Presorter
 from moe_backends_cuda.hopper.toolchain import find_toolchain
 
 _NO_MAP = bytes(MAP_BYTES)
@@ -27,9 +28,12 @@ class HopperGemm:
     """Implements `kernels.gemm.Gemm`."""
 
     def __init__(self, plan: Plan, platform: Platform) -> None:
-        self._plan, self._projection = plan, plan.projection
-        self._gathers = plan.projection.activation is not None
-        self._name = "gate_up" if self._gathers else "down"
+        self._plan, self._projection = plan, (projection := plan.projection)
+        self._name, self._gathers = "down" if projection.activation is None else "gate_up", plan.gathers
+        self._presort = None
+        if projection.activation is not None and not plan.gathers:
+            groups = projection.inputs.groups if projection.inputs else 0
+            self._presort = Presorter(projection.top_k, plan.tile.rows, projection.depth, groups, platform)
         self._fused = plan.staging if plan.stored != "plain" else None
         self._stage = Stager(plan.staging, platform) if plan.staging and not self._fused else None
         self._across, self._step_bytes = ceil_div(plan.projection.width, plan.outputs), plan.weight_bytes
@@ -43,7 +47,8 @@ class HopperGemm:
         update: Update,
         route_weights: torch.Tensor | None = None,
     ) -> Rows:
-        projection, (source, source_scales), (shrunk, factors) = self._projection, rows, update
+        projection, (shrunk, factors) = self._projection, update
+        source, source_scales = self._presort(rows, schedule) if self._presort else rows
         if source.data_ptr() % 16:
             source = source.clone()
         routes, most_tiles = schedule.order.shape[0], schedule.tiles.shape[0]

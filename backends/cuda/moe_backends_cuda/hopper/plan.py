@@ -31,6 +31,7 @@ class HopperTile(MatrixTile):
         grain: A tile with fewer rows uses the smallest instruction that is a multiple of this.
         loaders: How many of `warps` load.
         resident: Blocks that share a multiprocessor.
+        presorted: For gate and up: the tokens are first copied into sorted order.
     """
 
     warps: int = 4
@@ -38,6 +39,7 @@ class HopperTile(MatrixTile):
     grain: int = 16
     loaders: int = 2
     resident: int = 1
+    presorted: bool = False
 
     @property
     def box_rows(self) -> int:
@@ -80,6 +82,10 @@ class Plan:
         if packing is None:
             return "whole"
         return "unpacked" if packing.order else "blocks" if packing.block_rows > 1 else "whole"
+
+    @property
+    def gathers(self) -> bool:
+        return self.projection.activation is not None and not self.tile.presorted
 
     @property
     def outputs(self) -> int:
@@ -128,6 +134,7 @@ class Plan:
             "TABLE_WORDS": self._table_words, "SHARED_BYTES": self.shared_bytes,
         }  # fmt: skip
         flags = {
+            "GATHERS": self.gathers,
             "INTERLEAVED": projection.interleaved,
             "WEIGHT_ON_INPUT": projection.weight_on_input and activation is not None,
             "HAS_BIAS": projection.has_bias,

@@ -4,7 +4,7 @@ import warnings
 from collections.abc import Iterable
 
 from moe_backends.kernels.gemm import Gemm
-from moe_backends.kernels.platform import FewTokenTiles, GroupedTiles, MatrixTile, Problem, Tiles, TileWithdrawnError
+from moe_backends.kernels.platform import FewTokenTiles, MatrixTile, Problem, Tiles, TileWithdrawnError
 from moe_backends.kernels.projection import Projection
 from moe_backends.kernels.staging import Staging
 from moe_backends_cuda.hopper.gemm import HopperGemm
@@ -25,7 +25,7 @@ class HopperPlatform(CudaPlatform):
 
     def alternatives(self, problem: Problem) -> Iterable[Tiles]:
         offered = () if self._has_failed else offered_tiles(problem)
-        return super().tiles(problem), *(GroupedTiles(tile, tile) for tile in offered)
+        return super().tiles(problem), *offered
 
     def own_gemm(self, projection: Projection, tile: MatrixTile, staging: Staging | None) -> Gemm | None:
         if not isinstance(tile, HopperTile):

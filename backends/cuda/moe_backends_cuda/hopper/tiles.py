@@ -1,15 +1,17 @@
 """The kernel's tiles for each of its loops, and when they beat the Triton kernels. The rules come from sweeps."""
 
+from dataclasses import replace
+
 from moe_backends.kernels.launch import ceil_div
 from moe_backends.kernels.platform import GroupedTiles, Problem
 from moe_backends_cuda.hopper.plan import HopperTile, product_of
 
 _ENOUGH_JOBS = 64  # half the multiprocessors. With fewer, Triton's narrower tiles keep more of them loading.
 _DEEP = 4096  # over such sums there is little epilogue to hide, and Triton's wider instruction reads less shared memory
+_WIDE = 8192  # from here on a sorted copy of the tokens costs under 2% of the first product
 
 
-def offered_tiles(problem: Problem) -> list[HopperTile]:
-    """All that can run these experts, lowest first."""
+def _heights(problem: Problem) -> list[HopperTile]:
     product = product_of(problem.spec) if problem.packed else None
     if product == "unpacked":
         return [HopperTile(32, 128, 256, resident=2), HopperTile(64, 128, 128, resident=2), HopperTile(128, 256, 128)]
@@ -20,9 +22,15 @@ def offered_tiles(problem: Problem) -> list[HopperTile]:
     return []
 
 
+def offered_tiles(problem: Problem) -> list[GroupedTiles]:
+    """All that can run these experts."""
+    tiles = _heights(problem)
+    return [*(GroupedTiles(tile, tile) for tile in tiles), *map(_presorted, tiles[-1:])]
+
+
 def choose_tiles(problem: Problem) -> GroupedTiles | None:
     """The lowest tile that holds nearly every expert's rows, or a lower one if that leaves too few jobs."""
-    spec, per_expert, offered = problem.spec, problem.rows_per_expert, offered_tiles(problem)
+    spec, per_expert, offered = problem.spec, problem.rows_per_expert, _heights(problem)
     is_deep = min(spec.hidden_size, spec.intermediate_size) >= _DEEP
     if product_of(spec) == "whole" and is_deep and per_expert > 128:
         return None
@@ -31,4 +39,9 @@ def choose_tiles(problem: Problem) -> GroupedTiles | None:
     if not busy:
         return None
     tile = next((tile for tile in busy if per_expert <= 0.7 * tile.rows), busy[-1])
-    return GroupedTiles(tile, tile)
+    is_wide = product_of(spec) == "blocks" and spec.intermediate_size >= _WIDE
+    return _presorted(tile) if is_wide and tile == offered[-1] else GroupedTiles(tile, tile)
+
+
+def _presorted(tile: HopperTile) -> GroupedTiles:
+    return GroupedTiles(replace(tile, presorted=True), tile)

@@ -18,7 +18,7 @@ class Dispatcher {
   uint32_t ticket() const { return drawn + gridDim.x; }
 
   // With no limit ptxas would make this an addition for the whole warp, and wait for it at once.
-  void draw(const Arguments& a) { drawn = DRAWS ? atomicInc(a.counters + !GATHERS, 1u << 31) : ticket(); }
+  void draw(const Arguments& a) { drawn = DRAWS ? atomicInc(a.counters + !IS_FIRST, 1u << 31) : ticket(); }
 
   void fetch(const Arguments& a) {
     entry = ticket() / ACROSS < uint32_t(a.most_tiles) ? a.tiles[ticket() / ACROSS] : int4{0, 0, 0, 0};

@@ -16,11 +16,10 @@ enum class Stored { plain, reordered, e4m3 };
 
 constexpr int ceil_div(int total, int step) { return (total + step - 1) / step; }
 
-constexpr bool GATHERS =
-    ACTIVATION != Activation::none;                   // tokens in and sorted rows out, else sorted in and routes out
-constexpr bool SWAPPED = PRODUCT != Product::blocks;  // the weights are the left operand
-constexpr int LINE = 128;                             // bytes that are swizzled together
-constexpr int SHARE = 128;                            // rows of the weights for each consumer, in two halves
+constexpr bool IS_FIRST = ACTIVATION != Activation::none;  // it writes sorted rows, and the second a row for each route
+constexpr bool SWAPPED = PRODUCT != Product::blocks;       // the weights are the left operand
+constexpr int LINE = 128;                                  // bytes that are swizzled together
+constexpr int SHARE = 128;                                 // rows of the weights for each consumer, in two halves
 constexpr int SPAN = CONSUMERS * SHARE;
 constexpr int OUTPUTS = SPAN / PARTS;
 constexpr int ACROSS = ceil_div(WIDTH, OUTPUTS);

@@ -36,7 +36,7 @@ class Storer {
 #pragma unroll
     for (int i = 0; i < HELD; ++i) {
       const int position = job.start + min(i * 32 + lane(), job.rows - 1);
-      targets[i] = GATHERS ? position : a.order[position];
+      targets[i] = IS_FIRST ? position : a.order[position];
     }
     const int chunk = lane() % CHUNKS;
     const bool exists = WIDTH % OUTPUTS == 0 || job.first + chunk * 8 < WIDTH;
