@@ -17,7 +17,7 @@ from moe_backends.checkpoints.tensors import TensorFiles
 from moe_backends.checks import FLOATS, check_int
 from moe_backends.config import MoEConfig
 from moe_backends.loading import check_quantizable
-from moe_backends.parallel.share import slots_of_ranks
+from moe_backends.parallel.holding import slots_of_ranks
 from moe_backends.placement import default_placement
 from moe_backends.sharding import Shard
 from moe_backends.specs import ExpertsSpec, experts_specs

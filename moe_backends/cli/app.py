@@ -112,8 +112,10 @@ def tune(
     tokens: Annotated[
         str | None, typer.Option(help="Token counts, with commas.", show_default="the powers of two up to 8192")
     ] = None,
-    tensor_ranks: Annotated[int, typer.Option(min=1, help="Tune one rank's share of the width.")] = 1,
-    expert_ranks: Annotated[int, typer.Option(min=1, help="Tune one rank's share of the experts.")] = 1,
+    tensor_ranks: Annotated[int, typer.Option(min=1, help="The size of the tensor group.")] = 1,
+    expert_ranks: Annotated[int, typer.Option(min=1, help="The size of the expert group.")] = 1,
+    dispatch: Annotated[str, typer.Option(help="As in mb.Parallel.")] = "replicated",
+    round_per_shard: Annotated[bool, typer.Option(help="As in mb.Parallel.")] = False,
     dtype: Dtype = None,
     quantization: Quantization = None,
     device: Device = None,
@@ -121,7 +123,7 @@ def tune(
     as_json: Json = False,
 ) -> None:
     """Find the quickest tiles for these shapes on this card, and save them where layers look."""
-    request = tune_command.Request(shapes, tokens, tensor_ranks, expert_ranks)
+    request = tune_command.Request(shapes, tokens, tensor_ranks, expert_ranks, dispatch, round_per_shard)
     tune_command.run(request, Setup.parse(dtype, device, backend, quantization), as_json)
 
 

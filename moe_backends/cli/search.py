@@ -8,13 +8,14 @@ from dataclasses import dataclass
 import torch
 
 from moe_backends import reference
-from moe_backends.backend import Batch, Weights
+from moe_backends.backend import Batch, RouteAndRun, Routing, Weights
+from moe_backends.config import RouterConfig
 from moe_backends.kernels.experts import TritonExperts
 from moe_backends.kernels.methods import Method
-from moe_backends.kernels.platform import GroupedTiles, Platform, Problem, Tiles
+from moe_backends.kernels.platform import GroupedTiles, Platform, Problem, Tiles, TileWithdrawnError
 from moe_backends.kernels.tuning import menu, suits
-from moe_backends.routes import SKIP, LocalRoutes
-from moe_backends.specs import ExpertsSpec
+from moe_backends.routes import SKIP
+from moe_backends.specs import ExpertsSpec, RouterSpec
 
 Timer = Callable[[Sequence[Callable[[], object]]], float]  # the microseconds that one of these calls takes
 _LEAST_GAIN = 1.02  # less is within the noise
@@ -37,16 +38,29 @@ class Search:
         self._spec, self._weights, self._platform = spec, weights, platform
         self._timer, self._tolerance = timer, tolerance
         self._device = weights["down"].device
-        self._experts = functools.cache(lambda tiles: TritonExperts(spec, self._device, platform, lambda _: tiles))
+        columns = max(spec.top_k, round(spec.num_local_experts / spec.live_share))
+        self._router = RouterSpec(columns, columns, spec.top_k, RouterConfig())
+        slots = torch.arange(columns, dtype=torch.int32, device=self._device)
+        self._slots, self._load = slots.where(slots < spec.num_local_experts, SKIP), torch.zeros_like(slots).long()
+        self._layers: dict[Tiles, RouteAndRun] = {}
 
     def __call__(self, tokens: int) -> Finding:
+        try:
+            return self._find(tokens)
+        except TileWithdrawnError:  # the menu is shorter now
+            return self._find(tokens)
+
+    def _find(self, tokens: int) -> Finding:
         problem = Problem(self._spec, tokens, True, Method.for_gemm(self._spec, True, self._platform.instructions))
-        batches = [self._draw(tokens) for _ in range(16 if tokens <= 16 else 4)]
+        draw = functools.partial(torch.randn, tokens, device=self._device)
+        batches = [
+            (draw(self._spec.hidden_size, dtype=self._spec.dtype), draw(len(self._slots)))
+            for _ in range(16 if tokens <= 16 else 4)
+        ]
 
         def time(tiles: Tiles) -> float:
-            calls = [functools.partial(self._experts(tiles).run, self._weights, *batch) for batch in batches]
-            calls[0]()
-            return self._timer(calls)
+            self._run(tiles, *batches[0])
+            return self._timer([functools.partial(self._run, tiles, *batch) for batch in batches])
 
         default = self._platform.tiles(problem)
         times = {default: time(default)}
@@ -57,17 +71,21 @@ class Search:
         default_us, best_us = map(statistics.median, zip(*[(time(default), time(best)) for _ in range(3)], strict=True))
         if best == default or default_us < _LEAST_GAIN * best_us:
             return Finding(problem.live_routes, None, default_us, default_us)
-        error = reference.relative_error(*(self._experts(t).run(self._weights, *batches[0]) for t in (best, default)))
-        if not error <= self._tolerance:
+        got, want = (
+            torch.cat([self._run(tiles, *batch) for batch in batches[: 1 if tokens > 16 else None]])
+            for tiles in (best, default)
+        )
+        if not (error := reference.relative_error(got, want)) <= self._tolerance:
             raise ValueError(f"{best} changes the output by {error:.1e} at {tokens} tokens; please report this")
         return Finding(problem.live_routes, best, default_us, best_us)
 
-    def _draw(self, tokens: int) -> tuple[Batch, LocalRoutes]:
-        spec = self._spec
-        experts = round(spec.num_local_experts / spec.live_share)
-        weights, ids = torch.rand(tokens, experts, device=self._device).topk(spec.top_k)
-        x = torch.randn(tokens, spec.hidden_size, dtype=spec.dtype, device=self._device)
-        return Batch(x), LocalRoutes(ids.where(ids < spec.num_local_experts, SKIP).int(), weights)
+    def _run(self, tiles: Tiles, x: torch.Tensor, logits: torch.Tensor) -> torch.Tensor:
+        """From logits, since the path for few tokens saves the router's launch."""
+        if tiles not in self._layers:
+            self._layers[tiles] = TritonExperts(self._spec, self._device, self._platform, lambda _: tiles).fuse(
+                self._router
+            )
+        return self._layers[tiles](self._weights, Batch(x), Routing(logits, None, self._slots, self._load))
 
 
 def _is_promising(tiles: Tiles, times: dict[Tiles, float]) -> bool:

@@ -1,6 +1,7 @@
 """`tune`: the quickest tiles for a user's shapes on this card."""
 
 import dataclasses
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,15 +20,19 @@ from moe_backends.discovery import select
 from moe_backends.kernels.backend import TritonBackend
 from moe_backends.layer import MoELayer
 from moe_backends.loading import random_tensors
-from moe_backends.specs import ExpertsSpec, experts_specs
+from moe_backends.parallel.holding import Holding, Position
+from moe_backends.parallel.options import Parallel
+from moe_backends.specs import ExpertsSpec
 
 
 @dataclass(frozen=True)
 class Request:
     shapes: Sequence[str]
     tokens: str | None
-    tensor_ranks: int
-    expert_ranks: int
+    tensor_ranks: int = 1
+    expert_ranks: int = 1
+    dispatch: str = "replicated"
+    round_per_shard: bool = False
 
 
 @dataclass(frozen=True)
@@ -55,19 +60,20 @@ def run(request: Request, setup: Setup, as_json: bool) -> None:
         print(f"Saved {table}")
 
 
+def specs_of_ranks(config: MoEConfig, request: Request) -> list[ExpertsSpec]:
+    """Each different set of routed or shared experts that some rank holds."""
+    options, specs = Parallel(dispatch=request.dispatch, round_per_shard=request.round_per_shard), []
+    for first, second in itertools.product(range(request.expert_ranks), range(request.tensor_ranks)):
+        experts, tensor = Position(first, request.expert_ranks), Position(second, request.tensor_ranks)
+        sharers = [experts] if request.dispatch == "replicated" else []
+        specs += Holding.at(config, options, experts, tensor, sharers).specs(config)
+    return list(dict.fromkeys(specs))
+
+
 def _parts(shape: str, request: Request, setup: Setup) -> Iterator[tuple[str, ExpertsSpec]]:
-    """One rank's routed experts and its shared one."""
-    for index, spec in enumerate(experts_specs(find_shape(shape, setup.dtype, setup.quantization))):
-        ranks = request.expert_ranks if index == 0 else 1
-        if spec.num_local_experts % ranks:
-            raise ValueError(f"--expert-ranks {ranks} does not divide the {spec.num_local_experts} experts of {shape}")
-        if spec.intermediate_size % request.tensor_ranks:
-            raise ValueError(
-                f"--tensor-ranks {request.tensor_ranks} does not divide the width {spec.intermediate_size}"
-            )
-        width, experts = spec.intermediate_size // request.tensor_ranks, spec.num_local_experts // ranks
-        share = dataclasses.replace(spec, intermediate_size=width, num_local_experts=experts, live_share=1 / ranks)
-        yield f"{shape} (shared)" if index else shape, share
+    specs = specs_of_ranks(find_shape(shape, setup.dtype, setup.quantization), request)
+    for spec in specs:
+        yield shape if len(specs) == 1 else f"{shape}, {spec.num_local_experts} of width {spec.intermediate_size}", spec
 
 
 def _tune(name: str, spec: ExpertsSpec, counts: Sequence[int], setup: Setup) -> Iterator[Result]:
@@ -111,5 +117,6 @@ def _entries_to_keep(path: Path) -> dict[int, Any]:
     except NewerTableError as error:
         raise ValueError(f"will not overwrite {path}: {error}") from error
     except ValueError as error:
-        complain("warning", f"moved {path} to {path.replace(path.with_suffix('.damaged'))}: {error}")
+        aside = next(name for n in itertools.count(1) if not (name := path.with_suffix(f".damaged-{n}")).exists())
+        complain("warning", f"moved {path} to {path.replace(aside)}: {error}")
         return {}

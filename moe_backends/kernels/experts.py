@@ -13,7 +13,7 @@ from moe_backends.kernels.methods import Method
 from moe_backends.kernels.platform import FewTokenTiles, Platform, Problem, Tiles, TileWithdrawnError
 from moe_backends.kernels.projection import projections
 from moe_backends.kernels.routing import TritonRouter
-from moe_backends.kernels.tuning import tuned_tiles
+from moe_backends.kernels.tuning import Chooser
 from moe_backends.routes import LocalRoutes
 from moe_backends.specs import ExpertsSpec, RouterSpec
 
@@ -39,7 +39,7 @@ class TritonExperts(CanonicalExperts):
     ) -> None:
         super().__init__(spec, device)
         self._platform = platform
-        self._choose = choose or (lambda problem: tuned_tiles(problem, platform) or platform.tiles(problem))
+        self._choose = choose or Chooser(platform)
         widths = spec.hidden_size + spec.intermediate_size * (2 if spec.quantization else 1)  # and a rounded copy
         widths += spec.adapter_columns("gate_up")
         self._bytes_per_token = spec.top_k * widths * spec.dtype.itemsize
@@ -106,6 +106,9 @@ class TritonExperts(CanonicalExperts):
         try:
             return self._path_for_tiles(router, strides, method, self._choose(problem))
         except TileWithdrawnError:
+            if not isinstance(self._choose, Chooser):
+                raise
+            self._choose = Chooser(self._platform)  # the table may name that tile too
             return self._path_for_tiles(router, strides, method, self._choose(problem))
 
     def _build_path(self, router: TritonRouter | None, strides: _Strides, method: Method, tiles: Tiles) -> _Path:

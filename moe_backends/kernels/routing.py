@@ -238,15 +238,11 @@ class TritonRouter:
     def local_routes(self, routing: Routing) -> LocalRoutes:
         return LocalRoutes(*self._route(torch.int32, *routing))
 
-    def empty_routes(self, logits: torch.Tensor, dtype: torch.dtype) -> tuple[torch.Tensor, torch.Tensor]:
-        shape = logits.shape[0], self.choice.top_k
-        return logits.new_empty(shape, dtype=dtype), logits.new_empty(shape, dtype=torch.float32)
-
     def _route(
         self, dtype: torch.dtype, logits: torch.Tensor, *tables: torch.Tensor | None
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        ids, weights = self.empty_routes(logits, dtype)
-        tokens = logits.shape[0]
+        tokens, top_k = logits.shape[0], self.choice.top_k
+        ids, weights = (logits.new_empty((tokens, top_k), dtype=kind) for kind in (dtype, torch.float32))
         launch, programs = self._launch, ceil_div(tokens, self._rows)
         if self._launch_team and programs >= _LEAST_FOR_TEAMS:
             launch, programs = self._launch_team, ceil_div(programs, _TEAM)

@@ -1,4 +1,4 @@
-"""A counting sort of routes by expert, which also schedules the GEMMs' tiles. Activations are never sorted.
+"""A counting sort of routes by expert, which also schedules the GEMMs' tiles. It moves no activations.
 
 The order within an expert comes from integer atomics and may differ between calls. No result depends on it:
 each row of a GEMM is computed alike wherever it stands.

@@ -14,7 +14,7 @@ from typing import Any
 
 from moe_backends.kernels.platform import FewTokenTiles, GroupedTiles, Platform, Problem, Tiles
 from moe_backends.specs import ExpertsSpec
-from moe_backends.storage import cache_folder, write_atomically
+from moe_backends.storage import CACHE_VARIABLE, cache_folder, write_atomically
 
 VERSION = 1
 _REACH = 1.5  # an entry serves batches up to this many times larger or smaller
@@ -60,23 +60,23 @@ def record(tiles: Tiles) -> dict[str, Any]:
 def table_path(spec: ExpertsSpec, platform: Platform) -> Path:
     quantization = spec.quantization
     words = [f"{spec.num_local_experts}x{spec.hidden_size}x{spec.intermediate_size}-top{spec.top_k}", str(spec.dtype)]
-    words += ["ungated"] * (spec.activation.parts == 1)
+    words += ["ungated"] * (spec.activation.parts == 1) + ["interleaved"] * spec.interleaved
     if quantization:
         flags = [flag for flag in ("zero_points", "static_activations", "group_index") if getattr(quantization, flag)]
-        words += [quantization.name, f"g{quantization.group_width(spec.hidden_size)}", *flags]
+        words += [quantization.name, f"by-{quantization.group_size}", *flags]
         words += [str(quantization.scale_dtype)] * ("scale_dtype" in quantization.format.options)
     name = "-".join(words).replace("torch.", "")
     return cache_folder() / "tuning" / re.sub(r"\W+", "-", platform.name) / f"{name}.json"
 
 
 def read_table(path: Path) -> Entries:
-    """Empty if there is none. Raises `ValueError` if it cannot be used."""
+    """Empty if there is none. Raises `OSError` if it cannot be read, and `ValueError` if it cannot be used."""
     try:
         table = json.loads(path.read_bytes())
     except (FileNotFoundError, NotADirectoryError):
         return {}
-    except (OSError, ValueError, RecursionError) as error:
-        raise ValueError(f"it cannot be read as JSON ({error})") from error
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"it is not JSON ({error})") from error
     match table:
         case {"version": int(version)} if version > VERSION:
             raise NewerTableError(f"it has version {version}, and this release reads up to {VERSION}")
@@ -86,30 +86,50 @@ def read_table(path: Path) -> Entries:
 
 
 def write_table(path: Path, entries: Entries) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
     table = {"version": VERSION, "tiles_by_routes": dict(sorted(entries.items()))}
-    write_atomically(path, json.dumps(table, indent=1).encode() + b"\n")
-
-
-def tuned_tiles(problem: Problem, platform: Platform) -> Tiles | None:
-    """None leaves the choice to the rules. Tables are for packed weights with no adapters."""
-    if not problem.packed or problem.spec.adapter_rank:
-        return None
-    path = table_path(problem.spec, platform)
     try:
-        entries = read_table(path)
-    except ValueError as error:
-        warnings.warn(f"ignoring the tuning table {path}: {error}", stacklevel=1)
-        return None
-    distances = {routes: abs(math.log(routes / max(1, problem.live_routes))) for routes in entries}
-    nearest = min(distances, key=distances.__getitem__, default=None)
-    if nearest is None or distances[nearest] > math.log(_REACH) or entries[nearest] is None:
-        return None
-    for tiles in menu(problem, platform):
-        if record(tiles) == entries[nearest]:
-            return tiles if isinstance(tiles, GroupedTiles) or suits(tiles, problem) else None
-    warnings.warn(f"ignoring tiles in {path} that are not offered here; run `moe-backends tune` again", stacklevel=1)
-    return None
+        path.parent.mkdir(parents=True, exist_ok=True)
+        write_atomically(path, json.dumps(table, indent=1).encode() + b"\n")
+    except OSError as error:
+        raise OSError(
+            f"cannot write {path} ({error.strerror or error}); {CACHE_VARIABLE} names another folder"
+        ) from error
+
+
+class Chooser:
+    """The tiles for one spec's calls: from its table, which is read once, or else by the platform's rules."""
+
+    def __init__(self, platform: Platform) -> None:
+        self._platform = platform
+        self._tuned: dict[int, Tiles | None] | None = None
+
+    def __call__(self, problem: Problem) -> Tiles:
+        return self._from_table(problem) or self._platform.tiles(problem)
+
+    def _from_table(self, problem: Problem) -> Tiles | None:
+        if not problem.packed or problem.spec.adapter_rank:
+            return None
+        if self._tuned is None:
+            self._tuned = self._read(problem)
+        distances = {routes: abs(math.log(routes / max(1, problem.live_routes))) for routes in self._tuned}
+        nearest = min(distances, key=distances.__getitem__, default=None)
+        if nearest is None or distances[nearest] > math.log(_REACH):
+            return None
+        tiles = self._tuned[nearest]
+        return None if isinstance(tiles, FewTokenTiles) and not suits(tiles, problem) else tiles
+
+    def _read(self, problem: Problem) -> dict[int, Tiles | None]:
+        path = table_path(problem.spec, self._platform)
+        try:
+            entries = read_table(path)
+        except (OSError, ValueError) as error:
+            warnings.warn(f"ignoring the tuning table {path}: {error}", stacklevel=1)
+            return {}
+        offered = [(record(tiles), tiles) for tiles in menu(problem, self._platform)] if entries else []
+        tuned = {routes: next((t for name, t in offered if name == entry), None) for routes, entry in entries.items()}
+        if any(tuned[routes] is None and entry is not None for routes, entry in entries.items()):
+            warnings.warn(f"ignoring tiles in {path} that are not offered here; run `moe-backends tune`", stacklevel=1)
+        return tuned
 
 
 def _is_entry(entry: tuple[str, object]) -> bool:

@@ -85,3 +85,11 @@ def test_weights_left_on_the_host_are_an_error(tokens):
     layer.experts.down = torch.nn.Parameter(layer.experts.down.cpu(), requires_grad=False)
     with pytest.raises(ValueError, match=r"not on the GPU|cpu tensor"):
         layer(x)
+
+
+def test_a_bias_of_another_dtype_is_an_error():
+    subject, config = CASES["bf16"].subject(0), CASES["bf16"].config
+    layer, _ = subject.layer(config)
+    layer.experts.down_bias.data = layer.experts.down_bias.float()
+    with pytest.raises(ValueError, match=r"a tensor of down has become torch\.float32"):
+        layer(*subject.inputs(config, 40))

@@ -35,6 +35,7 @@ def check_compiled(plan):
     code = disassemble(kernel)
     products, waits = len(re.findall(r"\b[HQI]GMMA\.", code)), code.count("WARPGROUP.DEPBAR")
     assert "UTMALDG" in code
+    assert "ACQBULK" in code, "it does not wait for the kernel before"
     assert 0 < 2 * waits <= products, "ptxas waits after each product"
     return stack_bytes(kernel)
 
@@ -77,7 +78,7 @@ def test_every_offered_tile_has_room_for_a_ring():
         {"quantization": mb.Quantization("w4a16", group_size=96)},
         {"quantization": mb.Quantization("w4a16", group_index=True)},
         {"quantization": mb.Quantization("w4a16", scale_dtype=torch.float32)},
-        {"quantization": mb.Quantization("w8a8-fp8", static_activations=True)},
+        {"quantization": "w8a8-fp8"},
         {"quantization": "mxfp4", "dtype": torch.float16},
     ],
     ids=str,

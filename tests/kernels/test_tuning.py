@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import itertools
 import json
 import warnings
 
@@ -13,15 +14,18 @@ from moe_backends.backend import BackendError
 from moe_backends.cli import tune
 from moe_backends.cli.setup import Setup
 from moe_backends.cli.shapes import SHAPES
+from moe_backends.parallel.options import DISPATCHERS
+from moe_backends.quantization.formats import FORMATS
 from moe_backends.specs import experts_specs
 from moe_backends_cuda.card import Card
 from tests.support.cases import Target
 from tests.support.hopper import problem_of
+from tests.support.ranks import Layout, run_ranks
 
 pytest.importorskip("triton")
 from moe_backends.cli import search
 from moe_backends.kernels import experts, tuning
-from moe_backends.kernels.platform import FewTokenTiles, GroupedTiles, MatrixTile
+from moe_backends.kernels.platform import FewTokenTiles, GroupedTiles, MatrixTile, TileWithdrawnError
 from moe_backends_cuda.platform import CudaPlatform
 
 CONFIG = mb.MoEConfig(64, 32, 4, 2, dtype=torch.float32)
@@ -52,7 +56,7 @@ def run(kernels, monkeypatch, capsys):
     """Tunes by a clock on which taller tiles are quicker."""
 
     def clock(calls, device):
-        tiles = calls[0].func.__self__._choose(None)
+        tiles = calls[0].args[0]
         return 1000 / tiles.down.rows if isinstance(tiles, GroupedTiles) else 1000
 
     def run(tokens, tensor_ranks=1, expert_ranks=1):
@@ -89,9 +93,52 @@ def test_a_second_run_keeps_the_first_and_notes_where_the_rules_stand(run, path)
 def test_a_rank_gets_the_table_for_its_share(kernels, run):
     run("20", tensor_ranks=2, expert_ranks=4)
     problem = problem_of(CONFIG, 20, intermediate_size=16, num_local_experts=1, live_share=0.25)
-    assert tuning.tuned_tiles(problem, kernels.backend.platform(kernels.device)).down.rows == 32
-    with pytest.raises(ValueError, match="--expert-ranks 3 does not divide the 4 experts"):
-        run("20", expert_ranks=3)
+    assert tuning.Chooser(kernels.backend.platform(kernels.device))(problem).down.rows == 32
+    with pytest.raises(ValueError, match="5 ranks for 4 slots"):
+        run("20", expert_ranks=5)
+
+
+def tuned_specs_are_the_ranks_own():
+    layout = Layout(2, 2)
+    groups = layout.groups()
+    for name, dispatch, rounds in itertools.product((None, "fp8-block", "w8a8-int8"), DISPATCHERS, (False, True)):
+        config = mb.MoEConfig(128, 384, 5, 2, shared_intermediate_size=512, quantization=name)
+        layer = mb.MoELayer(config, "cpu", parallel=mb.Parallel(*groups, dispatch, round_per_shard=rounds))
+        held = [None] * layout.size
+        torch.distributed.all_gather_object(held, [bank.runner.spec for bank in (layer.experts, layer.shared)])
+        tuned = tune.specs_of_ranks(config, tune.Request([], None, 2, 2, dispatch, rounds))
+        assert set(tuned) == {spec for specs in held for spec in specs}
+
+
+def test_the_shapes_that_are_tuned_are_those_of_real_ranks():
+    run_ranks(4, tuned_specs_are_the_ranks_own)
+
+
+def test_experts_with_different_menus_have_different_tables():
+    platform, by_tensor = CudaPlatform(Card.of("card", (9, 0))), mb.Quantization("w8a8-fp8", group_size="tensor")
+    changes = [{}, {"interleaved": True}, {"top_k": 1}, {"quantization": by_tensor}]
+    changes += [{"quantization": mb.Quantization(name)} for name in FORMATS]
+    assert len({tuning.table_path(dataclasses.replace(SPEC, **c), platform) for c in changes}) == len(changes)
+
+
+def test_a_withdrawn_tile_is_left_out_of_the_search_and_the_table(kernels, used, run, monkeypatch):
+    kind, withdrawn = type(kernels.backend.platform(kernels.device)), []
+    rules = kind.tiles
+
+    def own_gemm(self, projection, tile, staging):
+        if tile.rows == 32:
+            withdrawn.append(tile)
+            raise TileWithdrawnError
+
+    run("20")
+    monkeypatch.setattr(kind, "own_gemm", own_gemm)
+    monkeypatch.setattr(
+        kind, "tiles", lambda self, p: rules(self, dataclasses.replace(p, tokens=20) if withdrawn else p)
+    )
+    with pytest.warns(UserWarning, match="not offered here"):
+        assert rows_in_a_new_layer(kernels, used, 20) == 16
+    withdrawn.clear()
+    assert run("20")[0]["tuned_us"] == 1000 / 16
 
 
 @pytest.mark.parametrize(
@@ -119,7 +166,7 @@ def test_tuning_loses_no_file(run, path):
     assert path.read_text() == '{"version": 2}'
     path.write_text("{ oops")
     run("20")
-    assert (path.with_suffix(".damaged").read_text(), list(tuning.read_table(path))) == ("{ oops", [40])
+    assert (path.with_suffix(".damaged-1").read_text(), list(tuning.read_table(path))) == ("{ oops", [40])
 
 
 def test_tiles_that_change_the_output_are_not_saved(run, path, monkeypatch):
@@ -139,8 +186,8 @@ def test_vector_tiles_never_serve_a_long_batch():
     vectors = platform.tiles(problem)
     assert isinstance(vectors, FewTokenTiles)
     tuning.write_table(tuning.table_path(problem.spec, platform), dict.fromkeys((64, 8000), tuning.record(vectors)))
-    assert tuning.tuned_tiles(dataclasses.replace(problem, tokens=8), platform) == vectors
-    assert tuning.tuned_tiles(dataclasses.replace(problem, tokens=1000), platform) is None
+    assert tuning.Chooser(platform)(dataclasses.replace(problem, tokens=8)) == vectors
+    assert isinstance(tuning.Chooser(platform)(dataclasses.replace(problem, tokens=1000)), GroupedTiles)
 
 
 def test_a_table_of_version_1_still_opens(tmp_path):
@@ -150,5 +197,5 @@ def test_a_table_of_version_1_still_opens(tmp_path):
     entries = {"128": {"kind": "GroupedTiles", "gate_up": tile, "down": tile}, "256": None}
     path.write_text(json.dumps({"version": 1, "tiles_by_routes": entries}))
     with warnings.catch_warnings(action="error"):
-        found = tuning.tuned_tiles(problem_of(SHAPES["olmoe"], 16), CudaPlatform(Card.of("NVIDIA A card", (9, 0))))
+        found = tuning.Chooser(CudaPlatform(Card.of("NVIDIA A card", (9, 0))))(problem_of(SHAPES["olmoe"], 16))
     assert found == GroupedTiles(*[MatrixTile(32, 128, 128, 4, 3, described=True)] * 2)

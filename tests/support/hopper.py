@@ -84,7 +84,7 @@ CASES = {
     "fp8-block": _case(416, 160, "fp8-block", activation="gelu", expert_bias=True, router=_ON_INPUT),
     "fp8-block, ungated": _case(128, 384, "fp8-block", activation="relu2", dtype=_HALF),
     "w8a8-int8": _case(288, 96, "w8a8-int8", activation=mb.Activation("swiglu_clamp_output", 0.5), expert_bias=True),
-    "w8a8-fp8": _case(160, 288, "w8a8-fp8", activation="gelu_tanh", dtype=_HALF),
+    "w8a8-int8, fp16": _case(160, 288, "w8a8-int8", activation="gelu_tanh", dtype=_HALF),
     "w4a16": _case(352, 160, mb.Quantization("w4a16", group_size=32), expert_bias=True),
     "w4a16, fp16": _case(
         320, 192, mb.Quantization("w4a16", group_size=64, zero_points=True, scale_dtype=_HALF),

@@ -37,6 +37,7 @@ class HopperGemm:
         self._fused = plan.staging if plan.stored != "plain" else None
         self._stage = Stager(plan.staging, platform) if plan.staging and not self._fused else None
         self._across, self._step_bytes = ceil_div(plan.projection.width, plan.outputs), plan.weight_bytes
+        self._dtypes = *plan.dtypes, None, projection.dtype
         self._kernel = _load(plan, torch.cuda.current_device())
 
     def __call__(
@@ -58,8 +59,7 @@ class HopperGemm:
             out = source.new_empty((routes, projection.width), dtype=projection.dtype), None
         bias, scales, zeros, *_ = projection.tensors(weights)
         tensors = source, source_scales, bias, scales, zeros, route_weights, *out, *schedule
-        if not all(tensor is None or tensor.is_cuda for tensor in (weights[self._name], factors, bias, scales, zeros)):
-            raise ValueError(f"a tensor of {self._name} is not on the GPU; move the whole layer with .to()")
+        self._check(weights[self._name], bias, scales, zeros, factors)
         product = self._describe(weights[self._name]) + (_NO_MAP if self._gathers else self._describe_rows(source))
         update_maps = 2 * _NO_MAP
         if shrunk is not None and factors is not None:
@@ -70,6 +70,16 @@ class HopperGemm:
             [*(0 if tensor is None else tensor.data_ptr() for tensor in tensors), most_tiles],
         )
         return self._stage(out[0]) if self._stage else out
+
+    def _check(self, *tensors: torch.Tensor | None) -> None:
+        """The kernel is given bare addresses, so it would misread a tensor that had been replaced."""
+        for tensor, dtype in zip(tensors, self._dtypes, strict=True):
+            if tensor is None:
+                continue
+            if not tensor.is_cuda:
+                raise ValueError(f"a tensor of {self._name} is not on the GPU; move the whole layer with .to()")
+            if tensor.dtype != dtype and (dtype or tensor.itemsize != 1):
+                raise ValueError(f"a tensor of {self._name} has become {tensor.dtype}; cast the whole layer with .to()")
 
     def _describe(self, matrix: torch.Tensor) -> bytes:
         """Contiguous [experts, parts * width, any] as [experts, parts, width, bytes], so one load gets gate and up."""

@@ -54,12 +54,12 @@ def product_of(spec: ExpertsSpec) -> str | None:
         return None
     if quantization is None:
         return "whole"
-    if quantization.static_activations or quantization.group_index:
+    if quantization.static_activations or quantization.group_index or spec.interleaved:
         return None
     if quantization.name == "fp8-block":
         return "blocks"
-    if quantization.name in ("w8a8-int8", "w8a8-fp8"):
-        return "whole" if quantization.group_size == "channel" else None
+    if quantization.name == "w8a8-int8":  # FP8 instructions sum too coarsely to take a whole row
+        return "whole"
     if quantization.name in ("mxfp4", "w4a4-mxfp4"):
         return "unpacked" if spec.dtype == torch.bfloat16 else None
     if quantization.name == "w4a16" and quantization.scale_dtype == spec.dtype:
@@ -99,6 +99,15 @@ class Plan:
             return "reordered"
         is_block_fp8 = rounding and rounding.storage == torch.float8_e4m3fn and rounding.group == 128
         return "e4m3" if is_block_fp8 and self.outputs % 128 == 0 else "plain"
+
+    @property
+    def dtypes(self) -> tuple[torch.dtype | None, ...]:
+        """As the kernel reads the weights, the bias and the scales. None stands for any type of one byte."""
+        packing, dtype = self.projection.packing, self.projection.dtype
+        scales = (
+            torch.float32 if self.product != "unpacked" else dtype if packing and packing.element == "int4" else None
+        )
+        return None if packing else dtype, dtype, scales
 
     @property
     def threads(self) -> int:
@@ -153,7 +162,7 @@ class Plan:
             *(f"constexpr int {name} = {value};" for name, value in integers.items()),
             *(f"constexpr bool {name} = {str(value).lower()};" for name, value in flags.items()),
             *(f"constexpr {kind} {kind.upper()} = {kind}::{value};" for kind, value in choices.items()),
-            f"constexpr float LIMIT = {float(limit or 0).hex()}, ALPHA = {float(alpha or 0).hex()};",
+            f"constexpr float LIMIT = {_literal(limit)}, ALPHA = {_literal(alpha)};",
         ]
         return "\n".join(lines) + "\n"
 
@@ -193,3 +202,7 @@ class Plan:
             return 0, 0
         consumers = self.tile.columns // SHARE
         return needed, share * (consumers + 1) - needed * consumers
+
+
+def _literal(value: float | None) -> str:
+    return min(float(value or 0), torch.finfo(torch.float32).max).hex()

@@ -11,7 +11,7 @@ from typing import Any
 _SOURCE = Path(__file__).with_name("source")
 _INSTALL = 'install the "hopper" extra'
 _LEAST_NVRTC, _LEAST_CUTLASS = (12, 6), (4, 2, 0)
-_OPTIONS = "-arch=sm_90a", "-std=c++17", "-default-device", "-DNDEBUG", "-DCUTLASS_ENABLE_GDC_FOR_SM90"
+_OPTIONS = "-arch=sm_90a", "-std=c++17", "-default-device", "-DNDEBUG"
 
 
 class ToolchainError(RuntimeError):
@@ -28,7 +28,7 @@ class Toolchain:
         return f"CUTLASS {_dotted(self.cutlass)}, NVRTC {_dotted(self.nvrtc)}"
 
     def key(self, header: str) -> str:
-        """A name for all that decides what `compile` gives."""
+        """A name for the kernel, its sources, and the compiler and CUTLASS that build it."""
         return hashlib.sha256(repr((self.nvrtc, self.cutlass, _OPTIONS, _sources(), header)).encode()).hexdigest()
 
     def compile(self, header: str) -> bytes:

@@ -6,7 +6,6 @@
 #include <cute/util/type_traits.hpp>
 #undef CUTE_STL_NAMESPACE_IS_CUDA_STD  // or CuTe declares a std::tuple_size that CCCL 3.3 contradicts
 
-#include <cutlass/arch/grid_dependency_control.h>
 #include <cutlass/arch/reg_reconfig.h>
 
 #include "blocks.cuh"
@@ -48,7 +47,8 @@ extern "C" __global__ void __launch_bounds__(128 * CONSUMERS + 32 * (LOADERS + S
     cutlass::arch::fence_view_async_shared();
   }
   __syncthreads();
-  cutlass::arch::wait_on_dependent_grids();
+  // The launch overlaps the kernel before. CUTLASS's wrapper for this wait is empty unless its macros are set just so.
+  asm volatile("griddepcontrol.wait;" ::: "memory");
 
   const int warp = uniform(threadIdx.x / 32), helper = warp - 4 * CONSUMERS;
   if (helper < 0) {

@@ -42,10 +42,9 @@ INSTRUCTIONS(32)
 INSTRUCTIONS(64)
 INSTRUCTIONS(96)
 INSTRUCTIONS(128)
-INSTRUCTIONS(192)
 #undef INSTRUCTIONS
 
-constexpr int widest_instruction(int n) { return n == 192 ? n : n == 160 ? 96 : n >= 32 ? n / 32 * 32 : 16; }
+constexpr int widest_instruction(int n) { return n >= 32 ? n / 32 * 32 : 16; }
 
 template <class Op, class Total, size_t... I, class... Operands>
 INLINE void issue(Total* total, bool adds, cute::index_sequence<I...>, Operands... operands) {
