@@ -25,8 +25,16 @@ from moe_backends_cuda.hopper.tiles import choose_tiles
 
 GPT_OSS = mb.MoEConfig(2880, 2880, 32, 4, activation="swiglu_oai", expert_bias=True, quantization="mxfp4")
 COMPILED = {
-    str(name): Case(dataclasses.replace(SHAPES["qwen3-30b"], quantization=name), adapted=name == "w8a8-int8")
-    for name in (None, "fp8-block", "w8a8-int8", "w4a16")
+    f"{name or 'bf16'}{', adapted' * adapted}": Case(
+        dataclasses.replace(SHAPES["qwen3-30b"], quantization=name), adapted
+    )
+    for name, adapted in [
+        (None, True),
+        ("fp8-block", False),
+        ("fp8-block", True),
+        ("w8a8-int8", False),
+        ("w4a16", True),
+    ]
 } | {"mxfp4": Case(GPT_OSS)}
 
 

@@ -101,6 +101,6 @@ SANITIZED = [
     (CASES[name], index)
     for name, index in [
         ("bf16", 1), ("fp16, one step", 0), ("fp8-block", 1), ("fp8-block, ungated", 2), ("w8a8-int8", 0), ("w4a16", 0),
-        ("w4a16, fp16", 2), ("mxfp4", 1), ("w4a16, adapted", 2),
+        ("w4a16, fp16", 2), ("mxfp4", 1), ("w4a16, adapted", 2), ("fp8-block, adapted", 1),
     ]
 ]  # fmt: skip

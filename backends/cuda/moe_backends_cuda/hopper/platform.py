@@ -9,7 +9,7 @@ from moe_backends.kernels.projection import Projection
 from moe_backends.kernels.staging import Staging
 from moe_backends_cuda.hopper.gemm import HopperGemm
 from moe_backends_cuda.hopper.plan import HopperTile, Plan
-from moe_backends_cuda.hopper.tiles import choose_tiles, offered_tiles
+from moe_backends_cuda.hopper.tiles import choose_tiles, offered_tiles, outgrows_vectors
 from moe_backends_cuda.hopper.toolchain import ToolchainError
 from moe_backends_cuda.platform import CudaPlatform
 
@@ -19,7 +19,7 @@ class HopperPlatform(CudaPlatform):
 
     def tiles(self, problem: Problem) -> Tiles:
         portable = super().tiles(problem)
-        if self._has_failed or isinstance(portable, FewTokenTiles):
+        if self._has_failed or (isinstance(portable, FewTokenTiles) and not outgrows_vectors(problem)):
             return portable
         return choose_tiles(problem) or portable
 

@@ -8,7 +8,8 @@ from moe_backends_cuda.hopper.plan import HopperTile, product_of
 
 _ENOUGH_JOBS = 64  # half the multiprocessors. With fewer, Triton's narrower tiles keep more of them loading.
 _DEEP = 4096  # over such sums there is little epilogue to hide, and Triton's wider instruction reads less shared memory
-_WIDE = 8192  # from here on a sorted copy of the tokens costs under 2% of the first product
+_WIDE = 6144  # from here on a sorted copy of the tokens costs less than gathering them for every tile
+_MOST_VECTOR_WEIGHTS = 2**27
 
 
 def _heights(problem: Problem) -> list[HopperTile]:
@@ -34,6 +35,8 @@ def choose_tiles(problem: Problem) -> GroupedTiles | None:
     is_deep = min(spec.hidden_size, spec.intermediate_size) >= _DEEP
     if product_of(spec) == "whole" and is_deep and per_expert > 128:
         return None
+    if spec.quantization is None and per_expert <= 8:  # Triton's many small programs read about 2% faster
+        return None
     widths = [matrix.parts * matrix.width for matrix in spec.matrices.values()]
     busy = [t for t in offered if problem.programs(t.rows, ceil_div(min(widths), t.columns)) >= _ENOUGH_JOBS]
     if not busy:
@@ -41,6 +44,13 @@ def choose_tiles(problem: Problem) -> GroupedTiles | None:
     tile = next((tile for tile in busy if per_expert <= 0.7 * tile.rows), busy[-1])
     is_wide = product_of(spec) == "blocks" and spec.intermediate_size >= _WIDE
     return _presorted(tile) if is_wide and tile == offered[-1] else GroupedTiles(tile, tile)
+
+
+def outgrows_vectors(problem: Problem) -> bool:
+    """The path for few tokens saves three launches, but falls behind memory as it unpacks and rounds."""
+    spec = problem.spec
+    weights = problem.live_routes * sum(m.parts * m.width * m.depth for m in spec.matrices.values())
+    return spec.quantization is not None and problem.tokens > 1 and weights > _MOST_VECTOR_WEIGHTS
 
 
 def _presorted(tile: HopperTile) -> GroupedTiles:

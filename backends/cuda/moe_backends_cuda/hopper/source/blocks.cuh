@@ -6,25 +6,26 @@
 #include "mma.cuh"
 #include "tables.cuh"
 
-template <int N>
+// Adapters' factors take this loop too, unscaled: ptxas spills sums that are also an instruction's operands.
+template <class Input, int COUNT, int N>
 INLINE void sum_blocks(Consumer& c, float (&sums)[N]) {
 #pragma unroll 1
-  for (int step = 0; step < STEPS; ++step) {
+  for (int step = 0; step < COUNT; ++step) {
     const int stage = c.acquire();
     const auto weights = c.weights(stage);
     const auto rows = c.rows(stage);
     const float* table = reinterpret_cast<const float*>(c.shared.tables[stage]);
 #pragma unroll
     for (int first = 0; first < N; first += 64) {
-      float product[64], scales[4];
+      float product[64], scales[4] = {1, 1, 1, 1};
       cute::warpgroup_arrive();
 #pragma unroll
       for (int byte = 0; byte < LINE; byte += 32) {
-        multiply<Operand, SHARE>(product, byte > 0, weights.at(0, byte), rows.at(first, byte));
+        multiply<Input, SHARE>(product, byte > 0, weights.at(0, byte), rows.at(first, byte));
       }
       cute::warpgroup_commit_batch();
 #pragma unroll
-      for (int i = 0; i < 4; ++i) {
+      for (int i = 0; i < (sizeof(Input) == 1 ? 4 : 0); ++i) {
         scales[i] = table[HALF_SCALES + c.group * 2 + i / 2] * table[first + c.warp * 16 + lane() / 4 + i % 2 * 8];
       }
       pin(scales);

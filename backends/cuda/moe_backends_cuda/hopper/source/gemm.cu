@@ -23,9 +23,10 @@ INLINE void consume(Consumer& c, const Job& job) {
   }
   float sums[N] = {};
   if constexpr (PRODUCT == Product::whole) sum_whole(c, job, sums);
-  if constexpr (PRODUCT == Product::blocks) sum_blocks(c, sums);
+  if constexpr (PRODUCT == Product::blocks) sum_blocks<Operand, STEPS>(c, sums);
   if constexpr (PRODUCT == Product::unpacked) sum_unpacked(c, job, sums);
-  if constexpr (ADAPTER_STEPS > 0) c.release(sum_stages<Value, N, ADAPTER_STEPS>(c, sums));
+  if constexpr (ADAPTER_STEPS > 0 && !SWAPPED) sum_blocks<Value, ADAPTER_STEPS>(c, sums);
+  if constexpr (ADAPTER_STEPS > 0 && SWAPPED) c.release(sum_stages<Value, N, ADAPTER_STEPS>(c, sums));
   finish(c, job, sums);
 }
 

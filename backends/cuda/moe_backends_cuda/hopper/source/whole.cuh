@@ -18,13 +18,8 @@ INLINE int sum_stages(Consumer& c, Register<Input> (&total)[N]) {
 #pragma unroll
     for (int byte = 0; byte < WEIGHT_BYTES; byte += 32) {
 #pragma unroll
-      for (int i = 0; i < (SWAPPED ? 2 : N / 64); ++i) {
-        if constexpr (SWAPPED) {
-          multiply<Input, N>(total + i * (N / 2), true, rows.at(0, byte), weights.at(i * 64, byte));
-        } else {
-          multiply<Input, SHARE>(total + i * 64, true, weights.at(0, byte), rows.at(i * 64, byte));
-        }
-      }
+      for (int i = 0; i < 2; ++i)
+        multiply<Input, N>(total + i * (N / 2), true, rows.at(0, byte), weights.at(i * 64, byte));
     }
     cute::warpgroup_commit_batch();
     cute::warpgroup_wait<1>();
