@@ -30,7 +30,7 @@ CASES = {
     ("gpt-oss-20b", "mxfp4"): MoEConfig(2880, 2880, 32, 4, quantization="mxfp4"),
 }
 
-# No rule for tiles was fitted on these. `RECORDED` routes as the real model does.
+# Tiles were not swept on these. `RECORDED` routes as the real model does.
 RECORDED, OTHER_TOKENS = "granite-1b", (3, 48, 300, 3000)
 OTHER_SHAPES = {
     RECORDED: BUILT_IN[RECORDED],

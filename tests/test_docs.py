@@ -13,6 +13,8 @@ import typer
 from typer.testing import CliRunner
 
 import moe_backends as mb
+from benchmarks.chart import draw
+from benchmarks.report import report
 from moe_backends.cli.app import app
 from moe_backends.testing.adapters import random_adapter
 from tests.support.models import small_model
@@ -142,3 +144,11 @@ def test_every_link_leads_somewhere():
                     page,
                     anchor,
                 )
+
+
+def test_the_published_figures_are_those_of_the_results():
+    text, page = (ROOT / "docs/results.csv").read_text(), " ".join((ROOT / "docs/performance.md").read_text().split())
+    assert [part for part in report(text).split("\n\n")[1:] if " ".join(part.split()) not in page] == []
+    for axes in draw(text).axes:
+        assert axes.get_title() in (ROOT / "docs/speed.svg").read_text()
+        assert f"{axes.get_title().split()[1]} in" in (ROOT / "README.md").read_text()

@@ -21,6 +21,7 @@ from tests.support.hopper import CASES, Case, offered_tiles, plans, problem_of
 from tests.support.machine_code import disassemble, stack_bytes
 
 pytest.importorskip("cuda.bindings")
+from moe_backends_cuda.hopper.platform import HopperPlatform
 from moe_backends_cuda.hopper.tiles import choose_tiles
 
 GPT_OSS = mb.MoEConfig(2880, 2880, 32, 4, activation="swiglu_oai", expert_bias=True, quantization="mxfp4")
@@ -115,6 +116,16 @@ def test_the_backend_says_which_kernels_a_card_gets(monkeypatch, capability, has
     cuda, device = backend.CudaBackend(), torch.device("cuda", 0)
     assert words in cuda.probe(device).summary
     assert type(cuda.platform(device)).__name__ == ("HopperPlatform" if words.startswith("and") else "CudaPlatform")
+
+
+@pytest.mark.parametrize(
+    ("name", "tokens", "kind"),
+    [("w4a16", 1, "VectorTile"), ("w4a16", 2, "HopperTile"), (None, 2, "VectorTile"), (None, 8192, "MatrixTile")],
+)
+def test_wide_experts_get_the_kernel_that_suits_the_batch(name, tokens, kind):
+    problem = problem_of(dataclasses.replace(SHAPES["mixtral-8x7b"], quantization=name), tokens)
+    tiles = HopperPlatform(Card.of("a card", (9, 0))).tiles(problem)
+    assert type(tiles.down).__name__ == kind
 
 
 def test_a_compile_error_is_reported():
