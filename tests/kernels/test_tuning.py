@@ -199,3 +199,14 @@ def test_a_table_of_version_1_still_opens(tmp_path):
     with warnings.catch_warnings(action="error"):
         found = tuning.Chooser(CudaPlatform(Card.of("NVIDIA A card", (9, 0))))(problem_of(SHAPES["olmoe"], 16))
     assert found == GroupedTiles(*[MatrixTile(32, 128, 128, 4, 3, described=True)] * 2)
+
+
+def test_an_amd_card_is_tuned_and_reads_its_table(rocm, monkeypatch, used):
+    target = rocm("gfx90a")
+    platform, problem = target.backend.platform(target.device), problem_of(CONFIG, 20)
+    default = platform.tiles(problem)
+    monkeypatch.setattr(tune, "graph_us", lambda calls, device: 2 if calls[0].args[0] == default else 1)
+    tune.run(tune.Request(["tiny"], "20"), Setup(None, target.device, target.backend, None), as_json=True)
+    Target(copy.copy(target.backend), target.device).check(CONFIG, 20)
+    assert used[-1] != default
+    assert tuning.record(used[-1]) == tuning.read_table(tuning.table_path(SPEC, platform))[40]
