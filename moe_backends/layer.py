@@ -2,17 +2,20 @@
 
 import math
 from collections.abc import Callable
+from typing import Any
 
 import torch
 
-from moe_backends.backend import Batch, Routing, Weights
+from moe_backends.backend import Batch, Weights
+from moe_backends.bank import ExpertBank
 from moe_backends.checks import FLOATS, as_rows, check_int, check_tensor, check_tokens, check_type
 from moe_backends.lora.serving import LayerAdapters
 from moe_backends.modes import needs_gradients
 from moe_backends.parallel.capacity import check_overflow, fill
 from moe_backends.parallel.partial import Partial
 from moe_backends.parallel.step import leave, rejoin
-from moe_backends.routes import SKIP, LocalRoutes, LogicalRoutes, PhysicalRoutes, check_id_range, checked_routes
+from moe_backends.placement import SlotMap
+from moe_backends.routes import LogicalRoutes, PhysicalRoutes, check_id_range, checked_routes
 from moe_backends.runner import Runner
 from moe_backends.weights import EXPERT_TENSORS
 
@@ -89,7 +92,7 @@ class MoELayer(LayerAdapters):
         adapter_ids: torch.Tensor | None,
         capacity: int | None,
     ) -> torch.Tensor:
-        config, bank, slot_map = self.config, self.experts, self.slot_map
+        config, (bank, slot_map) = self.config, self._bank_and_map()
         check_tokens(x, config.hidden_size, config.dtype, self.device)
         if capacity is not None:
             check_int("capacity", capacity, 1)
@@ -107,24 +110,30 @@ class MoELayer(LayerAdapters):
             logits, bias = self._logits(router_logits, x), self._selection_bias()
             has_steps_between = config.num_zero_experts or slot_map.spreads or self._share.exchanges
             if not (self._wants_gradients(tokens, logits) or has_steps_between) and bank.runner.can_fuse:
-                routing = Routing(logits, bias, slot_map.slots, slot_map.load)
-                runner, weights = self._routed(adapters)
-                y = runner.route_and_run(weights, Batch(tokens, self._shared_output(tokens), adapters), routing)
+                runner, weights = self._routed(bank, adapters)
+                batch = Batch(tokens, self._shared_output(tokens), adapters)
+                y = runner.route_and_run(weights, batch, slot_map.routing(logits, bias))
             else:
                 y = self._run(tokens, bank.runner.route(logits, bias), adapters, capacity)
         if given is not None and adapters is None:  # looking would mean waiting, and no slot holds an adapter
             y = y.masked_fill((given != -1)[:, None], math.nan)
         return y if x.dim() == 2 else y.view(x.shape)
 
-    def _routed(self, adapters: torch.Tensor | None) -> tuple[Runner, Weights]:
+    def _bank_and_map(self) -> tuple[ExpertBank, SlotMap]:
+        """Read as attributes they take half a microsecond each, and the host sets the time of a short call."""
+        modules: Any = self._modules
+        return modules["experts"], modules["slot_map"]
+
+    def _routed(self, bank: ExpertBank, adapters: torch.Tensor | None) -> tuple[Runner, Weights]:
         if adapters is None or self.adapters is None:
-            return self.experts.runner, self.experts.weights
-        return self.adapters.runner, {**self.experts.weights, **self.adapters.weights}
+            return bank.runner, bank.weights
+        return self.adapters.runner, {**bank.weights, **self.adapters.weights}
 
     def _run(
         self, x: torch.Tensor, routes: LogicalRoutes, adapters: torch.Tensor | None, capacity: int | None
     ) -> torch.Tensor:
-        (runner, weights), slot_map, share, count = self._routed(adapters), self.slot_map, self._share, x.shape[0]
+        (bank, slot_map), share, count = self._bank_and_map(), self._share, x.shape[0]
+        runner, weights = self._routed(bank, adapters)
         physical, passed = slot_map.place(routes, share.first_replica), self._zero_output(x, routes)
         if adapters is not None:
             physical = PhysicalRoutes(physical.ids, physical.weights, adapters)
@@ -158,13 +167,9 @@ class MoELayer(LayerAdapters):
         return x.where(identity != 0, 0) * identity
 
     def _shared_output(self, x: torch.Tensor) -> torch.Tensor | None:
-        if self.shared is None:
+        if (bank := self.shared) is None:
             return None
-        ones = x.new_ones((x.shape[0], 1), dtype=torch.float32)
-        ids = torch.full_like(ones, SKIP if self._share.turns > 1 else 0, dtype=torch.int32)
-        if self._share.turns > 1:
-            ids[self._share.turn :: self._share.turns].zero_()
-        output = self.shared.runner.run(self.shared.weights, Batch(x), LocalRoutes(ids, ones))
+        output = bank.runner.run(bank.weights, Batch(x), self.shared_routes.of(x))
         return output * self.gates.shared_weights(x) if self.config.shared_expert_gate else output
 
     def _wants_gradients(self, *inputs: torch.Tensor) -> bool:
@@ -181,7 +186,7 @@ class MoELayer(LayerAdapters):
             self._require("router", "router_bias", otherwise=", or pass router_logits= or routes=")
             return self.gates.logits(x.reshape(-1, x.shape[-1]))
         check_tensor("router_logits", router_logits, FLOATS, self.device)
-        return as_rows("router_logits", router_logits, x, self.slot_map.columns, "logical + zero experts")
+        return as_rows("router_logits", router_logits, x, self._bank_and_map()[1].columns, "logical + zero experts")
 
     def _selection_bias(self) -> torch.Tensor | None:
         if not self.config.router.selection_bias:

@@ -6,11 +6,12 @@ import os
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import torch
 from torch import nn
 
+from moe_backends.backend import Routing
 from moe_backends.checkpoints.files import read_json
 from moe_backends.checks import check_int, check_type
 from moe_backends.config import MAX_EXPERTS, ExpertCounts
@@ -149,6 +150,11 @@ class SlotMap(nn.Module):
     def admit(self, routes: LogicalRoutes) -> LogicalRoutes:
         """A caller's routes, with each id turned into an entry of the tables, as a router's ids already are."""
         return LogicalRoutes(routes.ids.long().clamp(STRAY, self.columns) % (self.columns + 2), routes.weights)
+
+    def routing(self, logits: torch.Tensor, bias: torch.Tensor | None) -> Routing:
+        """For a backend that routes and runs in one step."""
+        tables: Any = self._buffers  # quicker than attributes
+        return Routing(logits, bias, tables["slots"], tables["load"])
 
     def count(self, routes: LogicalRoutes) -> None:
         """Add each route to the load unless its weight is NaN, as those of padding rows are."""

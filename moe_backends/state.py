@@ -24,6 +24,7 @@ from moe_backends.parallel.share import Share
 from moe_backends.parallel.step import rejoin
 from moe_backends.placement import Placement, SlotMap
 from moe_backends.runner import Runner, runner_for
+from moe_backends.shared_routes import SharedRoutes
 from moe_backends.specs import router_spec
 
 
@@ -116,6 +117,8 @@ class LayerState(nn.Module):
             self.slot_map = SlotMap(config.counts, self._ranks.expert.size, share.holders, share.holder, self.device)
             self.experts, *shared = map(ExpertBank, runners, share.shards)
             self.shared = shared[0] if shared else None
+            if shared:
+                self.shared_routes = SharedRoutes(share.turn, share.turns, self.device)
             self.adapters: AdapterPool | None = None
             self._forget_weights()
 

@@ -12,6 +12,7 @@ import moe_backends as mb
 from moe_backends import chunks, reference
 from moe_backends.portable import experts as portable_experts
 from moe_backends.portable import products
+from moe_backends.shared_routes import SharedRoutes
 from tests.support.cases import ACTIVATIONS, EVERY_OPTION, Target, assert_close, column
 from tests.support.strategies import configs
 
@@ -86,6 +87,15 @@ def test_the_shared_expert_joins_the_sum_before_rounding(target, tokens):
     layer, weights, x = target.probe(tokens, shared_intermediate_size=16, dtype=torch.bfloat16)
     layer.load_weights(shared_down=weights["shared_down"] * -102.4)
     assert column(layer(x, routes=target.routes([[0, 3]] * tokens, [[1024, 0.25]] * tokens))) == [1] * tokens
+
+
+@pytest.mark.parametrize("tokens", [0, 1, 1024, 1025])
+@pytest.mark.parametrize(("turn", "turns"), [(0, 1), (0, 3), (2, 3)])
+def test_the_routes_to_the_shared_expert_whether_kept_or_not(turn, turns, tokens):
+    routes = SharedRoutes(turn, turns, torch.device("meta")).to_empty(device="cpu").half().of(torch.empty(tokens, 4))
+    assert routes.ids.tolist() == [[0 if token % turns == turn else -1] for token in range(tokens)]
+    assert routes.weights.tolist() == [[1]] * tokens
+    assert (routes.ids.dtype, routes.weights.dtype) == (torch.int32, torch.float32)
 
 
 def test_zero_experts_pass_the_input_on_with_the_scale(target):

@@ -62,15 +62,16 @@ class TritonExperts(CanonicalExperts):
     def _run(
         self, router: TritonRouter | None, weights: Weights, batch: Batch, routes: LocalRoutes | Routing
     ) -> torch.Tensor:
-        if batch.x.is_cuda and self.device.index != torch.cuda.current_device():
+        x, addend, adapters = batch
+        if x.is_cuda and self.device.index != torch._C._cuda_getDevice():
             with torch.cuda.device(self.device):
                 return self._run(router, weights, batch, routes)
-        x, addend, adapters = batch.x.contiguous(), batch.addend, batch.adapters
-        batch = Batch(
-            x,
-            addend if addend is None else addend.contiguous(),
-            adapters if adapters is None else adapters.contiguous(),
-        )
+        if addend is not None or adapters is not None or not x.is_contiguous():
+            batch = Batch(
+                x := x.contiguous(),
+                addend if addend is None else addend.contiguous(),
+                adapters if adapters is None else adapters.contiguous(),
+            )
         if self.spec.quantization:
             weights = {name: w.contiguous() for name, w in weights.items()}
         elif self.spec.bias:

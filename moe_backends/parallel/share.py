@@ -22,6 +22,7 @@ class Share(Holding):
     """Tokens pass `over_tensor` and then `over_experts`, and outputs return the other way.
 
     Attributes:
+        exchanges: Whether either of them moves any.
         owed: The groups over which the output must then be summed.
         apart: The groups whose ranks are given different tokens.
         first_replica: Where this rank's tokens start in taking turns among replicas.
@@ -29,6 +30,7 @@ class Share(Holding):
 
     over_tensor: Dispatcher
     over_experts: Dispatcher
+    exchanges: bool
     owed: tuple[dist.ProcessGroup, ...]
     apart: tuple[Group, ...]
     first_replica: int
@@ -47,6 +49,7 @@ class Share(Holding):
         return cls(
             over_tensor=over_tensor,
             over_experts=over_experts,
+            exchanges=not (isinstance(over_tensor, Replicated) and isinstance(over_experts, Replicated)),
             owed=owed,
             apart=apart,
             first_replica=first,
@@ -55,10 +58,6 @@ class Share(Holding):
 
     def __deepcopy__(self, memo: object) -> Self:
         return self
-
-    @property
-    def exchanges(self) -> bool:
-        return not (isinstance(self.over_tensor, Replicated) and isinstance(self.over_experts, Replicated))
 
 
 def _dispatchers(spec: ExpertsSpec, slots: tuple[range, ...], ranks: Ranks) -> tuple[Dispatcher, Dispatcher]:
