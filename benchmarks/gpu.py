@@ -29,6 +29,7 @@ from moe_backends_cuda.hopper.toolchain import find_toolchain
 _KEYS = "shape", "format", "tokens", "layer"
 _FIGURES = "graph_us", "eager_us", "floor_us", "error", "scratch_mib", "own_router_us"
 _LONG_BATCH = 10 * grid.TOKENS[-1]  # measured for memory only
+_EAGER_ROUNDS = 21  # a host's speed drifts more than a card's
 _WARMING_AT_ONCE = 12  # each holds up to 5 GiB on the card
 
 
@@ -71,7 +72,7 @@ def measure(name: str, label: str, recorded: torch.Tensor | None) -> Iterator[di
         batches = grid.inputs(shape, tokens, recorded if name == grid.RECORDED else None)
         x, logits = batches[0]
         graph = grid.in_turns(grid.graph_us, layers, batches)
-        eager = grid.in_turns(grid.eager_us, layers, batches) if tokens == 1 else {}
+        eager = grid.in_turns(grid.eager_us, layers, batches, _EAGER_ROUNDS if is_main else 3) if tokens == 1 else {}
         for contender, layer in layers.items():
             config, tensors = (shape, rounded) if layer is ours else (dense, weights)
             want = reference.forward(config, tensors, x[:checked], router_logits=logits[:checked], dtype=torch.float32)

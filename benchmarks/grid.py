@@ -110,12 +110,13 @@ def eager_us(layer: Layer, batches: Batches) -> float:
 
 
 def in_turns(
-    timer: Callable[[Layer, Batches], float], layers: Mapping[str, Layer], batches: Batches
+    timer: Callable[[Layer, Batches], float], layers: Mapping[str, Layer], batches: Batches, rounds: int = 3
 ) -> dict[str, float]:
-    """Medians of three rounds. A card slows as it heats, so no contender always follows the other."""
+    """Medians over the rounds. A card slows as it heats, so no contender always follows the other."""
     times = defaultdict(list)
-    for contender in [*layers, *reversed(list(layers)), *layers]:
-        times[contender].append(timer(layers[contender], batches))
+    for turn in range(rounds):
+        for contender in reversed(list(layers)) if turn % 2 else layers:
+            times[contender].append(timer(layers[contender], batches))
     return {contender: statistics.median(values) for contender, values in times.items()}
 
 
