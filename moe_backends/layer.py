@@ -111,8 +111,8 @@ class MoELayer(LayerAdapters):
             has_steps_between = config.num_zero_experts or slot_map.spreads or self._share.exchanges
             if not (self._wants_gradients(tokens, logits) or has_steps_between) and bank.runner.can_fuse:
                 runner, weights = self._routed(bank, adapters)
-                batch = Batch(tokens, self._shared_output(tokens), adapters)
-                y = runner.route_and_run(weights, batch, slot_map.routing(logits, bias))
+                shared = self._shared_output if config.shared_intermediate_size else None
+                y = runner.route_and_run(weights, Batch(tokens, None, adapters), slot_map.routing(logits, bias), shared)
             else:
                 y = self._run(tokens, bank.runner.route(logits, bias), adapters, capacity)
         if given is not None and adapters is None:  # looking would mean waiting, and no slot holds an adapter
@@ -144,7 +144,7 @@ class MoELayer(LayerAdapters):
         outer = share.over_tensor.dispatch(x, physical, capacity is not None)
         (x, passed, _), physical = outer.receive(passed)
         inner = share.over_experts.dispatch(x, physical, capacity is not None)
-        shared = self._shared_output(x)  # while the tokens travel
+        shared = None if self.shared is None else self._shared_output(x)  # while the tokens travel
         batch, physical = inner.receive(passed if shared is None else shared if passed is None else passed + shared)
         if adapters is not None:
             if physical.adapters is None:
@@ -166,9 +166,9 @@ class MoELayer(LayerAdapters):
         identity = routes.weights.where(is_zero, 0).sum(1, keepdim=True)
         return x.where(identity != 0, 0) * identity
 
-    def _shared_output(self, x: torch.Tensor) -> torch.Tensor | None:
-        if (bank := self.shared) is None:
-            return None
+    def _shared_output(self, x: torch.Tensor) -> torch.Tensor:
+        bank = self.shared
+        assert bank is not None
         output = bank.runner.run(bank.weights, Batch(x), self.shared_routes.of(x))
         return output * self.gates.shared_weights(x) if self.config.shared_expert_gate else output
 

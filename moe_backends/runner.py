@@ -5,8 +5,8 @@ that has none, the same call goes through a custom operator. The compiler sees o
 the token count, and the backward pass recomputes the experts with the portable backend.
 """
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol, runtime_checkable
 
 import torch
 
@@ -31,6 +31,17 @@ from moe_backends.specs import ExpertsSpec, RouterSpec
 _RUNNERS: dict[str, "Runner"] = {}
 
 
+Addend = Callable[[torch.Tensor], torch.Tensor]
+"""From the tokens to `Batch.addend`."""
+
+
+@runtime_checkable
+class Overlapping(Protocol):
+    """A `RouteAndRun` that can start on the routed experts while their addend is being computed."""
+
+    def overlap(self, weights: Weights, batch: Batch, routing: Routing, addend: Addend) -> torch.Tensor: ...
+
+
 class Runner:
     """Holds no weights. Get one from `runner_for`."""
 
@@ -47,6 +58,7 @@ class Runner:
                 self._router = backend.build_router(router, device)
             if isinstance(self.experts, FusableExperts):
                 self._fused = self.experts.fuse(router)
+        self._overlap = self._fused.overlap if isinstance(self._fused, Overlapping) else None
 
     def __reduce__(self) -> tuple[Any, ...]:
         return runner_for, (self.backend, self.spec, self.router_spec, self.device)
@@ -72,8 +84,12 @@ class Runner:
     def can_fuse(self) -> bool:
         return self._fused is not None
 
-    def route_and_run(self, weights: Weights, batch: Batch, routing: Routing) -> torch.Tensor:
-        """Only if it `can_fuse`. This gives no gradients."""
+    def route_and_run(self, weights: Weights, batch: Batch, routing: Routing, addend: Addend | None) -> torch.Tensor:
+        """Only if it `can_fuse`. This gives no gradients. `addend` takes the place of the batch's."""
+        if addend is not None:
+            if not torch.compiler.is_compiling() and self._overlap and batch.x.numel():
+                return self._overlap(weights, batch, routing, addend)
+            batch = Batch(batch.x, addend(batch.x), batch.adapters)
         if torch.compiler.is_compiling():
             return _route_and_run(self.key, *_flattened(weights, batch), *routing)
         return self._route_and_run_now(weights, batch, routing)

@@ -7,6 +7,7 @@ import torch
 
 from moe_backends.backend import Batch, CanonicalExperts, RouteAndRun, Routing, Weights
 from moe_backends.chunks import most_tokens, token_chunks
+from moe_backends.kernels.branching import Join, is_captured, on_branch
 from moe_backends.kernels.few_tokens import FewTokenPath
 from moe_backends.kernels.grouped import GroupedPath
 from moe_backends.kernels.methods import Method
@@ -50,22 +51,21 @@ class TritonExperts(CanonicalExperts):
         return self._run(None, weights, batch, LocalRoutes(routes.ids.contiguous(), routes.weights.contiguous()))
 
     def fuse(self, spec: RouterSpec) -> RouteAndRun:
-        router = TritonRouter(spec, self._platform)
-
-        def route_and_run(weights: Weights, batch: Batch, routing: Routing) -> torch.Tensor:
-            if not routing.logits.is_contiguous():
-                routing = routing._replace(logits=routing.logits.contiguous())
-            return self._run(router, weights, batch, routing)
-
-        return route_and_run
+        return _Fused(self, TritonRouter(spec, self._platform), self._platform.branched_tokens)
 
     def _run(
-        self, router: TritonRouter | None, weights: Weights, batch: Batch, routes: LocalRoutes | Routing
+        self,
+        router: TritonRouter | None,
+        weights: Weights,
+        batch: Batch,
+        routes: LocalRoutes | Routing,
+        join: Join | None = None,
     ) -> torch.Tensor:
+        """`join` is called before the addend is read."""
         x, addend, adapters = batch
         if x.is_cuda and self.device.index != torch._C._cuda_getDevice():
             with torch.cuda.device(self.device):
-                return self._run(router, weights, batch, routes)
+                return self._run(router, weights, batch, routes, join)
         if addend is not None or adapters is not None or not x.is_contiguous():
             batch = Batch(
                 x := x.contiguous(),
@@ -84,7 +84,7 @@ class TritonExperts(CanonicalExperts):
         layout = (gate_up.stride(), down.stride()), starts % 16 == 0
         tokens = x.shape[0]
         if tokens <= most_tokens(self._bytes_per_token):
-            return self._path_for_call(router, tokens, *layout)(weights, batch, routes, None)
+            return self._path_for_call(router, tokens, *layout)(weights, batch, routes, None, join)
         if isinstance(routes, Routing):
             assert router is not None
             routes = router.local_routes(routes)
@@ -92,7 +92,7 @@ class TritonExperts(CanonicalExperts):
         for chunk in token_chunks(tokens, self._bytes_per_token):
             part = batch.rows(chunk)
             path = self._path_for_call(None, part.x.shape[0], *layout)
-            path(weights, part, LocalRoutes(routes.ids[chunk], routes.weights[chunk]), out[chunk])
+            path(weights, part, LocalRoutes(routes.ids[chunk], routes.weights[chunk]), out[chunk], join)
         return out
 
     def _choose_path(self, router: TritonRouter | None, tokens: int, strides: _Strides, aligned: bool) -> _Path:
@@ -121,3 +121,24 @@ class TritonExperts(CanonicalExperts):
                 projections(spec, strides, method), tiles, router, platform, rows * depth * dtype.itemsize
             )
         return GroupedPath(projections(spec, strides, method), tiles, router, platform)
+
+
+class _Fused:
+    """Implements `backend.RouteAndRun` and `runner.Overlapping`."""
+
+    def __init__(self, experts: TritonExperts, router: TritonRouter, branched_tokens: int) -> None:
+        self._run, self._router, self._branched_tokens = experts._run, router, branched_tokens
+
+    def __call__(self, weights: Weights, batch: Batch, routing: Routing, join: Join | None = None) -> torch.Tensor:
+        if not routing.logits.is_contiguous():
+            routing = routing._replace(logits=routing.logits.contiguous())
+        return self._run(self._router, weights, batch, routing, join)
+
+    def overlap(
+        self, weights: Weights, batch: Batch, routing: Routing, addend: Callable[[torch.Tensor], torch.Tensor]
+    ) -> torch.Tensor:
+        x, _, adapters = batch
+        if x.shape[0] > self._branched_tokens or not is_captured(x):
+            return self(weights, Batch(x, addend(x), adapters), routing)
+        with on_branch(lambda: addend(x)) as (pending, join):
+            return self(weights, Batch(x, pending, adapters), routing, join)

@@ -9,6 +9,7 @@ import triton
 import triton.language as tl
 
 from moe_backends.backend import Batch, Routing, Weights
+from moe_backends.kernels.branching import Join
 from moe_backends.kernels.launch import Launcher, ceil_div
 from moe_backends.kernels.platform import FewTokenTiles, Platform
 from moe_backends.kernels.projection import Projection, activate, load_bias, output_factor, weight_rows
@@ -174,7 +175,7 @@ class FewTokenPath:
         self._down = Launcher(_down, platform, down, tiles.down, num_warps=tiles.down.warps)
 
     def __call__(
-        self, weights: Weights, batch: Batch, routes: LocalRoutes | Routing, out: torch.Tensor | None
+        self, weights: Weights, batch: Batch, routes: LocalRoutes | Routing, out: torch.Tensor | None, join: Join | None
     ) -> torch.Tensor:
         x, (gate_up, down) = batch.x, self._projections
         tokens, matrix = x.shape[0], weights["down"]
@@ -193,6 +194,8 @@ class FewTokenPath:
             programs, x, weights["gate_up"], *gate_up.tensors(weights), ahead, activated, *given, *routing, tokens
         )
         out = torch.empty_like(x) if out is None else out
+        if join:
+            join()
         self._down(
             tokens * self._down_programs, activated, matrix, *down.tensors(weights), batch.addend, out, *given, tokens
         )

@@ -4,6 +4,7 @@ import torch
 
 from moe_backends.backend import Batch, Routing, Weights
 from moe_backends.kernels.adapters import Shrinker, Update
+from moe_backends.kernels.branching import Join
 from moe_backends.kernels.combine import Combiner
 from moe_backends.kernels.gemm import build_gemm
 from moe_backends.kernels.platform import GroupedTiles, Platform
@@ -37,7 +38,7 @@ class GroupedPath:
         self._combine = Combiner(down, platform)
 
     def __call__(
-        self, weights: Weights, batch: Batch, routes: LocalRoutes | Routing, out: torch.Tensor | None
+        self, weights: Weights, batch: Batch, routes: LocalRoutes | Routing, out: torch.Tensor | None, join: Join | None
     ) -> torch.Tensor:
         if isinstance(routes, Routing):
             assert self._router is not None
@@ -51,6 +52,8 @@ class GroupedPath:
         rows = self._down(rows, weights, schedule, update)
         if out is None:  # allocated last, it can take the memory of the activated rows
             out = torch.empty_like(batch.x)
+        if join:
+            join()
         self._combine(rows[0], routes, batch.addend, out)
         return out
 

@@ -142,6 +142,7 @@ class Platform(Protocol):
             previous kernel if `options` let launches overlap, and is otherwise `no_fence`.
         prefetch: A `triton.jit` function that starts to bring a pointer's bytes into the cache, or None.
         has_short_offsets: Triton compiles other code, with 32-bit offsets, for a tensor whose storage is under 2 GiB.
+        branched_tokens: Up to so many, a captured call runs the shared expert on a branch of its own.
     """
 
     name: str
@@ -150,6 +151,7 @@ class Platform(Protocol):
     prefetch: Any
     instructions: Instructions
     has_short_offsets: bool
+    branched_tokens: int
 
     def tiles(self, problem: Problem) -> Tiles: ...
 

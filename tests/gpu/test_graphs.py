@@ -67,6 +67,30 @@ def test_a_long_prompt_frees_nothing_that_a_graph_uses(gpu):
     assert all((canary == 7).all() for canary in canaries)
 
 
+@pytest.mark.parametrize("tokens", [1, 3, 50, 600])
+@pytest.mark.parametrize("shared", [64, 16384], ids=["the branch ends first", "the branch ends last"])
+def test_a_shared_expert_on_a_branch_gives_the_bits_of_an_eager_call(shared, tokens):
+    """Calls follow each other, so that each takes the memory of the one before and reads its output."""
+    config = mb.MoEConfig(512, 256, 64, 8, shared_intermediate_size=shared, shared_expert_gate=True)
+    layer, _, x = Target("cuda", torch.device("cuda", 0)).check(config, tokens)
+    logits, streams, shared_output = torch.randn(tokens, 64, device="cuda"), [], layer._shared_output
+
+    def watched(x):
+        streams.append(torch.cuda.current_stream())
+        return shared_output(x)
+
+    def chain():
+        streams[:] = [torch.cuda.current_stream()]
+        return layer(layer(layer(x, logits), logits), logits)
+
+    layer._shared_output = watched
+    replay = capture(chain)
+    assert streams[0] not in streams[1:]
+    for _ in range(200):
+        x.normal_()
+        assert torch.equal(replay(), chain())
+
+
 def test_compiled_with_cuda_graphs(gpu):
     torch.compiler.reset()
     layer, weights = gpu.layer(EVERY_OPTION)

@@ -48,6 +48,7 @@ class CudaPlatform:
         self.prefetch = _prefetch if overlaps else None
         self.instructions = Instructions(torch.float8_e4m3fn if card.capability >= (8, 9) else None)
         self.has_short_offsets = False
+        self.branched_tokens = 2048  # at 1024 an H200 gains 5% to 10%, and at 8192 nothing
 
     def tiles(self, problem: Problem) -> Tiles:
         return choose_tiles(problem, self.card)

@@ -29,6 +29,7 @@ class RocmPlatform:
         self.fence, self.prefetch = no_fence, None
         self.instructions = Instructions(card.fp8, card.has_mx, interleaved_words=1, has_bfloat16_math=False)
         self.has_short_offsets = True
+        self.branched_tokens = 0  # a graph's branches have not been timed on these cards
 
     def tiles(self, problem: Problem) -> Tiles:
         return choose_tiles(problem, self.card)
