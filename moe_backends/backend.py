@@ -4,7 +4,7 @@ A backend is a class, built with no arguments, that is named in the entry-point 
 It keeps no weights: the layer owns them, and the core sees to gradients and to `torch.compile`.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol, runtime_checkable
 
@@ -78,7 +78,7 @@ class Experts(Protocol):
         """Write some or all of one expert's `ExpertsSpec.tensors` into a slot, in place."""
 
     def run(self, weights: Weights, batch: Batch, routes: LocalRoutes) -> torch.Tensor:
-        """The weighted sum over each token's experts, as a new contiguous [T, H] tensor."""
+        """The weighted sum over each token's experts, as a new contiguous [T, H] tensor. It writes to no argument."""
 
 
 class Backend(Protocol):
@@ -110,6 +110,21 @@ class Router(Protocol):
 
 class RouteAndRun(Protocol):
     def __call__(self, weights: Weights, batch: Batch, routing: Routing) -> torch.Tensor: ...
+
+
+Addend = Callable[[torch.Tensor], torch.Tensor]
+"""From `Batch.x` to `Batch.addend`."""
+
+
+@runtime_checkable
+class OverlappingStep(Protocol):
+    """Optional: a `RouteAndRun` that can start on the routed experts while the shared one runs."""
+
+    def overlaps(self, x: torch.Tensor) -> bool:
+        """Whether to take `run_beside` for these tokens, now."""
+
+    def run_beside(self, addend: Addend, weights: Weights, batch: Batch, routing: Routing) -> torch.Tensor:
+        """As a call, with a batch that still lacks its addend."""
 
 
 @runtime_checkable

@@ -144,7 +144,7 @@ class MoELayer(LayerAdapters):
         outer = share.over_tensor.dispatch(x, physical, capacity is not None)
         (x, passed, _), physical = outer.receive(passed)
         inner = share.over_experts.dispatch(x, physical, capacity is not None)
-        shared = None if self.shared is None else self._shared_output(x)  # while the tokens travel
+        shared = self._shared_output(x) if self.config.shared_intermediate_size else None  # while the tokens travel
         batch, physical = inner.receive(passed if shared is None else shared if passed is None else passed + shared)
         if adapters is not None:
             if physical.adapters is None:

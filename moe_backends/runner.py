@@ -5,17 +5,19 @@ that has none, the same call goes through a custom operator. The compiler sees o
 the token count, and the backward pass recomputes the experts with the portable backend.
 """
 
-from collections.abc import Callable, Sequence
-from typing import Any, Protocol, runtime_checkable
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 
 from moe_backends.backend import (
+    Addend,
     Backend,
     BackendError,
     Batch,
     CanonicalExperts,
     FusableExperts,
+    OverlappingStep,
     Routing,
     RoutingBackend,
     Weights,
@@ -29,17 +31,6 @@ from moe_backends.specs import ExpertsSpec, RouterSpec
 # Operators take no objects, so they find a runner by a key. It holds the specs and not a layer's name, so that
 # layers of one shape share one compiled graph.
 _RUNNERS: dict[str, "Runner"] = {}
-
-
-Addend = Callable[[torch.Tensor], torch.Tensor]
-"""From the tokens to `Batch.addend`."""
-
-
-@runtime_checkable
-class Overlapping(Protocol):
-    """A `RouteAndRun` that can start on the routed experts while their addend is being computed."""
-
-    def overlap(self, weights: Weights, batch: Batch, routing: Routing, addend: Addend) -> torch.Tensor: ...
 
 
 class Runner:
@@ -58,7 +49,7 @@ class Runner:
                 self._router = backend.build_router(router, device)
             if isinstance(self.experts, FusableExperts):
                 self._fused = self.experts.fuse(router)
-        self._overlap = self._fused.overlap if isinstance(self._fused, Overlapping) else None
+        self._overlapping = self._fused if isinstance(self._fused, OverlappingStep) else None
 
     def __reduce__(self) -> tuple[Any, ...]:
         return runner_for, (self.backend, self.spec, self.router_spec, self.device)
@@ -85,10 +76,11 @@ class Runner:
         return self._fused is not None
 
     def route_and_run(self, weights: Weights, batch: Batch, routing: Routing, addend: Addend | None) -> torch.Tensor:
-        """Only if it `can_fuse`. This gives no gradients. `addend` takes the place of the batch's."""
+        """Only if it `can_fuse`. This gives no gradients. The batch has no addend; `addend` makes any."""
         if addend is not None:
-            if not torch.compiler.is_compiling() and self._overlap and batch.x.numel():
-                return self._overlap(weights, batch, routing, addend)
+            step = None if torch.compiler.is_compiling() else self._overlapping
+            if step is not None and batch.x.numel() and step.overlaps(batch.x):
+                return step.run_beside(addend, weights, batch, routing)
             batch = Batch(batch.x, addend(batch.x), batch.adapters)
         if torch.compiler.is_compiling():
             return _route_and_run(self.key, *_flattened(weights, batch), *routing)

@@ -40,6 +40,6 @@ class SharedRoutes(nn.Module):
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
         super()._apply(keeping_dtype(fn), recurse)
         routes = self._written(_KEPT_TOKENS, self.ids.device)  # to_empty() leaves them undefined
-        self.ids.copy_(routes.ids)
-        self.weights.copy_(routes.weights)
+        self.ids.data.copy_(routes.ids)  # unseen by autograd, which may have saved them
+        self.weights.data.copy_(routes.weights)
         return self

@@ -69,3 +69,11 @@ def test_gradients_move_with_their_experts(target):
     before = layer.experts.down.grad.clone()
     layer.rebalance(mb.Placement([2, 0, 1]))
     assert torch.equal(layer.experts.down.grad, before[[2, 0, 1]])
+
+
+def test_a_move_that_changes_nothing_keeps_the_backward_pass(target):
+    layer, _, x = target.check(CONFIGS[0], 5)
+    y, parameter = layer.requires_grad_()(x).sum(), layer.shared.down
+    (want,) = torch.autograd.grad(y, parameter, retain_graph=True)
+    layer.to(target.device)
+    assert_close(torch.autograd.grad(y, parameter)[0], want)

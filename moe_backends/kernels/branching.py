@@ -23,10 +23,15 @@ def on_branch(work: Callable[[], torch.Tensor]) -> Iterator[tuple[torch.Tensor, 
     main = torch.cuda.current_stream()
     branch = _branch_of(main)
     branch.wait_stream(main)
-    with torch.cuda.stream(branch):
-        result = work().contiguous()
-    yield result, functools.partial(main.wait_stream, branch)
-    branch.wait_stream(main)  # the result's memory goes back to the branch, whose next user must not overtake a reader
+    try:
+        with torch.cuda.stream(branch):
+            result = work().contiguous()
+        yield result, functools.partial(main.wait_stream, branch)
+    except BaseException:
+        main.wait_stream(branch)  # or the capture could not be ended, and its error would hide this one
+        raise
+    # The result's memory goes back to the branch. Torch may deal that stream to others, who must not overtake a reader.
+    branch.wait_stream(main)
 
 
 @functools.cache

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import torch
 
-from moe_backends.backend import Batch, CanonicalExperts, RouteAndRun, Routing, Weights
+from moe_backends.backend import Addend, Batch, CanonicalExperts, RouteAndRun, Routing, Weights
 from moe_backends.chunks import most_tokens, token_chunks
 from moe_backends.kernels.branching import Join, is_captured, on_branch
 from moe_backends.kernels.few_tokens import FewTokenPath
@@ -63,7 +63,7 @@ class TritonExperts(CanonicalExperts):
     ) -> torch.Tensor:
         """`join` is called before the addend is read."""
         x, addend, adapters = batch
-        if x.is_cuda and self.device.index != torch._C._cuda_getDevice():
+        if x.is_cuda and self.device.index != torch.cuda.current_device():
             with torch.cuda.device(self.device):
                 return self._run(router, weights, batch, routes, join)
         if addend is not None or adapters is not None or not x.is_contiguous():
@@ -124,7 +124,7 @@ class TritonExperts(CanonicalExperts):
 
 
 class _Fused:
-    """Implements `backend.RouteAndRun` and `runner.Overlapping`."""
+    """Implements `backend.RouteAndRun` and `backend.OverlappingStep`."""
 
     def __init__(self, experts: TritonExperts, router: TritonRouter, branched_tokens: int) -> None:
         self._run, self._router, self._branched_tokens = experts._run, router, branched_tokens
@@ -134,11 +134,9 @@ class _Fused:
             routing = routing._replace(logits=routing.logits.contiguous())
         return self._run(self._router, weights, batch, routing, join)
 
-    def overlap(
-        self, weights: Weights, batch: Batch, routing: Routing, addend: Callable[[torch.Tensor], torch.Tensor]
-    ) -> torch.Tensor:
-        x, _, adapters = batch
-        if x.shape[0] > self._branched_tokens or not is_captured(x):
-            return self(weights, Batch(x, addend(x), adapters), routing)
-        with on_branch(lambda: addend(x)) as (pending, join):
-            return self(weights, Batch(x, pending, adapters), routing, join)
+    def overlaps(self, x: torch.Tensor) -> bool:
+        return x.shape[0] <= self._branched_tokens and is_captured(x)
+
+    def run_beside(self, addend: Addend, weights: Weights, batch: Batch, routing: Routing) -> torch.Tensor:
+        with on_branch(lambda: addend(batch.x)) as (pending, join):
+            return self(weights, batch._replace(addend=pending), routing, join)

@@ -1,6 +1,7 @@
 """What can be checked about one config on one backend."""
 
 import dataclasses
+import itertools
 import math
 from collections.abc import Mapping
 from typing import Any
@@ -155,13 +156,13 @@ def expert_range(subject: Subject, config: MoEConfig) -> None:
 
 
 def graph_replay(subject: Subject, config: MoEConfig) -> None:
-    """A captured call follows new input, a rebalance and a reload."""
+    """A captured call follows new input, a rebalance and a reload, with a shared expert and without."""
     module = getattr(torch, subject.device.type, None)
     kind = getattr(module, f"{subject.device.type.upper()}Graph", None)
     if module is None or kind is None:
         raise NotApplicableError(f"torch has no graphs for {subject.device.type} devices")
-    config = dataclasses.replace(config, num_redundant_experts=2)
-    for tokens in (1, 19):
+    for shared, tokens in itertools.product((0, config.intermediate_size), (1, 19)):
+        config = dataclasses.replace(config, num_redundant_experts=2, shared_intermediate_size=shared)
         (layer, _), (x, logits), graph = subject.layer(config), subject.inputs(config, tokens), kind()
         with module.device(subject.device):
             layer(x, logits)

@@ -91,6 +91,17 @@ def test_a_shared_expert_on_a_branch_gives_the_bits_of_an_eager_call(shared, tok
         assert torch.equal(replay(), chain())
 
 
+@pytest.mark.parametrize("bank", ["experts", "shared"])
+def test_an_error_beside_a_branch_leaves_a_capture_that_can_end(bank):
+    layer, _, x = Target("cuda", torch.device("cuda", 0)).check(EVERY_OPTION, 9)
+    want, weights = layer(x), getattr(layer, bank).weights
+    down, weights["down"] = weights["down"], torch.nn.Parameter(weights["down"].cpu(), requires_grad=False)
+    with pytest.raises(ValueError, match="cpu tensor"), torch.cuda.graph(torch.cuda.CUDAGraph()):
+        layer(x)
+    weights["down"] = down
+    assert torch.equal(capture(lambda: layer(x))(), want)
+
+
 def test_compiled_with_cuda_graphs(gpu):
     torch.compiler.reset()
     layer, weights = gpu.layer(EVERY_OPTION)
