@@ -132,6 +132,7 @@ def test_a_withdrawn_tile_is_left_out_of_the_search_and_the_table(kernels, used,
 
     run("20")
     monkeypatch.setattr(kind, "own_gemm", own_gemm)
+    monkeypatch.setattr(kind, "alternatives", lambda self, p: ())  # or a Hopper card would still offer it there
     monkeypatch.setattr(
         kind, "tiles", lambda self, p: rules(self, dataclasses.replace(p, tokens=20) if withdrawn else p)
     )
