@@ -27,9 +27,8 @@ from moe_backends import MoELayer, reference
 from moe_backends_cuda.hopper.toolchain import find_toolchain
 
 _KEYS = "shape", "format", "tokens", "layer"
-_FIGURES = "graph_us", "eager_us", "floor_us", "error", "scratch_mib", "own_router_us"
+_FIGURES = "graph_us", "floor_us", "error", "scratch_mib", "own_router_us"
 _LONG_BATCH = 10 * grid.TOKENS[-1]  # measured for memory only
-_EAGER_ROUNDS = 21  # a host's speed drifts more than a card's
 _WARMING_AT_ONCE = 12  # each holds up to 5 GiB on the card
 
 
@@ -72,20 +71,18 @@ def measure(name: str, label: str, recorded: torch.Tensor | None) -> Iterator[di
         batches = grid.inputs(shape, tokens, recorded if name == grid.RECORDED else None)
         x, logits = batches[0]
         graph = grid.in_turns(grid.graph_us, layers, batches)
-        eager = grid.in_turns(grid.eager_us, layers, batches, _EAGER_ROUNDS if is_main else 3) if tokens == 1 else {}
         for contender, layer in layers.items():
             config, tensors = (shape, rounded) if layer is ours else (dense, weights)
             want = reference.forward(config, tensors, x[:checked], router_logits=logits[:checked], dtype=torch.float32)
             row = {
                 "graph_us": graph[contender],
-                "eager_us": eager.get(contender),
                 "floor_us": grid.floor_us(shape, tokens),
                 "error": reference.relative_error(layer(x, logits)[:checked], want),
                 "scratch_mib": grid.scratch_bytes(layer, x, logits) / 2**20,
             }
             if layer is ours and is_main:
                 row["own_router_us"] = grid.graph_us(lambda x, logits: ours(x), batches)
-            figures = {column: f"{value:.5g}" for column, value in row.items() if value is not None}
+            figures = {column: f"{value:.5g}" for column, value in row.items()}
             yield {"tokens": tokens, "layer": contender, **figures}
     for contender, layer in layers.items() if is_main else ():
         scratch = grid.scratch_bytes(layer, *grid.inputs(shape, _LONG_BATCH)[0]) / 2**20

@@ -16,6 +16,7 @@ from moe_backends.specs import experts_specs
 
 Layer = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]  # (hidden, router logits) -> output
 Batches = list[tuple[torch.Tensor, torch.Tensor]]
+Timer = Callable[[Layer, Batches], float]
 
 SHAPES = {name: BUILT_IN[name] for name in ("mixtral-8x7b", "olmoe", "qwen3-30b", "deepseek-v3-tp8", "qwen3-next")}
 TOKENS = (1, 16, 128, 1024, 8192)
@@ -109,15 +110,18 @@ def eager_us(layer: Layer, batches: Batches) -> float:
     return _median_us(lambda: [layer(*batch) for batch in batches]) / len(batches)
 
 
-def in_turns(
-    timer: Callable[[Layer, Batches], float], layers: Mapping[str, Layer], batches: Batches, rounds: int = 3
-) -> dict[str, float]:
-    """Medians over the rounds. A card slows as it heats, so no contender always follows the other."""
+def rounds(timer: Timer, layers: Mapping[str, Layer], batches: Batches, count: int) -> dict[str, list[float]]:
+    """Each layer's time in each round. A card slows as it heats, so no contender always follows the other."""
     times = defaultdict(list)
-    for turn in range(rounds):
+    for turn in range(count):
         for contender in reversed(list(layers)) if turn % 2 else layers:
             times[contender].append(timer(layers[contender], batches))
-    return {contender: statistics.median(values) for contender, values in times.items()}
+    return times
+
+
+def in_turns(timer: Timer, layers: Mapping[str, Layer], batches: Batches) -> dict[str, float]:
+    """Medians of three rounds."""
+    return {contender: statistics.median(times) for contender, times in rounds(timer, layers, batches, 3).items()}
 
 
 def scratch_bytes(layer: Layer, hidden: torch.Tensor, logits: torch.Tensor) -> int:

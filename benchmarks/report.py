@@ -87,11 +87,8 @@ def off_the_grid(results: Results) -> Iterator[str]:
         yield _table(["Format", "Shape", *(f"{tokens} tokens" for tokens in OTHER_TOKENS), "Mean"], rows)
 
 
-def host_and_memory(results: Results) -> Iterator[str]:
+def memory(results: Results) -> Iterator[str]:
     shapes, value, layers = results.shapes("bf16"), results.value, (OURS, TRITON)
-    times = {s: [value(s, "bf16", 1, layer, "eager_us") for layer in layers] for s in shapes}
-    eager = [[s, f"{ours:.0f}", f"{theirs:.0f}", f"{theirs / ours:.1f}x"] for s, (ours, theirs) in times.items()]
-    yield _table(["Shape", "Ours", "vLLM", "Speed-up"], eager)
     sizes = [(tokens, layer) for tokens in (TOKENS[-1], 10 * TOKENS[-1]) for layer in layers]
     scratch = [[s, *(f"{value(s, 'bf16', *size, 'scratch_mib'):.0f}" for size in sizes)] for s in shapes]
     yield _table(["Shape", *(f"{'Ours' if layer == OURS else 'vLLM'}, {t} tokens" for t, layer in sizes)], scratch)
@@ -116,7 +113,7 @@ def report(text: str) -> str:
         parts += beside_peers(results, label) if results.peers(label) and results.shapes(label) else ()
     parts += off_the_grid(results)
     if results.shapes("bf16"):
-        parts += host_and_memory(results)
+        parts += memory(results)
     return "\n\n".join([*parts, *among_ours(results)])
 
 

@@ -6,6 +6,7 @@ import json
 import re
 import shlex
 from pathlib import Path
+from statistics import geometric_mean
 
 import pytest
 import torch
@@ -14,7 +15,8 @@ from typer.testing import CliRunner
 
 import moe_backends as mb
 from benchmarks.chart import draw
-from benchmarks.report import report
+from benchmarks.grid import SHAPES, TOKENS
+from benchmarks.report import Results, report
 from moe_backends.cli.app import app
 from moe_backends.testing.adapters import random_adapter
 from tests.support.models import small_model
@@ -152,3 +154,13 @@ def test_the_published_figures_are_those_of_the_results():
     for axes in draw(text).axes:
         assert axes.get_title() in (ROOT / "docs/speed.svg").read_text()
         assert f"{axes.get_title().split()[1]} in" in (ROOT / "README.md").read_text()
+
+
+def test_the_figures_of_the_h100_are_those_of_its_results():
+    results = Results((ROOT / "docs/results-h100.csv").read_text().splitlines()[1:])
+    section = (ROOT / "docs/performance.md").read_text().split("### On an H100")[1].split("###")[0]
+    leads = [
+        [results.lead(shape, label, tokens) for shape in SHAPES for tokens in TOKENS] for label in ("bf16", "fp8-block")
+    ]
+    want = [f"{summary(cells):.2f}" for cells in leads for summary in (geometric_mean, min)]
+    assert re.findall(r"(\d\.\d\d)x", section) == want
