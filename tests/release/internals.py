@@ -1,0 +1,42 @@
+"""Every use of the package's internals by these tests. Update this file when they move or are renamed.
+
+The imports are inside the functions, so that only the tuning tests need Triton.
+"""
+
+import dataclasses
+
+
+def command_line_app():
+    from moe_backends.cli.app import app
+
+    return app
+
+
+def tuning_module():
+    """Returns the module that has `Chooser` and `record`, and for writing `menu`, `table_path` and `write_table`."""
+    from moe_backends.kernels import tuning
+
+    return tuning
+
+
+def make_platform(kind, name, capability=None):
+    """Returns the platform of a GPU that need not be present."""
+    from moe_backends_cuda.card import Card
+    from moe_backends_cuda.hopper.platform import HopperPlatform
+    from moe_backends_cuda.platform import CudaPlatform
+    from moe_backends_rocm.card import CARDS
+    from moe_backends_rocm.platform import RocmPlatform
+
+    if kind == "rocm":
+        return RocmPlatform(CARDS[name])
+    return {"cuda": CudaPlatform, "hopper": HopperPlatform}[kind](Card.of(name, tuple(capability)))
+
+
+def make_problem(platform, config, interleaved, tokens):
+    """Returns the description of a call, with aligned weights, for which tiles are chosen."""
+    from moe_backends.kernels.methods import Method
+    from moe_backends.kernels.platform import Problem
+    from moe_backends.specs import experts_specs
+
+    spec = dataclasses.replace(experts_specs(config)[0], interleaved=interleaved)
+    return Problem(spec, tokens, True, Method.for_gemm(spec, True, platform.instructions))
