@@ -17,7 +17,7 @@ test-core: .venv/dev.stamp
 	$(BIN)/pytest -n auto --maxprocesses 8 --dist worksteal
 
 test-vllm: .venv-vllm/stamp
-	VLLM_TARGET_DEVICE=cpu .venv-vllm/bin/python -m pytest --disable-plugin-autoload tests/vllm
+	VLLM_TARGET_DEVICE=cpu .venv-vllm/bin/python -m pytest --disable-plugin-autoload tests/integrations/vllm
 
 lint: .venv/dev.stamp
 	$(BIN)/ruff check .
@@ -37,9 +37,9 @@ lint: .venv/dev.stamp
 
 # vLLM's wheel and what its MoE layer imports, in front of .venv, which lends torch, pytest and this package.
 # `--no-deps` keeps out the CUDA builds that the second list asks for.
-.venv-vllm/stamp: .venv/dev.stamp tests/vllm/requirements.txt tests/vllm/requirements-no-deps.txt
+.venv-vllm/stamp: .venv/dev.stamp tests/integrations/vllm/requirements.txt tests/integrations/vllm/requirements-no-deps.txt
 	$(BIN)/python -m venv --clear --without-pip .venv-vllm
-	$(BIN)/uv pip install --quiet --python .venv-vllm --requirements tests/vllm/requirements.txt
-	$(BIN)/uv pip install --quiet --python .venv-vllm --no-deps --requirements tests/vllm/requirements-no-deps.txt
+	$(BIN)/uv pip install --quiet --python .venv-vllm --requirements tests/integrations/vllm/requirements.txt
+	$(BIN)/uv pip install --quiet --python .venv-vllm --no-deps --requirements tests/integrations/vllm/requirements-no-deps.txt
 	echo "import site; site.addsitedir('$$(echo "$(CURDIR)"/.venv/lib/*/site-packages)')" > "$$(echo .venv-vllm/lib/*/site-packages)/dev.pth"
 	touch $@

@@ -11,7 +11,7 @@ import numpy as np
 
 import moe_backends as mb
 from moe_backends.balancing.policy import moved_slots, rank_loads
-from moe_backends.placement import default_placement
+from moe_backends.parallel.placement import default_placement
 
 CASES = ((256, 32, 32), (128, 16, 8))  # logical experts, redundant ones, ranks
 

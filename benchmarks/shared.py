@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from benchmarks import grid
 from benchmarks.layers import Dense, moe_backends
 from moe_backends import MoEConfig, reference
-from moe_backends.loading import random_tensors
+from moe_backends.testing.weights import random_tensors
 
 SHAPES = {
     "deepseek-v3-tp8": dataclasses.replace(grid.SHAPES["deepseek-v3-tp8"], shared_intermediate_size=256),

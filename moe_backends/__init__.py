@@ -4,15 +4,15 @@ from moe_backends import lora, reference
 from moe_backends.backend import BackendError
 from moe_backends.balancing.policy import balance
 from moe_backends.config import Activation, ExpertCounts, MoEConfig, RouterConfig
-from moe_backends.discovery import current_backend, explain
-from moe_backends.functional import fused_experts
+from moe_backends.integrations.models import accelerate, load_adapter, load_model, select_adapters, unload_adapter
 from moe_backends.layer import MoELayer
-from moe_backends.models import accelerate, load_adapter, load_model, select_adapters, unload_adapter
+from moe_backends.layer.replay import record_routes, replay_routes
 from moe_backends.parallel.options import Parallel
-from moe_backends.placement import Placement
+from moe_backends.parallel.placement import Placement
 from moe_backends.quantization.formats import Quantization
-from moe_backends.replay import record_routes, replay_routes
 from moe_backends.routes import LogicalRoutes
+from moe_backends.runtime.discovery import current_backend, explain
+from moe_backends.runtime.functional import fused_experts
 
 __all__ = [
     "Activation",

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from moe_backends.checks import check_choice, check_int, check_positive, check_type
+from moe_backends.base.checks import check_choice, check_int, check_positive, check_type
 from moe_backends.quantization.formats import Quantization, simplest
 
 MAX_EXPERTS = 4096

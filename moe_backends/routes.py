@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 import torch
 
-from moe_backends.checks import FLOATS, INTEGERS, as_rows, check_tensor
-from moe_backends.modes import is_free_to_read
+from moe_backends.base.checks import FLOATS, INTEGERS, as_rows, check_tensor
+from moe_backends.base.modes import is_free_to_read
 
 SKIP = -1
 """The id of a route that adds nothing, whatever its weight."""

@@ -10,8 +10,8 @@ import torch
 from moe_backends.balancing.nodes import experts_of_nodes
 from moe_backends.balancing.replicas import replicate, without_surplus
 from moe_backends.balancing.swaps import Floats, Integers, even_out
-from moe_backends.checks import check_int, check_positive, check_type
-from moe_backends.placement import Placement, divide
+from moe_backends.base.checks import check_int, check_positive, check_type
+from moe_backends.parallel.placement import Placement, divide
 
 Load = torch.Tensor | Sequence[float] | Floats
 

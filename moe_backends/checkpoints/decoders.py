@@ -9,8 +9,8 @@ from collections.abc import Callable
 
 import torch
 
+from moe_backends.base.checks import FLOATS, INTEGERS
 from moe_backends.checkpoints.stored import Stored
-from moe_backends.checks import FLOATS, INTEGERS
 from moe_backends.quantization.elements import ELEMENTS, decode_e8m0, pack_nibbles
 from moe_backends.quantization.formats import Quantization
 from moe_backends.quantization.packing import Matrix, layouts

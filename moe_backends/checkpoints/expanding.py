@@ -6,12 +6,12 @@ from collections.abc import Iterable
 
 import torch
 
+from moe_backends.base.checks import FLOATS, INTEGERS
 from moe_backends.checkpoints.formats import Formats
 from moe_backends.checkpoints.names import Module
 from moe_backends.checkpoints.schemes import Scheme
 from moe_backends.checkpoints.stored import Stored
 from moe_backends.checkpoints.tensors import TensorFiles
-from moe_backends.checks import FLOATS, INTEGERS
 from moe_backends.quantization.elements import ELEMENTS
 
 

@@ -1,10 +1,8 @@
-"""Finding a model's files, in a folder or on the Hugging Face hub, and reading its JSON."""
+"""Finding a model's files, in a folder or on the Hugging Face hub."""
 
-import json
 import os
 import re
 from pathlib import Path
-from typing import Any
 
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
@@ -44,29 +42,3 @@ def find_optional_file(model: str | os.PathLike[str], name: str) -> Path | None:
         if error.__cause__ is None or isinstance(error.__cause__, EntryNotFoundError):
             return None
         raise
-
-
-def read_json(path: Path, most_mib: int = 16) -> dict[str, Any]:
-    content = read_any_json(path, most_mib)
-    if not isinstance(content, dict):
-        raise ValueError(f"{path} must hold a JSON object, not a {type(content).__name__}")
-    return content
-
-
-def read_any_json(path: Path, most_mib: int) -> object:
-    with path.open("rb") as file:
-        data = file.read(most_mib * 2**20 + 1)
-    if len(data) > most_mib * 2**20:
-        raise ValueError(f"{path} is over {most_mib} MiB, too large for a file of its kind")
-    try:
-        return json.loads(data, object_pairs_hook=_without_conflicts)  # from bytes it detects a BOM or UTF-16
-    except (ValueError, RecursionError) as error:
-        raise ValueError(f"{path} is not valid JSON: {error}") from error
-
-
-def _without_conflicts(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    content: dict[str, Any] = {}
-    for key, value in pairs:
-        if content.setdefault(key, value) is not value and content[key] != value:
-            raise ValueError(f"it gives {key} twice, as {content[key]!r} and as {value!r}")
-    return content

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 
 import torch
 
+from moe_backends.base.checks import FLOATS
 from moe_backends.checkpoints.decoders import is_out_of_order
 from moe_backends.checkpoints.schemes import Reading, Scheme
 from moe_backends.checkpoints.stored import Stored
-from moe_backends.checks import FLOATS
 from moe_backends.quantization.formats import Quantization, simplest
 from moe_backends.quantization.packing import Matrix, dequantize
 

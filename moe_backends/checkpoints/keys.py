@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from moe_backends.checks import check_int, check_type
+from moe_backends.base.checks import check_int, check_type
 
 # The spellings of each setting. Where several are present they must agree.
 EXPERTS = ("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts")

@@ -10,12 +10,13 @@ from typing import Any, Self
 
 import torch
 
+from moe_backends.base.checks import check_choice, check_int, check_positive, check_type
+from moe_backends.base.storage import read_json
 from moe_backends.checkpoints import keys as spelled
 from moe_backends.checkpoints.families import FAMILIES, UNKNOWN, Family
-from moe_backends.checkpoints.files import find_file, read_json
+from moe_backends.checkpoints.files import find_file
 from moe_backends.checkpoints.keys import Keys
 from moe_backends.checkpoints.schemes import Scheme, find_scheme
-from moe_backends.checks import check_choice, check_int, check_positive, check_type
 from moe_backends.config import ACTIVATIONS, Activation, MoEConfig, RouterConfig
 
 _NEEDED = {"width": spelled.WIDTH, "shared_width": spelled.SHARED_WIDTH, "zero_experts": ("zero_expert_num",)}

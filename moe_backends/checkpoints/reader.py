@@ -8,18 +8,18 @@ from typing import Any, NamedTuple, Self
 
 import torch
 
+from moe_backends.base.checks import FLOATS, check_int
 from moe_backends.checkpoints.formats import Formats
 from moe_backends.checkpoints.model_config import ModelConfig
 from moe_backends.checkpoints.names import Block, Module, Projections, find_block
+from moe_backends.checkpoints.schema import check_quantizable
 from moe_backends.checkpoints.schemes import Scheme
 from moe_backends.checkpoints.stored import Stored, Window
 from moe_backends.checkpoints.tensors import TensorFiles
-from moe_backends.checks import FLOATS, check_int
 from moe_backends.config import MoEConfig
-from moe_backends.loading import check_quantizable
-from moe_backends.parallel.holding import slots_of_ranks
-from moe_backends.placement import default_placement
-from moe_backends.sharding import Shard
+from moe_backends.parallel.placement import default_placement
+from moe_backends.parallel.rank_layout import slots_of_ranks
+from moe_backends.parallel.sharding import Shard
 from moe_backends.specs import ExpertsSpec, experts_specs
 
 _Expert = dict[str, list[Stored]]  # for gate_up and down, the one or two stored matrices that make it up

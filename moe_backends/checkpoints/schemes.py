@@ -13,9 +13,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from moe_backends.base.checks import check_choice, check_type
+from moe_backends.base.storage import read_json
 from moe_backends.checkpoints import decoders
-from moe_backends.checkpoints.files import find_optional_file, read_json
-from moe_backends.checks import check_choice, check_type
+from moe_backends.checkpoints.files import find_optional_file
 from moe_backends.quantization.formats import Quantization
 
 _Settings = Mapping[str, Any]

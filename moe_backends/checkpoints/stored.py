@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import torch
 
+from moe_backends.base.checks import FLOATS
 from moe_backends.checkpoints.names import Module
 from moe_backends.checkpoints.tensors import TensorFiles
-from moe_backends.checks import FLOATS
 
 
 class Window(NamedTuple):

@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from safetensors import SafetensorError, safe_open
 
-from moe_backends.checkpoints.files import find_file, find_optional_file, read_json
+from moe_backends.base.storage import read_json
+from moe_backends.checkpoints.files import find_file, find_optional_file
 
 _BASE_NAMES = ("model", "quant_model_weights", "quant_model_weight_w8a8_dynamic")
 _DTYPES = {

@@ -13,11 +13,10 @@ from rich.console import Console
 from rich.table import Table
 
 from moe_backends.balancing.policy import balance, moved_slots, rank_loads
-from moe_backends.checkpoints.files import read_any_json
+from moe_backends.base.storage import read_any_json, write_atomically
 from moe_backends.cli.output import print_json, print_table
 from moe_backends.config import ExpertCounts
-from moe_backends.placement import Placement, default_placement
-from moe_backends.storage import write_atomically
+from moe_backends.parallel.placement import Placement, default_placement
 
 
 @dataclass(frozen=True)

@@ -3,8 +3,8 @@
 import dataclasses
 from pathlib import Path
 
+from moe_backends.base.storage import check_writable, write_atomically
 from moe_backends.cli.output import complain, note, print_json, print_table, progress
-from moe_backends.storage import check_writable, write_atomically
 from moe_backends.testing import report
 from moe_backends.testing.cases import cases_for
 from moe_backends.testing.subject import Subject

@@ -7,9 +7,9 @@ import platform
 
 import torch
 
+from moe_backends.base.devices import accelerators, resolve_device
 from moe_backends.cli.output import complain, print_json, print_table
-from moe_backends.devices import accelerators, resolve_device
-from moe_backends.discovery import VARIABLE, explain
+from moe_backends.runtime.discovery import VARIABLE, explain
 
 
 def report(as_json: bool) -> bool:

@@ -9,7 +9,7 @@ from typing import Any
 from moe_backends.checkpoints.files import find_file
 from moe_backends.cli.output import note, print_json
 from moe_backends.cli.setup import Setup
-from moe_backends.models import load_adapter, load_model
+from moe_backends.integrations.models import load_adapter, load_model
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ import typer
 
 from moe_backends.cli.output import note, print_json, print_table
 from moe_backends.lora import Adapter, LayerAdapter, Layout, load
-from moe_backends.lora.writing import check_new_folder
+from moe_backends.lora.formats.writing import check_new_folder
 
 app = typer.Typer(help="Describe and convert LoRA adapters for experts.", no_args_is_help=True)
 

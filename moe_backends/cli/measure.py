@@ -10,13 +10,14 @@ from dataclasses import dataclass
 import torch
 
 from moe_backends import reference
+from moe_backends.checkpoints.schema import expected_tensors
 from moe_backends.cli.output import complain, duration, print_json, print_table, progress
 from moe_backends.cli.setup import Setup, dtype_name, parse_counts
 from moe_backends.cli.shapes import find_shape
 from moe_backends.cli.timing import eager_us, graph_us
 from moe_backends.config import Activation, MoEConfig
 from moe_backends.layer import MoELayer
-from moe_backends.loading import expected_tensors, random_tensors
+from moe_backends.testing.weights import random_tensors
 
 _CHECKED_TOKENS = 64
 

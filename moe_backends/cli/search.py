@@ -11,9 +11,9 @@ from moe_backends import reference
 from moe_backends.backend import Batch, RouteAndRun, Routing, Weights
 from moe_backends.config import RouterConfig
 from moe_backends.kernels.experts import TritonExperts
-from moe_backends.kernels.methods import Method
-from moe_backends.kernels.platform import GroupedTiles, Platform, Problem, Tiles, TileWithdrawnError
-from moe_backends.kernels.tuning import menu, suits
+from moe_backends.kernels.launch.platform import GroupedTiles, Platform, Problem, Tiles, TileWithdrawnError
+from moe_backends.kernels.launch.strategy import Method
+from moe_backends.kernels.launch.tuning import menu, suits
 from moe_backends.routes import SKIP
 from moe_backends.specs import ExpertsSpec, RouterSpec
 

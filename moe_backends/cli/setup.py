@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 import torch
 
-from moe_backends.checks import check_choice
-from moe_backends.devices import resolve_device
+from moe_backends.base.checks import check_choice
+from moe_backends.base.devices import resolve_device
 from moe_backends.quantization.formats import FORMATS
 
 DTYPES = {

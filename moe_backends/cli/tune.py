@@ -16,13 +16,13 @@ from moe_backends.cli.setup import Setup, parse_counts
 from moe_backends.cli.shapes import find_shape
 from moe_backends.cli.timing import eager_us, graph_us
 from moe_backends.config import MoEConfig
-from moe_backends.discovery import select
 from moe_backends.kernels.backend import TritonBackend
 from moe_backends.layer import MoELayer
-from moe_backends.loading import random_tensors
-from moe_backends.parallel.holding import Holding, Position
 from moe_backends.parallel.options import Parallel
+from moe_backends.parallel.rank_layout import Holding, Position
+from moe_backends.runtime.discovery import select
 from moe_backends.specs import ExpertsSpec
+from moe_backends.testing.weights import random_tensors
 
 
 @dataclass(frozen=True)
@@ -83,7 +83,7 @@ def _tune(name: str, spec: ExpertsSpec, counts: Sequence[int], setup: Setup) -> 
     if not isinstance(backend, TritonBackend):
         raise BackendError(f"backend {backend.name} on {device} has no tiles to tune; cuda and rocm have")
     from moe_backends.cli import search  # these need Triton
-    from moe_backends.kernels import tuning
+    from moe_backends.kernels.launch import tuning
 
     platform = backend.platform(device)
     path = tuning.table_path(spec, platform)
@@ -110,7 +110,7 @@ def _tune(name: str, spec: ExpertsSpec, counts: Sequence[int], setup: Setup) -> 
 
 
 def _entries_to_keep(path: Path) -> dict[int, Any]:
-    from moe_backends.kernels.tuning import NewerTableError, read_table
+    from moe_backends.kernels.launch.tuning import NewerTableError, read_table
 
     try:
         return dict(read_table(path))

@@ -10,7 +10,7 @@ from moe_backends.backend import BackendError, Experts, Router
 from moe_backends.specs import ExpertsSpec, RouterSpec
 
 if TYPE_CHECKING:
-    from moe_backends.kernels.platform import Platform
+    from moe_backends.kernels.launch.platform import Platform
 
 FEATURES = frozenset({
     "dtype=bfloat16", "dtype=float16", "dtype=float32",

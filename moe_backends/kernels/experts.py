@@ -7,14 +7,14 @@ import torch
 
 from moe_backends.backend import Addend, Batch, CanonicalExperts, RouteAndRun, Routing, Weights
 from moe_backends.chunks import most_tokens, token_chunks
-from moe_backends.kernels.branching import Join, is_captured, on_branch
-from moe_backends.kernels.few_tokens import FewTokenPath
-from moe_backends.kernels.grouped import GroupedPath
-from moe_backends.kernels.methods import Method
-from moe_backends.kernels.platform import FewTokenTiles, Platform, Problem, Tiles, TileWithdrawnError
+from moe_backends.kernels.decode.pipeline import FewTokenPath
+from moe_backends.kernels.grouped.pipeline import GroupedPath
+from moe_backends.kernels.launch.platform import FewTokenTiles, Platform, Problem, Tiles, TileWithdrawnError
+from moe_backends.kernels.launch.strategy import Method
+from moe_backends.kernels.launch.streams import Join, is_captured, on_branch
+from moe_backends.kernels.launch.tuning import Chooser
 from moe_backends.kernels.projection import projections
 from moe_backends.kernels.routing import TritonRouter
-from moe_backends.kernels.tuning import Chooser
 from moe_backends.routes import LocalRoutes
 from moe_backends.specs import ExpertsSpec, RouterSpec
 

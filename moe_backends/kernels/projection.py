@@ -9,10 +9,10 @@ import triton.language as tl
 
 from moe_backends.backend import Weights
 from moe_backends.config import Activation
-from moe_backends.kernels.methods import Method
-from moe_backends.kernels.rounding import Rounding
-from moe_backends.kernels.staging import Staging
-from moe_backends.kernels.unpacking import TABLES, Packing
+from moe_backends.kernels.launch.strategy import Method
+from moe_backends.kernels.quant.activations import Staging
+from moe_backends.kernels.quant.dequant import TABLES, Packing
+from moe_backends.kernels.quant.scales import Rounding
 from moe_backends.specs import ExpertsSpec
 
 

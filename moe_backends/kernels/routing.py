@@ -8,8 +8,8 @@ import triton.language as tl
 
 from moe_backends.backend import Routing
 from moe_backends.config import RouterConfig
-from moe_backends.kernels.launch import Launcher, ceil_div, padded
-from moe_backends.kernels.platform import Platform
+from moe_backends.kernels.launch.launcher import Launcher, ceil_div, padded
+from moe_backends.kernels.launch.platform import Platform
 from moe_backends.routes import LocalRoutes, LogicalRoutes
 from moe_backends.specs import RouterSpec
 

@@ -8,12 +8,12 @@ from typing import Any
 
 import torch
 
-from moe_backends.checks import check_int, check_type
-from moe_backends.lora.arranging import arrange
+from moe_backends.base.checks import check_int, check_type
 from moe_backends.lora.factors import LayerAdapter
-from moe_backends.lora.layouts import Layout
-from moe_backends.lora.peft_config import peft_config
-from moe_backends.lora.writing import named_tensors, write_folder
+from moe_backends.lora.formats.arranging import arrange
+from moe_backends.lora.formats.layouts import Layout
+from moe_backends.lora.formats.peft_config import peft_config
+from moe_backends.lora.formats.writing import named_tensors, write_folder
 
 
 class _Layers(Mapping[int, LayerAdapter]):

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import torch
 
-from moe_backends.checks import FLOATS, check_int, check_tensor, check_type
+from moe_backends.base.checks import FLOATS, check_int, check_tensor, check_type
 
 PROJECTIONS = ("gate", "up", "down")
 

@@ -9,7 +9,7 @@ from moe_backends.lora.adapter import Adapter
 from moe_backends.lora.algebra import once, repeated
 from moe_backends.lora.factors import LayerAdapter
 from moe_backends.parallel.group import Group
-from moe_backends.placement import Placement, divide
+from moe_backends.parallel.placement import Placement, divide
 
 Placements = Placement | Mapping[int, Placement] | None
 

@@ -8,16 +8,16 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch.nn.functional import pad
 
+from moe_backends.base.checks import check_choice
 from moe_backends.checkpoints.files import find_file, find_optional_file
-from moe_backends.checks import check_choice
 from moe_backends.lora.adapter import Adapter
 from moe_backends.lora.algebra import fused, once, repeated, split, trimmed, zeros
-from moe_backends.lora.base_model import BaseModel, find_base, given_base
-from moe_backends.lora.blocks import Block, Found, Stored
 from moe_backends.lora.factors import Factors, LayerAdapter
-from moe_backends.lora.names import expert_name, other_factor, seems_routed
-from moe_backends.lora.others import rank_axis
-from moe_backends.lora.settings import CONFIG_FILE, TENSOR_FILE, Settings, targets
+from moe_backends.lora.formats.base_model import BaseModel, find_base, given_base
+from moe_backends.lora.formats.blocks import Block, Found, Stored
+from moe_backends.lora.formats.names import expert_name, other_factor, seems_routed
+from moe_backends.lora.formats.others import rank_axis
+from moe_backends.lora.formats.settings import CONFIG_FILE, TENSOR_FILE, Settings, targets
 
 
 def load(

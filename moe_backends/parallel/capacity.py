@@ -3,7 +3,7 @@
 import torch
 import torch.nn.functional as F
 
-from moe_backends.modes import is_free_to_read
+from moe_backends.base.modes import is_free_to_read
 from moe_backends.parallel.ranks import Ranks
 from moe_backends.routes import OVERFLOW, SKIP, PhysicalRoutes
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from moe_backends.devices import resolve_device
+from moe_backends.base.devices import resolve_device
 
 Pending = Callable[[], torch.Tensor]
 """Waits for a collective and gives its result. With NCCL the device's stream waits, and the host does not."""

@@ -7,7 +7,7 @@ from typing import Any
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
-from moe_backends.checks import check_choice, check_int, check_type
+from moe_backends.base.checks import check_choice, check_int, check_type
 from moe_backends.parallel.all_gather import AllGather
 from moe_backends.parallel.all_to_all import AllToAll
 from moe_backends.parallel.protocol import Dispatcher, DispatchSpec

@@ -9,10 +9,10 @@ from typing import Any, Self, cast
 import torch
 import torch.distributed as dist
 
-from moe_backends.checks import check_type
+from moe_backends.base.checks import check_type
 from moe_backends.parallel.group import Group
 from moe_backends.parallel.options import Parallel
-from moe_backends.parallel.step import rejoin
+from moe_backends.parallel.recovery import rejoin
 
 
 @dataclass

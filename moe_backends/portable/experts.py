@@ -3,8 +3,8 @@
 import torch
 
 from moe_backends.backend import Batch, CanonicalExperts, Weights
+from moe_backends.base.modes import needs_gradients, without_autocast
 from moe_backends.chunks import in_chunks
-from moe_backends.modes import needs_gradients, without_autocast
 from moe_backends.portable.blocked import blocked_sum
 from moe_backends.portable.looped import looped_sum
 from moe_backends.routes import LocalRoutes

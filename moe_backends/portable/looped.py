@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 
 from moe_backends.backend import Weights
-from moe_backends.modes import needs_gradients
+from moe_backends.base.modes import needs_gradients
 from moe_backends.portable.activations import activate
 from moe_backends.portable.adapters import update
 from moe_backends.portable.packed import packed_linear

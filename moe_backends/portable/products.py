@@ -6,7 +6,7 @@ from collections.abc import Callable
 import torch
 import torch.nn.functional as F
 
-from moe_backends.modes import needs_gradients
+from moe_backends.base.modes import needs_gradients
 
 # Without half-precision instructions, widening an expert to float32 costs about as much as multiplying this
 # many rows by it, and makes each further row several times cheaper.

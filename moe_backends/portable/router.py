@@ -5,7 +5,7 @@ import math
 import torch
 import torch.nn.functional as F
 
-from moe_backends.modes import is_free_to_read
+from moe_backends.base.modes import is_free_to_read
 from moe_backends.routes import LogicalRoutes
 from moe_backends.specs import RouterSpec
 

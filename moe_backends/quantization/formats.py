@@ -5,7 +5,7 @@ from dataclasses import KW_ONLY, dataclass
 
 import torch
 
-from moe_backends.checks import check_choice, check_int, check_type
+from moe_backends.base.checks import check_choice, check_int, check_type
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ import torch
 from moe_backends import reference
 from moe_backends.config import MoEConfig
 from moe_backends.lora.factors import Factors, LayerAdapter
-from moe_backends.placement import Placement
+from moe_backends.parallel.placement import Placement
 from moe_backends.testing.subject import Subject, Tensors, expect, expect_close
 
 

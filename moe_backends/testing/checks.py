@@ -10,14 +10,15 @@ import torch
 
 from moe_backends import reference
 from moe_backends.backend import Batch
-from moe_backends.bank import ExpertBank
+from moe_backends.checkpoints.schema import ROUTED
 from moe_backends.config import MoEConfig
-from moe_backends.functional import fused_experts
-from moe_backends.loading import ROUTED
-from moe_backends.placement import Placement, SlotMap, divide
+from moe_backends.layer.expert_map import SlotMap
+from moe_backends.layer.experts import ExpertBank
+from moe_backends.parallel.placement import Placement, divide
+from moe_backends.parallel.sharding import Shard
 from moe_backends.routes import STRAY, LocalRoutes, LogicalRoutes
-from moe_backends.runner import runner_for
-from moe_backends.sharding import Shard
+from moe_backends.runtime.functional import fused_experts
+from moe_backends.runtime.runner import runner_for
 from moe_backends.specs import experts_specs
 from moe_backends.testing.subject import NotApplicableError, Subject, expect, expect_close
 

@@ -8,13 +8,13 @@ import torch
 
 from moe_backends import reference
 from moe_backends.backend import Backend
+from moe_backends.base.devices import DeviceLike, resolve_device
 from moe_backends.config import MoEConfig
-from moe_backends.devices import DeviceLike, resolve_device
-from moe_backends.discovery import select, wanted_device
 from moe_backends.layer import MoELayer
-from moe_backends.loading import random_tensors
 from moe_backends.portable.backend import PortableBackend
+from moe_backends.runtime.discovery import select, wanted_device
 from moe_backends.specs import ExpertsSpec, experts_specs
+from moe_backends.testing.weights import random_tensors
 
 Tensors = Mapping[str, torch.Tensor]
 _PORTABLE = PortableBackend()

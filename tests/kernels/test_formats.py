@@ -16,10 +16,10 @@ from moe_backends_cuda.card import Card
 from tests.support.cases import QUANTIZATIONS, assert_close, with_platform
 
 pytest.importorskip("triton")
-from moe_backends.kernels.methods import Instructions, Method
-from moe_backends.kernels.platform import GroupedTiles, MatrixTile, Problem
-from moe_backends.kernels.rounding import Rounding
-from moe_backends.kernels.staging import Stager, Staging
+from moe_backends.kernels.launch.platform import GroupedTiles, MatrixTile, Problem
+from moe_backends.kernels.launch.strategy import Instructions, Method
+from moe_backends.kernels.quant.activations import Stager, Staging
+from moe_backends.kernels.quant.scales import Rounding
 from moe_backends_cuda.platform import CudaPlatform
 
 every_format = pytest.mark.parametrize("quantization", QUANTIZATIONS, ids=lambda q: q.name)

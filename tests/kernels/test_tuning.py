@@ -24,8 +24,9 @@ from tests.support.ranks import Layout, run_ranks
 
 pytest.importorskip("triton")
 from moe_backends.cli import search
-from moe_backends.kernels import experts, tuning
-from moe_backends.kernels.platform import FewTokenTiles, GroupedTiles, MatrixTile, TileWithdrawnError
+from moe_backends.kernels import experts
+from moe_backends.kernels.launch import tuning
+from moe_backends.kernels.launch.platform import FewTokenTiles, GroupedTiles, MatrixTile, TileWithdrawnError
 from moe_backends_cuda.platform import CudaPlatform
 
 CONFIG = mb.MoEConfig(64, 32, 4, 2, dtype=torch.float32)

@@ -148,7 +148,10 @@ def test_a_failed_save_leaves_nothing(tmp_path):
         path.write_bytes(b"half")
         raise OSError(28, "No space left on device")
 
-    with mock.patch("moe_backends.lora.writing.save_file", fill_the_disk), pytest.raises(OSError, match="No space"):
+    with (
+        mock.patch("moe_backends.lora.formats.writing.save_file", fill_the_disk),
+        pytest.raises(OSError, match="No space"),
+    ):
         files.adapter().save(tmp_path / "out", Layout.FUSED)
     assert not list(tmp_path.iterdir())
 

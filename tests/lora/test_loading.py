@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from moe_backends import lora
-from moe_backends.lora.names import seems_routed
+from moe_backends.lora.formats.names import seems_routed
 from tests.lora.files import BLOCK, WIDTH, E, H, R, assert_close, update, write
 
 BOTH = ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"]

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 
 import moe_backends as mb
-from moe_backends.parallel import moves, step
+from moe_backends.parallel import migration, recovery
 from tests.support.cases import EVERY_OPTION, Target, assert_close
 from tests.support.ranks import Layout, parallel_layer, recording, run_ranks
 
@@ -77,7 +77,7 @@ def disagreeing_at_rebalance():
     with pytest.raises(ValueError if is_odd else RuntimeError, match="on 1 rank"):
         layer.rebalance(mb.Placement(MOVED.logical_ids) if is_odd else MOVED)
     with (
-        mock.patch.object(moves, "PIECE_BYTES", 2**60 if is_odd else 2**10),
+        mock.patch.object(migration, "PIECE_BYTES", 2**60 if is_odd else 2**10),
         pytest.raises(RuntimeError, match="allocate"),
     ):
         layer.rebalance(MOVED)
@@ -146,7 +146,7 @@ def carrying_on(dispatch):
     else:
         with pytest.raises(TypeError):
             second(x.double())
-        with mock.patch.object(step, "PATIENCE", step.PATIENCE / 300):
+        with mock.patch.object(recovery, "PATIENCE", recovery.PATIENCE / 300):
             for call in (lambda: first(x), first.expert_load, lambda: first.rebalance(MOVED)):
                 with pytest.raises(RuntimeError, match="out of step"):
                     call()
@@ -162,7 +162,7 @@ def in_pieces(quantization):
     config = dataclasses.replace(EVERY_OPTION, intermediate_size=256, quantization=quantization)
     layer, _, x, want = built(mb.Parallel(*Layout(2, 2).groups()), config)
     addresses = [tensor.data_ptr() for tensor in (*layer.parameters(), *layer.buffers())]
-    with mock.patch.object(moves, "PIECE_BYTES", 4096), recording() as calls:
+    with mock.patch.object(migration, "PIECE_BYTES", 4096), recording() as calls:
         layer.rebalance(MOVED)
     assert 0 < max(t.nbytes for name, arguments in calls if name == "all_to_all" for t in arguments[:2]) <= 4096
     assert addresses == [tensor.data_ptr() for tensor in (*layer.parameters(), *layer.buffers())]

@@ -8,7 +8,7 @@ import torch
 
 import moe_backends as mb
 from moe_backends import reference
-from moe_backends.placement import default_placement
+from moe_backends.parallel.placement import default_placement
 from tests.support.cases import EVERY_OPTION, QUANTIZATIONS, Target, assert_close
 from tests.support.ranks import Layout, parallel_layer, run_ranks
 

@@ -14,7 +14,7 @@ def command_line_app():
 
 def tuning_module():
     """Returns the module that has `Chooser` and `record`, and for writing `menu`, `table_path` and `write_table`."""
-    from moe_backends.kernels import tuning
+    from moe_backends.kernels.launch import tuning
 
     return tuning
 
@@ -34,8 +34,8 @@ def make_platform(kind, name, capability=None):
 
 def make_problem(platform, config, interleaved, tokens):
     """Returns the description of a call, with aligned weights, for which tiles are chosen."""
-    from moe_backends.kernels.methods import Method
-    from moe_backends.kernels.platform import Problem
+    from moe_backends.kernels.launch.platform import Problem
+    from moe_backends.kernels.launch.strategy import Method
     from moe_backends.specs import experts_specs
 
     spec = dataclasses.replace(experts_specs(config)[0], interleaved=interleaved)

@@ -19,8 +19,8 @@ import torch.distributed as dist
 from safetensors.torch import save_file
 
 import moe_backends as mb
-from moe_backends.loading import random_tensors
 from moe_backends.quantization.formats import FORMATS
+from moe_backends.testing.weights import random_tensors
 from tests.release import internals, stored, surface
 from tests.support.models import small_model
 from tests.support.ranks import run_ranks

@@ -7,8 +7,9 @@ import torch
 
 import moe_backends as mb
 from moe_backends import reference
-from moe_backends.loading import expected_tensors, random_tensors
+from moe_backends.checkpoints.schema import expected_tensors
 from moe_backends.quantization.formats import FORMATS
+from moe_backends.testing.weights import random_tensors
 
 ACTIVATIONS = [
     "silu",

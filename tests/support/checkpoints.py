@@ -8,10 +8,10 @@ import transformers
 
 import moe_backends as mb
 from moe_backends import reference
-from moe_backends.bank import ExpertBank
 from moe_backends.checkpoints.reader import LayerReader
-from moe_backends.runner import runner_for
-from moe_backends.sharding import cut
+from moe_backends.layer.experts import ExpertBank
+from moe_backends.parallel.sharding import cut
+from moe_backends.runtime.runner import runner_for
 from tests.support.cases import assert_close
 
 BLOCK = "model.layers.0.mlp"

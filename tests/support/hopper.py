@@ -14,8 +14,8 @@ from moe_backends_cuda.backend import CudaBackend
 from tests.support.cases import Target, with_platform
 
 pytest.importorskip("triton")
-from moe_backends.kernels.methods import Instructions, Method
-from moe_backends.kernels.platform import Problem
+from moe_backends.kernels.launch.platform import Problem
+from moe_backends.kernels.launch.strategy import Instructions, Method
 from moe_backends.kernels.projection import projections
 from moe_backends_cuda.hopper.plan import Plan
 from moe_backends_cuda.hopper.tiles import offered_tiles

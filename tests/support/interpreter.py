@@ -15,7 +15,7 @@ from triton.runtime import interpreter
 
 from moe_backends.backend import Capabilities
 from moe_backends.kernels.backend import FEATURES
-from moe_backends.kernels.platform import no_fence
+from moe_backends.kernels.launch.platform import no_fence
 from moe_backends_cuda.backend import CudaBackend
 from moe_backends_cuda.card import Card
 from moe_backends_cuda.platform import CudaPlatform

@@ -14,7 +14,7 @@ import triton
 import moe_backends as mb
 from moe_backends.backend import Capabilities
 from moe_backends.kernels.backend import FEATURES, TritonBackend
-from moe_backends.kernels.launch import Launcher
+from moe_backends.kernels.launch.launcher import Launcher
 
 
 class OfflineBackend(TritonBackend):

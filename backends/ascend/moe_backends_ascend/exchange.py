@@ -8,7 +8,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 
 from moe_backends.backend import Batch
-from moe_backends.checks import check_type
+from moe_backends.base.checks import check_type
 from moe_backends.parallel.all_gather import sum_terms
 from moe_backends.parallel.all_to_all import AllToAll
 from moe_backends.parallel.group import Group

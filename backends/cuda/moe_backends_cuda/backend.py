@@ -10,7 +10,7 @@ from moe_backends_cuda.card import Card, find_card, has_driver
 from moe_backends_cuda.hopper.toolchain import ToolchainError, find_toolchain
 
 if TYPE_CHECKING:
-    from moe_backends.kernels.platform import Platform
+    from moe_backends.kernels.launch.platform import Platform
 
 
 class CudaBackend(TritonBackend):

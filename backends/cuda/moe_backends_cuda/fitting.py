@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from moe_backends.kernels.platform import MatrixTile
+from moe_backends.kernels.launch.platform import MatrixTile
 from moe_backends_cuda.card import Card
 
 

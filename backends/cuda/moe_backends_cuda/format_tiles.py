@@ -3,8 +3,8 @@
 import math
 from dataclasses import replace
 
-from moe_backends.kernels.launch import ceil_div, padded
-from moe_backends.kernels.platform import FewTokenTiles, GroupedTiles, MatrixTile, Problem, VectorTile
+from moe_backends.kernels.launch.launcher import ceil_div, padded
+from moe_backends.kernels.launch.platform import FewTokenTiles, GroupedTiles, MatrixTile, Problem, VectorTile
 from moe_backends.quantization.elements import ELEMENTS
 from moe_backends.quantization.formats import Quantization
 from moe_backends_cuda.card import Card

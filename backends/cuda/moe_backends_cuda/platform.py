@@ -8,11 +8,11 @@ import triton
 import triton.language as tl
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from moe_backends.kernels.gemm import Gemm
-from moe_backends.kernels.methods import Instructions
-from moe_backends.kernels.platform import MatrixTile, Problem, Tiles, no_fence
+from moe_backends.kernels.grouped.gemm import Gemm
+from moe_backends.kernels.launch.platform import MatrixTile, Problem, Tiles, no_fence
+from moe_backends.kernels.launch.strategy import Instructions
 from moe_backends.kernels.projection import Projection
-from moe_backends.kernels.staging import Staging
+from moe_backends.kernels.quant.activations import Staging
 from moe_backends_cuda.card import Card
 from moe_backends_cuda.tiles import choose_tiles
 

@@ -5,8 +5,8 @@ The rules come from sweeps on Hopper. Other cards get the same ones, cut down to
 
 from dataclasses import replace
 
-from moe_backends.kernels.launch import ceil_div, padded
-from moe_backends.kernels.platform import FewTokenTiles, GroupedTiles, MatrixTile, Problem, VectorTile
+from moe_backends.kernels.launch.launcher import ceil_div, padded
+from moe_backends.kernels.launch.platform import FewTokenTiles, GroupedTiles, MatrixTile, Problem, VectorTile
 from moe_backends_cuda import format_tiles
 from moe_backends_cuda.card import Card
 from moe_backends_cuda.fitting import fit

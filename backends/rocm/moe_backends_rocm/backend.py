@@ -10,7 +10,7 @@ from moe_backends.kernels.backend import FEATURES, TritonBackend, triton_version
 from moe_backends_rocm import card
 
 if TYPE_CHECKING:
-    from moe_backends.kernels.platform import Platform
+    from moe_backends.kernels.launch.platform import Platform
 
 
 class RocmBackend(TritonBackend):

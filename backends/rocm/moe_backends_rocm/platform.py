@@ -5,11 +5,11 @@ from typing import Any
 
 import torch
 
-from moe_backends.kernels.gemm import Gemm
-from moe_backends.kernels.methods import Instructions
-from moe_backends.kernels.platform import MatrixTile, Problem, Tiles, no_fence
+from moe_backends.kernels.grouped.gemm import Gemm
+from moe_backends.kernels.launch.platform import MatrixTile, Problem, Tiles, no_fence
+from moe_backends.kernels.launch.strategy import Instructions
 from moe_backends.kernels.projection import Projection
-from moe_backends.kernels.staging import Staging
+from moe_backends.kernels.quant.activations import Staging
 from moe_backends_rocm.card import Card
 from moe_backends_rocm.tiles import choose_tiles
 

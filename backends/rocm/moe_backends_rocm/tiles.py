@@ -6,8 +6,8 @@ They are known to compile with no spill and to fit. None has been timed.
 import math
 from dataclasses import replace
 
-from moe_backends.kernels.launch import ceil_div, padded
-from moe_backends.kernels.platform import FewTokenTiles, GroupedTiles, MatrixTile, Problem, VectorTile
+from moe_backends.kernels.launch.launcher import ceil_div, padded
+from moe_backends.kernels.launch.platform import FewTokenTiles, GroupedTiles, MatrixTile, Problem, VectorTile
 from moe_backends.quantization.elements import ELEMENTS
 from moe_backends.quantization.packing import Matrix
 from moe_backends_rocm.card import Card

@@ -6,13 +6,13 @@ from collections.abc import Iterable
 from torch import nn
 
 from moe_backends.backend import Backend
+from moe_backends.base.checks import check_type
 from moe_backends.checkpoints.names import Block
 from moe_backends.checkpoints.reader import LayerReader, Source
 from moe_backends.checkpoints.tensors import TensorsInMemory
-from moe_backends.checks import check_type
+from moe_backends.integrations.transformers.blocks import Site, find_sites
 from moe_backends.integrations.transformers.probing import check_block
 from moe_backends.integrations.transformers.report import Entry, Report
-from moe_backends.integrations.transformers.sites import Site, find_sites
 from moe_backends.layer import MoELayer
 from moe_backends.quantization.formats import Quantization
 

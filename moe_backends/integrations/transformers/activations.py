@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
+from moe_backends.base.modes import constants
 from moe_backends.config import ACTIVATIONS, DTYPES, Activation
-from moe_backends.modes import constants
 from moe_backends.portable.activations import activate
 
 # Activation modules that compute the same however they were built, so that the class alone tells.

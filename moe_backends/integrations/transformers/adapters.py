@@ -7,13 +7,13 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import nn
 
+from moe_backends.base.checks import check_int, check_type
 from moe_backends.checkpoints.names import layer_number
-from moe_backends.checks import check_int, check_type
 from moe_backends.integrations.transformers.modules import Holder
 from moe_backends.lora import Adapter, LayerAdapter
-from moe_backends.lora.base_model import BaseModel, family_of
+from moe_backends.lora.formats.base_model import BaseModel, family_of
+from moe_backends.lora.formats.names import full_block
 from moe_backends.lora.loading import check_order, read
-from moe_backends.lora.names import full_block
 
 # A checkpoint, a bare decoder and a model with a head name the same block with different ones of these.
 _INTERCHANGEABLE = frozenset(

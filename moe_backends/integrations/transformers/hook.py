@@ -9,9 +9,9 @@ from typing import Any
 
 import torch
 
-from moe_backends.functional import fused_experts
 from moe_backends.integrations.transformers.activations import activation_of, is_interleaved
 from moe_backends.routes import SKIP
+from moe_backends.runtime.functional import fused_experts
 
 NAME = "moe_backends"
 _said: set[tuple[type, str]] = set()

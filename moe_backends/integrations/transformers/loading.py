@@ -13,6 +13,8 @@ from transformers.quantizers import HfQuantizer, register_quantization_config, r
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from moe_backends.backend import Backend
+from moe_backends.base.checks import check_choice
+from moe_backends.base.devices import DeviceLike, resolve_device
 from moe_backends.checkpoints.expanding import dense_tensors
 from moe_backends.checkpoints.files import find_file, find_optional_file
 from moe_backends.checkpoints.model_config import ModelConfig
@@ -20,15 +22,13 @@ from moe_backends.checkpoints.names import find_block, layer_number
 from moe_backends.checkpoints.reader import LayerReader, Source
 from moe_backends.checkpoints.schemes import Scheme
 from moe_backends.checkpoints.tensors import TensorFiles
-from moe_backends.checks import check_choice
 from moe_backends.config import DTYPES
-from moe_backends.devices import DeviceLike, resolve_device
-from moe_backends.discovery import select
 from moe_backends.integrations.transformers.accelerating import reported, take
+from moe_backends.integrations.transformers.blocks import Site, find_sites
 from moe_backends.integrations.transformers.report import Entry
-from moe_backends.integrations.transformers.sites import Site, find_sites
 from moe_backends.layer import MoELayer
 from moe_backends.quantization.formats import Quantization
+from moe_backends.runtime.discovery import select
 from moe_backends.specs import experts_specs
 
 _METHOD = "moe_backends"

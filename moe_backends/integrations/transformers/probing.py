@@ -7,12 +7,12 @@ from typing import Any
 import torch
 
 from moe_backends import reference
+from moe_backends.base.modes import without_autocast
 from moe_backends.checkpoints.reader import LayerReader
 from moe_backends.config import MoEConfig
-from moe_backends.integrations.transformers.sites import Site
-from moe_backends.modes import without_autocast
+from moe_backends.integrations.transformers.blocks import Site
+from moe_backends.parallel.sharding import Shard
 from moe_backends.portable.router import route
-from moe_backends.sharding import Shard
 from moe_backends.specs import experts_specs, router_spec
 
 _TOKENS, _CANDIDATES = 8, 256

@@ -18,7 +18,7 @@ from moe_backends.backend import Batch, Weights
 from moe_backends.integrations.vllm import activations
 from moe_backends.integrations.vllm.support import has_plain_exchange
 from moe_backends.routes import SKIP, LocalRoutes
-from moe_backends.runner import Runner, runner_for
+from moe_backends.runtime.runner import Runner, runner_for
 from moe_backends.specs import ExpertsSpec
 
 # What a `FusedMoEQuantConfig` calls each canonical tensor that is not a matrix's values.

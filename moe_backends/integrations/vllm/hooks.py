@@ -8,10 +8,10 @@ from vllm import envs
 from vllm.model_executor.custom_op import PluggableLayer, op_registry_oot
 from vllm.model_executor.model_loader import utils as loading
 
-from moe_backends.discovery import VARIABLE
 from moe_backends.integrations.vllm import SWITCH, logger
 from moe_backends.integrations.vllm.layer import RoutedExperts
 from moe_backends.integrations.vllm.report import report
+from moe_backends.runtime.discovery import VARIABLE
 
 
 def install() -> None:

@@ -11,7 +11,7 @@ from vllm.model_executor.layers.fused_moe.modular_kernel import FusedMoEKernel
 
 from moe_backends.integrations.vllm.experts import BackendExperts, quant_config_of
 from moe_backends.integrations.vllm.formats import StoredFormat
-from moe_backends.runner import Runner, runner_for
+from moe_backends.runtime.runner import Runner, runner_for
 
 _STEMS = {"gate_up": "w13", "down": "w2"}
 

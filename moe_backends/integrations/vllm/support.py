@@ -7,13 +7,13 @@ import torch
 from vllm import envs
 
 from moe_backends.backend import CanonicalExperts
+from moe_backends.base.devices import resolve_device
 from moe_backends.config import DTYPES, MAX_EXPERTS, MAX_TOP_K
-from moe_backends.devices import resolve_device
-from moe_backends.discovery import VARIABLE, select
 from moe_backends.integrations.vllm.activations import activation_of
 from moe_backends.integrations.vllm.formats import StoredFormat
 from moe_backends.integrations.vllm.verdicts import Declined
-from moe_backends.runner import Runner, runner_for
+from moe_backends.runtime.discovery import VARIABLE, select
+from moe_backends.runtime.runner import Runner, runner_for
 from moe_backends.specs import ExpertsSpec
 
 

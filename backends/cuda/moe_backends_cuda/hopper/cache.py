@@ -7,7 +7,7 @@ again. There are no locks for a killed process to leave behind: processes that m
 import hashlib
 import warnings
 
-from moe_backends.storage import cache_folder, write_atomically
+from moe_backends.base.storage import cache_folder, write_atomically
 from moe_backends_cuda.hopper.toolchain import Toolchain
 
 _DIGEST = hashlib.sha256().digest_size

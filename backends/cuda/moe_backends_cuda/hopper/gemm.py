@@ -5,11 +5,11 @@ import functools
 import torch
 
 from moe_backends.backend import Weights
-from moe_backends.kernels.adapters import Update
-from moe_backends.kernels.launch import ceil_div
-from moe_backends.kernels.platform import Platform
-from moe_backends.kernels.sorting import Schedule
-from moe_backends.kernels.staging import Rows, Stager
+from moe_backends.kernels.grouped.lora import Update
+from moe_backends.kernels.grouped.sort import Schedule
+from moe_backends.kernels.launch.launcher import ceil_div
+from moe_backends.kernels.launch.platform import Platform
+from moe_backends.kernels.quant.activations import Rows, Stager
 from moe_backends_cuda.hopper.cache import cubin
 from moe_backends_cuda.hopper.driver import MAP_BYTES, Kernel, tensor_map
 from moe_backends_cuda.hopper.plan import LINE, SHARE, Plan

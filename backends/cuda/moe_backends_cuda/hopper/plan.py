@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 import torch
 
-from moe_backends.kernels.launch import ceil_div
-from moe_backends.kernels.platform import MatrixTile
+from moe_backends.kernels.launch.launcher import ceil_div
+from moe_backends.kernels.launch.platform import MatrixTile
 from moe_backends.kernels.projection import Projection
-from moe_backends.kernels.staging import Staging
+from moe_backends.kernels.quant.activations import Staging
 from moe_backends.specs import ExpertsSpec
 
 SHARE = 128  # rows of the weights for each consumer

@@ -3,10 +3,10 @@
 import warnings
 from collections.abc import Iterable
 
-from moe_backends.kernels.gemm import Gemm
-from moe_backends.kernels.platform import FewTokenTiles, MatrixTile, Problem, Tiles, TileWithdrawnError
+from moe_backends.kernels.grouped.gemm import Gemm
+from moe_backends.kernels.launch.platform import FewTokenTiles, MatrixTile, Problem, Tiles, TileWithdrawnError
 from moe_backends.kernels.projection import Projection
-from moe_backends.kernels.staging import Staging
+from moe_backends.kernels.quant.activations import Staging
 from moe_backends_cuda.hopper.gemm import HopperGemm
 from moe_backends_cuda.hopper.plan import HopperTile, Plan
 from moe_backends_cuda.hopper.tiles import choose_tiles, offered_tiles, outgrows_vectors

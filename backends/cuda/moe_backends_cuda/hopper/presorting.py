@@ -4,10 +4,10 @@ import torch
 import triton
 import triton.language as tl
 
-from moe_backends.kernels.launch import Launcher, ceil_div
-from moe_backends.kernels.platform import Platform
-from moe_backends.kernels.sorting import Schedule
-from moe_backends.kernels.staging import Rows
+from moe_backends.kernels.grouped.sort import Schedule
+from moe_backends.kernels.launch.launcher import Launcher, ceil_div
+from moe_backends.kernels.launch.platform import Platform
+from moe_backends.kernels.quant.activations import Rows
 
 _COLUMNS, _SCALES = 128, 4  # for each program
 

@@ -2,8 +2,8 @@
 
 from dataclasses import replace
 
-from moe_backends.kernels.launch import ceil_div
-from moe_backends.kernels.platform import GroupedTiles, Problem
+from moe_backends.kernels.launch.launcher import ceil_div
+from moe_backends.kernels.launch.platform import GroupedTiles, Problem
 from moe_backends_cuda.hopper.plan import HopperTile, product_of
 
 _ENOUGH_JOBS = 64  # half the multiprocessors. With fewer, Triton's narrower tiles keep more of them loading.

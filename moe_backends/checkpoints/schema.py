@@ -1,0 +1,95 @@
+"""The logical tensors that a layer loads, and the checks that they pass before anything is written."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import torch
+
+from moe_backends.base.checks import FLOATS, check_shape, check_tensor
+from moe_backends.config import Activation, MoEConfig
+from moe_backends.quantization.formats import Quantization
+
+ROUTED = ("gate_up", "down", "gate_up_bias", "down_bias", "gate_up_input_scale", "down_input_scale")
+
+
+class Expected(NamedTuple):
+    shape: tuple[int, ...]
+    meaning: str
+
+
+_SWITCHES = {
+    "gate_up_bias": "expert_bias=True",
+    "down_bias": "expert_bias=True",
+    "router_bias": "RouterConfig(logit_bias=True)",
+    "selection_bias": "RouterConfig(selection_bias=True)",
+    "shared_gate_up": "shared_intermediate_size",
+    "shared_down": "shared_intermediate_size",
+    "shared_expert_gate": "shared_expert_gate=True",
+    **{
+        f"{name}_input_scale": 'Quantization("w8a8-fp8", static_activations=True)'
+        for name in ("gate_up", "down", "shared_gate_up", "shared_down")
+    },
+}
+
+
+def expected_tensors(config: MoEConfig) -> dict[str, Expected]:
+    """Every tensor that `config` has a place for, by its keyword in `MoELayer.load_weights`."""
+    experts, hidden, inner = config.num_logical_experts, config.hidden_size, config.intermediate_size
+    columns, shared = config.counts.num_router_columns, config.shared_intermediate_size
+    parts = Activation.of(config.activation).parts
+    twice = "2 * " if parts == 2 else ""
+    tensors = {
+        "gate_up": Expected((experts, parts * inner, hidden), f"[logical experts, {twice}intermediate, hidden]"),
+        "down": Expected((experts, hidden, inner), "[logical experts, hidden, intermediate]"),
+        "router": Expected((columns, hidden), "[logical + zero experts, hidden]"),
+    }
+    if config.expert_bias:
+        tensors["gate_up_bias"] = Expected((experts, parts * inner), f"[logical experts, {twice}intermediate]")
+        tensors["down_bias"] = Expected((experts, hidden), "[logical experts, hidden]")
+    if config.router.logit_bias:
+        tensors["router_bias"] = Expected((columns,), "[logical + zero experts]")
+    if config.router.selection_bias:
+        tensors["selection_bias"] = Expected((columns,), "[logical + zero experts]")
+    if shared:
+        parts = config.activations[1].parts
+        twice = "2 * " if parts == 2 else ""
+        tensors["shared_gate_up"] = Expected((parts * shared, hidden), f"[{twice}shared intermediate, hidden]")
+        tensors["shared_down"] = Expected((hidden, shared), "[hidden, shared intermediate]")
+    if config.shared_expert_gate:
+        tensors["shared_expert_gate"] = Expected((1, hidden), "[1, hidden]")
+    for prefix, count, quantization in zip(("", "shared_"), (experts, 1), config.quantizations, strict=True):
+        if quantization and quantization.static_activations and f"{prefix}down" in tensors:
+            tensors |= {f"{prefix}{name}_input_scale": Expected((count,), "[experts]") for name in ("gate_up", "down")}
+    return tensors
+
+
+def check_tensors(config: MoEConfig, tensors: Mapping[str, torch.Tensor]) -> None:
+    expected = expected_tensors(config)
+    for name, tensor in tensors.items():
+        if name not in expected and name not in _SWITCHES:
+            raise TypeError(f"load_weights has no keyword {name}; this layer takes {', '.join(expected)}")
+        if name not in expected:
+            raise ValueError(f"{name} was given but this config has no place for it; set {_SWITCHES[name]}")
+        check_tensor(name, tensor, FLOATS)
+        check_shape(name, tensor, *expected[name])
+        if tensor.is_meta:
+            raise ValueError(f"{name} is on the meta device and has no values")
+        if name == "selection_bias" and not tensor.isfinite().all():
+            raise ValueError("selection_bias holds NaN or infinity, which would leave the experts unranked")
+        if name.endswith("_input_scale"):
+            check_input_scales(name, tensor)
+        elif name.endswith(("gate_up", "down")):
+            check_quantizable(name, tensor, config.quantizations[name.startswith("shared")])
+
+
+def check_input_scales(name: str, scales: torch.Tensor) -> None:
+    if not (scales.float().isfinite() & (scales.float() > 0)).all():
+        raise ValueError(f"{name} must be positive and finite")
+
+
+def check_quantizable(name: str, weight: torch.Tensor, quantization: Quantization | None) -> None:
+    if quantization is not None:
+        assert quantization.scale_dtype is not None
+        (least, most), limit = map(float, weight.detach().aminmax()), torch.finfo(quantization.scale_dtype).max
+        if not -limit <= least <= most <= limit:
+            raise ValueError(f"{name} runs from {least} to {most}, which {quantization.name} cannot hold")

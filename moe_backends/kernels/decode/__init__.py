@@ -1,0 +1,1 @@
+"""The pipeline for one to four tokens: two matrix-vector kernels."""

@@ -1,0 +1,1 @@
+"""The pipeline for many tokens: sort, two grouped GEMMs and a combine."""

@@ -1,0 +1,1 @@
+"""Quantizing activations and reading packed weights."""

@@ -1,0 +1,5 @@
+"""`MoELayer` and its parts."""
+
+from moe_backends.layer.moe_layer import MoELayer
+
+__all__ = ["MoELayer"]

@@ -1,0 +1,130 @@
+"""The adapters that one layer serves, side by side along the rank.
+
+A column is one unit of rank: a row of A and a column of B for each local slot, with an owner and a scale. A token is
+multiplied by every column's A, keeps those that its adapter owns, and is multiplied by B. So ranks may differ with no
+padding, and an adapter comes or goes by writing in place.
+"""
+
+import itertools
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, Self
+
+import torch
+from torch import nn
+
+from moe_backends.backend import Weights
+from moe_backends.base.modes import keeping_dtype
+from moe_backends.lora.factors import Factors, LayerAdapter
+from moe_backends.parallel.sharding import Shard
+from moe_backends.runtime.runner import Runner
+
+_FREE = -(2**31)
+
+
+class Columns(NamedTuple):
+    """What one adapter has for one matrix: an A, and a B for each part that it feeds."""
+
+    a: torch.Tensor
+    b: Mapping[int, torch.Tensor]
+    scale: float
+
+
+def columns_of(adapter: LayerAdapter, parts: int) -> dict[str, list[Columns]]:
+    def single(part: int, factors: Factors | None) -> list[Columns]:
+        return [] if factors is None else [Columns(factors.a, {part: factors.b}, factors.scale)]
+
+    gate, up = adapter.gate, adapter.up
+    first = single(0, gate) + single(parts - 1, up)
+    if gate and up and gate.a is up.a and gate.scale == up.scale:
+        first = [Columns(gate.a, {0: gate.b, 1: up.b}, gate.scale)]
+    return {"gate_up": first, "down": single(0, adapter.down)}
+
+
+def needed(columns: Mapping[str, Sequence[Columns]]) -> dict[str, int]:
+    """At least one of gate_up's, by which a call tells a slot that is in use."""
+    return {name: max(name == "gate_up", sum(each.a.shape[1] for each in own)) for name, own in columns.items()}
+
+
+class AdapterPool(nn.Module):
+    """Its tensors are `ExpertsSpec.adapter_tensors`. None is in a state dict.
+
+    Attributes:
+        is_captured: A graph holds their addresses, so they must not be replaced.
+    """
+
+    def __init__(self, runner: Runner, old: "AdapterPool | None") -> None:
+        super().__init__()
+        self.runner, self.is_captured = runner, False
+        self.owners: dict[str, list[int]] = {}
+        for name, (shape, dtype) in runner.spec.adapter_tensors.items():
+            tensor = torch.full(shape, _FREE if name.endswith("_owners") else 0, dtype=dtype, device=runner.device)
+            if old is not None:
+                tensor[tuple(map(slice, old.weights[name].shape))] = old.weights[name]
+            self.register_buffer(name, tensor, persistent=False)
+        for name in runner.spec.matrices:
+            kept = old.owners[name] if old else []
+            self.owners[name] = kept + [_FREE] * (runner.spec.adapter_columns(name) - len(kept))
+
+    @property
+    def weights(self) -> Weights:
+        tensors: Any = self._buffers
+        return tensors
+
+    @property
+    def slots(self) -> set[int]:
+        return set(self.owners["gate_up"]) - {_FREE}
+
+    def in_use(self, name: str) -> int:
+        return len(self.owners[name]) - self.owners[name].count(_FREE)
+
+    def movable(self) -> Weights:
+        return {name: tensor for name, tensor in self.weights.items() if tensor.dim() == 3}
+
+    def add(self, columns: Mapping[str, Sequence[Columns]], logical_ids: Sequence[int], shard: Shard) -> int:
+        """There must be room. Owners are written last, so that a failure before leaves nothing in use."""
+        slot, taken = next(slot for slot in itertools.count() if slot not in self.slots), {}
+        for name, count in needed(columns).items():
+            taken[name] = [place for place, owner in enumerate(self.owners[name]) if owner == _FREE][:count]
+            a, b, scales = (self.weights[f"{name}_lora_{suffix}"] for suffix in ("a", "b", "scales"))
+            a[:, taken[name]], b[:, :, taken[name]], scales[taken[name]], free = 0, 0, 0, iter(taken[name])
+            for each in columns[name]:
+                places, span = list(itertools.islice(free, each.a.shape[1])), slice(shard.start, shard.end)
+                scales[places] = each.scale
+                a[:, places] = _local(each.a[:, :, span] if name == "down" else each.a, logical_ids).to(a)
+                by_part = b.unflatten(1, (self.runner.spec.matrices[name].parts, -1))
+                for part, factor in each.b.items():
+                    by_part[:, part][:, :, places] = _local(
+                        factor if name == "down" else factor[:, span], logical_ids
+                    ).to(b)
+        for name, places in taken.items():
+            self._assign(name, places, slot)
+        return slot
+
+    def remove(self, slot: int) -> None:
+        for name, owners in self.owners.items():
+            self._assign(name, [place for place, owner in enumerate(owners) if owner == slot], _FREE)
+
+    def _assign(self, name: str, places: list[int], owner: int) -> None:
+        self.weights[f"{name}_lora_owners"][places] = owner
+        self.owners[name] = [owner if place in places else kept for place, kept in enumerate(self.owners[name])]
+
+    def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
+        move, before = keeping_dtype(fn), self.weights["down_lora_a"].dtype
+        super()._apply(lambda tensor: fn(tensor) if tensor.dim() == 3 else move(tensor), recurse)
+        if self.weights["down_lora_a"].dtype != before:
+            self._confine_overflows()
+        return self
+
+    def _confine_overflows(self) -> None:
+        """Every row meets every column, so one that a cast made infinite is emptied, and gives NaN to its owner."""
+        for name in self.owners:
+            a, b, scales = (self.weights[f"{name}_lora_{suffix}"] for suffix in ("a", "b", "scales"))
+            is_spoilt = a.isinf().any((0, 2)) | b.isinf().any((0, 1))
+            a.masked_fill_(is_spoilt[:, None], 0)
+            b.masked_fill_(is_spoilt, 0)
+            scales.masked_fill_(is_spoilt, math.nan)
+
+
+def _local(factor: torch.Tensor, logical_ids: Sequence[int]) -> torch.Tensor:
+    return factor.detach() if len(factor) == 1 else factor.detach()[list(logical_ids)]

@@ -1,0 +1,1 @@
+"""Adapter files: their layouts, tensor names and configs."""

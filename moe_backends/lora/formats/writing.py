@@ -1,0 +1,88 @@
+"""An arranged adapter's tensors under their layout's names, and the folder that holds them."""
+
+import json
+import os
+import shutil
+import uuid
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import save_file
+
+from moe_backends.base.storage import write_atomically
+from moe_backends.lora.algebra import repeated
+from moe_backends.lora.formats.arranging import Arranged, ArrangedLayer
+from moe_backends.lora.formats.layouts import Layout
+from moe_backends.lora.formats.names import PREFIX
+from moe_backends.lora.formats.settings import CONFIG_FILE, TENSOR_FILE
+
+Named = tuple[str, torch.Tensor]
+
+
+def named_tensors(arranged: Arranged) -> Iterator[Named]:
+    """By their names in a file. Each is a contiguous copy, made when it is asked for."""
+    for layer in arranged.layers:
+        tensors = _wrappers(layer, arranged) if arranged.layout.fuses_gate_and_up else _apart(layer, arranged.layout)
+        for name, tensor in tensors:
+            yield f"{PREFIX}{layer.block}.experts.{name}.weight", _copy(tensor)
+    for name, tensor in arranged.others.items():
+        yield name, _copy(tensor)
+
+
+def _copy(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.detach().clone(memory_format=torch.contiguous_format)
+
+
+def _wrappers(layer: ArrangedLayer, arranged: Arranged) -> Iterator[Named]:
+    is_flat = arranged.layout is Layout.FUSED
+    for wrapper, factors in zip(("base_layer.", "")[-len(layer.factors) :], layer.factors.values(), strict=True):
+        a, b = repeated(factors.a, layer.count), repeated(factors.b, layer.count)
+        if is_flat and arranged.base.misleads_peft:
+            a, b = b.mT, a.mT
+        b = b.permute(1, 2, 0)
+        yield f"{wrapper}lora_A", a.flatten(0, 1) if is_flat else a
+        yield f"{wrapper}lora_B", b.flatten(1) if is_flat else b
+
+
+def _apart(layer: ArrangedLayer, layout: Layout) -> Iterator[Named]:
+    experts = list(range(layer.count))
+    if layer.is_partial:
+        stacks = [repeated(stack, layer.count) for each in layer.factors.values() for stack in (each.a, each.b)]
+        experts = [expert for expert in experts if any(stack[expert].any() for stack in stacks)] or experts
+    for role, factors in layer.factors.items():
+        for side, stack in (("A", factors.a), ("B", factors.b)):
+            name, stack = f"{layer.leaves[role]}.lora_{side}", repeated(stack, layer.count)
+            if layout.shares_outer and (role == "down") == (side == "B"):
+                yield name, stack[:1]
+            elif layout is Layout.MOE_SHARED_LORAS:
+                yield name, stack
+            else:
+                yield from ((f"{expert}.{name}", stack[expert]) for expert in experts)
+
+
+def check_new_folder(folder: Path) -> None:
+    if not folder.absolute().parent.is_dir():
+        raise FileNotFoundError(f"cannot write {folder}: there is no folder {folder.parent}")
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise FileExistsError(f"cannot write {folder}: it exists already; name a new or empty folder")
+
+
+def write_folder(folder: Path, config: Mapping[str, Any], tensors: Iterable[Named]) -> None:
+    check_new_folder(folder)
+    target = folder.resolve()
+    temporary = target.with_name(f".adapter.{uuid.uuid4().hex}")
+    try:
+        temporary.mkdir()
+        write_atomically(temporary / CONFIG_FILE, f"{json.dumps(config, indent=2)}\n".encode())
+        save_file({name: tensor.cpu() for name, tensor in tensors}, temporary / TENSOR_FILE, {"format": "pt"})
+        shutil.copymode(temporary / CONFIG_FILE, temporary / TENSOR_FILE)  # safetensors ignores the umask
+        with (temporary / TENSOR_FILE).open("r+b") as file:
+            os.fsync(file.fileno())
+        temporary.replace(target)
+    except (OSError, SafetensorError) as error:
+        raise OSError(f"cannot write {folder}: {getattr(error, 'strerror', None) or error}") from error
+    finally:
+        shutil.rmtree(temporary, ignore_errors=True)

@@ -1,0 +1,93 @@
+"""Moving experts between slots, in place and through a bounded buffer."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+import torch
+
+from moe_backends.parallel.group import Group
+from moe_backends.parallel.placement import Placement
+from moe_backends.parallel.ranks import Ranks
+
+PIECE_BYTES = 2**25  # a rank holds up to three pieces at once
+
+_Rank = tuple[int, int]  # in the expert group and in the tensor group
+
+
+class _Slot(NamedTuple):
+    rank: _Rank
+    index_there: int
+
+
+class _Move(NamedTuple):
+    source: _Slot
+    target: _Slot
+
+    @property
+    def stops(self) -> tuple[_Rank, _Rank, _Rank]:
+        """It crosses the expert group, then the tensor group."""
+        return self.source.rank, (self.target.rank[0], self.source.rank[1]), self.target.rank
+
+
+class _Hop(NamedTuple):
+    group: Group
+    picks: torch.Tensor
+    sent: list[int]
+    received: list[int]
+
+
+class Moves:
+    """The way from one placement to another. Every rank works out the same one.
+
+    The same piece of every moving expert travels at once, and is read before any is written. So experts may trade
+    slots in any cycle, and none needs a spare slot.
+    """
+
+    def __init__(
+        self, old: Placement, new: Placement, holders: Sequence[range], ranks: Ranks, device: torch.device
+    ) -> None:
+        ways, here = len(holders) // ranks.expert.size, (ranks.expert.rank, ranks.tensor.rank)
+        slots = [
+            _Slot((holder // ways, holder % ways if ways > 1 else here[1]), index)
+            for holder, span in enumerate(holders)
+            for index in range(len(span))
+        ]
+        moves = _plan(old, new, slots)
+        self._most = max(Counter(stop for move in moves for stop in enumerate(move.stops)).values(), default=0)
+        self._hops: list[_Hop] = []
+        rows = {move: move.source.index_there for move in moves}
+        for axis, group in enumerate((ranks.expert, ranks.tensor)[: 1 + (ways > 1)]):
+            outgoing = sorted((m for m in moves if m.stops[axis] == here), key=lambda m: m.stops[axis + 1])
+            incoming = sorted((m for m in moves if m.stops[axis + 1] == here), key=lambda m: m.stops[axis])
+            sent = [sum(m.stops[axis + 1][axis] == peer for m in outgoing) for peer in range(group.size)]
+            received = [sum(m.stops[axis][axis] == peer for m in incoming) for peer in range(group.size)]
+            picks = torch.tensor([rows[move] for move in outgoing], dtype=torch.int64, device=device)
+            self._hops.append(_Hop(group, picks, sent, received))
+            rows = {move: row for row, move in enumerate(incoming)}
+        self._targets = torch.tensor([move.target.index_there for move in rows], dtype=torch.int64, device=device)
+        if moves:  # a lack of memory shows now, while the old placement still serves
+            torch.empty(3 * PIECE_BYTES, dtype=torch.uint8, device=device)
+
+    def run(self, tensors: Iterable[torch.Tensor]) -> None:
+        """Each of `tensors` has the local slot as its first dimension."""
+        for tensor in tensors if self._most else ():
+            rows = tensor.unsqueeze(1) if tensor.dim() == 1 else tensor
+            for piece in rows.split(max(1, PIECE_BYTES // (self._most * rows[0, 0].nbytes)), 1):
+                moving = piece
+                for hop in self._hops:
+                    moving = hop.group.swap(moving[hop.picks], hop.sent, hop.received)()
+                piece[self._targets] = moving
+
+
+def _plan(old: Placement, new: Placement, slots: Sequence[_Slot]) -> list[_Move]:
+    """An expert comes from its new rank if that has it, or else from whichever holder has sent the fewest."""
+    copies, sent, moves = defaultdict(list), Counter[_Rank](), []
+    for slot, logical_id in zip(slots, old.logical_ids, strict=True):
+        copies[logical_id].append(slot)
+    for target, before, after in zip(slots, old.logical_ids, new.logical_ids, strict=True):
+        if before != after:
+            source = min(copies[after], key=lambda slot: (slot.rank != target.rank, sent[slot.rank]))
+            sent[source.rank] += source.rank != target.rank
+            moves.append(_Move(source, target))
+    return moves

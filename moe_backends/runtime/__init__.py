@@ -1,0 +1,1 @@
+"""Choosing a backend and calling it."""

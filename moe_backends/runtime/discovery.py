@@ -1,0 +1,182 @@
+"""Finding backends, choosing one, and saying why."""
+
+import functools
+import os
+import warnings
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from stevedore import DriverManager, NamedExtensionManager
+
+from moe_backends.backend import Backend, BackendError, DiagnosingBackend
+from moe_backends.base.checks import check_type
+from moe_backends.base.devices import DeviceLike, accelerators, resolve_device
+from moe_backends.config import MoEConfig
+from moe_backends.portable.backend import PortableBackend
+from moe_backends.specs import ExpertsSpec, experts_specs
+
+GROUP = "moe_backends.backends"
+VARIABLE = "MOE_BACKEND"
+_MEMBERS = ("name", "device_type", "priority", "probe", "refusals", "build")
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """One backend's standing. `status` is "chosen", "usable", "refused", "unavailable" or "broken"."""
+
+    name: str
+    status: str
+    reason: str
+
+
+@dataclass(frozen=True)
+class Explanation:
+    """What a device gets, and why each other backend does not. Print it.
+
+    `chosen` is None where a backend asked for by name cannot serve; `problem` then says why.
+    """
+
+    device: torch.device
+    chosen: str | None
+    verdicts: tuple[Verdict, ...]
+    problem: str | None = None
+
+    def __str__(self) -> str:
+        width = max(len(verdict.name) for verdict in self.verdicts)
+        lines = [f"  {v.name:{width}}  {v.status:11}  {v.reason}" for v in self.verdicts]
+        return "\n".join([f"{self.device}: {self.chosen or self.problem}", *lines])
+
+
+def current_backend(device: DeviceLike = None) -> Backend:
+    """The backend that `device`, by default the best one present, gets for a layer that no backend refuses."""
+    return select((), resolve_device(device), None)
+
+
+def explain(config: MoEConfig | None = None, device: DeviceLike = None, backend: str | None = None) -> Explanation:
+    """What `MoELayer(config, device, backend)` would run on. With no config only the device is judged."""
+    if config is not None:
+        check_type("config", config, MoEConfig)
+    specs, device = experts_specs(config) if config else (), resolve_device(device)
+    verdicts = {name: _diagnosed(_judge(name, each, specs, device), each) for name, each in plugins().items()}
+    name, source = _requested(backend)
+    try:
+        chosen, problem = _select_quietly(specs, device, backend).name, None
+    except BackendError as error:
+        chosen, problem = None, str(error)
+    for verdict in verdicts.values():
+        if verdict.name == chosen:
+            verdicts[chosen] = Verdict(chosen, "chosen", verdict.reason)
+        elif verdict.status == "usable":
+            why = f"{source} asks for {name}" if name else f"{chosen} has a higher priority"
+            verdicts[verdict.name] = Verdict(verdict.name, "usable", f"{verdict.reason}; but {why}")
+    return Explanation(device, chosen, tuple(verdicts.values()), problem)
+
+
+def wanted_device(backend: str | Backend | None) -> torch.device:
+    """The CPU for a backend, asked for by name, that runs only there. Otherwise the best device present."""
+    plugin = plugins().get(_requested(backend)[0] or "") if backend is None or isinstance(backend, str) else backend
+    return resolve_device("cpu" if getattr(plugin, "device_type", None) == "cpu" else None)
+
+
+def select(specs: Sequence[ExpertsSpec], device: torch.device, backend: str | Backend | None) -> Backend:
+    """A backend asked for never falls back. Automatic selection warns once of a broken or passed-over one."""
+    chosen = _select_quietly(specs, device, backend)
+    if backend is None and _requested(None)[0] is None:
+        reasons = []
+        for name, plugin in plugins().items():
+            verdict = _judge(name, plugin, specs, device)
+            is_the_devices_own = getattr(plugin, "device_type", None) == device.type
+            if verdict.status == "broken" or (is_the_devices_own and chosen.device_type is None):
+                reasons.append(f"not {name}: {verdict.reason}")
+        if reasons:
+            _warn_once(f"using backend {chosen.name} on {device}, {'; '.join(reasons)}")
+    return chosen
+
+
+def _select_quietly(specs: Sequence[ExpertsSpec], device: torch.device, backend: str | Backend | None) -> Backend:
+    if backend is not None and not isinstance(backend, str):
+        _check_members(backend)
+        candidates: Mapping[str, Backend | BaseException] = {backend.name: backend}
+        source = "the backend argument"
+    else:
+        wanted, source = _requested(backend)
+        candidates = plugins()
+        if wanted is not None:
+            if wanted not in candidates:
+                raise BackendError(f"{source} names an unknown backend {wanted!r}; installed: {', '.join(candidates)}")
+            candidates = {wanted: candidates[wanted]}
+    for name, plugin in candidates.items():
+        verdict = _judge(name, plugin, specs, device)
+        if verdict.status == "usable" and not isinstance(plugin, BaseException):
+            return plugin
+    cause = plugin if isinstance(plugin, BaseException) else None
+    reason = _diagnosed(verdict, plugin).reason
+    raise BackendError(f"backend {name!r}, from {source}, cannot be used on {device}: {reason}") from cause
+
+
+def _requested(backend: str | None) -> tuple[str | None, str]:
+    if backend is not None:
+        return backend, "the backend argument"
+    name = os.environ.get(VARIABLE, "").strip()
+    return (name, VARIABLE) if name else (None, "automatic selection")
+
+
+def _judge(name: str, plugin: Backend | BaseException, specs: Sequence[ExpertsSpec], device: torch.device) -> Verdict:
+    if isinstance(plugin, BaseException):
+        return Verdict(name, "broken", f"it failed to load: {type(plugin).__name__}: {plugin}")
+    if plugin.device_type not in (None, device.type):
+        return Verdict(name, "unavailable", f"it runs on {plugin.device_type} devices, not on {device.type}")
+    try:
+        capabilities = plugin.probe(device)
+        missing = sorted({feature for spec in specs for feature in spec.features - capabilities.features})
+        refusals = [f"it does not support {', '.join(missing)}"] if missing else []
+        refusals += [reason for spec in specs for reason in plugin.refusals(spec, device)]
+    except BackendError as error:
+        return Verdict(name, "unavailable", str(error))
+    except Exception as error:
+        return Verdict(name, "broken", f"its probe failed: {type(error).__name__}: {error}")
+    return Verdict(name, "refused", "; ".join(refusals)) if refusals else Verdict(name, "usable", capabilities.summary)
+
+
+def _diagnosed(verdict: Verdict, plugin: Backend | BaseException) -> Verdict:
+    """With what the machine lacks, if it has no device of the backend's kind. That may be slow to find out."""
+    present = {None, "cpu", *(device.type for device in accelerators())}
+    if isinstance(plugin, BaseException) or plugin.device_type in present or not isinstance(plugin, DiagnosingBackend):
+        return verdict
+    try:
+        return Verdict(verdict.name, verdict.status, f"{verdict.reason}, and there are none: {plugin.diagnose()}")
+    except Exception as error:
+        return Verdict(verdict.name, "broken", f"its diagnosis failed: {type(error).__name__}: {error}")
+
+
+@functools.cache
+def plugins() -> Mapping[str, Backend | BaseException]:
+    """Each installed backend, or what loading it raised, in order of priority.
+
+    They load on first use rather than with this package, so a plugin may import the package in either order.
+    """
+    found: dict[str, Backend | BaseException] = {}
+    for name in sorted(set(NamedExtensionManager(GROUP, names=[]).entry_points_names())):
+        try:  # one manager each: stevedore lets a plugin's AssertionError end the loading of all the others
+            plugin: Any = DriverManager(GROUP, name, invoke_on_load=True).driver
+            _check_members(plugin)
+            if plugin.name != name:
+                raise BackendError(f"it calls itself {plugin.name!r} but its entry point is {name!r}")
+            found[name] = plugin
+        except (Exception, SystemExit) as error:
+            found[name] = error
+    found.setdefault(PortableBackend.name, PortableBackend())  # a checkout that is not installed has no entry points
+    return dict(sorted(found.items(), key=lambda item: -getattr(item[1], "priority", -1)))
+
+
+def _check_members(backend: Backend) -> None:
+    if missing := [member for member in _MEMBERS if not hasattr(backend, member)]:
+        raise TypeError(f"{type(backend).__name__} is not a backend: it has no {', '.join(missing)}")
+    check_type(f"the priority of backend {backend.name}", backend.priority, int)
+
+
+@functools.cache
+def _warn_once(message: str) -> None:
+    warnings.warn(f"moe_backends: {message}", RuntimeWarning, stacklevel=2)

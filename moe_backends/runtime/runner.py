@@ -1,0 +1,227 @@
+"""A backend's experts and router as the rest of the package calls them.
+
+An eager call goes straight to the backend. Under `torch.compile`, or where gradients are wanted from a backend
+that has none, the same call goes through a custom operator. The compiler sees one opaque step with no guard on
+the token count, and the backward pass recomputes the experts with the portable backend.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from moe_backends.backend import (
+    Addend,
+    Backend,
+    BackendError,
+    Batch,
+    CanonicalExperts,
+    FusableExperts,
+    OverlappingStep,
+    Routing,
+    RoutingBackend,
+    Weights,
+)
+from moe_backends.base.modes import needs_gradients
+from moe_backends.portable import router as portable_router
+from moe_backends.portable.experts import PortableExperts
+from moe_backends.routes import LocalRoutes, LogicalRoutes
+from moe_backends.specs import ExpertsSpec, RouterSpec
+
+# Operators take no objects, so they find a runner by a key. It holds the specs and not a layer's name, so that
+# layers of one shape share one compiled graph.
+_RUNNERS: dict[str, "Runner"] = {}
+
+
+class Runner:
+    """Holds no weights. Get one from `runner_for`."""
+
+    def __init__(
+        self, key: str, backend: Backend, spec: ExpertsSpec, router: RouterSpec | None, device: torch.device
+    ) -> None:
+        self.key = key
+        self.backend, self.spec, self.router_spec, self.device = backend, spec, router, device
+        self.experts = backend.build(spec, device)
+        self._is_portable = isinstance(self.experts, PortableExperts)
+        self._router = self._fused = None
+        if router is not None and router.features <= backend.probe(device).features:
+            if isinstance(backend, RoutingBackend):
+                self._router = backend.build_router(router, device)
+            if isinstance(self.experts, FusableExperts):
+                self._fused = self.experts.fuse(router)
+        self._overlapping = self._fused if isinstance(self._fused, OverlappingStep) else None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return runner_for, (self.backend, self.spec, self.router_spec, self.device)
+
+    def __deepcopy__(self, memo: object) -> "Runner":
+        return self
+
+    def route(self, logits: torch.Tensor, bias: torch.Tensor | None) -> LogicalRoutes:
+        assert self.router_spec is not None
+        if self._router is None or needs_gradients(logits):
+            return portable_router.route(self.router_spec, logits, bias)
+        if torch.compiler.is_compiling():
+            return LogicalRoutes(*_route(self.key, logits, bias, self.router_spec.top_k))
+        return self._route_now(logits, bias)
+
+    def run(self, weights: Weights, batch: Batch, routes: LocalRoutes) -> torch.Tensor:
+        wants_backward = needs_gradients(*batch, routes.weights, *weights.values())
+        if torch.compiler.is_compiling() or (wants_backward and not (self._is_portable and len(batch.x))):
+            return run_by_key(self.key, weights, batch, routes)
+        return self._run_now(weights, batch, routes)
+
+    @property
+    def can_fuse(self) -> bool:
+        return self._fused is not None
+
+    def route_and_run(self, weights: Weights, batch: Batch, routing: Routing, addend: Addend | None) -> torch.Tensor:
+        """Only if it `can_fuse`. This gives no gradients. The batch has no addend; `addend` makes any."""
+        if addend is not None:
+            step = None if torch.compiler.is_compiling() else self._overlapping
+            if step is not None and batch.x.numel() and step.overlaps(batch.x):
+                return step.run_beside(addend, weights, batch, routing)
+            batch = Batch(batch.x, addend(batch.x), batch.adapters)
+        if torch.compiler.is_compiling():
+            return _route_and_run(self.key, *_flattened(weights, batch), *routing)
+        return self._route_and_run_now(weights, batch, routing)
+
+    # No backend has to handle an empty batch.
+
+    def _route_now(self, logits: torch.Tensor, bias: torch.Tensor | None) -> LogicalRoutes:
+        assert self._router is not None
+        assert self.router_spec is not None
+        return self._router(logits, bias) if logits.numel() else portable_router.route(self.router_spec, logits, bias)
+
+    def _run_now(self, weights: Weights, batch: Batch, routes: LocalRoutes) -> torch.Tensor:
+        return self.experts.run(weights, batch, routes) if batch.x.numel() else batch.x.new_empty(batch.x.shape)
+
+    def _route_and_run_now(self, weights: Weights, batch: Batch, routing: Routing) -> torch.Tensor:
+        assert self._fused is not None
+        return self._fused(weights, batch, routing) if batch.x.numel() else batch.x.new_empty(batch.x.shape)
+
+
+def runner_for(backend: Backend, spec: ExpertsSpec, router: RouterSpec | None, device: torch.device) -> Runner:
+    """The one runner for these arguments, so that layers of one shape share their launchers too."""
+    key = f"{backend.name} {device} {spec} {router}"
+    if key not in _RUNNERS or _RUNNERS[key].backend is not backend:
+        _RUNNERS[key] = Runner(key, backend, spec, router, device)
+    return _RUNNERS[key]
+
+
+def runner_by_key(key: str) -> Runner:
+    if key not in _RUNNERS:
+        raise BackendError(f"this graph was traced in another process; first build the layer that it ran: {key}")
+    return _RUNNERS[key]
+
+
+def run_by_key(key: str, weights: Weights, batch: Batch, routes: LocalRoutes) -> torch.Tensor:
+    """`Runner.run` through the operator."""
+    return _run(key, *_flattened(weights, batch), routes.ids, routes.weights)
+
+
+def _flattened(weights: Weights, batch: Batch) -> tuple[str, list[torch.Tensor], torch.Tensor, torch.Tensor | None]:
+    named = weights if batch.adapters is None else {**weights, "adapters": batch.adapters}
+    return " ".join(named), list(named.values()), batch.x, batch.addend
+
+
+def _restored(
+    names: str, tensors: Sequence[torch.Tensor], x: torch.Tensor, addend: torch.Tensor | None
+) -> tuple[Weights, Batch]:
+    weights = dict(zip(names.split(), tensors, strict=True))
+    return weights, Batch(x, addend, weights.pop("adapters", None))
+
+
+@torch.library.custom_op("moe_backends::route", mutates_args=())
+def _route(key: str, logits: torch.Tensor, bias: torch.Tensor | None, top_k: int) -> tuple[torch.Tensor, torch.Tensor]:
+    routes = runner_by_key(key)._route_now(logits, bias)
+    return routes.ids, routes.weights
+
+
+@_route.register_fake
+def _(key: str, logits: torch.Tensor, bias: torch.Tensor | None, top_k: int) -> tuple[torch.Tensor, torch.Tensor]:
+    shape = logits.shape[0], top_k
+    return logits.new_empty(shape, dtype=torch.int64), logits.new_empty(shape, dtype=torch.float32)
+
+
+@torch.library.custom_op("moe_backends::route_and_run", mutates_args=["load"])
+def _route_and_run(
+    key: str,
+    names: str,
+    tensors: list[torch.Tensor],
+    x: torch.Tensor,
+    addend: torch.Tensor | None,
+    logits: torch.Tensor,
+    bias: torch.Tensor | None,
+    slots: torch.Tensor,
+    load: torch.Tensor,
+) -> torch.Tensor:
+    routing = Routing(logits, bias, slots, load)
+    return runner_by_key(key)._route_and_run_now(*_restored(names, tensors, x, addend), routing)
+
+
+@torch.library.custom_op("moe_backends::run", mutates_args=())
+def _run(
+    key: str,
+    names: str,
+    tensors: list[torch.Tensor],
+    x: torch.Tensor,
+    addend: torch.Tensor | None,
+    ids: torch.Tensor,
+    weights: torch.Tensor,
+) -> torch.Tensor:
+    with torch.no_grad():
+        return runner_by_key(key)._run_now(*_restored(names, tensors, x, addend), LocalRoutes(ids, weights))
+
+
+@_run.register_fake
+@_route_and_run.register_fake
+def _(key: str, names: str, tensors: list[torch.Tensor], x: torch.Tensor, *others: object) -> torch.Tensor:
+    return x.new_empty(x.shape)
+
+
+@torch.library.custom_op("moe_backends::run_backward", mutates_args=())
+def _run_backward(
+    key: str, names: str, inputs: list[torch.Tensor], wanted: list[int], ids: torch.Tensor, grad: torch.Tensor
+) -> list[torch.Tensor]:
+    """`inputs` are x, the route weights and the named tensors. Returns the gradients of those `wanted`."""
+    if not grad.numel():
+        return [inputs[index].new_zeros(inputs[index].shape) for index in wanted]
+    experts = PortableExperts(runner_by_key(key).spec, grad.device)
+
+    def recompute(*varied: torch.Tensor) -> torch.Tensor:
+        x, weights, *tensors = (dict(enumerate(inputs)) | dict(zip(wanted, varied, strict=True))).values()
+        return experts.run(*_restored(names, tensors, x, None), LocalRoutes(ids, weights))
+
+    with torch.enable_grad():  # autograd itself is switched off inside an operator; torch.func is not
+        gradients = torch.func.vjp(recompute, *(inputs[index].detach() for index in wanted))[1](grad)
+    return [gradient.detach().contiguous() for gradient in gradients]
+
+
+@_run_backward.register_fake
+def _(key: str, names: str, inputs: list[torch.Tensor], wanted: list[int], *others: object) -> list[torch.Tensor]:
+    return [inputs[index].new_empty(inputs[index].shape) for index in wanted]
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
+    ctx.key, ctx.names, tensors, x, addend, ids, weights = inputs
+    runner = runner_by_key(ctx.key)
+    if not isinstance(runner.experts, CanonicalExperts):
+        raise BackendError(
+            f"backend {runner.backend.name} cannot give gradients: call the layer under torch.no_grad(), "
+            'or build it with backend="portable"'
+        )
+    ctx.addend_dtype = None if addend is None else addend.dtype
+    ctx.wanted = [index for index, tensor in enumerate([x, weights, *tensors]) if tensor.requires_grad]
+    ctx.save_for_backward(ids, x, weights, *tensors)
+
+
+def _backward(ctx: Any, grad: torch.Tensor) -> tuple[Any, ...]:
+    ids, *inputs = ctx.saved_tensors
+    gradients = _run_backward(ctx.key, ctx.names, inputs, ctx.wanted, ids, grad) if ctx.wanted else []
+    found = dict(zip(ctx.wanted, gradients, strict=True))
+    x, weights, *tensors = (found.get(index) for index in range(len(inputs)))
+    return (None, None, tensors, x, None if ctx.addend_dtype is None else grad.to(ctx.addend_dtype), None, weights)
+
+
+_run.register_autograd(_backward, setup_context=_save)

@@ -1,0 +1,98 @@
+"""The shipped tiles compile for each architecture, fit it, and use its matrix instructions."""
+
+import importlib
+import json
+import pkgutil
+from pathlib import Path
+
+import pytest
+
+from moe_backends.quantization.formats import FORMATS
+from moe_backends_cuda.card import Card
+from tests.support.processes import python
+
+pytest.importorskip("triton")
+import triton
+
+from moe_backends import kernels as kernels_package
+from tests.support.machine_code import overwritten_operands, scattered_reductions
+
+
+def compiled(architecture, scope):
+    arguments = "-m", "tests.support.compile_report", architecture, scope
+    return json.loads(python(*arguments, cwd=Path(__file__).parents[3], timeout=1800, TRITON_INTERPRET=None).stdout)
+
+
+@pytest.mark.parametrize(
+    ("architecture", "instruction"),
+    [(80, "mma.sync"), (89, "mma.sync"), (90, "wgmma"), (100, "tcgen05.mma"), (120, "mma.sync")],
+)
+def test_every_kernel_compiles_and_fits(architecture, instruction):
+    kernels, card = compiled(architecture, "dense"), Card.of("offline", divmod(architecture, 10))
+    assert {kernel["kernel"] for kernel in kernels} == {
+        "_route",
+        "_rank",
+        "_scatter",
+        "_grouped_gemm",
+        "_combine",
+        "_gate_up",
+        "_down",
+    }
+    for kernel in kernels:
+        instructions = kernel["instructions"]
+        assert kernel["shared"] <= card.shared_memory, kernel
+        assert kernel["stack"] == 0, kernel
+        assert not kernel["scattered"], kernel
+        assert ".tf32" not in instructions, kernel
+        assert ("griddepcontrol.wait" in instructions) == (architecture >= 90), kernel
+        if kernel["kernel"] == "_grouped_gemm" and kernel["tokens"] == 8192 and kernel["dtype"] != "torch.float32":
+            assert instruction in instructions, kernel
+            assert ("cp.async.bulk" in instructions) == (architecture in (90, 100)), kernel
+
+
+@pytest.mark.parametrize("architecture", [80, 90, 100])
+def test_formats_compile_fit_and_use_8_bit_instructions_where_there_are_any(architecture):
+    kernels = compiled(architecture, "formats")
+    assert kernels
+    for kernel in kernels:
+        assert kernel["shared"] <= Card.of("offline", divmod(architecture, 10)).shared_memory, kernel
+        assert kernel["stack"] == 0, kernel
+        assert not kernel["overwritten"], kernel
+        assert not kernel["converted_constants"], kernel
+        assert not kernel["scattered"], kernel
+        assert kernel["stored_in_loop"] <= 4, kernel  # a scale may pass through shared memory, but no weight
+        if kernel["kernel"] == "_grouped_gemm" and architecture < 100:  # from there on types are in a descriptor
+            assert (".s8.s8" in kernel["instructions"]) == (kernel["format"] in ("w8a8-int8", "w4a8")), kernel
+            if kernel["tokens"] == 8192:  # Hopper's FP8 needs tiles of 64 rows
+                is_fp8 = kernel["format"] == "fp8-block" and architecture == 90
+                assert (".e4m3.e4m3" in kernel["instructions"]) == is_fp8, kernel
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("architecture", [80, 89, 90, 100, 120])
+def test_adapters_compile_and_fit_in_every_format(architecture):
+    kernels = compiled(architecture, "adapters")
+    assert {kernel["format"] for kernel in kernels if kernel["kernel"] == "_shrink"} == {None, *FORMATS}
+    for kernel in kernels:
+        assert kernel["shared"] <= Card.of("offline", divmod(architecture, 10)).shared_memory, kernel
+        assert not any(kernel[fault] for fault in ("overwritten", "converted_constants", "scattered")), kernel
+
+
+def test_an_operand_that_is_overwritten_too_early_is_noticed():
+    product, write = "HGMMA.64x16x16.F32.BF16 R24, R8, gdesc[UR4], R24, gsb0", "HMUL2.BF16_V2 R11, R2, R3"
+    assert overwritten_operands([write, product, "WARPGROUP.DEPBAR.LE gsb0, 0x1"]) == [write]
+    assert not overwritten_operands([write, product, "WARPGROUP.DEPBAR.LE gsb0, 0x0"])
+
+
+def test_a_reduction_over_scattered_lanes_is_noticed():
+    ir = """#linear = #ttg.linear<{lane = [[0, 2], [0, 4], [0, 8], [1, 0], [0, 1]], warp = []}>
+        "tt.reduce"(%values) <{axis = AXIS : i32}> ({ }) : (tensor<2x16xi32, #linear>)"""
+    assert scattered_reductions(ir.replace("AXIS", "1"))
+    assert not scattered_reductions(ir.replace("AXIS", "0"))
+
+
+def test_no_kernel_reads_a_global_constant():
+    """Triton 3.6 hashes one into a key or not by the order of first use, so other processes would compile again."""
+    for module in pkgutil.walk_packages(kernels_package.__path__, "moe_backends.kernels."):
+        members = vars(importlib.import_module(module.name))
+        assert not [name for name, value in members.items() if isinstance(value, triton.language.constexpr)]

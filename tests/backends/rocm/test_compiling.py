@@ -1,0 +1,56 @@
+"""The shipped tiles compile for each AMD target, fit it, and use its matrix instructions with the right operands."""
+
+import json
+import re
+from pathlib import Path
+
+import pytest
+
+from moe_backends.quantization.formats import FORMATS
+from moe_backends_rocm.card import CARDS
+from tests.support.processes import python
+
+pytest.importorskip("triton")
+
+DENSE = {"torch.bfloat16": r"f32_16x16x\d+_?bf16(_1k)?", "torch.float16": r"f32_16x16x\d+_?f16"}
+FP8 = {"gfx942": "f32_16x16x32_fp8_fp8", "gfx950": "f32_16x16x(32_fp8_fp8|128_f8f6f4)"}
+
+
+def product_for(target, kernel):
+    """An emulated type uses matrix instructions too, so their names are matched whole."""
+    name, has_whole_blocks = kernel["format"], kernel["hidden"] % 32 == 0
+    if kernel["dtype"] == "torch.float32":
+        return "f32_16x16x4_?f32"
+    if name in ("w8a8-int8", "w4a8"):
+        return r"i32_16x16x\d+_?i8"
+    if name in ("fp8-block", "w8a8-fp8") and target in FP8:
+        return FP8[target]
+    if name in ("mxfp8", "w4a4-mxfp4") and target == "gfx950" and has_whole_blocks:
+        return "scale_f32_16x16x128_f8f6f4"
+    return DENSE[kernel["dtype"]]
+
+
+@pytest.mark.parametrize("scope", ["shipped", pytest.param("exhaustive", marks=pytest.mark.exhaustive)])
+@pytest.mark.parametrize("target", CARDS)
+def test_every_kernel_compiles_and_fits(target, scope):
+    arguments = "-m", "tests.backends.rocm.compile_report", target, scope
+    kernels = json.loads(python(*arguments, cwd=Path(__file__).parents[3], timeout=3600, TRITON_INTERPRET=None).stdout)
+    names = {"_route", "_rank", "_scatter", "_stage", "_grouped_gemm", "_combine", "_gate_up", "_down", "_shrink"}
+    assert {kernel["kernel"] for kernel in kernels} == names
+    assert {kernel["format"] for kernel in kernels if kernel["products"]} == {None, *FORMATS}
+    for kernel in kernels:
+        assert kernel["lds"] <= CARDS[target].lds, kernel  # the compiler leaves that check to the launch
+        assert kernel["threads"] <= 1024, kernel
+        assert kernel["spills"] == [0, 0, 0], kernel
+        assert not kernel["scattered"], kernel
+        assert bool(kernel["products"]) == (kernel["kernel"] in ("_grouped_gemm", "_shrink")), kernel
+        own = {
+            product for product in kernel["products"] if re.fullmatch(f"v_mfma_{product_for(target, kernel)}", product)
+        }
+        assert own or kernel["kernel"] != "_grouped_gemm", kernel
+        for product in kernel["products"]:
+            assert product in own or (
+                kernel["adapters"] and re.fullmatch(f"v_mfma_{DENSE[kernel['dtype']]}", product)
+            ), kernel
+            if "f8f6f4" in product:  # its operands are e4m3 unless these fields say otherwise
+                assert kernel["element_codes"] == ["blgp:4", "cbsz:4"] * (kernel["format"] == "w4a4-mxfp4"), kernel

@@ -1,0 +1,68 @@
+"""These tests need vLLM, which `make test-vllm` installs in an environment of its own."""
+
+import importlib.util
+import logging
+import os
+from unittest import mock
+
+import pytest
+
+if importlib.util.find_spec("vllm") is None:
+    collect_ignore_glob = ["test_*.py"]
+elif os.environ.get("VLLM_TARGET_DEVICE") != "cpu":
+    collect_ignore_glob = ["test_[!g]*.py"]  # all but the GPU's
+else:
+    os.environ |= {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", "TORCHDYNAMO_DISABLE": "1"}
+os.environ["VLLM_NO_USAGE_STATS"] = "1"
+
+
+@pytest.fixture(scope="module")
+def one_rank(tmp_path_factory):
+    from tests.integrations.vllm.engine import process_groups
+
+    with process_groups(tmp_path_factory.mktemp("ranks") / "store"):
+        yield
+
+
+@pytest.fixture
+def untouched(monkeypatch):
+    """vLLM as it is installed. Whatever the plugin changes is undone after the test."""
+    from vllm import envs, plugins
+    from vllm.model_executor.custom_op import op_registry_oot
+    from vllm.model_executor.model_loader import utils
+
+    monkeypatch.delenv("MOE_BACKENDS_VLLM", raising=False)
+    monkeypatch.setattr(plugins, "plugins_loaded", False)
+    monkeypatch.setattr(utils, "record_metadata_for_reloading", utils.record_metadata_for_reloading)
+    monkeypatch.setattr("moe_backends.integrations.vllm.report._announced", set())
+    with mock.patch.dict(op_registry_oot), mock.patch.dict(envs.environment_variables):
+        yield
+
+
+@pytest.fixture
+def plugin(untouched, monkeypatch):
+    """Switched on as a user would, and found by vLLM through the entry point."""
+    from vllm.plugins import load_general_plugins
+
+    monkeypatch.setenv("MOE_BACKENDS_VLLM", "1")
+    load_general_plugins()
+
+
+@pytest.fixture
+def log():
+    """The plugin's lines that reach vLLM's own logger, each after its level."""
+    lines = []
+
+    class Lines(logging.Handler):
+        def emit(self, record):
+            if record.name == "vllm.moe_backends":
+                lines.append(f"{record.levelname} {record.getMessage()}")
+
+    from vllm.config import LoggingConfig
+    from vllm.logger import configure_logging
+
+    configure_logging(LoggingConfig())
+    handler = Lines()
+    logging.getLogger("vllm").addHandler(handler)
+    yield lines
+    logging.getLogger("vllm").removeHandler(handler)
