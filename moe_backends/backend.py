@@ -103,9 +103,13 @@ class Backend(Protocol):
     def build(self, spec: ExpertsSpec, device: torch.device) -> Experts: ...
 
 
-class Router(Protocol):
+class TopK(Protocol):
     def __call__(self, logits: torch.Tensor, bias: torch.Tensor | None) -> LogicalRoutes:
         """int64 ids and float32 weights for at least one row of logits, as `reference.route` gives them."""
+
+
+Router = TopK
+"""The name of `TopK` in release 0.1.0."""
 
 
 class RouteAndRun(Protocol):
@@ -131,7 +135,7 @@ class OverlappingStep(Protocol):
 class RoutingBackend(Protocol):
     """Optional: a backend with a router of its own."""
 
-    def build_router(self, spec: RouterSpec, device: torch.device) -> Router: ...
+    def build_router(self, spec: RouterSpec, device: torch.device) -> TopK: ...
 
 
 @runtime_checkable

@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 
 from moe_backends.config import Activation, MoEConfig
-from moe_backends.quantization.formats import Grid
+from moe_backends.quantization.formats import QuantArgs
 from moe_backends.routes import LogicalRoutes
 
 # Each element's largest value, the bits after its leading one, and the least gap between two values.
@@ -137,7 +137,7 @@ def activate(activation: Activation, projected: torch.Tensor) -> torch.Tensor:
     raise NotImplementedError(activation.name)
 
 
-def round_inputs(grid: Grid, rows: torch.Tensor, static_scale: torch.Tensor | None = None) -> torch.Tensor:
+def round_inputs(grid: QuantArgs, rows: torch.Tensor, static_scale: torch.Tensor | None = None) -> torch.Tensor:
     """A projection's input [rows, depth], rounded group by group, with ties to even. Scales and result are float32."""
     most, bits, least_gap = _ELEMENTS[grid.element]
     groups = []

@@ -1,6 +1,8 @@
 """Everything static that a backend is told: experts see only the local count, a router only the logical one."""
 
+import functools
 from dataclasses import dataclass
+from typing import Any, TypeVar
 
 import torch
 
@@ -10,7 +12,24 @@ from moe_backends.quantization.packing import Layout, Matrix, layouts
 
 ADAPTER_RANK_STEP, MAX_ADAPTER_RANK = 32, 4096
 
+_T = TypeVar("_T", bound=type)
 
+
+def _accepting_live_share(cls: _T) -> _T:
+    """Let the constructor, and so `dataclasses.replace`, take `local_route_fraction` by its name in release 0.1.0."""
+    init = cls.__init__  # type: ignore[misc]
+
+    @functools.wraps(init)
+    def renaming(self: object, *arguments: Any, **keywords: Any) -> None:
+        if "live_share" in keywords:
+            keywords["local_route_fraction"] = keywords.pop("live_share")
+        init(self, *arguments, **keywords)
+
+    cls.__init__ = renaming  # type: ignore[misc]
+    return cls
+
+
+@_accepting_live_share
 @dataclass(frozen=True)
 class ExpertsSpec:
     """The experts on one rank.
@@ -19,7 +38,8 @@ class ExpertsSpec:
         weight_on_input: A route's weight multiplies the expert's input rather than its output.
         borrowed: The weights are the caller's own dense tensors, with any strides, and may differ each call.
         interleaved: Gate rows are the even rows of `gate_up` and up rows the odd, rather than two halves.
-        live_share: About what fraction of the routes in a call are not skipped. It is a hint for choosing tiles.
+        local_route_fraction: The expected fraction of a call's routes that go to local experts, as a hint for choosing
+            tiles. `live_share` is another name for it.
         adapter_rank: The summed rank of the adapters that there is room for, a multiple of `ADAPTER_RANK_STEP`.
     """
 
@@ -34,8 +54,12 @@ class ExpertsSpec:
     borrowed: bool = False
     interleaved: bool = False
     quantization: Quantization | None = None
-    live_share: float = 1.0
+    local_route_fraction: float = 1.0
     adapter_rank: int = 0
+
+    @property
+    def live_share(self) -> float:
+        return self.local_route_fraction
 
     @property
     def features(self) -> frozenset[str]:

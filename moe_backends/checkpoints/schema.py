@@ -10,6 +10,8 @@ from moe_backends.config import Activation, MoEConfig
 from moe_backends.quantization.formats import Quantization
 
 ROUTED = ("gate_up", "down", "gate_up_bias", "down_bias", "gate_up_input_scale", "down_input_scale")
+SHARED = {f"shared_{name}": name for name in ROUTED}  # from a keyword of `load_weights` to the name within the expert
+EXPERT_TENSORS = (*ROUTED, *SHARED, "shared_expert_gate")  # what every call needs, however it is routed
 
 
 class Expected(NamedTuple):

@@ -38,7 +38,7 @@ class Search:
         self._spec, self._weights, self._platform = spec, weights, platform
         self._timer, self._tolerance = timer, tolerance
         self._device = weights["down"].device
-        columns = max(spec.top_k, round(spec.num_local_experts / spec.live_share))
+        columns = max(spec.top_k, round(spec.num_local_experts / spec.local_route_fraction))
         self._router = RouterSpec(columns, columns, spec.top_k, RouterConfig())
         slots = torch.arange(columns, dtype=torch.int32, device=self._device)
         self._slots, self._load = slots.where(slots < spec.num_local_experts, SKIP), torch.zeros_like(slots).long()

@@ -19,7 +19,7 @@ from moe_backends.config import MoEConfig
 from moe_backends.kernels.backend import TritonBackend
 from moe_backends.layer import MoELayer
 from moe_backends.parallel.options import Parallel
-from moe_backends.parallel.rank_layout import Holding, Position
+from moe_backends.parallel.rank_layout import Position, RankLayout
 from moe_backends.runtime.discovery import select
 from moe_backends.specs import ExpertsSpec
 from moe_backends.testing.weights import random_tensors
@@ -65,8 +65,8 @@ def specs_of_ranks(config: MoEConfig, request: Request) -> list[ExpertsSpec]:
     options, specs = Parallel(dispatch=request.dispatch, round_per_shard=request.round_per_shard), []
     for first, second in itertools.product(range(request.expert_ranks), range(request.tensor_ranks)):
         experts, tensor = Position(first, request.expert_ranks), Position(second, request.tensor_ranks)
-        sharers = [experts] if request.dispatch == "replicated" else []
-        specs += Holding.at(config, options, experts, tensor, sharers).specs(config)
+        replicated = [experts] if request.dispatch == "replicated" else []
+        specs += RankLayout.at(config, options, experts, tensor, replicated).specs(config)
     return list(dict.fromkeys(specs))
 
 

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from moe_backends.backend import BackendError, Experts, Router
+from moe_backends.backend import BackendError, Experts, TopK
 from moe_backends.specs import ExpertsSpec, RouterSpec
 
 if TYPE_CHECKING:
@@ -39,7 +39,7 @@ class TritonBackend:
 
         return TritonExperts(spec, device, self.platform(device))
 
-    def build_router(self, spec: RouterSpec, device: torch.device) -> Router:
+    def build_router(self, spec: RouterSpec, device: torch.device) -> TopK:
         from moe_backends.kernels.routing import TritonRouter
 
         return TritonRouter(spec, self.platform(device))

@@ -220,7 +220,7 @@ def _route(
 
 
 class TritonRouter:
-    """Implements `backend.Router`."""
+    """Implements `backend.TopK`."""
 
     def __init__(self, spec: RouterSpec, platform: Platform) -> None:
         self.choice = Choice.of(spec)

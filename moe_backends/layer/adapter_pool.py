@@ -1,8 +1,8 @@
-"""The adapters that one layer serves, side by side along the rank.
+"""The tensors of all the adapters that one layer serves, concatenated along the LoRA rank.
 
-A column is one unit of rank: a row of A and a column of B for each local slot, with an owner and a scale. A token is
-multiplied by every column's A, keeps those that its adapter owns, and is multiplied by B. So ranks may differ with no
-padding, and an adapter comes or goes by writing in place.
+A column is one unit of rank: a row of A and a column of B for each local slot, with a scale and an owner, which is the
+slot of its adapter. A token is multiplied by all of A, the columns that its adapter does not own are masked, and the
+result is multiplied by B. So adapters of different ranks need no padding, and adding or removing one writes in place.
 """
 
 import itertools
@@ -23,7 +23,7 @@ _FREE = -(2**31)
 
 
 class Columns(NamedTuple):
-    """What one adapter has for one matrix: an A, and a B for each part that it feeds."""
+    """An A of one adapter, with a B for each part of the matrix (gate, up or down) that it feeds."""
 
     a: torch.Tensor
     b: Mapping[int, torch.Tensor]
@@ -31,6 +31,8 @@ class Columns(NamedTuple):
 
 
 def columns_of(adapter: LayerAdapter, parts: int) -> dict[str, list[Columns]]:
+    """Return the adapter's columns for gate_up and for down. Gate and up use the same columns if they share an A."""
+
     def single(part: int, factors: Factors | None) -> list[Columns]:
         return [] if factors is None else [Columns(factors.a, {part: factors.b}, factors.scale)]
 
@@ -41,16 +43,16 @@ def columns_of(adapter: LayerAdapter, parts: int) -> dict[str, list[Columns]]:
     return {"gate_up": first, "down": single(0, adapter.down)}
 
 
-def needed(columns: Mapping[str, Sequence[Columns]]) -> dict[str, int]:
-    """At least one of gate_up's, by which a call tells a slot that is in use."""
+def column_counts(columns: Mapping[str, Sequence[Columns]]) -> dict[str, int]:
+    """Count the columns needed. An adapter takes at least one of gate_up's, by which a call knows that it exists."""
     return {name: max(name == "gate_up", sum(each.a.shape[1] for each in own)) for name, own in columns.items()}
 
 
 class AdapterPool(nn.Module):
-    """Its tensors are `ExpertsSpec.adapter_tensors`. None is in a state dict.
+    """Holds the tensors of `ExpertsSpec.adapter_tensors`. They are not saved in a state dict.
 
     Attributes:
-        is_captured: A graph holds their addresses, so they must not be replaced.
+        is_captured: A CUDA graph holds their addresses, so they must not be replaced.
     """
 
     def __init__(self, runner: Runner, old: "AdapterPool | None") -> None:
@@ -82,9 +84,9 @@ class AdapterPool(nn.Module):
         return {name: tensor for name, tensor in self.weights.items() if tensor.dim() == 3}
 
     def add(self, columns: Mapping[str, Sequence[Columns]], logical_ids: Sequence[int], shard: Shard) -> int:
-        """There must be room. Owners are written last, so that a failure before leaves nothing in use."""
+        """Write an adapter to free columns and return its slot. Owners go last, so a failure leaves none in use."""
         slot, taken = next(slot for slot in itertools.count() if slot not in self.slots), {}
-        for name, count in needed(columns).items():
+        for name, count in column_counts(columns).items():
             taken[name] = [place for place, owner in enumerate(self.owners[name]) if owner == _FREE][:count]
             a, b, scales = (self.weights[f"{name}_lora_{suffix}"] for suffix in ("a", "b", "scales"))
             a[:, taken[name]], b[:, :, taken[name]], scales[taken[name]], free = 0, 0, 0, iter(taken[name])
@@ -117,13 +119,22 @@ class AdapterPool(nn.Module):
         return self
 
     def _confine_overflows(self) -> None:
-        """Every row meets every column, so one that a cast made infinite is emptied, and gives NaN to its owner."""
+        """Zero the columns that a cast made infinite, and give them a NaN scale.
+
+        Every token is multiplied by every column, so an infinity would spoil all tokens and not only its adapter's.
+        """
         for name in self.owners:
             a, b, scales = (self.weights[f"{name}_lora_{suffix}"] for suffix in ("a", "b", "scales"))
             is_spoilt = a.isinf().any((0, 2)) | b.isinf().any((0, 1))
             a.masked_fill_(is_spoilt[:, None], 0)
             b.masked_fill_(is_spoilt, 0)
             scales.masked_fill_(is_spoilt, math.nan)
+
+
+def check_slots(pool: AdapterPool | None, slots: set[int]) -> None:
+    in_use = pool.slots if pool else set()
+    if empty := slots - in_use:
+        raise ValueError(f"slot {min(empty)} holds no adapter; those in use are {sorted(in_use)}")
 
 
 def _local(factor: torch.Tensor, logical_ids: Sequence[int]) -> torch.Tensor:

@@ -1,7 +1,7 @@
 """The only conversions between the three id spaces, and the load counts."""
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Self
 
 import torch
@@ -11,24 +11,30 @@ from moe_backends.backend import Routing
 from moe_backends.base.checks import check_type
 from moe_backends.base.modes import keeping_dtype
 from moe_backends.config import ExpertCounts
+from moe_backends.parallel.group import Group
 from moe_backends.parallel.placement import Placement, default_placement
 from moe_backends.routes import SKIP, STRAY, LocalRoutes, LogicalRoutes, PhysicalRoutes
 
 
-class SlotMap(nn.Module):
-    """A placement as tensors that are rewritten in place, so that captured graphs follow it.
+class ExpertMap(nn.Module):
+    """A placement as lookup tables. They are rewritten in place, so captured graphs follow a rebalance.
 
-    `holders` are the physical slots that lie together on a device, and this rank has those of `holders[holder]`.
+    The tables that are indexed by router column have two more entries, for the ids -2 (`STRAY`) and -1 (`SKIP`).
+
+    Args:
+        num_ranks: The size of the expert group.
+        slots_by_rank, rank: As in `RankLayout`.
+        dp_rank: As in `TokenDispatcher`. Ranks with different tokens start their round robin at different replicas.
 
     Attributes:
-        spreads: Whether an expert can have replicas on several holders, among which its tokens take turns.
-        logical_ids: [physical] The placement, saved beside the weights whose order it gives.
-        load: [columns + 2] Routes to each column so far.
-        slots: [columns + 2] Unless it `spreads`, the local slot for each router column, or `SKIP`.
-        first, copies: [columns + 2] Where each column's physical slots start in `replicas`, and their number.
-        local: [physical + 3] Each physical slot's local id, then those of the negative ids.
-
-    The two last entries of a table by columns are those of ids -2 (any stray id) and -1, modulo its length.
+        has_remote_replicas: Whether an expert can have replicas on several ranks, which then share its tokens.
+        local_slots: This rank's local slots for each logical expert that has any.
+        logical_ids: [physical] The placement. It is saved in the state dict, since it gives the weights' order.
+        load: [columns + 2] The number of routes to each column so far.
+        slots: [columns + 2] The local slot for each column, or `SKIP`. It is not used with remote replicas.
+        replicas: The physical slots of each column, one column after another.
+        first, copies: [columns + 2] Where each column starts in `replicas`, and its number of entries.
+        local: [physical + 3] The local id for each physical slot, and then for the ids -3, -2 and -1.
     """
 
     logical_ids: torch.Tensor
@@ -40,16 +46,18 @@ class SlotMap(nn.Module):
     local: torch.Tensor
 
     def __init__(
-        self, counts: ExpertCounts, num_ranks: int, holders: Sequence[range], holder: int, device: torch.device
+        self,
+        counts: ExpertCounts,
+        num_ranks: int,
+        slots_by_rank: Sequence[range],
+        rank: int,
+        device: torch.device,
+        dp_rank: int = 0,
     ) -> None:
         super().__init__()
-        self.counts, self.columns, self._holders, self._own = (
-            counts,
-            counts.num_router_columns,
-            holders,
-            holders[holder],
-        )
-        self.spreads = len(holders) > 1 and counts.num_redundant_experts > 0
+        self.counts, self.columns = counts, counts.num_router_columns
+        self._slots_by_rank, self._own, self._dp_rank = slots_by_rank, slots_by_rank[rank], dp_rank
+        self.has_remote_replicas = len(slots_by_rank) > 1 and counts.num_redundant_experts > 0
         self.register_buffer("load", torch.zeros(self.columns + 2, device=device).long(), persistent=False)
         self.assign(default_placement(counts, num_ranks))
 
@@ -62,22 +70,19 @@ class SlotMap(nn.Module):
             raise ValueError(f"the placement has {text.format(*found)}; this layer has {text.format(*wanted)}")
 
     def assign(self, placement: Placement) -> None:
-        """Follow `placement`. Within a holder one replica serves for all, so its weights are read once."""
+        """Rewrite the tables. Of an expert's replicas on one rank only the first is used, so it is read once."""
         self.placement, ids = placement, placement.logical_ids
-        self.slots_of_each: dict[int, list[int]] = {}  # the local ones, of each logical expert that has any
+        self.local_slots: dict[int, list[int]] = {}
         for index, slot in enumerate(self._own):
-            self.slots_of_each.setdefault(ids[slot], []).append(index)
+            self.local_slots.setdefault(ids[slot], []).append(index)
         replicas: list[list[int]] = [[] for _ in range(self.counts.num_logical_experts)]
-        for slots in self._holders:
-            serving: dict[int, int] = {}
+        for slots in self._slots_by_rank:
+            used: dict[int, int] = {}
             for slot in slots:
-                replicas[ids[slot]].append(serving.setdefault(ids[slot], slot))
+                replicas[ids[slot]].append(used.setdefault(ids[slot], slot))
         replicas += [[SKIP]] * self.counts.num_zero_experts + [[STRAY], [SKIP]]
-        local = [slot - self._own.start if slot in self._own else SKIP for slot in range(len(ids))] + [
-            SKIP,
-            STRAY,
-            SKIP,
-        ]
+        local = [slot - self._own.start if slot in self._own else SKIP for slot in range(len(ids))]
+        local += [SKIP, STRAY, SKIP]
         copies = [len(slots) for slots in replicas]
         tables = {
             "logical_ids": ids,
@@ -92,35 +97,44 @@ class SlotMap(nn.Module):
                 self.register_buffer(name, self.load.new_empty(len(values), dtype=torch.int32), name == "logical_ids")
             getattr(self, name).copy_(torch.tensor(values, device="cpu"))
 
-    def admit(self, routes: LogicalRoutes) -> LogicalRoutes:
-        """A caller's routes, with each id turned into an entry of the tables, as a router's ids already are."""
+    def normalize(self, routes: LogicalRoutes) -> LogicalRoutes:
+        """Turn a caller's ids into indices of the tables, whatever their values. A router's ids already are such."""
         return LogicalRoutes(routes.ids.long().clamp(STRAY, self.columns) % (self.columns + 2), routes.weights)
 
+    def to_physical(self, routes: LogicalRoutes, adapter_ids: torch.Tensor | None = None) -> PhysicalRoutes:
+        """Pick a physical slot for each route. An expert's tokens go to its replicas in round robin.
+
+        The sum of a token's ids shifts its choice, so that batches of one token do not all go to the first replica.
+        """
+        if len(self._slots_by_rank) == 1:
+            return PhysicalRoutes(self.slots[routes.ids], routes.weights, adapter_ids)
+        entries = self.first[routes.ids]
+        if self.has_remote_replicas:
+            positions = torch.arange(self._dp_rank, self._dp_rank + routes.ids.shape[0], device=entries.device)
+            entries = entries + (positions + routes.ids.sum(1))[:, None] % self.copies[routes.ids]
+        return PhysicalRoutes(self.replicas[entries], routes.weights, adapter_ids)
+
+    def to_local(self, routes: PhysicalRoutes) -> LocalRoutes:
+        """Return the routes by local slot. Those to other ranks' slots become `SKIP`."""
+        return LocalRoutes(self.local[routes.ids], routes.weights)
+
     def routing(self, logits: torch.Tensor, bias: torch.Tensor | None) -> Routing:
-        """For a backend that routes and runs in one step."""
-        tables: Any = self._buffers  # quicker than attributes
+        """Return what a backend needs to route, map to local slots and record the load by itself."""
+        tables: Any = self._buffers  # faster than attribute lookups
         return Routing(logits, bias, tables["slots"], tables["load"])
 
-    def count(self, routes: LogicalRoutes) -> None:
-        """Add each route to the load unless its weight is NaN, as those of padding rows are."""
+    def record_load(self, routes: LogicalRoutes) -> None:
+        """Count each route, unless its weight is NaN, as it is for a padding row with non-finite logits."""
         self.load.scatter_add_(0, routes.ids.flatten(), (routes.weights == routes.weights).long().flatten())
 
-    def place(self, routes: LogicalRoutes, turn: int = 0) -> PhysicalRoutes:
-        """Send each route to a slot. Tokens take turns among an expert's replicas, starting from `turn`.
-
-        The sum of a token's ids shifts its turn, so that batches of one token do not all go to the first replica.
-        """
-        if len(self._holders) == 1:
-            return PhysicalRoutes(self.slots[routes.ids], routes.weights)
-        entries = self.first[routes.ids]
-        if self.spreads:
-            turns = torch.arange(turn, turn + routes.ids.shape[0], device=entries.device)
-            entries = entries + (turns + routes.ids.sum(1))[:, None] % self.copies[routes.ids]
-        return PhysicalRoutes(self.replicas[entries], routes.weights)
-
-    def localize(self, routes: PhysicalRoutes) -> LocalRoutes:
-        """Routes to other ranks' slots are skipped."""
-        return LocalRoutes(self.local[routes.ids], routes.weights)
+    def total_load(self, groups: Iterable[Group], reset: bool) -> torch.Tensor:
+        """Return the load of each logical expert, summed over `groups`."""
+        load = self.load[: self.counts.num_logical_experts].clone()
+        for group in groups:
+            load = group.all_reduce(load)
+        if reset:
+            self.load.zero_()
+        return load
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
         return super()._apply(keeping_dtype(fn), recurse)  # Module.type() casts integers too

@@ -6,22 +6,24 @@ from typing import Any, Self
 import torch
 from torch import nn
 
-from moe_backends.backend import BackendError, CanonicalExperts, Weights
+from moe_backends.backend import Addend, BackendError, Batch, CanonicalExperts, Routing, Weights
 from moe_backends.base.modes import keeping_dtype
-from moe_backends.layer.marks import holds_values
+from moe_backends.layer.adapter_pool import AdapterPool
+from moe_backends.layer.unloaded import is_loaded
 from moe_backends.parallel.sharding import Shard
 from moe_backends.quantization.packing import Matrix, dequantize, layouts
 from moe_backends.quantization.quantizer import quantize
+from moe_backends.routes import LocalRoutes
 from moe_backends.runtime.runner import Runner
 
-_NEGATIVE_ZERO = 0x80  # in e4m3
+_NEGATIVE_ZERO = 0x80  # in e4m3. AMD's FNUZ variant reads this byte as NaN, so it is stored as +0.
 
 
-class ExpertBank(nn.Module):
-    """One tensor for each of the layout's, with the slot first. Every write is in place.
+class GroupedExperts(nn.Module):
+    """Holds the tensors that the backend allocates, each with the local slot as its first dimension.
 
-    Dense weights and biases are parameters. What is quantized is a buffer: it has no gradient, and no cast
-    changes it.
+    Every write is in place. Dense weights and biases are parameters. Quantized tensors are buffers: they have no
+    gradient, and a cast does not change them.
     """
 
     def __init__(self, runner: Runner, shard: Shard) -> None:
@@ -38,9 +40,23 @@ class ExpertBank(nn.Module):
         tensors: Any = {**self._buffers, **self._parameters} if self._buffers else self._parameters
         return tensors
 
+    def run(self, batch: Batch, routes: LocalRoutes, adapters: AdapterPool | None = None) -> torch.Tensor:
+        """Return the weighted sum over each token's local experts, [T, H]."""
+        if batch.adapters is None or adapters is None:
+            return self.runner.run(self.weights, batch, routes)
+        return adapters.runner.run({**self.weights, **adapters.weights}, batch, routes)
+
+    def route_and_run(
+        self, batch: Batch, routing: Routing, addend: Addend | None, adapters: AdapterPool | None
+    ) -> torch.Tensor:
+        """Route and run in one backend call, as `Runner.route_and_run` does."""
+        if batch.adapters is None or adapters is None:
+            return self.runner.route_and_run(self.weights, batch, routing, addend)
+        return adapters.runner.route_and_run({**self.weights, **adapters.weights}, batch, routing, addend)
+
     @property
     def _e4m3(self) -> tuple[str, ...]:
-        """The tensors that are kept as canonical e4m3 bytes."""
+        """The names of the tensors that are kept as canonical e4m3 bytes."""
         spec = self.runner.spec
         is_e4m3 = spec.quantization is not None and spec.quantization.format.weights.element == "e4m3"
         return tuple(spec.matrices) if is_e4m3 and isinstance(self.runner.experts, CanonicalExperts) else ()
@@ -48,7 +64,7 @@ class ExpertBank(nn.Module):
     def load(self, expert: Mapping[str, torch.Tensor], slots: Sequence[int]) -> None:
         """Write this shard of one expert's tensors to its slots.
 
-        A matrix that comes without scales is quantized first, so that every layout has the same weights.
+        A matrix that comes without scales is quantized first, so that every parallel layout has the same weights.
         """
         spec, expert = self.runner.spec, dict(expert)
         for name, matrix in spec.matrices.items():
@@ -63,7 +79,7 @@ class ExpertBank(nn.Module):
             self.runner.experts.load(self.weights, slot, expert)
 
     def read(self, slots: Sequence[int]) -> dict[str, torch.Tensor]:
-        """Copies of what `slots` hold, as `load` takes it, with quantized matrices expanded to float32."""
+        """Return copies of the tensors in `slots`, with quantized matrices dequantized to float32."""
         if not isinstance(self.runner.experts, CanonicalExperts):
             raise BackendError(f"backend {self.runner.backend.name} keeps weights in a layout that cannot be read back")
         spec, tensors = self.runner.spec, {name: tensor.detach()[list(slots)] for name, tensor in self.weights.items()}
@@ -74,13 +90,13 @@ class ExpertBank(nn.Module):
         return tensors
 
     def check_state(self, state: Mapping[str, torch.Tensor], prefix: str) -> None:
-        """A quantized matrix means nothing without all of its tensors, and a kernel trusts its group index."""
+        """Raise unless each quantized matrix in `state` is complete and safe for the kernels, which trust it."""
         spec = self.runner.spec
         for name, matrix in spec.matrices.items() if spec.quantization else ():
             keys = [prefix + key for key in self._buffers if key.startswith(name)]
             if (absent := [key for key in keys if key not in state]) and absent != keys:
                 raise ValueError(f"{absent[0]} is missing; a quantized matrix loads whole or not at all")
-            is_loaded_e4m3 = name in self._e4m3 and not absent and holds_values(state[f"{prefix}{name}_scale"])
+            is_loaded_e4m3 = name in self._e4m3 and not absent and is_loaded(state[f"{prefix}{name}_scale"])
             if is_loaded_e4m3 and any((codes & 0x7F == 0x7F).any() for codes in state[prefix + name]):
                 raise ValueError(f"{prefix}{name} holds NaN")
             if (index := state.get(f"{prefix}{name}_group_index")) is not None:
@@ -90,7 +106,7 @@ class ExpertBank(nn.Module):
                     raise ValueError(f"{prefix}{name}_group_index names a group outside 0 to {groups - 1}")
 
     def movable(self) -> dict[str, torch.Tensor]:
-        """All that belongs to an expert and must move with it."""
+        """Return the tensors that must move with an expert in a rebalance: its weights and their gradients."""
         gradients = {f"{name}.grad": tensor.grad for name, tensor in self.weights.items() if tensor.grad is not None}
         return {**self.weights, **gradients}
 

@@ -1,37 +1,87 @@
-"""The path of a token: route, place, dispatch, run the experts, combine with what is shared, finish."""
+"""`MoELayer`: its constructor, its forward path, and public methods that delegate to the other files here."""
 
-import math
+import dataclasses
+import os
+import uuid
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Self
 
 import torch
+from torch import nn
 
-from moe_backends.backend import Batch, Weights
-from moe_backends.base.checks import FLOATS, as_rows, check_int, check_tensor, check_tokens, check_type
+from moe_backends.backend import Backend, Batch
+from moe_backends.base.checks import FLOATS, check_int, check_tensor, check_tokens, check_type
+from moe_backends.base.devices import DeviceLike, resolve_device
 from moe_backends.base.modes import needs_gradients
-from moe_backends.layer.adapters import LayerAdapters
-from moe_backends.layer.expert_map import SlotMap
-from moe_backends.layer.experts import ExpertBank
-from moe_backends.layer.loading import EXPERT_TENSORS
-from moe_backends.parallel.capacity import check_overflow, fill
+from moe_backends.checkpoints.schema import EXPERT_TENSORS, expected_tensors
+from moe_backends.config import MoEConfig
+from moe_backends.layer import adapters, lifecycle, loading, state_dict
+from moe_backends.layer.adapter_pool import AdapterPool
+from moe_backends.layer.call import Call, checked_adapter_ids, checked_logical_routes, logits_for
+from moe_backends.layer.expert_map import ExpertMap
+from moe_backends.layer.experts import GroupedExperts
+from moe_backends.layer.parts import Parts
+from moe_backends.layer.router import Router
+from moe_backends.layer.shared_expert import SharedRoutes, shared_expert_output, zero_experts_output
+from moe_backends.layer.unloaded import Unloaded
+from moe_backends.lora.factors import LayerAdapter
+from moe_backends.parallel import recovery
+from moe_backends.parallel.options import Parallel
 from moe_backends.parallel.partial import Partial
-from moe_backends.parallel.recovery import leave, rejoin
-from moe_backends.routes import LogicalRoutes, PhysicalRoutes, check_id_range, checked_routes
-from moe_backends.runtime.runner import Runner
+from moe_backends.parallel.placement import Placement
+from moe_backends.parallel.ranks import LayerId, Ranks
+from moe_backends.parallel.token_dispatcher import TokenDispatcher
+from moe_backends.routes import LogicalRoutes
+
+RoutingOverride = Callable[["MoELayer", torch.Tensor, torch.Tensor | None, LogicalRoutes | None], LogicalRoutes | None]
+"""Takes a layer and a call's x, router_logits and routes. Returns the routes to use, or None to change nothing."""
 
 
-class MoELayer(LayerAdapters):
+class MoELayer(nn.Module):
     """A Mixture-of-Experts layer. Build it, call `load_weights`, then call it.
 
     Parameters start frozen, for serving; `requires_grad_()` makes them trainable.
 
     Args:
         device: By default the best one present.
-        backend: A backend's name. It beats `MOE_BACKEND`, which beats automatic selection.
-        parallel: The ranks that share the layer, all of which must build it and call it. None for this one alone.
+        backend: A backend's name. It takes precedence over `MOE_BACKEND` and over automatic selection.
+        parallel: The ranks that share the layer, all of which must build it and call it. None for a single rank.
     """
 
-    _steer: "Steer | None" = None  # set by `replay`, while routes are recorded or replayed
+    def __init__(
+        self,
+        config: MoEConfig,
+        device: DeviceLike = None,
+        backend: str | Backend | None = None,
+        parallel: Parallel | None = None,
+    ) -> None:
+        super().__init__()
+        device, ranks = resolve_device(device), Ranks(parallel)
+        self.device, self._requested_backend, self._ranks = device, backend, ranks
+        self.routing_override: RoutingOverride | None = None  # set while routes are recorded or replayed
+        # Tensors that are created in inference mode could not be written to outside it.
+        with ranks.together("building a layer", device) as facts, torch.inference_mode(False):
+            check_type("config", config, MoEConfig)
+            facts |= vars(config) | ranks.options.settings
+            self.config, self.dispatcher = config, TokenDispatcher(config, ranks)
+            layout = self.dispatcher.layout
+            runners = lifecycle.select_runners(config, layout, device, backend)
+
+            # These submodules' names are the keys of stored state dicts, so they cannot change.
+            self.gates = Router(config, device)
+            self.slot_map = ExpertMap(
+                config.counts, ranks.expert.size, layout.slots_by_rank, layout.rank, device, self.dispatcher.dp_rank
+            )
+            self.experts, *shared = map(GroupedExperts, runners, layout.shards)
+            self.shared = shared[0] if shared else None
+            if shared:
+                self.shared_routes = SharedRoutes(layout.shared_offset, layout.shared_stride, device)
+            self.adapters: AdapterPool | None = None
+            self.unloaded = Unloaded(expected_tensors(config))
+            lifecycle.discard_weights(self.parts)
+        self._id = LayerId(ranks.gather(uuid.uuid4().hex, device)[0])
+
+    # The forward path.
 
     def forward(
         self,
@@ -42,15 +92,36 @@ class MoELayer(LayerAdapters):
         adapter_ids: torch.Tensor | None = None,
         capacity: int | None = None,
     ) -> torch.Tensor:
-        """[..., H] to [..., H], finished: routed, shared and zero experts summed over all ranks.
+        """Return the sum of the routed, shared and zero experts over all ranks. `x` and the result are [..., H].
 
         Args:
-            router_logits: [T, E + zero experts], in place of the layer's own router.
-            routes: Used as given, in place of all routing.
-            adapter_ids: For each token a slot from `add_adapter`, or -1 for none.
-            capacity: For this call, in place of that of `Parallel`. It must be the same on every rank.
+            router_logits: [T, E + zero experts], to use instead of the logits of the layer's own router.
+            routes: The experts and weights to use as given, instead of routing.
+            adapter_ids: For each token, a slot from `add_adapter`, or -1 for no adapter.
+            capacity: Overrides `Parallel.capacity` for this call. It must be the same on every rank.
         """
-        return self.partial(x, router_logits, routes, adapter_ids=adapter_ids, capacity=capacity).finish()
+        return self.partial(x, router_logits, routes, adapter_ids=adapter_ids, capacity=capacity).finish()  # 6. reduce
+
+    def _forward_local(self, call: Call, progress: recovery.Progress) -> torch.Tensor:
+        """Return this rank's term of the output, [T, H]."""
+        x, expert_map, experts = call.x, self.expert_map, self._routed_experts
+        if self._can_fuse(call):  # steps 1 to 5 in one backend call
+            shared_expert = self._shared_expert if self.config.shared_intermediate_size else None
+            routing = expert_map.routing(call.logits, call.bias)
+            return experts.route_and_run(Batch(x, None, call.adapter_ids), routing, shared_expert, self.adapters)
+
+        routes = call.routes or experts.runner.route(call.logits, call.bias)  # 1. route: logical ids [T, K]
+        physical = expert_map.to_physical(routes, call.adapter_ids)
+
+        zero = zero_experts_output(self.config, x, routes, self.dispatcher.reduce_groups)
+        handle = self.dispatcher.dispatch(x, physical, zero, call.capacity, progress)  # 2. dispatch
+        shared = self._shared_expert(handle.x) if self.shared else None  # 3. shared expert, while the tokens travel
+        batch, physical = handle.receive(addend=shared)
+
+        y = experts.run(batch, expert_map.to_local(physical), self.adapters)  # 4. routed experts
+        y = handle.combine(y)  # 5. combine
+        expert_map.record_load(routes)
+        return y
 
     def partial(
         self,
@@ -61,21 +132,23 @@ class MoELayer(LayerAdapters):
         adapter_ids: torch.Tensor | None = None,
         capacity: int | None = None,
     ) -> Partial:
-        """As a call, but short of the last all-reduce, for a caller that has one of its own to join it to."""
-        if self._share.exchanges and torch.compiler.is_compiling():  # it cannot follow collectives in flight
+        """Run the layer without its final all-reduce, for a caller that merges that with an all-reduce of its own."""
+        if self.dispatcher.moves_tokens and torch.compiler.is_compiling():  # it cannot trace asynchronous collectives
             return torch.compiler.disable(self.partial)(
                 x, router_logits, routes, adapter_ids=adapter_ids, capacity=capacity
             )
-        rejoin(self._ranks.shared_groups)
+        recovery.check_in_step(self._ranks.groups)
+        progress = recovery.Progress()
         try:
-            return Partial(self._term(x, router_logits, routes, adapter_ids, capacity), self._share.owed)
-        except BaseException as error:
-            leave(self._ranks.shared_groups, self._identity.name, error)
+            call = self._checked_call(x, router_logits, routes, adapter_ids, capacity)
+            return Partial(call.output(self._forward_local(call, progress)), self.dispatcher.reduce_groups)
+        except BaseException:
+            recovery.report_error(self._ranks.groups, self._id.name, progress)
             raise
 
     def route(self, router_logits: torch.Tensor) -> LogicalRoutes:
-        """The routes for logits [..., E + zero experts]: int64 ids and float32 weights, each [T, K]."""
-        columns = self.slot_map.columns
+        """Return the routes for logits [..., E + zero experts]: int64 ids and float32 weights, each [T, K]."""
+        columns = self.expert_map.columns
         check_tensor("router_logits", router_logits, FLOATS, self.device)
         if router_logits.shape[-1:] != (columns,):
             raise ValueError(
@@ -84,126 +157,214 @@ class MoELayer(LayerAdapters):
             )
         return self.experts.runner.route(router_logits.reshape(-1, columns), self._selection_bias())
 
-    def _term(
+    def _checked_call(
         self,
         x: torch.Tensor,
         router_logits: torch.Tensor | None,
         routes: LogicalRoutes | None,
         adapter_ids: torch.Tensor | None,
         capacity: int | None,
-    ) -> torch.Tensor:
-        config, (bank, slot_map) = self.config, self._bank_and_map()
+    ) -> Call:
+        config = self.config
         check_tokens(x, config.hidden_size, config.dtype, self.device)
         if capacity is not None:
             check_int("capacity", capacity, 1)
-        self._require(*EXPERT_TENSORS)
-        if self._steer is not None and (steered := self._steer(self, x, router_logits, routes)) is not None:
-            routes, router_logits = steered, None
-        given = self._checked_adapter_ids(adapter_ids, x)
-        adapters = None if self.adapters is None else given
-        tokens = x if x.dim() == 2 else x.reshape(-1, config.hidden_size)
-        if routes is not None:
-            routes = self._checked_routes(routes, router_logits, x)
-            self._wants_gradients(tokens, routes.weights)
-            y = self._run(tokens, routes, adapters, capacity)
+        self.unloaded.require(EXPERT_TENSORS)
+        if self.routing_override and (replaced := self.routing_override(self, x, router_logits, routes)) is not None:
+            routes, router_logits = replaced, None
+        adapter_ids, invalid = checked_adapter_ids(adapter_ids, x, self.adapters, self.dispatcher.moves_tokens)
+        logits = bias = None
+        if routes is None:
+            logits, bias = logits_for(x, router_logits, self.router, self.unloaded), self._selection_bias()
         else:
-            logits, bias = self._logits(router_logits, x), self._selection_bias()
-            has_steps_between = config.num_zero_experts or slot_map.spreads or self._share.exchanges
-            if not (self._wants_gradients(tokens, logits) or has_steps_between) and bank.runner.can_fuse:
-                runner, weights = self._routed(bank, adapters)
-                shared = self._shared_output if config.shared_intermediate_size else None
-                y = runner.route_and_run(weights, Batch(tokens, None, adapters), slot_map.routing(logits, bias), shared)
-            else:
-                y = self._run(tokens, bank.runner.route(logits, bias), adapters, capacity)
-        if given is not None and adapters is None:  # looking would mean waiting, and no slot holds an adapter
-            y = y.masked_fill((given != -1)[:, None], math.nan)
-        return y if x.dim() == 2 else y.view(x.shape)
+            routes = self.expert_map.normalize(checked_logical_routes(routes, router_logits, x, config))
+        tokens = x if x.dim() == 2 else x.reshape(-1, config.hidden_size)
+        needs_grad = torch.is_grad_enabled() and self._needs_gradients(tokens, routes.weights if routes else logits)
+        return Call(tokens, x, routes, logits, bias, adapter_ids, invalid, capacity, needs_grad)
 
-    def _bank_and_map(self) -> tuple[ExpertBank, SlotMap]:
-        """Read as attributes they take half a microsecond each, and the host sets the time of a short call."""
-        modules: Any = self._modules
-        return modules["experts"], modules["slot_map"]
-
-    def _routed(self, bank: ExpertBank, adapters: torch.Tensor | None) -> tuple[Runner, Weights]:
-        if adapters is None or self.adapters is None:
-            return bank.runner, bank.weights
-        return self.adapters.runner, {**bank.weights, **self.adapters.weights}
-
-    def _run(
-        self, x: torch.Tensor, routes: LogicalRoutes, adapters: torch.Tensor | None, capacity: int | None
-    ) -> torch.Tensor:
-        (bank, slot_map), share, count = self._bank_and_map(), self._share, x.shape[0]
-        runner, weights = self._routed(bank, adapters)
-        physical, passed = slot_map.place(routes, share.first_replica), self._zero_output(x, routes)
-        if adapters is not None:
-            physical = PhysicalRoutes(physical.ids, physical.weights, adapters)
-        capacity = (capacity or self._ranks.options.capacity) if share.exchanges else None
-        if capacity is not None:
-            x, physical, passed = fill(x, physical, passed, capacity)
-
-        outer = share.over_tensor.dispatch(x, physical, capacity is not None)
-        (x, passed, _), physical = outer.receive(passed)
-        inner = share.over_experts.dispatch(x, physical, capacity is not None)
-        shared = self._shared_output(x) if self.config.shared_intermediate_size else None  # while the tokens travel
-        batch, physical = inner.receive(passed if shared is None else shared if passed is None else passed + shared)
-        if adapters is not None:
-            if physical.adapters is None:
-                raise RuntimeError("this dispatcher does not carry the routes' adapters; use another")
-            batch = Batch(batch.x, batch.addend, physical.adapters)
-        y = outer.combine(inner.combine(runner.run(weights, batch, slot_map.localize(physical))))
-
-        if capacity is not None:
-            check_overflow(count, capacity, physical, self._ranks)
-            y = y[:count]
-        slot_map.count(routes)
-        return y
-
-    def _zero_output(self, x: torch.Tensor, routes: LogicalRoutes) -> torch.Tensor | None:
-        """Of the ranks that are given the same tokens, the first adds it."""
-        if not self.config.num_zero_experts or any(group.rank() for group in self._share.owed):
-            return None
-        is_zero = (routes.ids >= self.config.num_logical_experts) & (routes.ids < self.slot_map.columns)
-        identity = routes.weights.where(is_zero, 0).sum(1, keepdim=True)
-        return x.where(identity != 0, 0) * identity
-
-    def _shared_output(self, x: torch.Tensor) -> torch.Tensor:
-        bank = self.shared
-        assert bank is not None
-        output = bank.runner.run(bank.weights, Batch(x), self.shared_routes.of(x))
-        return output * self.gates.shared_weights(x) if self.config.shared_expert_gate else output
-
-    def _wants_gradients(self, *inputs: torch.Tensor) -> bool:
-        if not torch.is_grad_enabled():
+    def _can_fuse(self, call: Call) -> bool:
+        """Whether nothing has to happen between routing and the experts, and the backend can do both at once."""
+        if call.routes or call.needs_grad or self.config.num_zero_experts:
             return False
-        shared = () if self.shared is None else (*self.shared.weights.values(), self.gates.shared_expert_gate)
-        wanted = needs_gradients(*inputs, *self.experts.weights.values(), *shared)
-        if wanted and not self._ranks.is_alone:
-            raise RuntimeError("a parallel layer gives no gradients: call it under torch.no_grad() or inference_mode()")
-        return wanted
+        is_local = not (self.dispatcher.moves_tokens or self.expert_map.has_remote_replicas)
+        return is_local and self._routed_experts.runner.can_fuse
 
-    def _logits(self, router_logits: torch.Tensor | None, x: torch.Tensor) -> torch.Tensor:
-        if router_logits is None:
-            self._require("router", "router_bias", otherwise=", or pass router_logits= or routes=")
-            return self.gates.logits(x.reshape(-1, x.shape[-1]))
-        check_tensor("router_logits", router_logits, FLOATS, self.device)
-        return as_rows("router_logits", router_logits, x, self._bank_and_map()[1].columns, "logical + zero experts")
+    def _needs_gradients(self, *inputs: torch.Tensor | None) -> bool:
+        shared = () if self.shared is None else (*self.shared.weights.values(), self.router.shared_expert_gate)
+        needed = needs_gradients(*inputs, *self._routed_experts.weights.values(), *shared)
+        if needed and not self._ranks.is_alone:
+            raise RuntimeError("a parallel layer gives no gradients: call it under torch.no_grad() or inference_mode()")
+        return needed
 
     def _selection_bias(self) -> torch.Tensor | None:
         if not self.config.router.selection_bias:
             return None
-        self._require("selection_bias")
-        return self.gates.selection_bias
+        self.unloaded.require(("selection_bias",))
+        return self.router.selection_bias
 
-    def _checked_routes(
-        self, routes: LogicalRoutes, router_logits: torch.Tensor | None, x: torch.Tensor
-    ) -> LogicalRoutes:
-        if router_logits is not None:
-            raise ValueError("pass router_logits or routes, not both")
-        check_type("routes", routes, LogicalRoutes)
-        ids, weights = checked_routes(routes.ids, routes.weights, x, self.config.top_k)
-        check_id_range(ids, self.slot_map.columns)
-        return self.slot_map.admit(LogicalRoutes(ids, weights))
+    def _shared_expert(self, x: torch.Tensor) -> torch.Tensor:
+        assert self.shared is not None
+        return shared_expert_output(x, self.shared, self.shared_routes, self.router)
 
+    # The parts. `nn.Module.__getattr__` takes half a microsecond, and the host's time bounds a one-token call, so the
+    # forward path reads `_modules` directly.
 
-Steer = Callable[[MoELayer, torch.Tensor, torch.Tensor | None, LogicalRoutes | None], LogicalRoutes | None]
-"""From a layer and the arguments of a call to the routes that it is to take, if those are to change."""
+    @property
+    def router(self) -> Router:
+        return self._modules["gates"]  # type: ignore[return-value]
+
+    @property
+    def expert_map(self) -> ExpertMap:
+        return self._modules["slot_map"]  # type: ignore[return-value]
+
+    @property
+    def _routed_experts(self) -> GroupedExperts:
+        return self._modules["experts"]  # type: ignore[return-value]
+
+    @property
+    def parts(self) -> Parts:
+        return Parts(
+            self.config, self.device, self._ranks, self.dispatcher.layout,
+            self.router, self.expert_map, self.experts, self.shared, self.adapters, self.unloaded,
+        )  # fmt: skip
+
+    @property
+    def backend(self) -> Backend:
+        return self.experts.runner.backend
+
+    @property
+    def placement(self) -> Placement:
+        return self.expert_map.placement
+
+    # Weights.
+
+    def load_weights(
+        self,
+        *,
+        gate_up: torch.Tensor | None = None,
+        down: torch.Tensor | None = None,
+        router: torch.Tensor | None = None,
+        selection_bias: torch.Tensor | None = None,
+        router_bias: torch.Tensor | None = None,
+        gate_up_bias: torch.Tensor | None = None,
+        down_bias: torch.Tensor | None = None,
+        shared_gate_up: torch.Tensor | None = None,
+        shared_down: torch.Tensor | None = None,
+        shared_expert_gate: torch.Tensor | None = None,
+        **input_scales: torch.Tensor,
+    ) -> None:
+        """Copy in whole tensors, indexed by logical expert, from any device and float dtype.
+
+        `gate_up` is [E, 2I, H] with the gate rows first, or [E, I, H] if the activation has no gate, and `down`
+        is [E, H, I]. Tensors that are left out keep their values. Writes are in place, so captured graphs see them,
+        and they start only once every tensor has been checked. Each rank of a parallel layer is given the whole
+        tensors, and keeps its own part.
+
+        A quantized layer quantizes them one expert at a time. With static activations it also needs
+        `gate_up_input_scale` and `down_input_scale`, each [E], and the same with `shared_` in front, each [1].
+        """
+        keywords = {**locals(), **input_scales, "self": None, "input_scales": None}
+        loading.load_weights(self.parts, {name: tensor for name, tensor in keywords.items() if tensor is not None})
+
+    def read_weights(self) -> dict[str, torch.Tensor]:
+        """Return copies of the loaded tensors, named as in `load_weights`. Quantized ones are dequantized to float32.
+
+        Loading those would quantize them again, so use a state dict to keep a quantized layer exactly.
+        """
+        return loading.read_weights(self.parts)
+
+    @classmethod
+    def from_pretrained(
+        cls,
+        model: str | os.PathLike[str],
+        layer: int = 0,
+        device: DeviceLike = None,
+        *,
+        backend: str | Backend | None = None,
+        parallel: Parallel | None = None,
+        **overrides: Any,
+    ) -> Self:
+        """Load the MoE block of decoder layer number `layer` from a folder or a hub id, one expert at a time.
+
+        `overrides` replace fields of its config. By default `dtype` and `quantization` are the checkpoint's. A
+        `quantization` is applied to dense weights. Weights that are already quantized must be in that format.
+        Each rank of a parallel layer reads only its own part.
+        """
+        device = resolve_device(device)
+        reader = loading.open_checkpoint(model, layer, overrides, Ranks(parallel), device)
+        built = cls(reader.config, device, backend, parallel)
+        loading.read_checkpoint(built.parts, reader)
+        return built
+
+    # Load balancing.
+
+    def expert_load(self, *, reset: bool = False) -> torch.Tensor:
+        """Return the number of tokens routed to each logical expert so far, as int64 [E].
+
+        Tokens with non-finite logits are not counted. The counts are summed over all ranks, so every rank must call
+        this. `reset` sets them back to zero.
+        """
+        recovery.check_in_step(self._ranks.groups)
+        return self.expert_map.total_load(self.dispatcher.dp_groups, reset)
+
+    def rebalance(self, placement: Placement) -> None:
+        """Move the experts to the slots of `placement`, in place. Every rank must call it. The output does not change.
+
+        After an error before the move, the layer keeps its old placement. After an error during the move, it refuses
+        to run until its routed experts are loaded again.
+        """
+        lifecycle.rebalance(self.parts, placement, self._id.name)
+
+    # LoRA adapters. Every rank of a parallel layer must make the same calls.
+
+    def reserve_adapters(self, rank: int) -> None:
+        """Allocate memory for adapters whose ranks add up to `rank`. Do so before capturing a call with adapters."""
+        self.adapters = adapters.reserve(self.parts, rank)
+
+    def add_adapter(self, adapter: LayerAdapter) -> int:
+        """Copy an adapter in, in the layer's dtype. Return its slot for `adapter_ids`, which is the lowest free one."""
+        self.adapters, slot = adapters.add(self.parts, adapter)
+        return slot
+
+    def remove_adapter(self, slot: int) -> None:
+        """Remove an adapter. Later adapters reuse its slot and its memory."""
+        adapters.remove(self.parts, slot)
+
+    # Overrides of nn.Module.
+
+    def extra_repr(self) -> str:
+        config = self.config
+        formats = ", ".join(map(str, filter(None, (config.dtype, config.quantization))))
+        return f"top {config.top_k} of {config.num_logical_experts}, {formats}, backend={self.backend.name}"
+
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        state_dict.save_records(self.parts, destination, prefix)
+
+    def _load_from_state_dict(self, saved: dict[str, Any], prefix: str, metadata: dict[str, Any], *others: Any) -> None:
+        """Check `saved` and adopt its placement, which gives the experts' order. The submodules then copy from it."""
+        tensors, placement = state_dict.checked(self.parts, saved, prefix)
+        if metadata.get("assign_to_params_buffers"):  # the layer takes the dtype and the device of the saved tensors
+            for weight in [tensor for key, tensor in tensors.items() if key.startswith("experts.")][:1]:
+                self.to(self.config.dtype if self.config.quantization else weight.dtype)
+                (self.to_empty if self.device.type == "meta" else self.to)(device=weight.device)
+            own = self.parts.tensors()
+            saved |= {prefix + key: tensor.to(own[key]) for key, tensor in tensors.items()}
+        self.rebalance(placement)
+        state_dict.note_loaded(self.unloaded, tensors)
+        super()._load_from_state_dict(saved, prefix, metadata, *others)
+
+    def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
+        """Follow `.to()`, `.half()` and the like. The backend is selected again before any tensor changes."""
+        probe = fn(torch.empty(0, dtype=self.config.dtype, device=self.device))
+        config = dataclasses.replace(self.config, dtype=probe.dtype)
+        runners = lifecycle.runners_after_conversion(self.parts, config, probe.device, self._requested_backend)
+        with torch.inference_mode(False):
+            super()._apply(fn, recurse)
+            self.expert_map.assign(self.placement)  # to_empty() leaves its tables undefined
+            if self.device.type == "meta" or lifecycle.is_to_empty(fn):
+                lifecycle.discard_weights(self.parts)
+                self.adapters = None
+        for module, runner in runners.items():
+            module.runner = runner
+        self.config, self.device = config, probe.device
+        return self

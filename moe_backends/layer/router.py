@@ -1,6 +1,6 @@
-"""The small tensors that decide how much of each expert a token gets. They stay float32 under any cast."""
+"""The router's weights and logits. Top-k selection belongs to the backend; see `backend.TopK`."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Self
 
 import torch
@@ -8,11 +8,13 @@ import torch.nn.functional as F
 from torch import nn
 
 from moe_backends.base.modes import keeping_dtype, without_autocast
+from moe_backends.checkpoints.schema import expected_tensors
 from moe_backends.chunks import MAX_TOKENS
+from moe_backends.config import MoEConfig
 
 
-class Gates(nn.Module):
-    """The router, its biases and the shared expert's gate."""
+class Router(nn.Module):
+    """Holds the router's weight and biases, and the shared expert's gate. They stay float32 under any cast."""
 
     router: nn.Parameter
     router_bias: nn.Parameter | None
@@ -21,8 +23,10 @@ class Gates(nn.Module):
 
     NAMES = ("router", "router_bias", "shared_expert_gate", "selection_bias")
 
-    def __init__(self, shapes: Mapping[str, tuple[int, ...]], device: torch.device) -> None:
+    def __init__(self, config: MoEConfig, device: torch.device) -> None:
         super().__init__()
+        self.columns, self.has_shared_gate = config.counts.num_router_columns, config.shared_expert_gate
+        shapes = {name: expected.shape for name, expected in expected_tensors(config).items()}
         for name in self.NAMES:
             tensor = torch.empty(shapes[name], dtype=torch.float32, device=device) if name in shapes else None
             if name == "selection_bias":  # it has no gradient
@@ -31,11 +35,12 @@ class Gates(nn.Module):
                 self.register_parameter(name, None if tensor is None else nn.Parameter(tensor, requires_grad=False))
 
     def logits(self, x: torch.Tensor) -> torch.Tensor:
+        """Return float32 [T, E + zero experts] for x [T, H]."""
         with without_autocast(x.device):
             return _in_chunks(lambda rows: F.linear(rows.float(), self.router, self.router_bias), x)
 
     def shared_weights(self, x: torch.Tensor) -> torch.Tensor:
-        """[T, 1] on the shared expert's output. No matrix product, so that a captured call needs no BLAS workspace."""
+        """Return the shared expert's gate, [T, 1]. It avoids a matmul so that a CUDA graph needs no BLAS workspace."""
         gate = self.shared_expert_gate
         assert gate is not None
         return _in_chunks(lambda rows: (rows * gate).sum(1, keepdim=True), x).sigmoid()
@@ -45,7 +50,7 @@ class Gates(nn.Module):
 
 
 def _in_chunks(product: Callable[[torch.Tensor], torch.Tensor], x: torch.Tensor) -> torch.Tensor:
-    """A long batch is widened a chunk at a time, except in a compiled graph, whose token count must stay free."""
+    """Bound the float32 copy of a long batch. A compiled graph takes it whole, to keep its token count dynamic."""
     if torch.compiler.is_compiling() or x.shape[0] <= MAX_TOKENS:
         return product(x)
     return torch.cat([product(chunk) for chunk in x.split(MAX_TOKENS)])

@@ -19,7 +19,7 @@ def gather(adapter: Adapter, group: Group, placements: Placements) -> Adapter:
     own = {n: placements.get(n) if isinstance(placements, Mapping) else placements for n in adapter.layers}
     facts = {number: _facts(layer, own[number]) for number, layer in adapter.layers.items()}
     stacks = [each.a for layer in adapter.layers.values() for each in layer.projections.values()]
-    everyone = group.gather_json(facts, stacks[0].device if stacks else torch.device("cpu"))
+    everyone = group.all_gather_json(facts, stacks[0].device if stacks else torch.device("cpu"))
     for rank, theirs in enumerate(everyone):
         for key in sorted(theirs.keys() | everyone[0].keys(), key=int):
             if theirs.get(key, {}).get("common") != everyone[0].get(key, {}).get("common"):
@@ -71,7 +71,7 @@ def _logical_ids(number: int, placement: Placement | None, slots: list[int]) -> 
 def _from_each_rank(stack: torch.Tensor, counts: list[int], group: Group) -> Sequence[torch.Tensor]:
     if group.size == 1:
         return [stack]
-    rows = group.gather(stack.detach().flatten(1).contiguous(), counts)()
+    rows = group.all_gather(stack.detach().flatten(1).contiguous(), counts)()
     return rows.unflatten(1, stack.shape[1:]).split(counts)
 
 

@@ -1,4 +1,4 @@
-"""Each rank has tokens of its own and gets everyone's. One reduce-scatter sums the outputs and returns them."""
+"""The all-gather dispatcher. Each rank has its own tokens and receives all. A reduce-scatter sums the outputs."""
 
 from collections.abc import Sequence
 
@@ -13,20 +13,20 @@ from moe_backends.routes import PhysicalRoutes
 
 
 class AllGather:
-    owed: tuple[dist.ProcessGroup, ...] = ()
+    reduce_groups: tuple[dist.ProcessGroup, ...] = ()
 
     def __init__(self, spec: DispatchSpec) -> None:
         self._group = Group(spec.group)
 
     def dispatch(self, x: torch.Tensor, routes: PhysicalRoutes, even: bool) -> Exchange:
-        counts = [len(x)] * self._group.size if even else self._group.gather_counts(len(x), x.device)
-        return Gathering(self._group, Message(x, routes, None), counts)
+        counts = [len(x)] * self._group.size if even else self._group.all_gather_counts(len(x), x.device)
+        return AllGatherExchange(self._group, Message(x, routes, None), counts)
 
 
-class Gathering:
+class AllGatherExchange:
     def __init__(self, group: Group, message: Message, counts: Sequence[int]) -> None:
         self._group, self._message, self._counts = group, message, counts
-        self._arrival = group.gather(message.rows, counts)
+        self._arrival = group.all_gather(message.rows, counts)
 
     def receive(self, addend: torch.Tensor | None) -> tuple[Batch, PhysicalRoutes]:
         self._addend = addend
@@ -34,13 +34,13 @@ class Gathering:
         return Batch(x), routes
 
     def combine(self, rows: torch.Tensor) -> torch.Tensor:
-        """The terms travel to their owner, which moves as many bytes as a ring would and lets the sum be float32."""
+        """Reduce-scatter as an all-to-all and a local sum. It moves as many bytes as a ring, and sums in float32."""
         ranks, own = self._group.size, self._counts[self._group.rank]
-        terms = self._group.swap(rows, self._counts, [own] * ranks)()
+        terms = self._group.all_to_all(rows, self._counts, [own] * ranks)()
         return sum_terms(terms.unflatten(0, (ranks, own)), self._addend)
 
 
 def sum_terms(terms: torch.Tensor, addend: torch.Tensor | None) -> torch.Tensor:
-    """[n, T, H] to [T, H], rounded once."""
+    """Sum terms [n, T, H] and `addend` in float32, and round once to [T, H]."""
     total = terms.sum(0, dtype=torch.float32)
     return (total if addend is None else total + addend).to(terms.dtype)

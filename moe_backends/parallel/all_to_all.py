@@ -1,11 +1,11 @@
-"""Each rank has tokens of its own. A token goes once to each rank that has one of its experts."""
+"""The all-to-all dispatcher. Each rank has its own tokens, and sends each once to every rank that needs it."""
 
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 
 from moe_backends.backend import Batch
-from moe_backends.parallel.all_gather import Gathering, sum_terms
+from moe_backends.parallel.all_gather import AllGatherExchange, sum_terms
 from moe_backends.parallel.group import Group
 from moe_backends.parallel.message import Message
 from moe_backends.parallel.protocol import DispatchSpec, Exchange
@@ -13,33 +13,33 @@ from moe_backends.routes import SKIP, PhysicalRoutes
 
 
 class AllToAll:
-    owed: tuple[dist.ProcessGroup, ...] = ()
+    reduce_groups: tuple[dist.ProcessGroup, ...] = ()
 
     def __init__(self, spec: DispatchSpec) -> None:
         self._group, self._inputs, self._ends = Group(spec.group), spec.inputs, [slots.stop for slots in spec.slots]
 
     def dispatch(self, x: torch.Tensor, routes: PhysicalRoutes, even: bool) -> Exchange:
         group, message = self._group, Message(x, routes, self._inputs)
-        if even:  # with no counts on the host, there must be room for every token on every rank
-            return Gathering(group, message, [len(x)] * group.size)
-        # A stray id goes to rank 0, which answers with NaN.
+        if even:  # Without counts on the host, every rank must be able to receive every token.
+            return AllGatherExchange(group, message, [len(x)] * group.size)
+        # An id that is out of range goes to rank 0, which returns NaN for its token.
         owners = torch.bucketize(routes.ids.long(), torch.tensor(self._ends, device=x.device), right=True)
         wanted = torch.zeros((group.size + 1, len(x)), dtype=torch.bool, device=x.device)
         wanted.scatter_(0, owners.masked_fill(routes.ids == SKIP, group.size).T, True)
-        return _Scattering(group, message, wanted[:-1], routes.ids.shape[1])
+        return _AllToAllExchange(group, message, wanted[:-1], routes.ids.shape[1])
 
 
-class _Scattering:
-    """`wanted` [ranks, T] says which ranks need each token."""
+class _AllToAllExchange:
+    """An exchange of uneven size. `wanted`, bool [ranks, T], says which ranks need each token."""
 
     def __init__(self, group: Group, message: Message, wanted: torch.Tensor, top_k: int) -> None:
         self._group, self._message = group, message
         counts, ones = wanted.sum(1), [1] * group.size
-        self._sent, self._received = torch.stack([counts, group.swap(counts, ones, ones)()]).tolist()
+        self._sent, self._received = torch.stack([counts, group.all_to_all(counts, ones, ones)()]).tolist()
         total = sum(self._sent)
         tokens = wanted.nonzero_static(size=total)[:, 1]
-        self._arrival = group.swap(message.rows[tokens], self._sent, self._received)
-        # Where each token's terms will lie among those that come back, in rank order, then a row of zeros.
+        self._arrival = group.all_to_all(message.rows[tokens], self._sent, self._received)
+        # The index of each token's terms among the returned rows, in rank order. Index `total` is a row of zeros.
         places = (wanted.flatten().cumsum(0) - 1).view(wanted.shape).where(wanted, total)
         self._places = places.topk(min(top_k, group.size), 0, largest=False).values
 
@@ -49,5 +49,5 @@ class _Scattering:
         return Batch(x), routes
 
     def combine(self, rows: torch.Tensor) -> torch.Tensor:
-        terms = self._group.swap(rows, self._received, self._sent)()
+        terms = self._group.all_to_all(rows, self._received, self._sent)()
         return sum_terms(F.pad(terms, (0, 0, 0, 1))[self._places], self._addend)

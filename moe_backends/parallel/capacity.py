@@ -8,10 +8,10 @@ from moe_backends.parallel.ranks import Ranks
 from moe_backends.routes import OVERFLOW, SKIP, PhysicalRoutes
 
 
-def fill(
+def pad_to_capacity(
     x: torch.Tensor, routes: PhysicalRoutes, addend: torch.Tensor | None, capacity: int
 ) -> tuple[torch.Tensor, PhysicalRoutes, torch.Tensor | None]:
-    """A rank with too many tokens sends none but says so, so that the others are not left waiting."""
+    """Pad to `capacity` rows. A rank with more tokens sends only `OVERFLOW` rows, so that the others do not hang."""
     kept, spare_id = (len(x), SKIP) if len(x) <= capacity else (0, OVERFLOW)
 
     def padded(rows: torch.Tensor, value: int = 0) -> torch.Tensor:
@@ -23,7 +23,10 @@ def fill(
 
 
 def check_overflow(tokens: int, capacity: int, received: PhysicalRoutes, ranks: Ranks) -> None:
-    """Another rank's overflow is looked for only where that costs no wait. It never spoils this rank's output."""
+    """Raise if this rank had too many tokens.
+
+    Another rank's overflow never spoils this rank's output, so it is reported only where that needs no host sync.
+    """
     cure = "raise it, split the batch on all ranks, or leave capacity out"
     if tokens > capacity:
         raise ValueError(f"this rank has {tokens} tokens, more than capacity={capacity}; {cure}")

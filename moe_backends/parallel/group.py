@@ -10,13 +10,13 @@ import torch.distributed as dist
 from moe_backends.base.devices import resolve_device
 
 Pending = Callable[[], torch.Tensor]
-"""Waits for a collective and gives its result. With NCCL the device's stream waits, and the host does not."""
+"""Waits for a collective and returns its result. With NCCL the device's stream waits, and the host does not."""
 
-_MOST_NARROW_TERMS = 8  # an all-reduce may round after each term, so a longer one is done in float32
+_MAX_16_BIT_RANKS = 8  # an all-reduce may round after each term, so larger groups reduce in float32
 
 
 class Group:
-    """A process group, or with None this rank alone."""
+    """A process group. None stands for a group of this rank alone."""
 
     def __init__(self, process_group: dist.ProcessGroup | None) -> None:
         self.process_group = process_group
@@ -26,22 +26,22 @@ class Group:
     def goes_through_host(self) -> bool:
         return self.process_group is not None and dist.get_backend(self.process_group) == "gloo"
 
-    def sum(self, tensor: torch.Tensor) -> torch.Tensor:
-        """It may overwrite `tensor`."""
-        total = tensor.float() if tensor.is_floating_point() and self.size > _MOST_NARROW_TERMS else tensor
+    def all_reduce(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Return the sum over the ranks. This may overwrite `tensor`."""
+        total = tensor.float() if tensor.is_floating_point() and self.size > _MAX_16_BIT_RANKS else tensor
         dist.all_reduce(total, group=self.process_group)
         return total.to(tensor.dtype)
 
-    def gather(self, rows: torch.Tensor, counts: Sequence[int]) -> Pending:
-        """Every rank's rows, of which rank r has `counts[r]`, in rank order."""
+    def all_gather(self, rows: torch.Tensor, counts: Sequence[int]) -> Pending:
+        """Start gathering every rank's rows, in rank order. Rank r has `counts[r]` of them."""
         if min(counts) != max(counts):
-            return self.swap(rows.repeat(self.size, 1), [len(rows)] * self.size, counts)
+            return self.all_to_all(rows.repeat(self.size, 1), [len(rows)] * self.size, counts)
         out = rows.new_empty((sum(counts), rows.shape[1]))
-        all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor  # its older name
-        return _pending(out, all_gather(out, rows.contiguous(), self.process_group, async_op=True))
+        collective = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor  # before torch renamed it
+        return _pending(out, collective(out, rows.contiguous(), self.process_group, async_op=True))
 
-    def swap(self, rows: torch.Tensor, sent: Sequence[int], received: Sequence[int]) -> Pending:
-        """Send rank r the next `sent[r]` rows, and get `received[r]` from it."""
+    def all_to_all(self, rows: torch.Tensor, sent: Sequence[int], received: Sequence[int]) -> Pending:
+        """Start sending rank r the next `sent[r]` rows, and receiving `received[r]` rows from it."""
         if self.process_group is None:
             return lambda: rows
         out = rows.new_empty((sum(received), *rows.shape[1:]))
@@ -50,20 +50,20 @@ class Group:
         received, sent = ([count * width for count in counts] for counts in (received, sent))
         return _pending(out, dist.all_to_all_single(target, source, received, sent, self.process_group, async_op=True))
 
-    def gather_counts(self, count: int, device: torch.device) -> list[int]:
-        return self.gather(torch.tensor([[count]], device=device), [1] * self.size)().flatten().tolist()
+    def all_gather_counts(self, count: int, device: torch.device) -> list[int]:
+        return self.all_gather(torch.tensor([[count]], device=device), [1] * self.size)().flatten().tolist()
 
-    def gather_json(self, value: object, device: torch.device) -> list[Any]:
-        """Each rank's `value`. Unlike torch's own, this unpickles nothing. `device` is used if the CPU cannot be."""
+    def all_gather_json(self, value: object, device: torch.device) -> list[Any]:
+        """Return each rank's `value`, with no use of pickle. `device` is used if the group has no CPU backend."""
         if self.size == 1:
             return [value]
         kinds = [pair.split(":")[0] for pair in dist.get_backend_config(self.process_group).split(",")]
         if "cpu" in kinds or device.type not in kinds:
             device = resolve_device("cpu" if "cpu" in kinds else kinds[0])
         text = json.dumps(value).encode()
-        longest = max(self.gather_counts(len(text), device))
+        longest = max(self.all_gather_counts(len(text), device))
         row = torch.frombuffer(bytearray(text.ljust(longest)), dtype=torch.uint8).to(device)
-        return [json.loads(each.tobytes()) for each in self.gather(row[None], [1] * self.size)().cpu().numpy()]
+        return [json.loads(each.tobytes()) for each in self.all_gather(row[None], [1] * self.size)().cpu().numpy()]
 
 
 def _pending(out: torch.Tensor, work: Any) -> Pending:

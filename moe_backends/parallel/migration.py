@@ -1,4 +1,4 @@
-"""Moving experts between slots, in place and through a bounded buffer."""
+"""Moving experts between slots and ranks in a rebalance, in place and through a bounded buffer."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
@@ -17,7 +17,7 @@ _Rank = tuple[int, int]  # in the expert group and in the tensor group
 
 class _Slot(NamedTuple):
     rank: _Rank
-    index_there: int
+    local_slot: int
 
 
 class _Move(NamedTuple):
@@ -26,7 +26,7 @@ class _Move(NamedTuple):
 
     @property
     def stops(self) -> tuple[_Rank, _Rank, _Rank]:
-        """It crosses the expert group, then the tensor group."""
+        """The ranks that the expert visits. It crosses the expert group first, and then the tensor group."""
         return self.source.rank, (self.target.rank[0], self.source.rank[1]), self.target.rank
 
 
@@ -37,26 +37,26 @@ class _Hop(NamedTuple):
     received: list[int]
 
 
-class Moves:
-    """The way from one placement to another. Every rank works out the same one.
+class Migration:
+    """The transfers that turn one placement into another. Every rank computes the same plan.
 
-    The same piece of every moving expert travels at once, and is read before any is written. So experts may trade
-    slots in any cycle, and none needs a spare slot.
+    The same piece of every moving expert travels at once, and is read before any is written. So experts can swap
+    slots in any cycle, and no spare slot is needed.
     """
 
     def __init__(
-        self, old: Placement, new: Placement, holders: Sequence[range], ranks: Ranks, device: torch.device
+        self, old: Placement, new: Placement, slots_by_rank: Sequence[range], ranks: Ranks, device: torch.device
     ) -> None:
-        ways, here = len(holders) // ranks.expert.size, (ranks.expert.rank, ranks.tensor.rank)
+        ways, here = len(slots_by_rank) // ranks.expert.size, (ranks.expert.rank, ranks.tensor.rank)
         slots = [
-            _Slot((holder // ways, holder % ways if ways > 1 else here[1]), index)
-            for holder, span in enumerate(holders)
+            _Slot((rank // ways, rank % ways if ways > 1 else here[1]), index)
+            for rank, span in enumerate(slots_by_rank)
             for index in range(len(span))
         ]
         moves = _plan(old, new, slots)
         self._most = max(Counter(stop for move in moves for stop in enumerate(move.stops)).values(), default=0)
         self._hops: list[_Hop] = []
-        rows = {move: move.source.index_there for move in moves}
+        rows = {move: move.source.local_slot for move in moves}
         for axis, group in enumerate((ranks.expert, ranks.tensor)[: 1 + (ways > 1)]):
             outgoing = sorted((m for m in moves if m.stops[axis] == here), key=lambda m: m.stops[axis + 1])
             incoming = sorted((m for m in moves if m.stops[axis + 1] == here), key=lambda m: m.stops[axis])
@@ -65,23 +65,23 @@ class Moves:
             picks = torch.tensor([rows[move] for move in outgoing], dtype=torch.int64, device=device)
             self._hops.append(_Hop(group, picks, sent, received))
             rows = {move: row for row, move in enumerate(incoming)}
-        self._targets = torch.tensor([move.target.index_there for move in rows], dtype=torch.int64, device=device)
-        if moves:  # a lack of memory shows now, while the old placement still serves
+        self._targets = torch.tensor([move.target.local_slot for move in rows], dtype=torch.int64, device=device)
+        if moves:  # Run out of memory now, if at all, while the old placement is still intact.
             torch.empty(3 * PIECE_BYTES, dtype=torch.uint8, device=device)
 
     def run(self, tensors: Iterable[torch.Tensor]) -> None:
-        """Each of `tensors` has the local slot as its first dimension."""
+        """Move the rows of `tensors`, each of which has the local slot as its first dimension."""
         for tensor in tensors if self._most else ():
             rows = tensor.unsqueeze(1) if tensor.dim() == 1 else tensor
             for piece in rows.split(max(1, PIECE_BYTES // (self._most * rows[0, 0].nbytes)), 1):
                 moving = piece
                 for hop in self._hops:
-                    moving = hop.group.swap(moving[hop.picks], hop.sent, hop.received)()
+                    moving = hop.group.all_to_all(moving[hop.picks], hop.sent, hop.received)()
                 piece[self._targets] = moving
 
 
 def _plan(old: Placement, new: Placement, slots: Sequence[_Slot]) -> list[_Move]:
-    """An expert comes from its new rank if that has it, or else from whichever holder has sent the fewest."""
+    """Copy each expert from its new rank if that has a replica, and otherwise from the rank that has sent fewest."""
     copies, sent, moves = defaultdict(list), Counter[_Rank](), []
     for slot, logical_id in zip(slots, old.logical_ids, strict=True):
         copies[logical_id].append(slot)

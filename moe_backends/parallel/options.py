@@ -22,14 +22,14 @@ class Parallel:
     """The ranks that share a layer.
 
     Attributes:
-        expert_group: Its ranks hold different experts. A process group, or a DeviceMesh of one dimension.
-        tensor_group: Its ranks divide the same experts. It has only this rank in common with the expert group.
+        expert_group: For expert parallelism: its ranks hold different experts. A process group or a 1-D DeviceMesh.
+        tensor_group: For tensor parallelism: its ranks shard the same experts. Only this rank is in both groups.
         dispatch: "replicated", where every rank is given the same tokens; "all-gather" or "all-to-all", where each
             rank of the expert group has its own; or a function that builds a `Dispatcher`.
         sequence_parallel: The ranks of the tensor group have their own tokens too.
         capacity: The most tokens that a rank will be given. Exchanges then have a fixed size and can be captured.
-        round_per_shard: Cut experts along their width even if the format rounds whole rows of activations. Each
-            shard then has scales of its own, which changes the output by the format's rounding error.
+        round_per_shard: Shard the experts even if the format has one activation scale per token. Each shard then
+            computes its own scale, which changes the output by the format's quantization error.
     """
 
     expert_group: dist.ProcessGroup | DeviceMesh | None = None
@@ -56,7 +56,7 @@ class Parallel:
 
     @property
     def settings(self) -> dict[str, object]:
-        """What must be the same on every rank."""
+        """The options that must be the same on every rank."""
         named = {name: value for name, value in vars(self).items() if not name.endswith("_group")}
         if callable(self.dispatch):
             named["dispatch"] = getattr(self.dispatch, "__qualname__", type(self.dispatch).__qualname__)
@@ -71,5 +71,5 @@ def _process_group(name: str, group: Any) -> dist.ProcessGroup | None:
     if group is None or isinstance(group, dist.ProcessGroup):
         return group
     if isinstance(group, int) and group == dist.GroupMember.NON_GROUP_MEMBER:
-        raise ValueError(f"this rank is no member of {name}; pass the group that it belongs to")
+        raise ValueError(f"this rank is not a member of {name}; pass the group that it belongs to")
     raise TypeError(f"{name} must be a process group, a DeviceMesh or None, got {type(group).__name__}")

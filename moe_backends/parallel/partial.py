@@ -1,4 +1,4 @@
-"""An output that still owes sums."""
+"""A layer's output before its final all-reduce."""
 
 import torch
 import torch.distributed as dist
@@ -7,21 +7,24 @@ from moe_backends.parallel.group import Group
 
 
 class Partial:
-    """This rank's term of a layer's output. It is no tensor and can be used once, so it is summed exactly once."""
+    """This rank's term of a layer's output. It is not a tensor and can be used only once, so it is summed once."""
 
     def __init__(self, term: torch.Tensor, groups: tuple[dist.ProcessGroup, ...]) -> None:
         self._term: torch.Tensor | None = term
         self._groups = groups
 
     def finish(self) -> torch.Tensor:
-        """The output, by one all-reduce for each group that is owed."""
+        """All-reduce the term over each group that needs it, and return the layer's output."""
         total, groups = self.take()
         for group in groups:
-            total = Group(group).sum(total)
+            total = Group(group).all_reduce(total)
         return total
 
     def take(self) -> tuple[torch.Tensor, tuple[dist.ProcessGroup, ...]]:
-        """The term, and the groups over which the caller must now sum it. There may be none."""
+        """Return the term and the groups over which the caller must all-reduce it.
+
+        There are no groups after a reduce-scatter or an all-to-all, because those have already summed the output.
+        """
         term, self._term = self._term, None
         if term is None:
             raise RuntimeError(

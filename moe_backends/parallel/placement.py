@@ -18,7 +18,7 @@ _FORMAT, _VERSION = "moe_backends.placement", 1
 
 @dataclass(frozen=True, init=False)
 class Placement:
-    """The logical expert in each slot, in rank order. If slots do not divide evenly the first ranks hold one more."""
+    """The logical expert in each slot, in rank order. If slots do not divide evenly, earlier ranks get more."""
 
     logical_ids: tuple[int, ...]
     num_ranks: int
@@ -43,7 +43,7 @@ class Placement:
     def load(cls, path: str | os.PathLike[str]) -> Self:
         content = read_json(Path(path))
         if content.get("format") != _FORMAT:
-            raise ValueError(f"{path} is no placement: its format must be {_FORMAT!r}")
+            raise ValueError(f"{path} is not a placement: its format must be {_FORMAT!r}")
         if content.get("version") != _VERSION:
             raise ValueError(f"{path} has version {content.get('version')!r}; this release reads version {_VERSION}")
         try:
@@ -54,11 +54,11 @@ class Placement:
 
 
 def default_placement(counts: ExpertCounts, num_ranks: int = 1) -> Placement:
-    """Experts 0 to E-1, then replicas of 0, 1 and so on."""
+    """Return experts 0 to E-1 in order, followed by replicas of 0, 1 and so on."""
     return Placement((slot % counts.num_logical_experts for slot in range(counts.num_physical_experts)), num_ranks)
 
 
 def divide(span: range, ways: int) -> tuple[range, ...]:
-    """Into consecutive parts, of which the first have one more."""
+    """Split `span` into consecutive parts. If it does not divide evenly, the first parts are one longer."""
     size, extra = divmod(len(span), ways)
     return tuple(span[part * size + min(part, extra) :][: size + (part < extra)] for part in range(ways))

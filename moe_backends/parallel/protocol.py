@@ -1,4 +1,4 @@
-"""What a dispatcher is: the way that tokens reach experts on other ranks, and that their outputs come back."""
+"""The dispatcher protocol: how tokens reach experts on other ranks, and how their outputs come back."""
 
 from dataclasses import dataclass
 from typing import Protocol
@@ -7,50 +7,53 @@ import torch
 import torch.distributed as dist
 
 from moe_backends.backend import Batch
-from moe_backends.quantization.formats import Grid
+from moe_backends.quantization.formats import QuantArgs
 from moe_backends.routes import PhysicalRoutes
 from moe_backends.specs import ExpertsSpec
 
 
 @dataclass(frozen=True)
 class DispatchSpec:
-    """A dispatcher is built from one of these, by its class or by any other function.
+    """The argument from which a dispatcher is built, by its class or by any other function.
 
     Attributes:
         slots: The physical slots on each rank of `group`.
-        inputs: How the experts round each token, if all do so alike. Tokens may then travel rounded.
-        experts: The routed experts of all ranks together, for a dispatcher that takes only some sizes.
+        inputs: How the experts quantize their input, if all do so alike. Tokens may then be sent quantized.
+        experts: The routed experts of all ranks together, for a dispatcher that supports only some sizes.
     """
 
     group: dist.ProcessGroup | None
     slots: tuple[range, ...] = ()
-    inputs: Grid | None = None
+    inputs: QuantArgs | None = None
     experts: ExpertsSpec | None = None
 
 
 class Exchange(Protocol):
-    """One call's tokens, under way. Each method is called once, in this order."""
+    """One call's tokens in flight. Each method is called once, in this order."""
 
     def receive(self, addend: torch.Tensor | None) -> tuple[Batch, PhysicalRoutes]:
-        """The tokens for this rank, with all their routes; the layer skips those to other ranks.
+        """Return the tokens for this rank with all their routes. The layer skips the routes to other ranks.
 
-        The routes' `adapters`, if they were sent with any, must arrive too. `addend` has a row for each token that was
-        dispatched here. It must join that token's sum, in the batch or in `combine`.
+        If the routes were dispatched with `adapters`, those must arrive too. `addend` has a row for each token that
+        this rank dispatched, and must be added to that token's output: either as `Batch.addend` or in `combine`.
         """
 
     def combine(self, rows: torch.Tensor) -> torch.Tensor:
-        """From this rank's output for each received token to a new tensor of outputs for the dispatched ones."""
+        """Take this rank's output for each received token. Return a new tensor with one for each dispatched token."""
 
 
 class Dispatcher(Protocol):
-    """Attributes:
-    owed: The groups over which the result of `combine` must still be summed. Their ranks are given the same tokens.
+    """Sends tokens to the ranks that hold their experts.
+
+    Attributes:
+        reduce_groups: The groups over which the result of `combine` still needs an all-reduce. The ranks of such a
+            group are given the same tokens. The layer also accepts this attribute under the name `owed`.
     """
 
-    owed: tuple[dist.ProcessGroup, ...]
+    reduce_groups: tuple[dist.ProcessGroup, ...]
 
     def dispatch(self, x: torch.Tensor, routes: PhysicalRoutes, even: bool) -> Exchange:
         """Start sending x [T, H], where T may be 0. The shared expert runs before `Exchange.receive` is called.
 
-        With `even` every rank has the same T, the host must not wait, and negative ids must reach all ranks.
+        If `even` is true, every rank has the same T, there must be no host sync, and negative ids must reach all ranks.
         """

@@ -1,83 +1,93 @@
-"""Which part of a layer one rank holds. This is arithmetic, and needs no process group."""
+"""Which experts and shards one rank holds. This is plain arithmetic, and needs no process group."""
 
 import dataclasses
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 from moe_backends.config import MoEConfig
 from moe_backends.parallel.options import Parallel
 from moe_backends.parallel.placement import divide
-from moe_backends.parallel.sharding import Shard, cut
+from moe_backends.parallel.sharding import Shard, shard_for
 from moe_backends.specs import ExpertsSpec, experts_specs
 
 
 class Position(NamedTuple):
-    """In a group."""
+    """A rank within a group."""
 
     rank: int
     size: int
 
 
 @dataclass(frozen=True)
-class Holding:
-    """Attributes:
-    holders: The physical slots of each expert rank. Where the width cannot be cut, those of each tensor rank in it.
-    holder: This rank's index there.
-    shards: Of the routed experts, then of the shared one if there is one.
-    turn, turns: This rank runs the shared expert on every `turns`-th token, from number `turn`.
-    live_share: As in `ExpertsSpec`.
+class RankLayout:
+    """One rank's part of a layer.
+
+    Attributes:
+        slots_by_rank: The physical slots of each expert-parallel rank. If the experts cannot be sharded, the
+            tensor-parallel ranks divide whole experts among them, and each of those has an entry of its own.
+        rank: This rank's index in `slots_by_rank`.
+        shards: This rank's shard of the routed experts, and then of the shared expert if there is one.
+        shared_offset, shared_stride: This rank runs the shared expert on `tokens[shared_offset::shared_stride]`.
+        local_route_fraction: As in `ExpertsSpec`.
     """
 
-    holders: tuple[range, ...]
-    holder: int
+    slots_by_rank: tuple[range, ...]
+    rank: int
     shards: tuple[Shard, ...]
-    turn: int
-    turns: int
-    live_share: float
+    shared_offset: int
+    shared_stride: int
+    local_route_fraction: float
 
-    @staticmethod
+    @classmethod
     def at(
-        config: MoEConfig, options: Parallel, experts: Position, tensor: Position, sharers: Sequence[Position]
-    ) -> "Holding":
-        """`sharers` are the groups beside the tensor one whose ranks all see the same tokens."""
+        cls, config: MoEConfig, options: Parallel, experts: Position, tensor: Position, replicated: Sequence[Position]
+    ) -> Self:
+        """Return the layout of a rank. `replicated` are the groups, besides `tensor`, whose ranks share its tokens."""
         routed, *shared = experts_specs(config)
-        holders, holder = slots_of_ranks(config, experts.size), experts.rank
-        shard = cut(routed, tensor.size, tensor.rank, options.round_per_shard)
+        slots_by_rank, rank = slots_of_ranks(config, experts.size), experts.rank
+        shard = shard_for(routed, tensor.size, tensor.rank, options.round_per_shard)
         if shard is None:
-            if len(holders[-1]) < tensor.size:
+            if len(slots_by_rank[-1]) < tensor.size:
                 raise ValueError(
                     f"experts of width {routed.intermediate_size} in {config.quantization or config.dtype} cannot be "
-                    f"cut {tensor.size} ways without changing the output, and a rank's {len(holders[-1])} slots are "
-                    "too few to deal out whole; use a smaller tensor_group, or add num_redundant_experts"
+                    f"sharded {tensor.size} ways without changing the output, and {len(slots_by_rank[-1])} slots are "
+                    "too few to give each rank a whole expert; use a smaller tensor_group, or add num_redundant_experts"
                 )
-            holders = tuple(part for slots in holders for part in divide(slots, tensor.size))
-            holder = holder * tensor.size + tensor.rank
+            slots_by_rank = tuple(part for slots in slots_by_rank for part in divide(slots, tensor.size))
+            rank = rank * tensor.size + tensor.rank
 
-        # These ranks all see a token, so between them they must add its shared output once.
-        turn, turns = tensor.rank, tensor.size
-        for group in sharers:
-            turn, turns = turn * group.size + group.rank, turns * group.size
+        # All the ranks that see a token must together add its shared expert's output once. They shard that expert if
+        # they can, and otherwise divide the tokens.
+        offset, stride = tensor.rank, tensor.size
+        for group in replicated:
+            offset, stride = offset * group.size + group.rank, stride * group.size
         shards = [shard or Shard.whole(routed)]
         for spec in shared:
-            shards.append(cut(spec, turns, turn, options.round_per_shard) or Shard.whole(spec))
+            shards.append(shard_for(spec, stride, offset, options.round_per_shard) or Shard.whole(spec))
             if not shards[-1].is_whole:
-                turn, turns = 0, 1
+                offset, stride = 0, 1
 
-        live_share = len(holders[holder]) / config.num_physical_experts
-        if options.dispatch == "all-to-all" and options.capacity is None:  # only tokens with a route here arrive
-            live_share /= 1 - math.pow(1 - 1 / experts.size, config.top_k)
-        return Holding(holders, holder, tuple(shards), turn, turns, live_share)
+        fraction = len(slots_by_rank[rank]) / config.num_physical_experts
+        if options.dispatch == "all-to-all" and options.capacity is None:  # only tokens with a local route arrive
+            fraction /= 1 - math.pow(1 - 1 / experts.size, config.top_k)
+        return cls(slots_by_rank, rank, tuple(shards), offset, stride, fraction)
+
+    @property
+    def slots(self) -> range:
+        """This rank's physical slots."""
+        return self.slots_by_rank[self.rank]
 
     def specs(self, config: MoEConfig) -> list[ExpertsSpec]:
-        """`experts_specs`, cut down to this rank."""
+        """Return `experts_specs(config)`, narrowed to this rank's slots and shards."""
         routed, *shared = (shard.of(spec) for shard, spec in zip(self.shards, experts_specs(config), strict=True))
-        slots = len(self.holders[self.holder])
-        return [dataclasses.replace(routed, num_local_experts=slots, live_share=self.live_share), *shared]
+        fraction = self.local_route_fraction
+        return [dataclasses.replace(routed, num_local_experts=len(self.slots), local_route_fraction=fraction), *shared]
 
 
 def slots_of_ranks(config: MoEConfig, ranks: int) -> tuple[range, ...]:
+    """Return the physical slots of each of `ranks` expert-parallel ranks."""
     if ranks > config.num_physical_experts:
         raise ValueError(
             f"expert_group has {ranks} ranks for {config.num_physical_experts} slots, and each needs one; "

@@ -1,4 +1,4 @@
-"""The grid of ranks behind one layer, and the steps that they all take or all refuse."""
+"""The grid of ranks that share a layer, and operations that succeed on all of them or raise on all."""
 
 import contextlib
 import textwrap
@@ -12,42 +12,49 @@ import torch.distributed as dist
 from moe_backends.base.checks import check_type
 from moe_backends.parallel.group import Group
 from moe_backends.parallel.options import Parallel
-from moe_backends.parallel.recovery import rejoin
+from moe_backends.parallel.recovery import check_in_step
 
 
 @dataclass
-class Identity:
-    """A layer's name on all ranks. Two layers of one config could otherwise be taken for each other."""
+class LayerId:
+    """A name for a layer that is the same on all ranks, and tells it from other layers with the same config."""
 
     name: str
     copies: int = 0
 
-    def __deepcopy__(self, memo: object) -> "Identity":
+    def __deepcopy__(self, memo: object) -> "LayerId":
         self.copies += 1
-        return Identity(f"{self.name}, copy {self.copies}")
+        return LayerId(f"{self.name}, copy {self.copies}")
 
 
 class Ranks:
+    """This rank's expert-parallel and tensor-parallel groups.
+
+    Attributes:
+        is_alone: Whether the layer was built without any process group.
+        groups: The process groups that have more than one rank.
+    """
+
     def __init__(self, parallel: Parallel | None) -> None:
         self.options = Parallel() if parallel is None else parallel
         check_type("parallel", self.options, Parallel)
         self.expert = Group(cast(dist.ProcessGroup | None, self.options.expert_group))
         self.tensor = Group(cast(dist.ProcessGroup | None, self.options.tensor_group))
         self.is_alone = self.expert.process_group is None and self.tensor.process_group is None
-        self.shared_groups = [g.process_group for g in (self.expert, self.tensor) if g.process_group and g.size > 1]
+        self.groups = [g.process_group for g in (self.expert, self.tensor) if g.process_group and g.size > 1]
 
     def __deepcopy__(self, memo: object) -> Self:
         return self
 
     def gather(self, value: object, device: torch.device) -> list[Any]:
-        """Every rank's `value`, by expert rank and then by tensor rank."""
-        rejoin(self.shared_groups)
-        rows = self.expert.gather_json(self.tensor.gather_json(value, device), device)
+        """Return every rank's `value`, ordered by expert rank and then by tensor rank."""
+        check_in_step(self.groups)
+        rows = self.expert.all_gather_json(self.tensor.all_gather_json(value, device), device)
         return [each for row in rows for each in row]
 
     @contextlib.contextmanager
     def together(self, action: str, device: torch.device) -> Iterator[dict[str, object]]:
-        """Raise on every rank if the block raises on one, or if the facts that it puts in this dictionary differ."""
+        """Raise on every rank if the block raises on one, or if the ranks put different facts in the yielded dict."""
         facts: dict[str, object] = {"what they are doing": action}
         own = {"rank": 0 if self.is_alone else dist.get_rank(), "place": [self.expert.rank, self.tensor.rank]}
         try:

@@ -1,4 +1,4 @@
-"""Every rank has every token already, so nothing moves and the sum over the group is left owing."""
+"""The replicated dispatcher. Every rank already has every token, so nothing moves and an all-reduce follows."""
 
 from dataclasses import dataclass
 
@@ -11,10 +11,10 @@ from moe_backends.routes import PhysicalRoutes
 
 
 class Replicated:
-    owed: tuple[dist.ProcessGroup, ...]
+    reduce_groups: tuple[dist.ProcessGroup, ...]
 
     def __init__(self, spec: DispatchSpec) -> None:
-        self.owed = (spec.group,) if spec.group is not None and spec.group.size() > 1 else ()
+        self.reduce_groups = (spec.group,) if spec.group is not None and spec.group.size() > 1 else ()
 
     def dispatch(self, x: torch.Tensor, routes: PhysicalRoutes, even: bool) -> Exchange:
         return _InPlace(x, routes)

@@ -1,4 +1,4 @@
-"""Cutting experts along their width, the intermediate size, so that the parts' outputs add up to the whole's."""
+"""Tensor parallelism: sharding experts along the intermediate size, so that the shards' outputs add up."""
 
 import dataclasses
 import math
@@ -31,10 +31,10 @@ class Shard:
         return dataclasses.replace(spec, intermediate_size=self.end - self.start)
 
     def take(self, spec: ExpertsSpec, name: str, tensor: torch.Tensor) -> torch.Tensor:
-        """This shard of one of an expert's `ExpertsSpec.tensors`. One that was cut already stays as it is."""
-        if name == "down_bias" and self.start:  # the first shard adds it
+        """Return this shard of one of an expert's `ExpertsSpec.tensors`. One that is already sharded is unchanged."""
+        if name == "down_bias" and self.start:  # only the first shard adds the bias
             return torch.zeros_like(tensor)
-        covered = _covered(spec, name)
+        covered = _width_per_entry(spec, name)
         if covered is None:
             return tensor
         span, whole = slice(self.start // covered, -(-self.end // covered)), -(-self.width // covered)
@@ -44,18 +44,18 @@ class Shard:
         return parts[:, span].flatten(0, 1) if parts.shape[1] == whole else tensor
 
 
-def cut(spec: ExpertsSpec, ways: int, index: int, round_per_shard: bool) -> Shard | None:
-    """Shard number `index`, in whole quantization blocks. None if no cut leaves the output as it is."""
+def shard_for(spec: ExpertsSpec, ways: int, index: int, round_per_shard: bool) -> Shard | None:
+    """Return shard `index` of `ways`, in whole quantization blocks, or None if sharding would change the output."""
     width, quantization = spec.intermediate_size, spec.quantization
     if ways == 1:
         return Shard.whole(spec)
-    block = math.lcm(*(_covered(spec, name) or 1 for name in spec.tensors))
+    block = math.lcm(*(_width_per_entry(spec, name) or 1 for name in spec.tensors))
     if quantization is not None:
         inputs = quantization.format.inputs
-        rounds_whole_rows = inputs and inputs.group_size == "channel" and not quantization.static_activations
-        if quantization.group_index or (rounds_whole_rows and not round_per_shard):
+        has_per_token_scales = inputs and inputs.group_size == "channel" and not quantization.static_activations
+        if quantization.group_index or (has_per_token_scales and not round_per_shard):
             return None
-    # Kernels are quickest on multiples of 32, then of 8. Those are used where the shards stay about even.
+    # Kernels are fastest on multiples of 32, then of 8. Those are used where the shards stay about even.
     block = next((size for size in (32, 8) if size % block == 0 and width >= 4 * ways * size), block)
     blocks = range(-(-width // block))
     if len(blocks) < ways:
@@ -64,14 +64,14 @@ def cut(spec: ExpertsSpec, ways: int, index: int, round_per_shard: bool) -> Shar
     return Shard(own.start * block, min(own.stop * block, width), width)
 
 
-def _covered(spec: ExpertsSpec, name: str) -> int | None:
-    """How much of the width one entry of a tensor stands for. None if every shard needs the whole tensor."""
+def _width_per_entry(spec: ExpertsSpec, name: str) -> int | None:
+    """Return how many intermediate features one entry of a tensor covers, or None if the tensor is not sharded."""
     quantization = spec.quantization
     if name in ("gate_up", "gate_up_bias", "gate_up_zero") or (name == "down" and quantization is None):
         return 1
     if quantization is None:
         return None
-    grid, group = quantization.format.weights, quantization.group_size
+    args, group = quantization.format.weights, quantization.group_size
     by_group = group if isinstance(group, int) else None
-    sizes = {"gate_up_scale": grid.group_rows, "down": 8 // ELEMENTS[grid.element].bits}
+    sizes = {"gate_up_scale": args.group_rows, "down": 8 // ELEMENTS[args.element].bits}
     return (sizes | {"down_scale": by_group, "down_zero": by_group}).get(name)

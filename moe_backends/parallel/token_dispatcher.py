@@ -1,72 +1,127 @@
-"""A rank's part of a layer, with the dispatchers that bring it tokens."""
+"""Dispatch and combine over the tensor-parallel (TP) and expert-parallel (EP) groups."""
 
 import functools
-from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
+import torch
 import torch.distributed as dist
 
+from moe_backends.backend import Batch
 from moe_backends.config import MoEConfig
 from moe_backends.parallel.all_gather import AllGather
-from moe_backends.parallel.group import Group
+from moe_backends.parallel.capacity import check_overflow, pad_to_capacity
 from moe_backends.parallel.options import DISPATCHERS
 from moe_backends.parallel.protocol import Dispatcher, DispatchSpec
-from moe_backends.parallel.rank_layout import Holding, Position, slots_of_ranks
+from moe_backends.parallel.rank_layout import Position, RankLayout, slots_of_ranks
 from moe_backends.parallel.ranks import Ranks
+from moe_backends.parallel.recovery import Progress
 from moe_backends.parallel.replicated import Replicated
-from moe_backends.specs import ExpertsSpec, experts_specs
+from moe_backends.routes import PhysicalRoutes
+from moe_backends.specs import experts_specs
 
 
-@dataclass(frozen=True)
-class Share(Holding):
-    """Tokens pass `over_tensor` and then `over_experts`, and outputs return the other way.
+class TokenDispatcher:
+    """Brings a rank the tokens for its experts. They pass `tp` and then `ep`, and outputs return in reverse order.
 
     Attributes:
-        exchanges: Whether either of them moves any.
-        owed: The groups over which the output must then be summed.
-        apart: The groups whose ranks are given different tokens.
-        first_replica: Where this rank's tokens start in taking turns among replicas.
+        layout: The experts and shards that this rank holds.
+        moves_tokens: Whether either dispatcher sends tokens to other ranks.
+        reduce_groups: The groups over which the combined output still needs an all-reduce.
+        dp_groups: The groups whose ranks are given different tokens, as in data parallelism.
+        dp_rank: This rank's index among all the ranks of `dp_groups`.
     """
 
-    over_tensor: Dispatcher
-    over_experts: Dispatcher
-    exchanges: bool
-    owed: tuple[dist.ProcessGroup, ...]
-    apart: tuple[Group, ...]
-    first_replica: int
-
-    @classmethod
-    def of(cls, config: MoEConfig, ranks: Ranks) -> "Share":
+    def __init__(self, config: MoEConfig, ranks: Ranks) -> None:
         options, experts, tensor = ranks.options, ranks.expert, ranks.tensor
-        over_tensor, over_experts = _dispatchers(experts_specs(config)[0], slots_of_ranks(config, experts.size), ranks)
-        sharers = [Position(group.rank(), group.size()) for group in over_experts.owed]
-        holding = Holding.at(
-            config, options, Position(experts.rank, experts.size), Position(tensor.rank, tensor.size), sharers
+        self.ranks, self.tp, self.ep = ranks, _tp_dispatcher(ranks), _ep_dispatcher(config, ranks)
+        ep_reduce = _reduce_groups(self.ep)
+        if options.sequence_parallel and ep_reduce:
+            raise ValueError("sequence_parallel needs a dispatcher whose output needs no all-reduce")
+        self.layout = RankLayout.at(
+            config,
+            options,
+            Position(experts.rank, experts.size),
+            Position(tensor.rank, tensor.size),
+            [Position(group.rank(), group.size()) for group in ep_reduce],
         )
-        owed = (*over_experts.owed, *over_tensor.owed)
-        apart = tuple(group for group in (experts, tensor) if group.size > 1 and group.process_group not in owed)
-        first = functools.reduce(lambda index, group: index * group.size + group.rank, apart, 0)
-        return cls(
-            over_tensor=over_tensor,
-            over_experts=over_experts,
-            exchanges=not (isinstance(over_tensor, Replicated) and isinstance(over_experts, Replicated)),
-            owed=owed,
-            apart=apart,
-            first_replica=first,
-            **vars(holding),
-        )
+        self.moves_tokens = not (isinstance(self.tp, Replicated) and isinstance(self.ep, Replicated))
+        self.reduce_groups = (*ep_reduce, *_reduce_groups(self.tp))
+        self.dp_groups = [g for g in (experts, tensor) if g.size > 1 and g.process_group not in self.reduce_groups]
+        self.dp_rank = functools.reduce(lambda index, group: index * group.size + group.rank, self.dp_groups, 0)
 
     def __deepcopy__(self, memo: object) -> Self:
         return self
 
+    def dispatch(
+        self,
+        x: torch.Tensor,
+        routes: PhysicalRoutes,
+        addend: torch.Tensor | None,
+        capacity: int | None,
+        progress: Progress,
+    ) -> "DispatchHandle":
+        """Start sending x [T, H] to the ranks of its experts. `addend` [T, H] stays here, and joins the output."""
+        capacity = (capacity or self.ranks.options.capacity) if self.moves_tokens else None
+        return DispatchHandle(self, x, routes, addend, capacity, progress)
 
-def _dispatchers(spec: ExpertsSpec, slots: tuple[range, ...], ranks: Ranks) -> tuple[Dispatcher, Dispatcher]:
-    options, experts, tensor = ranks.options, ranks.expert.process_group, ranks.tensor.process_group
-    build = DISPATCHERS[options.dispatch] if isinstance(options.dispatch, str) else options.dispatch
+
+class DispatchHandle:
+    """One call's tokens in flight. Call `receive` and then `combine`, once each.
+
+    Attributes:
+        x: The tokens after the TP dispatch and before the EP one. The shared expert runs on these.
+    """
+
+    def __init__(
+        self,
+        dispatcher: TokenDispatcher,
+        x: torch.Tensor,
+        routes: PhysicalRoutes,
+        addend: torch.Tensor | None,
+        capacity: int | None,
+        progress: Progress,
+    ) -> None:
+        self._ranks, self._step, self._capacity = dispatcher.ranks, progress.step, capacity
+        self._tokens, self._has_adapters = x.shape[0], routes.adapters is not None
+        if capacity is not None:
+            x, routes, addend = pad_to_capacity(x, routes, addend, capacity)
+        self._tp = progress.step(dispatcher.tp.dispatch, x, routes, capacity is not None)
+        (self.x, self._addend, _), routes = progress.step(self._tp.receive, addend)
+        self._ep = progress.step(dispatcher.ep.dispatch, self.x, routes, capacity is not None)
+
+    def receive(self, addend: torch.Tensor | None) -> tuple[Batch, PhysicalRoutes]:
+        """Wait for this rank's tokens and their routes. `addend` has a row for each of `x`, and joins the output."""
+        if self._addend is not None:
+            addend = self._addend if addend is None else self._addend + addend
+        batch, self._received = self._step(self._ep.receive, addend)
+        if self._has_adapters:
+            if self._received.adapters is None:
+                raise RuntimeError("this dispatcher does not carry the routes' adapters; use another")
+            batch = Batch(batch.x, batch.addend, self._received.adapters)
+        return batch, self._received
+
+    def combine(self, rows: torch.Tensor) -> torch.Tensor:
+        """Send back the experts' output for each received token. Return the output for the dispatched ones, [T, H]."""
+        y = self._step(self._tp.combine, self._step(self._ep.combine, rows))
+        if self._capacity is None:
+            return y
+        check_overflow(self._tokens, self._capacity, self._received, self._ranks)
+        return y[: self._tokens]
+
+
+def _tp_dispatcher(ranks: Ranks) -> Dispatcher:
+    group = ranks.tensor.process_group
+    return (AllGather if ranks.options.sequence_parallel and group is not None else Replicated)(DispatchSpec(group))
+
+
+def _ep_dispatcher(config: MoEConfig, ranks: Ranks) -> Dispatcher:
+    choice, group, spec = ranks.options.dispatch, ranks.expert.process_group, experts_specs(config)[0]
+    build = Replicated if group is None else DISPATCHERS[choice] if isinstance(choice, str) else choice
     quantization = spec.quantization
     inputs = quantization.format.inputs if quantization and not quantization.static_activations else None
-    over_experts = (Replicated if experts is None else build)(DispatchSpec(experts, slots, inputs, spec))
-    if options.sequence_parallel and over_experts.owed:
-        raise ValueError("sequence_parallel needs a dispatcher that leaves no sum owing")
-    gathers = options.sequence_parallel and tensor is not None
-    return (AllGather if gathers else Replicated)(DispatchSpec(tensor)), over_experts
+    return build(DispatchSpec(group, slots_of_ranks(config, ranks.expert.size), inputs, spec))
+
+
+def _reduce_groups(dispatcher: Any) -> tuple[dist.ProcessGroup, ...]:
+    """Read the attribute under either of its names. Dispatchers that were written for release 0.1.0 call it `owed`."""
+    return tuple(dispatcher.owed if hasattr(dispatcher, "owed") else dispatcher.reduce_groups)

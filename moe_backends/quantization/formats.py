@@ -9,7 +9,7 @@ from moe_backends.base.checks import check_choice, check_int, check_type
 
 
 @dataclass(frozen=True)
-class Grid:
+class QuantArgs:
     """How a matrix is cut into groups that share a scale, and what its values and scales are.
 
     Attributes:
@@ -25,30 +25,34 @@ class Grid:
     group_rows: int = 1
 
 
+Grid = QuantArgs
+"""The name of `QuantArgs` in release 0.1.0."""
+
+
 @dataclass(frozen=True)
 class Format:
     """`inputs` is how each projection's input is rounded, if it is. `options` are the fields that may be set."""
 
-    weights: Grid
-    inputs: Grid | None = None
+    weights: QuantArgs
+    inputs: QuantArgs | None = None
     options: tuple[str, ...] = ()
 
 
 _INTEGER_OPTIONS = ("group_size", "zero_points", "scale_dtype", "group_index")
-_FP8, _INT8 = Grid("e4m3", "channel"), Grid("int8", "channel")
-_MXFP8, _MXFP4 = Grid("e4m3", 32, "e8m0"), Grid("e2m1", 32, "e8m0")
+_FP8, _INT8 = QuantArgs("e4m3", "channel"), QuantArgs("int8", "channel")
+_MXFP8, _MXFP4 = QuantArgs("e4m3", 32, "e8m0"), QuantArgs("e2m1", 32, "e8m0")
 
 FORMATS: Mapping[str, Format] = {
-    "fp8-block": Format(Grid("e4m3", 128, group_rows=128), Grid("e4m3", 128)),
+    "fp8-block": Format(QuantArgs("e4m3", 128, group_rows=128), QuantArgs("e4m3", 128)),
     "w8a8-fp8": Format(_FP8, _FP8, ("group_size", "static_activations")),
     "w8a8-int8": Format(_INT8, _INT8),
-    "w8a16": Format(Grid("int8", 128), None, _INTEGER_OPTIONS),
-    "w4a16": Format(Grid("int4", 128), None, _INTEGER_OPTIONS),
-    "w4a8": Format(Grid("int4", 128), _INT8, _INTEGER_OPTIONS),
+    "w8a16": Format(QuantArgs("int8", 128), None, _INTEGER_OPTIONS),
+    "w4a16": Format(QuantArgs("int4", 128), None, _INTEGER_OPTIONS),
+    "w4a8": Format(QuantArgs("int4", 128), _INT8, _INTEGER_OPTIONS),
     "mxfp8": Format(_MXFP8, _MXFP8),
     "mxfp4": Format(_MXFP4),
     "w4a4-mxfp4": Format(_MXFP4, _MXFP4),
-    "nvfp4": Format(Grid("e2m1", 16, "e4m3")),
+    "nvfp4": Format(QuantArgs("e2m1", 16, "e4m3")),
 }
 _FLAGS = ("zero_points", "static_activations", "group_index")
 

@@ -5,7 +5,7 @@ import math
 import torch
 
 from moe_backends.quantization.elements import E8M0_BIAS, ELEMENTS, Element, decode_e8m0
-from moe_backends.quantization.formats import Grid, Quantization
+from moe_backends.quantization.formats import QuantArgs, Quantization
 from moe_backends.quantization.packing import Matrix, Packed, grouped, row_scales
 
 _TINY = torch.finfo(torch.float32).tiny  # the least scale, so that a group of zeros divides cleanly
@@ -66,7 +66,7 @@ def _shared_exponents(largest: torch.Tensor, element: Element) -> torch.Tensor:
     return codes.masked_fill(exponent > 2 * E8M0_BIAS, 255).to(torch.uint8)
 
 
-def round_inputs(grid: Grid, rows: torch.Tensor, static_scale: torch.Tensor | None = None) -> torch.Tensor:
+def round_inputs(grid: QuantArgs, rows: torch.Tensor, static_scale: torch.Tensor | None = None) -> torch.Tensor:
     """float32 [..., depth] with the values that a projection's input has once it is quantized.
 
     Gradients pass straight through.
@@ -78,7 +78,7 @@ def round_inputs(grid: Grid, rows: torch.Tensor, static_scale: torch.Tensor | No
     return rounded + (exact - exact.detach()) if exact.requires_grad else rounded
 
 
-def pack_inputs(grid: Grid, rows: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+def pack_inputs(grid: QuantArgs, rows: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     """[n, depth] as the bytes of its rounded values, and their scales [n, groups].
 
     Unpacked and cast back to the dtype of `rows`, they round to the same values and scales again: a group's largest
@@ -89,17 +89,17 @@ def pack_inputs(grid: Grid, rows: torch.Tensor) -> tuple[torch.Tensor, torch.Ten
     return element.encode(element.round(groups / _as_floats(scale)).flatten(1)[:, : rows.shape[1]]), scale.squeeze(2)
 
 
-def unpack_inputs(grid: Grid, values: torch.Tensor, scale: torch.Tensor, depth: int) -> torch.Tensor:
+def unpack_inputs(grid: QuantArgs, values: torch.Tensor, scale: torch.Tensor, depth: int) -> torch.Tensor:
     """float32 [n, depth] from what `pack_inputs` gave."""
     groups = _input_groups(grid, ELEMENTS[grid.element].decode(values)[:, :depth])
     return (groups * _as_floats(scale).unsqueeze(2)).flatten(1)[:, :depth]
 
 
-def _input_groups(grid: Grid, rows: torch.Tensor) -> torch.Tensor:
+def _input_groups(grid: QuantArgs, rows: torch.Tensor) -> torch.Tensor:
     return grouped(rows, grid.group_size if isinstance(grid.group_size, int) else rows.shape[-1])
 
 
-def _input_scales(grid: Grid, groups: torch.Tensor) -> torch.Tensor:
+def _input_scales(grid: QuantArgs, groups: torch.Tensor) -> torch.Tensor:
     element, largest = ELEMENTS[grid.element], groups.abs().amax(-1, keepdim=True)
     if grid.scale == "e8m0":
         return _shared_exponents(largest, element)

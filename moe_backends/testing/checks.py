@@ -12,8 +12,8 @@ from moe_backends import reference
 from moe_backends.backend import Batch
 from moe_backends.checkpoints.schema import ROUTED
 from moe_backends.config import MoEConfig
-from moe_backends.layer.expert_map import SlotMap
-from moe_backends.layer.experts import ExpertBank
+from moe_backends.layer.expert_map import ExpertMap
+from moe_backends.layer.experts import GroupedExperts
 from moe_backends.parallel.placement import Placement, divide
 from moe_backends.parallel.sharding import Shard
 from moe_backends.routes import STRAY, LocalRoutes, LogicalRoutes
@@ -102,12 +102,12 @@ def bad_rows(subject: Subject, config: MoEConfig) -> None:
     layer, _ = subject.layer(config)
     x, logits = subject.inputs(config, 12)
     x[4] = 0
-    routes, bank = layer.route(logits), layer.experts
+    routes, experts = layer.route(logits), layer.experts
     ids = routes.ids.int()
-    clean = bank.runner.run(bank.weights, Batch(x), LocalRoutes(ids, routes.weights))
+    clean = experts.runner.run(experts.weights, Batch(x), LocalRoutes(ids, routes.weights))
     expect(clean.isfinite().all(), "a row of zeros gave NaN or infinity")
     x[0], ids[1, 0], ids[2, 1] = math.nan, STRAY, config.num_physical_experts
-    y = bank.runner.run(bank.weights, Batch(x), LocalRoutes(ids, routes.weights))
+    y = experts.runner.run(experts.weights, Batch(x), LocalRoutes(ids, routes.weights))
     expect(y[:3].isnan().any(1).all(), "a row of NaN or a stray id gave a finite output")
     expect_close(config, y[3:], clean[3:].cpu().double(), "the output beside bad rows")
 
@@ -138,20 +138,20 @@ def rebalance(subject: Subject, config: MoEConfig) -> None:
 def expert_range(subject: Subject, config: MoEConfig) -> None:
     """Each of two ranks in turn, with logical, physical and local counts all unequal. Their terms add up."""
     config = dataclasses.replace(config, num_redundant_experts=2)
-    (whole,), holders = experts_specs(config), divide(range(config.num_physical_experts), 2)
+    (whole,), slots_by_rank = experts_specs(config), divide(range(config.num_physical_experts), 2)
     (given, weights), ranks = subject.weights(config), []
-    for rank, slots in enumerate(holders):
-        subject.admit(spec := dataclasses.replace(whole, num_local_experts=len(slots), live_share=0.5))
-        slot_map = SlotMap(config.counts, 2, holders, rank, subject.device)
-        slot_map.assign(_scrambled(config, 2))
-        bank = ExpertBank(runner_for(subject.backend, spec, None, subject.device), Shard.whole(spec))
-        for logical_id, own in slot_map.slots_of_each.items():
-            bank.load({name: given[name][logical_id] for name in ROUTED if name in given}, own)
-        ranks.append((slot_map, bank))
+    for rank, slots in enumerate(slots_by_rank):
+        subject.admit(spec := dataclasses.replace(whole, num_local_experts=len(slots), local_route_fraction=0.5))
+        expert_map = ExpertMap(config.counts, 2, slots_by_rank, rank, subject.device)
+        expert_map.assign(_scrambled(config, 2))
+        experts = GroupedExperts(runner_for(subject.backend, spec, None, subject.device), Shard.whole(spec))
+        for logical_id, own in expert_map.local_slots.items():
+            experts.load({name: given[name][logical_id] for name in ROUTED if name in given}, own)
+        ranks.append((expert_map, experts))
     for tokens in (1, 19):
         x, logits = subject.inputs(config, tokens)
         routes = reference.route(config, logits)
-        terms = [bank.runner.run(bank.weights, Batch(x), each.localize(each.place(routes))) for each, bank in ranks]
+        terms = [experts.run(Batch(x), each.to_local(each.to_physical(routes))) for each, experts in ranks]
         want = reference.forward(config, weights, x.cpu(), router_logits=logits.cpu())
         expect_close(config, terms[0] + terms[1], want, f"the sum of two ranks' terms for {tokens} tokens")
 

@@ -93,7 +93,7 @@ def test_a_second_run_keeps_the_first_and_notes_where_the_rules_stand(run, path)
 
 def test_a_rank_gets_the_table_for_its_share(kernels, run):
     run("20", tensor_ranks=2, expert_ranks=4)
-    problem = problem_of(CONFIG, 20, intermediate_size=16, num_local_experts=1, live_share=0.25)
+    problem = problem_of(CONFIG, 20, intermediate_size=16, num_local_experts=1, local_route_fraction=0.25)
     assert tuning.Chooser(kernels.backend.platform(kernels.device))(problem).down.rows == 32
     with pytest.raises(ValueError, match="5 ranks for 4 slots"):
         run("20", expert_ranks=5)

@@ -91,7 +91,7 @@ def test_an_id_with_no_adapter_is_an_error_or_nan(target, monkeypatch):
     if x.is_cpu:
         with pytest.raises(ValueError, match=r"slot -7 holds no adapter; those in use are \[\]"):
             layer(x, adapter_ids=ids)
-    monkeypatch.setattr("moe_backends.layer.adapters.is_free_to_read", lambda tensor: False)
+    monkeypatch.setattr("moe_backends.layer.call.is_free_to_read", lambda tensor: False)
     assert layer(x, adapter_ids=ids).isnan().any(1).tolist() == [False, True, True, True]
     layer.add_adapter(LayerAdapter(4, down=random_adapter(SMALL, 2).down))
     assert layer(x, adapter_ids=ids).isnan().any(1).tolist() == [False, False, True, True]

@@ -115,7 +115,7 @@ def test_a_stray_id_that_cannot_raise_spoils_its_own_token_only(target, tokens, 
     layer, _, x = target.probe(tokens, hidden_size=16, intermediate_size=16)
     routes = target.routes([[0, stray]] + [[0, 3]] * (tokens - 1), [[0.5, 0.5]] * tokens)
     direct = LocalRoutes(routes.ids, routes.weights)
-    for local in (direct, layer.slot_map.localize(layer.slot_map.place(layer.slot_map.admit(routes)))):
+    for local in (direct, layer.expert_map.to_local(layer.expert_map.to_physical(layer.expert_map.normalize(routes)))):
         y = layer.experts.runner.run(layer.experts.weights, Batch(x), local)
         assert y[0].isnan().all()
         assert column(y[1:]) == pytest.approx([2.5] * (tokens - 1))

@@ -69,32 +69,33 @@ def test_a_long_prompt_frees_nothing_that_a_graph_uses(gpu):
 
 @pytest.mark.parametrize("tokens", [1, 3, 50, 600])
 @pytest.mark.parametrize("shared", [64, 16384], ids=["the branch ends first", "the branch ends last"])
-def test_a_shared_expert_on_a_branch_gives_the_bits_of_an_eager_call(shared, tokens):
+def test_a_shared_expert_on_a_branch_gives_the_bits_of_an_eager_call(shared, tokens, monkeypatch):
     """Calls follow each other, so that each takes the memory of the one before and reads its output."""
     config = mb.MoEConfig(512, 256, 64, 8, shared_intermediate_size=shared, shared_expert_gate=True)
     layer, _, x = Target("cuda", torch.device("cuda", 0)).check(config, tokens)
-    logits, streams, shared_output = torch.randn(tokens, 64, device="cuda"), [], layer._shared_output
+    logits, streams, run_shared = torch.randn(tokens, 64, device="cuda"), [], layer.shared.runner.experts.run
 
-    def watched(x):
+    def watched(weights, batch, routes):
         streams.append(torch.cuda.current_stream())
-        return shared_output(x)
+        return run_shared(weights, batch, routes)
 
     def chain():
         streams[:] = [torch.cuda.current_stream()]
         return layer(layer(layer(x, logits), logits), logits)
 
-    layer._shared_output = watched
+    monkeypatch.setattr(layer.shared.runner.experts, "run", watched)
     replay = capture(chain)
+    assert len(streams) == 4
     assert streams[0] not in streams[1:]
     for _ in range(200):
         x.normal_()
         assert torch.equal(replay(), chain())
 
 
-@pytest.mark.parametrize("bank", ["experts", "shared"])
-def test_an_error_beside_a_branch_leaves_a_capture_that_can_end(bank):
+@pytest.mark.parametrize("part", ["experts", "shared"])
+def test_an_error_beside_a_branch_leaves_a_capture_that_can_end(part):
     layer, _, x = Target("cuda", torch.device("cuda", 0)).check(EVERY_OPTION, 9)
-    want, weights = layer(x), getattr(layer, bank).weights
+    want, weights = layer(x), getattr(layer, part).weights
     down, weights["down"] = weights["down"], torch.nn.Parameter(weights["down"].cpu(), requires_grad=False)
     with pytest.raises(ValueError, match="cpu tensor"), torch.cuda.graph(torch.cuda.CUDAGraph()):
         layer(x)

@@ -62,13 +62,13 @@ def test_each_sum_is_made_once_by_the_layer_or_by_the_caller(target):
 @pytest.mark.parametrize("second", ["finish", "take"])
 def test_a_partial_is_no_tensor_and_is_used_once(first, second):
     layer, _, x = CPU.probe()
-    owed = layer.partial(x, routes=CPU.routes([[0, 3]], [[0.5, 0.5]]))
+    partial = layer.partial(x, routes=CPU.routes([[0, 3]], [[0.5, 0.5]]))
     with pytest.raises(TypeError):
-        x + owed
-    y, groups = owed.take() if first == "take" else (owed.finish(), ())
+        x + partial
+    y, groups = partial.take() if first == "take" else (partial.finish(), ())
     assert (column(y), groups) == ([2.5], ())
     with pytest.raises(RuntimeError, match="already used"):
-        getattr(owed, second)()
+        getattr(partial, second)()
 
 
 def sent_once(quantization):
@@ -142,7 +142,7 @@ def test_tokens_take_turns_among_replicas():
 class OverBroadcasts:
     """A vendor's dispatcher, for ranks with equal numbers of tokens."""
 
-    owed = ()
+    reduce_groups = ()
 
     def __init__(self, spec):
         self.group = spec.group

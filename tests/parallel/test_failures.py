@@ -40,7 +40,7 @@ def disagreeing_at_construction():
             mb.MoELayer(EVERY_OPTION, "cpu", parallel=mb.Parallel(expert_group, tensor_group))
     with pytest.raises(ValueError, match="4 ranks for 3 slots"):
         mb.MoELayer(mb.MoEConfig(8, 8, 3, 1), "cpu", parallel=mb.Parallel(dist.group.WORLD))
-    with pytest.raises(ValueError, match="cannot be cut 4 ways"):
+    with pytest.raises(ValueError, match="cannot be sharded 4 ways"):
         mb.MoELayer(mb.MoEConfig(8, 2, 3, 1), "cpu", parallel=mb.Parallel(None, dist.group.WORLD))
     with pytest.raises(ValueError, match="2 dimensions"):
         mb.Parallel(dist.device_mesh.init_device_mesh("cpu", (2, 2)))
@@ -54,7 +54,7 @@ def test_all_raise_at_construction():
     ("options", "message"),
     [
         ({"expert_group": 2}, "expert_group must be a process group"),
-        ({"tensor_group": -100}, "no member of tensor_group"),
+        ({"tensor_group": -100}, "not a member of tensor_group"),
         ({"dispatch": "alltoall"}, "dispatch must be one of"),
         ({"sequence_parallel": True}, "needs dispatch"),
         ({"capacity": 0}, "capacity must be at least 1"),
@@ -146,7 +146,7 @@ def carrying_on(dispatch):
     else:
         with pytest.raises(TypeError):
             second(x.double())
-        with mock.patch.object(recovery, "PATIENCE", recovery.PATIENCE / 300):
+        with mock.patch.object(recovery, "TIMEOUT", recovery.TIMEOUT / 300):
             for call in (lambda: first(x), first.expert_load, lambda: first.rebalance(MOVED)):
                 with pytest.raises(RuntimeError, match="out of step"):
                     call()

@@ -74,7 +74,7 @@ def test_skipped_and_remote_routes_add_nothing(target):
 def stray_id(target):
     for parallel in Layout(2).every_way():
         layer, x, _ = probe(target, parallel, 2, num_zero_experts=1)
-        with mock.patch("moe_backends.layer.moe_layer.check_id_range"):  # as on an accelerator
+        with mock.patch("moe_backends.layer.call.check_id_range"):  # as on an accelerator
             y = layer(x, routes=target.routes([[3, 5], [0, 3]], [[0.5, 0.5]] * 2))
         assert y[0].isnan().all()
         near(y[1:], [2.5])

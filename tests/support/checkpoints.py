@@ -9,8 +9,8 @@ import transformers
 import moe_backends as mb
 from moe_backends import reference
 from moe_backends.checkpoints.reader import LayerReader
-from moe_backends.layer.experts import ExpertBank
-from moe_backends.parallel.sharding import cut
+from moe_backends.layer.experts import GroupedExperts
+from moe_backends.parallel.sharding import shard_for
 from moe_backends.runtime.runner import runner_for
 from tests.support.cases import assert_close
 
@@ -73,8 +73,8 @@ def check_shards(folder, layer, number=0, **overrides):
     reader = LayerReader.open(folder, number, {"dtype": layer.config.dtype, **overrides})
     spec, last = layer.experts.runner.spec, layer.config.num_logical_experts - 1
     for ways in (2, 3):
-        for shard in filter(None, (cut(spec, ways, index, True) for index in range(ways))):
-            bank = ExpertBank(runner_for(layer.backend, shard.of(spec), None, layer.device), shard)
-            bank.load(reader.expert(last, shard), [0])
+        for shard in filter(None, (shard_for(spec, ways, index, True) for index in range(ways))):
+            experts = GroupedExperts(runner_for(layer.backend, shard.of(spec), None, layer.device), shard)
+            experts.load(reader.expert(last, shard), [0])
             for name, whole in layer.experts.weights.items():
-                assert torch.equal(bank.weights[name][0], shard.take(spec, name, whole[last])), (name, shard)
+                assert torch.equal(experts.weights[name][0], shard.take(spec, name, whole[last])), (name, shard)

@@ -53,7 +53,7 @@ def compile_cases(platform, target, cases):
     backend = OfflineBackend(platform)
     for config, counts, *adapter_rank in cases:
         layer = mb.MoELayer(config, "meta", backend)
-        layer._unloaded = ()
+        layer.unloaded.remove(layer.unloaded.names)
         for rank in adapter_rank:
             layer.reserve_adapters(rank)
         for tokens in counts:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import torch
 
-from moe_backends.backend import Capabilities, Experts, Router
+from moe_backends.backend import Capabilities, Experts, TopK
 from moe_backends.portable import router as portable_router
 from moe_backends.specs import ExpertsSpec, RouterSpec
 from moe_backends_ascend import machine
@@ -47,7 +47,7 @@ class AscendBackend:
     def build(self, spec: ExpertsSpec, device: torch.device) -> Experts:
         return (QuantizedExperts if spec.quantization else DenseExperts)(spec, device, self.npu())
 
-    def build_router(self, spec: RouterSpec, device: torch.device) -> Router:
+    def build_router(self, spec: RouterSpec, device: torch.device) -> TopK:
         if is_expressible(spec):
             return GatingRouter(spec, self.npu())
         return functools.partial(portable_router.route, spec)

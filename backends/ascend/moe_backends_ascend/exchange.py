@@ -71,7 +71,7 @@ def _refusals(spec: DispatchSpec, chip: Chip) -> list[str]:
 
 
 class _Dispatcher:
-    owed: tuple[dist.ProcessGroup, ...] = ()
+    reduce_groups: tuple[dist.ProcessGroup, ...] = ()
 
     def __init__(self, spec: DispatchSpec, npu: Npu, name: str) -> None:
         assert npu.chip.exchange is not None
@@ -83,7 +83,7 @@ class _Dispatcher:
         """MC2 masks routes only if every rank has as many tokens, and at least one. So all pad to the longest."""
         if routes.adapters is not None:
             raise ValueError('FusedExchange cannot carry adapters. Use dispatch="all-to-all"')
-        tokens = len(x) if even else max(self._group.gather_counts(len(x), x.device))
+        tokens = len(x) if even else max(self._group.all_gather_counts(len(x), x.device))
         if tokens > self.limits.tokens:
             return self._long.dispatch(x, routes, even)
         return _Exchange(self, x, routes, max(1, tokens))

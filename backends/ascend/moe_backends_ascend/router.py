@@ -22,7 +22,7 @@ def is_expressible(spec: RouterSpec) -> bool:
 
 
 class GatingRouter:
-    """Implements `backend.Router`."""
+    """Implements `backend.TopK`."""
 
     def __init__(self, spec: RouterSpec, npu: Npu) -> None:
         self._spec, self._gate = spec, npu.ops.npu_moe_gating_top_k

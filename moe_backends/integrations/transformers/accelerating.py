@@ -14,6 +14,7 @@ from moe_backends.integrations.transformers.blocks import Site, find_sites
 from moe_backends.integrations.transformers.probing import check_block
 from moe_backends.integrations.transformers.report import Entry, Report
 from moe_backends.layer import MoELayer
+from moe_backends.layer.loading import read_checkpoint
 from moe_backends.quantization.formats import Quantization
 
 
@@ -47,7 +48,8 @@ def take(site: Site, quantization: Quantization | None, backend: str | Backend |
         if reason:
             config, source = site.experts_config(), _source(site, experts_only=True)
         reader = LayerReader(config, source, {"quantization": quantization})
-        layer = MoELayer(reader.config, site.block.experts.down_proj.device, backend)._read(reader)
+        layer = MoELayer(reader.config, site.block.experts.down_proj.device, backend)
+        read_checkpoint(layer.parts, reader)
     except ValueError as error:
         return Entry(site.name, "nothing", reason=", and ".join(dict.fromkeys(filter(None, [reason, str(error)]))))
     _keep_trainable(site, source.block, layer)
@@ -76,7 +78,7 @@ def _keep_trainable(site: Site, block: Block, layer: MoELayer) -> None:
     parameters = dict(site.block.named_parameters(site.name))
     for name, module in site.beside.items():
         parameters |= dict(module.named_parameters(f"{site.name}.{name}"))
-    for part, modules in ((layer.experts, block.stacked), (layer.shared, block.shared), (layer.gates, block.gates)):
+    for part, modules in ((layer.experts, block.stacked), (layer.shared, block.shared), (layer.router, block.gates)):
         for name, parameter in part.named_parameters() if part is not None else ():
             matrix, key = name.removesuffix("_bias"), "bias" if name.endswith("_bias") else "weight"
             roles = ("gate_up", "gate", "up") if matrix == "gate_up" else (matrix,)

@@ -83,7 +83,7 @@ def is_thin(layer: MoELayer, x: torch.Tensor) -> bool:
 
 
 def router_logits(layer: MoELayer, x: torch.Tensor) -> torch.Tensor:
-    gates, rows = layer.gates, x.reshape(-1, x.shape[-1])
+    gates, rows = layer.router, x.reshape(-1, x.shape[-1])
     if not is_thin(layer, x):
         return gates.logits(rows)
     logits = (rows[:, None] * gates.router).sum(2)
@@ -96,7 +96,7 @@ def _suits(layer: MoELayer, x: torch.Tensor) -> bool:
         not torch.compiler.is_compiling()
         and x.is_cuda
         and 0 < x.numel() <= _MOST_TOKENS * layer.config.hidden_size
-        and not (torch.is_grad_enabled() or layer._steer or layer._forward_hooks or layer._forward_pre_hooks)
+        and not (torch.is_grad_enabled() or layer.routing_override or layer._forward_hooks or layer._forward_pre_hooks)
         and torch._C._cuda_getCurrentRawStream(x.get_device()) == 0  # the default one, on which nobody can be capturing
         and not (torch._C._len_torch_dispatch_stack() or torch.nn.modules.module._has_any_global_hook())
         and layer.backend.name == "cuda"
@@ -105,7 +105,7 @@ def _suits(layer: MoELayer, x: torch.Tensor) -> bool:
 
 def _state(layer: MoELayer) -> list[object]:
     """What a graph depends on. Loading and rebalancing change none of it; moving, casting and assigning do."""
-    state: list[object] = [layer.config, layer._unloaded]
+    state: list[object] = [layer.config, layer.unloaded.names]
     for part in filter(None, layer._modules.values()):
         state += [t.data_ptr() for t in (*part._parameters.values(), *part._buffers.values()) if t is not None]
     return state

@@ -27,6 +27,7 @@ from moe_backends.integrations.transformers.accelerating import reported, take
 from moe_backends.integrations.transformers.blocks import Site, find_sites
 from moe_backends.integrations.transformers.report import Entry
 from moe_backends.layer import MoELayer
+from moe_backends.layer.loading import read_checkpoint
 from moe_backends.quantization.formats import Quantization
 from moe_backends.runtime.discovery import select
 from moe_backends.specs import experts_specs
@@ -80,7 +81,8 @@ def load_model(
         vars(getattr(module, "config", module)).pop("_is_quantized", None)
     model.to(device)
     for place, (reader, _, _) in plans.items():
-        _holder(model, entries[place]).layer = layers[place]._read(reader).eval().requires_grad_()
+        read_checkpoint(layers[place].parts, reader)
+        _holder(model, entries[place]).layer = layers[place].eval().requires_grad_()
     model.name_or_path = model.config.name_or_path = str(name)
     if path := find_optional_file(name, "generation_config.json"):
         model.generation_config = transformers.GenerationConfig.from_pretrained(path.parent)

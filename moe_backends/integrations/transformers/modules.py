@@ -84,7 +84,7 @@ class Experts(Holder):
     def __init__(self, layer: MoELayer) -> None:
         super().__init__(layer)
         self.num_experts = layer.config.num_logical_experts
-        layer.gates.register_parameter("router", None)  # it would stay NaN
+        layer.router.register_parameter("router", None)  # it would stay NaN
 
     def forward(self, hidden_states: torch.Tensor, top_k_index: torch.Tensor, top_k_weights: torch.Tensor) -> Any:
         """Only the block's code says how many routes a token has, so any number will do."""

@@ -82,5 +82,5 @@ def _spec_of(moe: Any, stored: StoredFormat, weights_dtype: torch.dtype) -> Expe
         borrowed=interleaved,
         interleaved=interleaved,
         quantization=quantization,
-        live_share=min(experts / moe.num_experts, 1.0),
+        local_route_fraction=min(experts / moe.num_experts, 1.0),
     )

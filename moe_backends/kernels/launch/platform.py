@@ -107,7 +107,7 @@ class Problem:
     @property
     def live_routes(self) -> int:
         """About how many are to this rank's experts."""
-        return math.ceil(self.tokens * self.spec.top_k * self.spec.live_share)
+        return math.ceil(self.tokens * self.spec.top_k * self.spec.local_route_fraction)
 
     @property
     def rows_per_expert(self) -> float:

@@ -29,7 +29,7 @@ class NewerTableError(ValueError):
 
 def menu(problem: Problem, platform: Platform) -> list[Tiles]:
     """What the platform gives these experts at any batch size, and every other pairing of those tiles."""
-    routes_per_token = problem.spec.top_k * problem.spec.live_share
+    routes_per_token = problem.spec.top_k * problem.spec.local_route_fraction
     counts = {1} | {math.ceil(2 ** (half / 2) / routes_per_token) for half in range(40)}
     problems = [dataclasses.replace(problem, tokens=tokens) for tokens in sorted(counts)]
     found = dict.fromkeys(tiles for p in problems for tiles in (platform.tiles(p), *platform.alternatives(p)))

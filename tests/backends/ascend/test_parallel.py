@@ -79,7 +79,7 @@ def through_mc2(chip):
     assert "npu_moe_distribute_dispatch_v2" not in calls
 
     stray = PhysicalRoutes(torch.tensor([[0, STRAY, 1], [0, 1, 7]]), torch.ones(2, 3))
-    sent = layer._share.over_experts.dispatch(torch.ones(2, 1024).bfloat16(), stray, True)
+    sent = layer.dispatcher.ep.dispatch(torch.ones(2, 1024).bfloat16(), stray, True)
     y = sent.combine(sent.receive(None)[0].x)
     assert (y[0].isnan().all(), y[1].unique().tolist()) == (True, [3])
 

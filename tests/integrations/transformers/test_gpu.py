@@ -138,15 +138,15 @@ def test_a_graph_holds_no_product_by_cublas(replays, monkeypatch, family, thin):
 @torch.no_grad()
 def test_a_failed_capture_leaves_the_layer_running(replays, monkeypatch):
     blocks = [model.model.layers[0].mlp for model in with_and_without_graphs("qwen3_moe")]
-    x, term = torch.randn(1, 1, 32, device="cuda"), blocks[0].layer._term
+    x, forward = torch.randn(1, 1, 32, device="cuda"), blocks[0].layer.forward
 
-    def failing(*arguments):
-        y = term(*arguments)
+    def failing(*arguments, **keywords):
+        y = forward(*arguments, **keywords)
         if torch.cuda.is_current_stream_capturing():
             raise RuntimeError("planted")
         return y
 
-    monkeypatch.setattr(blocks[0].layer, "_term", failing)
+    monkeypatch.setattr(blocks[0].layer, "forward", failing)
     with pytest.warns(RuntimeWarning, match="capturing failed: planted"):
         assert all(torch.equal(blocks[0](x), blocks[1](x)) for _ in range(5))
     assert not replays

@@ -1,0 +1,87 @@
+"""The arguments of one forward call, checked and flattened to one row for each token."""
+
+import math
+from typing import Any, NamedTuple
+
+import torch
+
+from moe_backends.base.checks import FLOATS, INTEGERS, as_rows, check_tensor, check_type
+from moe_backends.base.modes import is_free_to_read
+from moe_backends.config import MoEConfig
+from moe_backends.layer.adapter_pool import AdapterPool, check_slots
+from moe_backends.layer.router import Router
+from moe_backends.layer.unloaded import Unloaded
+from moe_backends.routes import LogicalRoutes, check_id_range, checked_routes
+
+
+class Call(NamedTuple):
+    """One call. It has either `routes` or `logits`.
+
+    Attributes:
+        x: [T, H].
+        original: `x` in the shape in which the caller passed it.
+        routes: The caller's routes, if it gave any.
+        logits: [T, E + zero experts], or None if there are `routes`.
+        bias: The selection bias that goes with `logits`.
+        adapter_ids: int32 [T], or None if the call uses no adapters.
+        invalid: bool [T], the tokens whose output must be NaN, or None.
+    """
+
+    x: torch.Tensor
+    original: torch.Tensor
+    routes: LogicalRoutes | None
+    logits: Any
+    bias: torch.Tensor | None
+    adapter_ids: torch.Tensor | None
+    invalid: torch.Tensor | None
+    capacity: int | None
+    needs_grad: bool
+
+    def output(self, y: torch.Tensor) -> torch.Tensor:
+        """Return y [T, H] in the shape of the caller's input."""
+        if self.invalid is not None:
+            y = y.masked_fill(self.invalid[:, None], math.nan)
+        return y if self.original.dim() == 2 else y.view(self.original.shape)
+
+
+def logits_for(x: torch.Tensor, given: torch.Tensor | None, router: Router, unloaded: Unloaded) -> torch.Tensor:
+    """Return the caller's logits if it gave any, and otherwise the router's, as [T, E + zero experts]."""
+    if given is None:
+        unloaded.require(("router", "router_bias"), ", or pass router_logits= or routes=")
+        return router.logits(x.reshape(-1, x.shape[-1]))
+    check_tensor("router_logits", given, FLOATS, x.device)
+    return as_rows("router_logits", given, x, router.columns, "logical + zero experts")
+
+
+def checked_logical_routes(
+    routes: LogicalRoutes, router_logits: torch.Tensor | None, x: torch.Tensor, config: MoEConfig
+) -> LogicalRoutes:
+    """Return the caller's routes as [T, K], with the weights in float32."""
+    if router_logits is not None:
+        raise ValueError("pass router_logits or routes, not both")
+    check_type("routes", routes, LogicalRoutes)
+    ids, weights = checked_routes(routes.ids, routes.weights, x, config.top_k)
+    check_id_range(ids, config.num_logical_experts + config.num_zero_experts)
+    return LogicalRoutes(ids, weights)
+
+
+def checked_adapter_ids(
+    ids: torch.Tensor | None, x: torch.Tensor, pool: AdapterPool | None, moves_tokens: bool
+) -> tuple[torch.Tensor | None, torch.Tensor | None]:
+    """Return `Call.adapter_ids` and `Call.invalid`."""
+    if ids is None:
+        if pool is None or not moves_tokens:
+            return None, None
+        # Another rank may use adapters, and all ranks must send rows of the same width.
+        return x.new_full([x.shape[:-1].numel()], -1, dtype=torch.int32), None
+    check_tensor("adapter_ids", ids, INTEGERS, x.device)
+    if ids.shape != x.shape[:-1] and ids.shape != (x.shape[:-1].numel(),):
+        raise ValueError(f"adapter_ids has shape {list(ids.shape)}; it needs one for each token, {list(x.shape[:-1])}")
+    if is_free_to_read(ids):
+        check_slots(pool, set(ids.unique().tolist()) - {-1})
+    elif ids.is_cuda and pool and not torch.compiler.is_compiling():
+        pool.is_captured |= torch.cuda.is_current_stream_capturing()
+    if pool is None:
+        # No adapter is loaded, so any id but -1 is invalid. Checking would need a host sync, so those tokens get NaN.
+        return None, ids.flatten() != -1
+    return ids.flatten() if ids.dtype == torch.int32 else ids.flatten().long().clamp(-2, 2**30).int(), None
