@@ -86,10 +86,10 @@ def select_adapters(model: nn.Module, numbers: int | Sequence[int] | torch.Tenso
 
 
 def _allow_graphs(model: nn.Module, enabled: bool) -> None:
-    from moe_backends.integrations.transformers.modules import Holder
+    from moe_backends.integrations.transformers.modules import LayerModule
 
     for module in model.modules():
-        if isinstance(module, Holder):
+        if isinstance(module, LayerModule):
             module.graphs.enabled = enabled
 
 

@@ -10,7 +10,7 @@ from moe_backends.base.checks import check_type
 from moe_backends.checkpoints.names import Block
 from moe_backends.checkpoints.reader import LayerReader, Source
 from moe_backends.checkpoints.tensors import TensorsInMemory
-from moe_backends.integrations.transformers.blocks import Site, find_sites
+from moe_backends.integrations.transformers.blocks import MoEBlock, find_blocks
 from moe_backends.integrations.transformers.probing import check_block
 from moe_backends.integrations.transformers.report import Entry, Report
 from moe_backends.layer import MoELayer
@@ -20,7 +20,7 @@ from moe_backends.quantization.formats import Quantization
 
 def accelerate(model: nn.Module, quantization: Quantization | None, backend: str | Backend | None) -> Report:
     check_type("model", model, nn.Module)
-    if not (sites := find_sites(model)):
+    if not (sites := find_blocks(model)):
         is_done = any(isinstance(module, MoELayer) for module in model.modules())
         raise ValueError(f"this {type(model).__name__} {'is accelerated already' if is_done else 'has no experts'}")
     return reported(model, [take(site, quantization, backend) for site in sites])
@@ -36,7 +36,7 @@ def reported(model: nn.Module, entries: Iterable[Entry]) -> Report:
     return report
 
 
-def take(site: Site, quantization: Quantization | None, backend: str | Backend | None) -> Entry:
+def take(site: MoEBlock, quantization: Quantization | None, backend: str | Backend | None) -> Entry:
     """The site changes only once its layer is complete."""
     reason = ""
     try:
@@ -48,7 +48,7 @@ def take(site: Site, quantization: Quantization | None, backend: str | Backend |
         if reason:
             config, source = site.experts_config(), _source(site, experts_only=True)
         reader = LayerReader(config, source, {"quantization": quantization})
-        layer = MoELayer(reader.config, site.block.experts.down_proj.device, backend)
+        layer = MoELayer(reader.config, site.module.experts.down_proj.device, backend)
         read_checkpoint(layer.parts, reader)
     except ValueError as error:
         return Entry(site.name, "nothing", reason=", and ".join(dict.fromkeys(filter(None, [reason, str(error)]))))
@@ -56,11 +56,11 @@ def take(site: Site, quantization: Quantization | None, backend: str | Backend |
     return site.replace(layer, reason)
 
 
-def _source(site: Site, experts_only: bool) -> Source:
+def _source(site: MoEBlock, experts_only: bool) -> Source:
     """The block's tensors as if they were a checkpoint, so that one reader accounts for each of them."""
-    block, experts = Block(f"{site.name}.", experts_only), site.block.experts
-    members = {"experts.": experts} if experts_only else {"": site.block}
-    members |= {} if experts_only else {f"{name}.": module for name, module in site.beside.items()}
+    block, experts = Block(f"{site.name}.", experts_only), site.module.experts
+    members = {"experts.": experts} if experts_only else {"": site.module}
+    members |= {} if experts_only else {f"{name}.": module for name, module in site.siblings.items()}
     own = {prefix + name: t for prefix, module in members.items() for name, t in module.state_dict().items()}
     if any(tensor.is_meta for tensor in own.values()):
         raise ValueError("its weights are offloaded or not loaded")
@@ -74,9 +74,9 @@ def _source(site: Site, experts_only: bool) -> Source:
     return Source(files, block, None, site.interleaved)
 
 
-def _keep_trainable(site: Site, block: Block, layer: MoELayer) -> None:
-    parameters = dict(site.block.named_parameters(site.name))
-    for name, module in site.beside.items():
+def _keep_trainable(site: MoEBlock, block: Block, layer: MoELayer) -> None:
+    parameters = dict(site.module.named_parameters(site.name))
+    for name, module in site.siblings.items():
         parameters |= dict(module.named_parameters(f"{site.name}.{name}"))
     for part, modules in ((layer.experts, block.stacked), (layer.shared, block.shared), (layer.router, block.gates)):
         for name, parameter in part.named_parameters() if part is not None else ():

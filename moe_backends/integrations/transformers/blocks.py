@@ -21,50 +21,50 @@ from moe_backends.layer import MoELayer
 from moe_backends.quantization.formats import simplest
 
 
-def find_sites(model: nn.Module) -> list["Site"]:
+def find_blocks(model: nn.Module) -> list["MoEBlock"]:
     """Each module with a child named `experts`. A site holds only names, so it keeps no weight alive."""
     names = [name for name, module in model.named_modules() if isinstance(module._modules.get("experts"), nn.Module)]
-    return [Site(model, name) for name in names if not isinstance(model.get_submodule(name), MoELayer)]
+    return [MoEBlock(model, name) for name in names if not isinstance(model.get_submodule(name), MoELayer)]
 
 
 @dataclasses.dataclass(frozen=True)
-class Site:
+class MoEBlock:
     """Methods that give a config raise ValueError with the reason if there can be none."""
 
     model: nn.Module
     name: str
 
     @property
-    def block(self) -> Any:
+    def module(self) -> Any:
         return self.model.get_submodule(self.name)
 
     @property
-    def beside(self) -> dict[str, nn.Module]:
+    def siblings(self) -> dict[str, nn.Module]:
         """A shared expert that the decoder layer adds to the block's output, by its name there."""
-        siblings = self._parent.named_children() if self.name and not self.described.family.modalities else ()
+        siblings = self._parent.named_children() if self.name and not self.model_config.family.modalities else ()
         return {name: module for name, module in siblings if is_shared(name)}
 
     @property
-    def described(self) -> ModelConfig:
+    def model_config(self) -> ModelConfig:
         return ModelConfig("", Path("the model's config"), self._owner.config.to_dict(), layer_number(self.name))
 
     @property
     def interleaved(self) -> bool:
-        return has_hook(self.block.experts) and is_interleaved(self.block.experts)
+        return has_hook(self.module.experts) and is_interleaved(self.module.experts)
 
     def block_config(self) -> MoEConfig:
         """By the family's entry."""
-        experts, described, model_type = self._checked_experts(), self.described, self._owner.config.model_type
-        family = described.family
+        experts, model_config, model_type = self._checked_experts(), self.model_config, self._owner.config.model_type
+        family = model_config.family
         if model_type.removesuffix("_text") not in FAMILIES:
             raise ValueError(f"the routing of {model_type} has no entry")
-        if family.caveat or len(inspect.signature(type(self.block).forward).parameters) != 2:
+        if family.caveat or len(inspect.signature(type(self.module).forward).parameters) != 2:
             raise ValueError(f"{model_type} routes in a way of its own")
-        _refuse_hooks(self.block, *self.beside.values())
+        _refuse_hooks(self.module, *self.siblings.values())
         overrides = {"quantization": None, "dtype": experts.down_proj.dtype}
         if family.modalities:
             overrides |= {"intermediate_size": experts.down_proj.shape[2], "shared_intermediate_size": 0}
-        config = described.layer_config(overrides)
+        config = model_config.layer_config(overrides)
         if has_hook(experts) and self._activation() != config.activations[0]:
             raise ValueError("the experts' activation is not what the config says")
         return config
@@ -76,8 +76,8 @@ class Site:
             raise ValueError(f"{type(experts).__name__} does not say how its weights are laid out")
         _refuse_hooks(experts)
         count, hidden, inner = (experts.down_proj.mT if experts.is_transposed else experts.down_proj).shape
-        told = (getattr(module, "top_k", None) for module in (*self.block.children(), self.block))
-        top_k = next((each for each in told if isinstance(each, int)), None) or self.described.top_k or 1
+        told = (getattr(module, "top_k", None) for module in (*self.module.children(), self.module))
+        top_k = next((each for each in told if isinstance(each, int)), None) or self.model_config.top_k or 1
         return MoEConfig(
             hidden, inner, count, min(top_k, count, MAX_TOP_K),
             activation=self._activation(), expert_bias=experts.has_bias, dtype=experts.down_proj.dtype,
@@ -85,15 +85,15 @@ class Site:
 
     def replace(self, layer: MoELayer, reason: str) -> Entry:
         """The whole block, or only its experts if there is a `reason` for that."""
-        block = self.block
+        block = self.module
         layer.train(block.training)
         if reason:
             block.experts = Experts(layer).train(block.training)
         else:
             jitter = getattr(block, "jitter_noise", 0)
-            for name in self.beside:
+            for name in self.siblings:
                 setattr(self._parent, name, Absorbed())
-            new = Block(layer, self.described.family.returns, jitter, self._recorded_module())
+            new = Block(layer, self.model_config.family.returns, jitter, self._recorded_module())
             self.model.set_submodule(self.name, new.train(block.training))
         quantization = simplest(layer.config.quantization)
         held = str(quantization or layer.config.dtype).removeprefix("torch.")
@@ -115,13 +115,13 @@ class Site:
         return (self.model.get_submodule(".".join(parts[:count])) for count in reversed(range(len(parts))))
 
     def _activation(self) -> Activation:
-        activation, obstacle = activation_of(self.block.experts)
+        activation, obstacle = activation_of(self.module.experts)
         if activation is None:
             raise ValueError(f"no layer can express {obstacle}")
         return Activation.of(activation)
 
     def _checked_experts(self) -> Any:
-        experts = self.block.experts
+        experts = self.module.experts
         if isinstance(experts, Experts):
             raise ValueError("it is accelerated already")
         weight = experts._parameters.get("down_proj")
@@ -138,7 +138,7 @@ class Site:
         recorder = (self._owner._can_record_outputs or {}).get("router_logits")
         recorders = recorder if isinstance(recorder, list) else [recorder]
         kinds: Any = tuple(kind for each in recorders if isinstance(kind := getattr(each, "target_class", each), type))
-        return next((module for module in self.block.modules() if isinstance(module, kinds)), None)
+        return next((module for module in self.module.modules() if isinstance(module, kinds)), None)
 
 
 def _refuse_hooks(*roots: nn.Module) -> None:

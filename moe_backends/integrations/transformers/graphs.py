@@ -20,7 +20,7 @@ import torch
 from moe_backends.layer import MoELayer
 from moe_backends.routes import LogicalRoutes
 
-_MOST_TOKENS, _MOST_THIN_TERMS = 16, 2**21
+_MAX_TOKENS, _MAX_THIN_TERMS = 16, 2**21
 _CALLS_BEFORE = 2  # a shape that comes no more often is a prompt's
 # A device's graphs share their scratch memory, which is safe since they take turns on one stream.
 _turn = threading.Lock()
@@ -79,7 +79,7 @@ def is_thin(layer: MoELayer, x: torch.Tensor) -> bool:
     """Whether the router's product is small enough to be done element by element."""
     config = layer.config
     columns = config.num_logical_experts + config.num_zero_experts
-    return not torch.compiler.is_compiling() and x.is_cuda and x.numel() * columns <= _MOST_THIN_TERMS
+    return not torch.compiler.is_compiling() and x.is_cuda and x.numel() * columns <= _MAX_THIN_TERMS
 
 
 def router_logits(layer: MoELayer, x: torch.Tensor) -> torch.Tensor:
@@ -95,7 +95,7 @@ def _suits(layer: MoELayer, x: torch.Tensor) -> bool:
     return (
         not torch.compiler.is_compiling()
         and x.is_cuda
-        and 0 < x.numel() <= _MOST_TOKENS * layer.config.hidden_size
+        and 0 < x.numel() <= _MAX_TOKENS * layer.config.hidden_size
         and not (torch.is_grad_enabled() or layer.routing_override or layer._forward_hooks or layer._forward_pre_hooks)
         and torch._C._cuda_getCurrentRawStream(x.get_device()) == 0  # the default one, on which nobody can be capturing
         and not (torch._C._len_torch_dispatch_stack() or torch.nn.modules.module._has_any_global_hook())
@@ -106,7 +106,9 @@ def _suits(layer: MoELayer, x: torch.Tensor) -> bool:
 def _state(layer: MoELayer) -> list[object]:
     """What a graph depends on. Loading and rebalancing change none of it; moving, casting and assigning do."""
     state: list[object] = [layer.config, layer.unloaded.names]
-    for part in filter(None, layer._modules.values()):
+    parts = [*layer._modules.values()]
+    for part in filter(None, parts):  # `parameters()` and `buffers()` would take several times as long
+        parts += part._modules.values()
         state += [t.data_ptr() for t in (*part._parameters.values(), *part._buffers.values()) if t is not None]
     return state
 

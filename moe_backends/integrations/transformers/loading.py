@@ -24,7 +24,7 @@ from moe_backends.checkpoints.schemes import Scheme
 from moe_backends.checkpoints.tensors import TensorFiles
 from moe_backends.config import DTYPES
 from moe_backends.integrations.transformers.accelerating import reported, take
-from moe_backends.integrations.transformers.blocks import Site, find_sites
+from moe_backends.integrations.transformers.blocks import MoEBlock, find_blocks
 from moe_backends.integrations.transformers.report import Entry
 from moe_backends.layer import MoELayer
 from moe_backends.layer.loading import read_checkpoint
@@ -51,7 +51,7 @@ def load_model(
     check_choice("dtype", dtype, DTYPES)
     with torch.device("meta"), _reading(f"the configuration of {name}"):  # before any weight is fetched
         skeleton = kind._from_config(config, dtype=dtype)
-    if not (sites := find_sites(skeleton)):
+    if not (sites := find_blocks(skeleton)):
         raise ValueError(f"{name} ({config.model_type}) has no experts")
 
     files, scheme = TensorFiles(name), ModelConfig.open(name).scheme()
@@ -68,8 +68,8 @@ def load_model(
         """Each layer stays out of the model until transformers has done, which would take it for unloaded."""
         for place, (reader, reason, _) in plans.items():
             layers[place] = MoELayer(reader.config, device, backend)
-            entries[place] = Site(model, place).replace(layers[place], reason)
-            _holder(model, entries[place]).layer = None
+            entries[place] = MoEBlock(model, place).replace(layers[place], reason)
+            _module(model, entries[place]).layer = None
 
     options = {"dtype": dtype, "quantization_config": _Edit(make_room), "output_loading_info": True}
     with _reading(f"the weights of {name}"):
@@ -82,12 +82,12 @@ def load_model(
     model.to(device)
     for place, (reader, _, _) in plans.items():
         read_checkpoint(layers[place].parts, reader)
-        _holder(model, entries[place]).layer = layers[place].eval().requires_grad_()
+        _module(model, entries[place]).layer = layers[place].eval().requires_grad_()
     model.name_or_path = model.config.name_or_path = str(name)
     if path := find_optional_file(name, "generation_config.json"):
         model.generation_config = transformers.GenerationConfig.from_pretrained(path.parent)
     model.moe_report = reported(
-        model, [entries.get(s.name) or take(Site(model, s.name), asked, backend) for s in sites]
+        model, [entries.get(s.name) or take(MoEBlock(model, s.name), asked, backend) for s in sites]
     )
     return model
 
@@ -116,12 +116,12 @@ def _class_and_config(name: str | os.PathLike[str]) -> tuple[Any, Any]:
 
 
 def _plan(
-    site: Site, files: TensorFiles, scheme: Scheme | None, quantization: str | Quantization | None
+    site: MoEBlock, files: TensorFiles, scheme: Scheme | None, quantization: str | Quantization | None
 ) -> tuple[LayerReader, str, list[str]] | None:
     """A reader, why it takes only the experts if it does, and its tensors. None leaves them to transformers."""
     reason, number, is_known = "", layer_number(site.name), False
     try:
-        if number is None or site.described.family.modalities:
+        if number is None or site.model_config.family.modalities:
             raise ValueError("its experts cannot be found by the number of a decoder layer")
         try:
             config, block, is_known = site.block_config(), find_block(files, number), True
@@ -137,7 +137,7 @@ def _plan(
     return reader, reason, block.names
 
 
-def _holder(model: nn.Module, entry: Entry) -> Any:
+def _module(model: nn.Module, entry: Entry) -> Any:
     return model.get_submodule(entry.name + ".experts" * (entry.taken == "experts"))
 
 

@@ -11,7 +11,7 @@ from moe_backends.layer import MoELayer
 from moe_backends.routes import SKIP
 
 
-class Holder(nn.Module):
+class LayerModule(nn.Module):
     """Attributes:
     adapter_slots: The layer's slot for each of the model's adapters, or -1 if it has nothing for this layer,
         or None once it is unloaded.
@@ -42,7 +42,7 @@ class Holder(nn.Module):
             )
 
 
-class Block(Holder):
+class Block(LayerModule):
     """Router, routed experts and shared experts as one layer.
 
     Attributes:
@@ -78,7 +78,7 @@ class Block(Holder):
         return (y, logits if self.returns == "logits" else None) if self.returns else y
 
 
-class Experts(Holder):
+class Experts(LayerModule):
     """The routed experts alone, for a block that goes on routing by its own code."""
 
     def __init__(self, layer: MoELayer) -> None:

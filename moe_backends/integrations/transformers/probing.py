@@ -10,7 +10,7 @@ from moe_backends import reference
 from moe_backends.base.modes import without_autocast
 from moe_backends.checkpoints.reader import LayerReader
 from moe_backends.config import MoEConfig
-from moe_backends.integrations.transformers.blocks import Site
+from moe_backends.integrations.transformers.blocks import MoEBlock
 from moe_backends.parallel.sharding import Shard
 from moe_backends.portable.router import route
 from moe_backends.specs import experts_specs, router_spec
@@ -29,9 +29,9 @@ class _Stack:
 
 
 @torch.no_grad()
-def check_block(site: Site, reader: LayerReader) -> None:
+def check_block(site: MoEBlock, reader: LayerReader) -> None:
     """`reader` has the block's dense tensors."""
-    config, block, beside = reader.config, site.block, list(site.beside.values())
+    config, block, siblings = reader.config, site.module, list(site.siblings.values())
     routed, *shared = experts_specs(config)
     read = functools.lru_cache(1)(functools.partial(reader.expert, shard=Shard.whole(routed)))
     weights: dict[str, Any] = {**reader.gates(), **{name: _Stack(read, name) for name in routed.tensors}}
@@ -46,9 +46,9 @@ def check_block(site: Site, reader: LayerReader) -> None:
         finally:
             for module, mode in modes.items():
                 module.training = mode
-        if isinstance(theirs, tuple) != bool(site.described.family.returns):
+        if isinstance(theirs, tuple) != bool(site.model_config.family.returns):
             raise ValueError("the block does not return what its family's entry says")
-        theirs = (theirs[0] if isinstance(theirs, tuple) else theirs).view(x.shape) + sum(each(x) for each in beside)
+        theirs = (theirs[0] if isinstance(theirs, tuple) else theirs).view(x.shape) + sum(each(x) for each in siblings)
         ours = reference.forward(config, weights, x, dtype=torch.float32)
     limit, needed = (1e-3, _TOKENS - 1) if config.dtype == torch.float32 else (3e-2, _TOKENS - 2)
     if ((theirs - ours).norm(dim=1) <= limit * ours.norm(dim=1)).sum() < needed:

@@ -68,9 +68,9 @@ def test_jitter_applies_in_training_alone():
 def test_each_blocks_weights_are_freed_before_the_next_is_built(monkeypatch):
     model, alive = small_model("qwen2_moe", num_hidden_layers=3), []
     old = [weakref.ref(decoder.mlp.experts.down_proj.untyped_storage()) for decoder in model.model.layers]
-    allocate = mb.MoELayer._allocate
+    build = mb.MoELayer.__init__
     monkeypatch.setattr(
-        mb.MoELayer, "_allocate", lambda self: alive.append(sum(r() is not None for r in old)) or allocate(self)
+        mb.MoELayer, "__init__", lambda *given: alive.append(sum(r() is not None for r in old)) or build(*given)
     )
     gc.disable()
     try:

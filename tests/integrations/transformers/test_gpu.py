@@ -85,7 +85,7 @@ def test_a_graph_follows_every_change_to_its_layer(replays):
         lambda layer: layer.load_state_dict(
             {k: -t if "down" in k else t for k, t in layer.state_dict().items()}, assign=True
         ),
-        lambda layer: setattr(layer.gates.router, "data", -layer.gates.router),
+        lambda layer: setattr(layer.router.router, "data", -layer.router.router),
         lambda layer: layer.bfloat16(),
         lambda layer: layer.half(),
     ):
@@ -126,7 +126,7 @@ def test_threads_that_share_a_graph_get_their_own_answers(replays):
 @torch.no_grad()
 def test_a_graph_holds_no_product_by_cublas(replays, monkeypatch, family, thin):
     """Its workspace belongs to a stream, and `torch.compile` frees it while the graph lives on."""
-    monkeypatch.setattr(graphs, "_MOST_THIN_TERMS", 2**21 * thin)
+    monkeypatch.setattr(graphs, "_MAX_THIN_TERMS", 2**21 * thin)
     block, x = with_and_without_graphs(family)[0].model.layers[0].mlp, torch.randn(1, 1, 32, device="cuda")
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         for _ in range(4):

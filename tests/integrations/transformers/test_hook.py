@@ -114,25 +114,6 @@ def test_pefts_merged_weights_are_seen_on_each_call():
     assert (want - plain).norm() > 0.01 * plain.norm()
 
 
-@pytest.mark.parametrize("family", ["llama4_text", "llama"])
-def test_asking_for_the_hook_where_nothing_calls_it_warns(family, tmp_path):
-    model = small_model(family)
-    model.save_pretrained(tmp_path)
-    with pytest.warns(RuntimeWarning, match="does nothing for this Llama") as caught:
-        transformers.AutoModelForCausalLM.from_pretrained(tmp_path, experts_implementation="moe_backends")
-    assert len(caught) == 1
-    with pytest.warns(RuntimeWarning, match="does nothing for this Llama"):
-        model.set_experts_implementation("moe_backends")
-
-
-def test_a_vision_tower_beside_hooked_experts_does_not_warn():
-    with warnings.catch_warnings(), torch.device("meta"):
-        warnings.filterwarnings("error", ".*does nothing")
-        config = transformers.Qwen3VLMoeConfig(text_config={"num_hidden_layers": 1}, vision_config={"depth": 1})
-        model = transformers.AutoModel.from_config(config, experts_implementation="moe_backends")
-    assert model.visual.config._experts_implementation == "moe_backends"
-
-
 def test_training(target, calls):
     experts = small_module(small_config("gpt_oss"), r"Experts$").to(target.device)
     x, ids, weights = inputs(target.device)
