@@ -1,4 +1,4 @@
-"""The `moe-backends` command. It stands outside the package, which cannot be imported where torch cannot."""
+"""The `moe-backends` entry point. It is outside the package so that it can run when `import torch` fails."""
 
 import os
 import sys
@@ -7,7 +7,10 @@ _AUTOLOAD = "TORCH_DEVICE_BACKEND_AUTOLOAD"
 
 
 def main() -> None:
-    """torch imports each installed device extension and fails with it, as torch_npu does without its driver."""
+    """Run the command. If a device extension breaks `import torch`, say so, and run `doctor` without extensions.
+
+    torch imports every installed device extension and fails if one does, as torch_npu does without its driver.
+    """
     try:
         import torch  # noqa: F401
     except RuntimeError as error:
@@ -15,7 +18,7 @@ def main() -> None:
             raise
         print(f"error: torch cannot be imported: {error} ({error.__cause__})", file=sys.stderr, flush=True)
         if sys.argv[1:2] != ["doctor"]:
-            sys.exit("Run `moe-backends doctor` for the cure.")
+            sys.exit("Run `moe-backends doctor` to see how to fix this.")
         import subprocess
 
         subprocess.run(

@@ -1,7 +1,11 @@
 """The protocol that a vendor implements.
 
-A backend is a class, built with no arguments, that is named in the entry-point group `moe_backends.backends`.
-It keeps no weights: the layer owns them, and the core sees to gradients and to `torch.compile`.
+A backend is a class that is registered in the entry-point group `moe_backends.backends` and constructed with no
+arguments. `Backend` and `Experts` are required, and the protocols marked "Optional" add to them. A backend holds no
+weights: the layer owns them, and the core (this package) takes care of gradients and `torch.compile`.
+
+In shapes, T is the number of tokens, H the hidden size and K the top-k. A slot is the storage for one expert's weights,
+and the local slots are those of this rank. `specs.py` has the static description of a layer, and `routes.py` the ids.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -14,7 +18,7 @@ from moe_backends.routes import LocalRoutes, LogicalRoutes
 from moe_backends.specs import ExpertsSpec, RouterSpec
 
 Weights = Mapping[str, torch.Tensor]
-"""Tensors by name. Each has the local slot as its first dimension, so an expert moves by moving its rows."""
+"""Tensors by name. Each is indexed first by local slot, so the core can move an expert without knowing the layout."""
 
 
 class BackendError(RuntimeError):
@@ -26,9 +30,9 @@ class Capabilities:
     """What a backend can do on one device.
 
     Attributes:
-        features: An allow-list. Experts with a feature that is not named here are refused, and a router with
-            one gets the portable router. See `ExpertsSpec.features` and `RouterSpec.features`.
-        summary: A few words on the device and the software, for people.
+        features: An allow-list of the strings in `ExpertsSpec.features` and `RouterSpec.features`. The core refuses
+            experts that need a feature which is not listed. A router that needs one falls back to the portable router.
+        summary: A short description of the device and its software, which `moe-backends doctor` prints.
     """
 
     features: frozenset[str]
@@ -36,12 +40,14 @@ class Capabilities:
 
 
 class Batch(NamedTuple):
-    """The tokens of one call, of which there is at least one.
+    """The tokens of one call. A backend is never given an empty batch.
 
     Attributes:
-        x: [T, H] in the spec's dtype. Never written to.
-        addend: [T, H] in that dtype or float32, to join the float32 sum before it is rounded.
-        adapters: int32 [T], each token's adapter or -1. Given if, and only if, the spec has an `adapter_rank`.
+        x: [T, H] in the spec's dtype. It must not be modified.
+        addend: A term to add to the output, such as the shared expert's: [T, H] in the spec's dtype or in float32.
+            Add it to the float32 sum before the cast to the output dtype, so that the output is rounded only once.
+        adapters: int32 [T], each token's LoRA adapter, or -1 for none. It is given if and only if the spec has an
+            `adapter_rank`.
     """
 
     x: torch.Tensor
@@ -53,13 +59,16 @@ class Batch(NamedTuple):
 
 
 class Routing(NamedTuple):
-    """What it takes to get from logits to local slots on one rank.
+    """The inputs with which a `RouteAndRun` gets from router logits to local slots.
+
+    The router has a column for each logical expert and each zero expert.
 
     Attributes:
         logits: [T, columns] of any float dtype.
-        bias: [columns] float32, the selection bias.
-        slots: int32, the local slot for each column.
-        load: int64, to be raised by one for each route to a column, except in rows whose weights are NaN.
+        bias: float32 [columns], the selection bias. It affects which experts are chosen, but not their weights.
+        slots: int32, the expert map. It gives each column's local slot, or `SKIP` if this rank does not run it.
+        load: int64, a counter for each column. Add one in place for each route to that column, except for tokens whose
+            routing weights are NaN.
     """
 
     logits: torch.Tensor
@@ -69,25 +78,30 @@ class Routing(NamedTuple):
 
 
 class Experts(Protocol):
-    """The experts of one spec on one device. Layers of the same spec share one such object."""
+    """The expert computation for one spec on one device. All layers with that spec share one instance."""
 
     def allocate(self) -> Weights:
-        """Room for every local slot, in whatever layout `run` likes."""
+        """Return uninitialized weights for all local slots, in whichever layout suits `run`."""
 
     def load(self, weights: Weights, slot: int, expert: Mapping[str, torch.Tensor]) -> None:
-        """Write some or all of one expert's `ExpertsSpec.tensors` into a slot, in place."""
+        """Write one expert into a slot, in place. `expert` has some or all of `ExpertsSpec.tensors`."""
 
     def run(self, weights: Weights, batch: Batch, routes: LocalRoutes) -> torch.Tensor:
-        """The weighted sum over each token's experts, as a new contiguous [T, H] tensor. It writes to no argument."""
+        """Return the weighted sum of each token's experts, plus `batch.addend`.
+
+        The result is a new contiguous [T, H] tensor in the spec's dtype. The arguments must not be modified.
+        """
 
 
 class Backend(Protocol):
-    """Importing and building one must not create a device context, so that the process can still fork.
+    """The class that an entry point names.
+
+    Importing and constructing it must not create a device context, so that the process can still fork.
 
     Attributes:
-        name: The same as its entry point's.
-        device_type: As in `torch.device.type`; None for any.
-        priority: Automatic selection tries higher ones first. The portable backend has 0.
+        name: The name of its entry point.
+        device_type: The `torch.device.type` that it runs on, or None for any.
+        priority: Automatic selection tries higher priorities first. The portable backend has 0.
     """
 
     name: str
@@ -95,17 +109,20 @@ class Backend(Protocol):
     priority: int
 
     def probe(self, device: torch.device) -> Capabilities:
-        """Raise `BackendError` with the cause and the cure if this device cannot be used."""
+        """Return what is supported on `device`. If it is unusable, raise `BackendError` with the cause and the cure."""
 
     def refusals(self, spec: ExpertsSpec, device: torch.device) -> Sequence[str]:
-        """Reasons beyond the allow-list, such as a size, why `spec` cannot be built."""
+        """Return any reasons against `spec` that the allow-list cannot express, such as an unsupported size."""
 
-    def build(self, spec: ExpertsSpec, device: torch.device) -> Experts: ...
+    def build(self, spec: ExpertsSpec, device: torch.device) -> Experts:
+        """Return the experts for a spec that passed the allow-list and has no refusals."""
 
 
 class TopK(Protocol):
+    """A router's top-k step, which turns logits into expert ids and weights."""
+
     def __call__(self, logits: torch.Tensor, bias: torch.Tensor | None) -> LogicalRoutes:
-        """int64 ids and float32 weights for at least one row of logits, as `reference.route` gives them."""
+        """Return int64 ids and float32 weights, as `reference.route` defines them. `logits` has at least one row."""
 
 
 Router = TopK
@@ -113,48 +130,58 @@ Router = TopK
 
 
 class RouteAndRun(Protocol):
-    def __call__(self, weights: Weights, batch: Batch, routing: Routing) -> torch.Tensor: ...
+    """Routing and the experts as one step."""
+
+    def __call__(self, weights: Weights, batch: Batch, routing: Routing) -> torch.Tensor:
+        """Route the tokens, update `routing.load`, and return what `Experts.run` would for those routes."""
 
 
 Addend = Callable[[torch.Tensor], torch.Tensor]
-"""From `Batch.x` to `Batch.addend`."""
+"""A function that computes `Batch.addend` from `Batch.x`. In practice it is the shared expert."""
 
 
 @runtime_checkable
 class OverlappingStep(Protocol):
-    """Optional: a `RouteAndRun` that can start on the routed experts while the shared one runs."""
+    """Optional: a `RouteAndRun` that can overlap the routed experts with the shared one, as on a second stream."""
 
     def overlaps(self, x: torch.Tensor) -> bool:
-        """Whether to take `run_beside` for these tokens, now."""
+        """Return whether this call should use `run_beside`. If not, the core runs the shared expert first."""
 
     def run_beside(self, addend: Addend, weights: Weights, batch: Batch, routing: Routing) -> torch.Tensor:
-        """As a call, with a batch that still lacks its addend."""
+        """Return what `__call__` would, running the routed experts concurrently with `addend(batch.x)`.
+
+        `batch.addend` is None here, and the result of `addend` takes its place.
+        """
 
 
 @runtime_checkable
 class RoutingBackend(Protocol):
-    """Optional: a backend with a router of its own."""
+    """Optional: a backend that has its own top-k kernel. Other backends get the portable router."""
 
     def build_router(self, spec: RouterSpec, device: torch.device) -> TopK: ...
 
 
 @runtime_checkable
 class DiagnosingBackend(Protocol):
-    """Optional: a backend that can tell `doctor` what a machine lacks."""
+    """Optional: a backend that can tell `moe-backends doctor` what is missing from a machine."""
 
     def diagnose(self) -> str:
-        """Why torch shows no device for this backend, and the cure."""
+        """Return why torch sees no device of this backend's type, and how to fix that."""
 
 
 @runtime_checkable
 class FusableExperts(Protocol):
-    """Optional: experts that can route as well, in one step, when no exchange lies in between."""
+    """Optional: experts that can also do the routing. The core uses this when no tokens are sent to other ranks."""
 
     def fuse(self, spec: RouterSpec) -> RouteAndRun: ...
 
 
 class CanonicalExperts:
-    """A base for experts that keep the canonical layout. Only these give gradients, convert or borrow weights."""
+    """A base class for experts that keep their weights in the canonical layout, which is `ExpertsSpec.tensors`.
+
+    The core can read no other layout. So only these experts support gradients, `read_weights`, conversion with `.to()`
+    and the caller's own weights (`ExpertsSpec.borrowed`). A subclass has to add `run`.
+    """
 
     def __init__(self, spec: ExpertsSpec, device: torch.device) -> None:
         self.spec = spec

@@ -30,9 +30,9 @@ ACTIVATIONS: Mapping[str, Mapping[str, float | None]] = {
 
 @dataclass(frozen=True)
 class Activation:
-    """An activation with its parameters. Where the defaults will do, its name alone is accepted too.
+    """An activation with its parameters. Where the default parameters suffice, its name is accepted in its place.
 
-    `reference.activate` holds the formulas. All are gated but "relu2".
+    `reference.activate` has the formulas. All activations are gated except "relu2".
     """
 
     name: str
@@ -46,8 +46,8 @@ class Activation:
             value = getattr(self, parameter)
             if parameter not in defaults:
                 if value is not None:
-                    takers = ", ".join(name for name, known in ACTIVATIONS.items() if parameter in known)
-                    raise ValueError(f"activation {self.name!r} takes no {parameter}; these do: {takers}")
+                    accepting = ", ".join(name for name, known in ACTIVATIONS.items() if parameter in known)
+                    raise ValueError(f"activation {self.name!r} takes no {parameter}; these do: {accepting}")
                 continue
             value = defaults[parameter] if value is None else value
             if value is None:
@@ -61,7 +61,7 @@ class Activation:
 
     @property
     def parts(self) -> int:
-        """Projections that feed it: gate and up, or up alone."""
+        """The number of projections that feed the activation: 2 for gate and up, or 1 for up alone."""
         return 1 if self.name == "relu2" else 2
 
 
@@ -72,14 +72,14 @@ class RouterConfig:
     Attributes:
         scoring: "softmax", "sigmoid" or "sqrt_softplus".
         renormalize: Divide a token's weights by their sum.
-        scale: A factor on every routed weight, after renormalising. The shared expert is not scaled.
+        scale: A factor on every routed weight, after renormalization. The shared expert is not scaled.
         num_groups, top_groups: Choose only within the best `top_groups` of `num_groups` equal groups.
-        selection_bias: A loaded bias per expert sways the choice and never the weights.
-        group_score: Groups rank by the sum of their two best scores ("top2") or by their best ("max").
-        score_after_top_k: Choose on the logits and score only the chosen, so a softmax runs over those.
-        logit_bias: The router's linear map has a bias.
-        weight_on_input: A weight multiplies the expert's input rather than its output.
-        force_balanced: Deal tokens to the logical experts in turn. For profiling: it changes the output.
+        selection_bias: A loaded bias per expert affects which experts are chosen, but not their weights.
+        group_score: Rank groups by the sum of their two best scores ("top2") or by their best score ("max").
+        score_after_top_k: Take the top-k of the logits first, so that a softmax runs over only the chosen experts.
+        logit_bias: The router's linear layer has a bias.
+        weight_on_input: A routing weight multiplies the expert's input rather than its output.
+        force_balanced: Assign tokens to the logical experts round-robin. It is for profiling, and changes the output.
     """
 
     scoring: str = "softmax"
@@ -110,16 +110,19 @@ class RouterConfig:
 
     @property
     def chooses_on_logits(self) -> bool:
-        """Scores rise with logits, so the logits decide wherever they can: no device's exp() then sways a tie."""
+        """Whether the top-k is taken on the logits rather than on the scores.
+
+        Scoring is monotonic, so logits are used where possible. That keeps a device's exp() from deciding ties.
+        """
         return self.score_after_top_k or not (self.selection_bias or self.num_groups > 1)
 
 
 @dataclass(frozen=True)
 class ExpertCounts:
-    """How many experts there are, in each sense of the word.
+    """The number of experts of each kind.
 
-    Logical experts are the model's own. Redundant ones are further copies of those. Zero experts return their
-    input and have no weights.
+    Logical experts are the model's own. Redundant experts are extra replicas of those, for load balancing. Zero experts
+    return their input and have no weights.
     """
 
     num_logical_experts: int
@@ -136,19 +139,19 @@ class ExpertCounts:
 
     @property
     def num_physical_experts(self) -> int:
-        """Slots that hold weights."""
+        """The number of slots that hold weights, over all ranks."""
         return self.num_logical_experts + self.num_redundant_experts
 
     @property
     def num_router_columns(self) -> int:
-        """The width of the logits. Replicas never widen it."""
+        """The width of the router's logits. Redundant experts do not add to it."""
         return self.num_logical_experts + self.num_zero_experts
 
     @classmethod
     def from_engine(cls, config: object) -> "ExpertCounts":
         """Resolve the counts from an engine's MoE config, whose `num_experts` counts physical slots.
 
-        Its `num_logical_experts` is used if it has one. Otherwise that is the physical count less the
+        Its `num_logical_experts` is used if it has one. Otherwise that is the physical count minus the
         redundant experts and the shared experts that the engine has fused in among the routed ones.
         """
         logical = _engine_count(config, "num_logical_experts")
@@ -165,10 +168,10 @@ class ExpertCounts:
                     "num_physical_experts, global_num_experts and num_experts"
                 )
             logical = physical - (redundant or 0) - fused
-            check_int(f"{physical} physical less {redundant or 0} redundant and {fused} shared experts", logical, 1)
+            check_int(f"{physical} physical minus {redundant or 0} redundant and {fused} shared experts", logical, 1)
         if redundant is None:
             redundant = 0 if physical is None else physical - fused - logical
-            check_int(f"{physical} physical less {logical} logical and {fused} shared experts", redundant, 0)
+            check_int(f"{physical} physical minus {logical} logical and {fused} shared experts", redundant, 0)
         return cls(logical, redundant, zero)
 
 
@@ -181,15 +184,15 @@ class MoEConfig:
         intermediate_size: The width of one expert, I.
         num_logical_experts: The model's routed experts, E.
         top_k: Experts per token, K.
-        num_redundant_experts: Slots for further copies of logical experts.
+        num_redundant_experts: Extra slots for replicas of logical experts.
         num_zero_experts: Identity experts. Their ids follow the E real ones.
         shared_intermediate_size: The summed width of the shared experts; 0 for none.
-        activation: A name or an `Activation`, for routed and shared experts alike.
-        shared_activation: The shared expert's, if it has one of its own.
+        activation: A name or an `Activation`, for both routed and shared experts.
+        shared_activation: The shared expert's activation, if it differs.
         expert_bias: Both projections of the routed experts have a bias.
         quantization: A format's name or a `Quantization`; None for dense weights.
         shared_quantization: The same for the shared expert, or "same" to follow `quantization`.
-        dtype: Of dense weights, input and output. Routing and sums are float32 regardless.
+        dtype: The dtype of dense weights, input and output. Routing and sums are always float32.
         shared_expert_gate: The shared output is multiplied by the sigmoid of a learned gate per token.
     """
 
@@ -218,7 +221,7 @@ class MoEConfig:
         check_type("router", self.router, RouterConfig)
         check_choice("dtype", self.dtype, DTYPES)
         _check_flags(self)
-        # One spelling for each, so that like configs are equal.
+        # Normalize the fields that have several spellings, so that equivalent configs compare equal.
         routed, shared = (each if ACTIVATIONS[each.name] else each.name for each in self.activations)
         object.__setattr__(self, "activation", routed)
         object.__setattr__(self, "shared_activation", None if shared == routed else shared)
@@ -237,10 +240,10 @@ class MoEConfig:
 
     def _check_groups(self) -> None:
         router = self.router
-        size, left_over = divmod(self.num_logical_experts, router.num_groups)
+        size, remainder = divmod(self.num_logical_experts, router.num_groups)
         if self.num_zero_experts:
             raise ValueError("num_zero_experts needs num_groups=1, because zero experts belong to no group")
-        if left_over:
+        if remainder:
             raise ValueError(
                 f"num_groups={router.num_groups} does not divide num_logical_experts={self.num_logical_experts}"
             )
@@ -255,13 +258,13 @@ class MoEConfig:
 
     @property
     def activations(self) -> tuple[Activation, Activation]:
-        """Of the routed experts and of the shared one."""
+        """The activations of the routed experts and of the shared expert."""
         shared = self.activation if self.shared_activation is None else self.shared_activation
         return Activation.of(self.activation), Activation.of(shared)
 
     @property
     def quantizations(self) -> tuple[Quantization | None, Quantization | None]:
-        """Of the routed experts and of the shared one."""
+        """The quantizations of the routed experts and of the shared expert."""
         shared = self.quantization if self.shared_quantization == "same" else self.shared_quantization
         return Quantization.of(self.quantization), Quantization.of(shared)
 
@@ -273,7 +276,7 @@ class MoEConfig:
     def from_pretrained(cls, model: str | os.PathLike[str], layer: int | None = None, **overrides: Any) -> "MoEConfig":
         """Read the config.json of a folder or a hub id. `overrides` replace fields of the result.
 
-        `layer` is the number of a decoder layer, and is needed only where they differ.
+        `layer` is the number of a decoder layer, and is needed only if the model's layers differ.
         """
         from moe_backends.checkpoints.model_config import ModelConfig
 
@@ -287,7 +290,7 @@ def _check_flags(config: "MoEConfig | RouterConfig") -> None:
 
 
 def _engine_count(config: object, *names: str) -> int | None:
-    """The first of `names` that `config` has, as an attribute or a key."""
+    """Return the value of the first of `names` that `config` has as an attribute or a key, or None."""
     for name in names:
         value = config.get(name) if isinstance(config, Mapping) else getattr(config, name, None)
         if value is not None:

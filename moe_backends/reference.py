@@ -14,7 +14,7 @@ from moe_backends.config import Activation, MoEConfig
 from moe_backends.quantization.formats import QuantArgs
 from moe_backends.routes import LogicalRoutes
 
-# Each element's largest value, the bits after its leading one, and the least gap between two values.
+# For each element type: its max value, the bits after its leading one, and the smallest gap between two values.
 _ELEMENTS = {"int8": (127, 7, 1), "e4m3": (448, 3, 2**-9), "e2m1": (6, 1, 0.5)}
 
 
@@ -28,28 +28,28 @@ def forward(
     updates: Mapping[str, torch.Tensor] | None = None,
     dtype: torch.dtype = torch.float64,
 ) -> torch.Tensor:
-    """The layer's output for x [T, H], computed in `dtype`. Only a format's inputs are rounded on the way.
+    """Return the layer's output for x [T, H], computed in `dtype`. Activations are quantized if the format does so.
 
-    `updates` are an adapter's, shaped as `gate_up` and `down`. They multiply the inputs as they are before that.
+    `updates` are a LoRA adapter's weight deltas, shaped as `gate_up` and `down`. They multiply the unquantized inputs.
     """
 
     def get(name: str, expert: int | slice = slice(None)) -> torch.Tensor:
         return weights[name][expert].to(x.device, dtype)
 
-    def rounded(rows: torch.Tensor, name: str, expert: int | slice = slice(None)) -> torch.Tensor:
+    def quantized(rows: torch.Tensor, name: str, expert: int | slice = slice(None)) -> torch.Tensor:
         quantization = config.quantizations[name.startswith("shared")]
         if quantization is None or quantization.format.inputs is None:
             return rows
         static_scale = get(f"{name}_input_scale", expert) if quantization.static_activations else None
         exact = round_inputs(quantization.format.inputs, rows.detach().to(config.dtype), static_scale)
-        return exact.to(dtype) + (rows - rows.detach())  # gradients pass straight through
+        return exact.to(dtype) + (rows - rows.detach())  # a straight-through estimator
 
     def linear(rows: torch.Tensor, name: str, expert: int | slice = slice(None)) -> torch.Tensor:
         bias = get(f"{name}_bias", expert) if f"{name}_bias" in weights else None
         return F.linear(rows, get(name, expert), bias)
 
     def routed(rows: torch.Tensor, name: str, expert: int, factor: torch.Tensor | int) -> torch.Tensor:
-        product = linear(rounded(rows, name, expert) * factor, name, expert)
+        product = linear(quantized(rows, name, expert) * factor, name, expert)
         return product + F.linear(rows * factor, updates[name][expert].to(rows)) if updates else product
 
     x, (activation, shared_activation) = x.to(dtype), config.activations
@@ -69,8 +69,8 @@ def forward(
         y = y.index_add(0, tokens, rows * after)
 
     if config.shared_intermediate_size:
-        shared = activate(shared_activation, linear(rounded(x, "shared_gate_up"), "shared_gate_up"))
-        shared = linear(rounded(shared, "shared_down"), "shared_down")
+        shared = activate(shared_activation, linear(quantized(x, "shared_gate_up"), "shared_gate_up"))
+        shared = linear(quantized(shared, "shared_down"), "shared_down")
         if config.shared_expert_gate:
             shared = shared * linear(x, "shared_expert_gate").sigmoid()
         y = y + shared
@@ -78,45 +78,45 @@ def forward(
 
 
 def route(config: MoEConfig, logits: torch.Tensor, selection_bias: torch.Tensor | None = None) -> LogicalRoutes:
-    """Each token's K experts, best first, with ties going to the lowest id.
+    """Return each token's K experts, best first, with ties going to the lowest id.
 
-    A logit of -inf scores 0. A row with a NaN, a +inf or nothing but -inf has no meaning: it gets the ids of
-    a row of zeros, and NaN weights.
+    A logit of -inf scores 0. A row is invalid if it has a NaN, a +inf or nothing but -inf. Such a row gets the ids that
+    a row of zeros would, and NaN weights.
     """
     rule = config.router
-    bad = (logits.isnan() | logits.isposinf()).any(1, True) | logits.isneginf().all(1, True)
-    logits = torch.where(bad, 0, logits)
+    is_invalid = (logits.isnan() | logits.isposinf()).any(1, True) | logits.isneginf().all(1, True)
+    logits = torch.where(is_invalid, 0, logits)
 
     def score(values: torch.Tensor) -> torch.Tensor:
         if rule.scoring == "softmax":
             return values.softmax(1)
         return values.sigmoid() if rule.scoring == "sigmoid" else F.softplus(values).sqrt()
 
-    merit = logits if rule.chooses_on_logits else score(logits)
+    ranking = logits if rule.chooses_on_logits else score(logits)
     if selection_bias is not None:
-        merit = merit + selection_bias
-    chosen = [_choose(config, token, row) for token, row in enumerate(merit.tolist())]
+        ranking = ranking + selection_bias
+    chosen = [_choose(config, token, row) for token, row in enumerate(ranking.tolist())]
     ids = torch.tensor(chosen, dtype=torch.int64, device=logits.device).reshape(-1, config.top_k)
 
     weights = score(logits.gather(1, ids)) if rule.score_after_top_k else score(logits).gather(1, ids)
     if rule.renormalize:
         weights = weights / (weights.sum(1, True) + 1e-20)
-    return LogicalRoutes(ids, torch.where(bad, math.nan, weights * rule.scale))
+    return LogicalRoutes(ids, torch.where(is_invalid, math.nan, weights * rule.scale))
 
 
-def _choose(config: MoEConfig, token: int, merit: list[float]) -> list[int]:
+def _choose(config: MoEConfig, token: int, ranking: list[float]) -> list[int]:
     rule, top_k = config.router, config.top_k
     if rule.force_balanced:
         return [(token * top_k + pick) % config.num_logical_experts for pick in range(top_k)]
-    size, counted = len(merit) // rule.num_groups, 2 if rule.group_score == "top2" else 1
-    groups = [range(start, start + size) for start in range(0, len(merit), size)]
-    groups.sort(key=lambda group: -sum(sorted(merit[expert] for expert in group)[-counted:]))
+    size, counted = len(ranking) // rule.num_groups, 2 if rule.group_score == "top2" else 1
+    groups = [range(start, start + size) for start in range(0, len(ranking), size)]
+    groups.sort(key=lambda group: -sum(sorted(ranking[expert] for expert in group)[-counted:]))
     eligible = [expert for group in groups[: rule.top_groups] for expert in group]
-    return sorted(eligible, key=lambda expert: (-merit[expert], expert))[:top_k]
+    return sorted(eligible, key=lambda expert: (-ranking[expert], expert))[:top_k]
 
 
 def activate(activation: Activation, projected: torch.Tensor) -> torch.Tensor:
-    """[rows, 2I] with the gate first, or [rows, I] if there is no gate, to [rows, I]."""
+    """Return the activation [rows, I] of `projected`, which is [rows, 2I] with the gate first, or [rows, I] ungated."""
     if activation.name == "relu2":
         return projected.relu().square()
     gate, up = projected.chunk(2, -1)
@@ -137,35 +137,38 @@ def activate(activation: Activation, projected: torch.Tensor) -> torch.Tensor:
     raise NotImplementedError(activation.name)
 
 
-def round_inputs(grid: QuantArgs, rows: torch.Tensor, static_scale: torch.Tensor | None = None) -> torch.Tensor:
-    """A projection's input [rows, depth], rounded group by group, with ties to even. Scales and result are float32."""
-    most, bits, least_gap = _ELEMENTS[grid.element]
+def round_inputs(args: QuantArgs, rows: torch.Tensor, static_scale: torch.Tensor | None = None) -> torch.Tensor:
+    """Quantize and dequantize a projection's input [rows, depth] group by group, rounding ties to even.
+
+    The scales and the result are float32.
+    """
+    max_value, bits, min_gap = _ELEMENTS[args.element]
     groups = []
-    for group in rows.float().cpu().split(grid.group_size if isinstance(grid.group_size, int) else rows.shape[1], 1):
-        largest = group.abs().amax(1, True)
+    for group in rows.float().cpu().split(args.group_size if isinstance(args.group_size, int) else rows.shape[1], 1):
+        amax = group.abs().amax(1, True)
         if static_scale is not None:
             scale = static_scale.float().cpu()
-        elif grid.scale == "e8m0":
-            scale = (2 ** (largest.double().log2().floor() - math.floor(math.log2(most)))).float().clamp(min=2**-126)
+        elif args.scale == "e8m0":
+            scale = (2 ** (amax.double().log2().floor() - math.floor(math.log2(max_value)))).float().clamp(min=2**-126)
         else:
-            scale = (largest / most).clamp(min=2**-126)
-        scaled = (group / scale).clamp(-most, most).double()
-        gap = (2 ** (scaled.abs().log2().floor() - bits)).clamp(min=least_gap)
+            scale = (amax / max_value).clamp(min=2**-126)
+        scaled = (group / scale).clamp(-max_value, max_value).double()
+        gap = (2 ** (scaled.abs().log2().floor() - bits)).clamp(min=min_gap)
         groups.append((scaled / gap).round() * gap * scale)
     return torch.cat(groups, 1).float().to(rows.device)
 
 
 def tolerance(config: MoEConfig) -> float:
-    """The relative L2 error that a backend may have. docs/quantization.md derives it for rounded inputs."""
+    """Return the max relative L2 error of a backend. docs/quantization.md derives it for quantized activations."""
     arithmetic = 1e-5 if config.dtype == torch.float32 else 1e-2
     used = config.quantizations[: 2 if config.shared_intermediate_size else 1]
-    grids = [quantization.format.inputs for quantization in used if quantization and quantization.format.inputs]
-    gap = max((1 / 2 if grid.element == "e2m1" else 1 / 8 for grid in grids), default=0)
+    inputs = [quantization.format.inputs for quantization in used if quantization and quantization.format.inputs]
+    gap = max((1 / 2 if args.element == "e2m1" else 1 / 8 for args in inputs), default=0)
     return math.sqrt(arithmetic * (arithmetic + gap)) if gap else arithmetic
 
 
 def relative_error(got: torch.Tensor, want: torch.Tensor) -> float:
-    """The L2 distance over the L2 norm of `want`. Unlike an absolute tolerance, an all-zero output fails it."""
+    """Return |got - want| / |want| in the L2 norm. Unlike an absolute tolerance, this fails an all-zero output."""
     got, want = got.detach().cpu().double(), want.detach().cpu().double()
     if got.shape != want.shape:
         raise ValueError(f"cannot compare shape {list(got.shape)} with {list(want.shape)}")

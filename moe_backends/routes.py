@@ -1,4 +1,11 @@
-"""Which experts each token visits. One type for each id space, so that one cannot pass for another."""
+"""The experts that each token is routed to. A route is one pair of an expert id and a weight, and a token has K.
+
+There are three id spaces, each with its own type so that they cannot be mixed up:
+
+- Logical ids are the router's columns: the model's experts, followed by any zero experts.
+- Physical ids are the slots of all ranks. An expert with redundant replicas has several.
+- Local ids are the slots of this rank. `Experts.run` sees only these.
+"""
 
 from dataclasses import dataclass
 
@@ -8,11 +15,11 @@ from moe_backends.base.checks import FLOATS, INTEGERS, as_rows, check_tensor
 from moe_backends.base.modes import is_free_to_read
 
 SKIP = -1
-"""The id of a route that adds nothing, whatever its weight."""
+"""The id of a route that adds nothing to the output, whatever its weight. Routes to other ranks' experts have it."""
 STRAY = -2
-"""What any id that names no expert becomes."""
+"""The id that replaces an invalid (out-of-range) one when ids are mapped. It makes the token's output NaN."""
 OVERFLOW = -3
-"""Between ranks, in the rows of one that had more tokens than there was room for. It adds nothing."""
+"""The id that a rank sends in all its rows when it has more tokens than the capacity. It adds nothing to the output."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,7 +32,10 @@ class LogicalRoutes:
 
 @dataclass(frozen=True, eq=False)
 class PhysicalRoutes:
-    """`ids` [T, K] are slots over all ranks, replicas included. `adapters`, int32 [T], must travel with them."""
+    """`ids` [T, K] are slots over all ranks, replicas included.
+
+    `adapters`, int32 [T], is each token's LoRA adapter. A dispatcher must send it along with the ids and weights.
+    """
 
     ids: torch.Tensor
     weights: torch.Tensor
@@ -34,10 +44,10 @@ class PhysicalRoutes:
 
 @dataclass(frozen=True, eq=False)
 class LocalRoutes:
-    """`ids` [T, K], int32 or int64, are this rank's slots; `weights` [T, K] are float32.
+    """`ids` [T, K], int32 or int64, are this rank's slots. `weights` [T, K] are float32.
 
-    A token may list a slot twice. `SKIP` adds nothing. Any other id outside the slots is a caller's mistake
-    that an accelerator cannot report without waiting, so it makes that token's output NaN.
+    A token may list the same slot twice. A route with the id `SKIP` adds nothing. Any other id that is not a slot, such
+    as `STRAY`, is the caller's mistake. Raising would need a host sync, so a backend must make that token's output NaN.
     """
 
     ids: torch.Tensor
@@ -47,18 +57,18 @@ class LocalRoutes:
 def checked_routes(
     ids: torch.Tensor, weights: torch.Tensor, x: torch.Tensor, top_k: int
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """A caller's ids and weights for the tokens of `x`, as [T, K] with the weights in float32."""
+    """Validate a caller's ids and weights for the tokens of `x`. Return them as [T, K], the weights in float32."""
     check_tensor("ids", ids, INTEGERS, x.device)
     check_tensor("weights", weights, FLOATS, x.device)
     return as_rows("ids", ids, x, top_k, "top_k"), as_rows("weights", weights, x, top_k, "top_k").float()
 
 
 def check_id_range(ids: torch.Tensor, count: int) -> None:
-    """Raise for an id that names no expert, where looking costs no wait for a device."""
+    """Raise if an id is out of range. The check is skipped where it would need a host sync or a graph break."""
     if is_free_to_read(ids) and ids.numel():
-        least, most = map(int, ids.aminmax())
-        if least < SKIP or most >= count:
+        lowest, highest = map(int, ids.aminmax())
+        if lowest < SKIP or highest >= count:
             raise ValueError(
-                f"ids holds {least if least < SKIP else most}, which is out of range: "
-                f"logical expert ids run from 0 to {count - 1}, and -1 skips"
+                f"ids contains {lowest if lowest < SKIP else highest}, which is out of range: "
+                f"logical expert ids run from 0 to {count - 1}, and -1 skips a route"
             )

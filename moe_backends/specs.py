@@ -1,4 +1,8 @@
-"""Everything static that a backend is told: experts see only the local count, a router only the logical one."""
+"""The static description of a layer that a backend is built from.
+
+Experts are told only the number of local slots, and a router only the number of logical experts, so that neither can
+use the wrong count. `routes.py` explains the difference.
+"""
 
 import functools
 from dataclasses import dataclass
@@ -35,12 +39,17 @@ class ExpertsSpec:
     """The experts on one rank.
 
     Attributes:
+        intermediate_size: The width of an expert on this rank. With tensor parallelism it is the width of the shard.
+        num_local_experts: The number of slots on this rank, replicas included.
+        dtype: The dtype of the input, the output and any weights that are not quantized.
+        bias: Both projections have a bias.
         weight_on_input: A route's weight multiplies the expert's input rather than its output.
-        borrowed: The weights are the caller's own dense tensors, with any strides, and may differ each call.
-        interleaved: Gate rows are the even rows of `gate_up` and up rows the odd, rather than two halves.
+        borrowed: The weights are dense tensors that belong to the caller, as in `fused_experts`. They never pass
+            through `allocate` or `load`, may have any strides, and may be different tensors in each call.
+        interleaved: `gate_up` has the gate in its even rows and up in its odd rows, rather than in two halves.
         local_route_fraction: The expected fraction of a call's routes that go to local experts, as a hint for choosing
             tiles. `live_share` is another name for it.
-        adapter_rank: The summed rank of the adapters that there is room for, a multiple of `ADAPTER_RANK_STEP`.
+        adapter_rank: The total LoRA rank reserved for all adapters, or 0 for none. A multiple of `ADAPTER_RANK_STEP`.
     """
 
     hidden_size: int
@@ -63,22 +72,25 @@ class ExpertsSpec:
 
     @property
     def features(self) -> frozenset[str]:
-        """What a backend must name in its `Capabilities` to be given this spec."""
+        """The features that a backend must list in its `Capabilities` to be given this spec."""
         dtype = str(self.dtype).removeprefix("torch.")
-        flags = _set_flags(self, "bias", "weight_on_input", "borrowed", "interleaved") + ["lora"] * bool(
-            self.adapter_rank
-        )
-        packing = self.quantization.features if self.quantization else ()
-        return frozenset({f"dtype={dtype}", f"activation={self.activation.name}", *flags, *packing})
+        flags = _enabled_flags(self, "bias", "weight_on_input", "borrowed", "interleaved")
+        lora = ["lora"] if self.adapter_rank else []
+        quantization = self.quantization.features if self.quantization else ()
+        return frozenset({f"dtype={dtype}", f"activation={self.activation.name}", *flags, *lora, *quantization})
 
     @property
     def matrices(self) -> dict[str, Matrix]:
+        """The sizes of an expert's two weight matrices, before any packing."""
         hidden, inner = self.hidden_size, self.intermediate_size
         return {"gate_up": Matrix(self.activation.parts, inner, hidden), "down": Matrix(1, hidden, inner)}
 
     @property
     def tensors(self) -> dict[str, Layout]:
-        """One expert's tensors in the canonical layout: dense rows, or as `quantization.packing` says."""
+        """The shape and dtype of each tensor of one expert. This is the canonical layout.
+
+        A dense matrix is [outputs, inputs], as in `nn.Linear`. `quantization/packing.py` defines the quantized ones.
+        """
         tensors = {}
         for name, matrix in self.matrices.items():
             rows = matrix.parts * matrix.width
@@ -93,15 +105,18 @@ class ExpertsSpec:
         return tensors
 
     def adapter_columns(self, name: str) -> int:
-        """Gate and up may each have an A of their own."""
+        """Return the total LoRA rank of the matrix `name`. Gate and up count separately, as each may have its own A."""
         return self.matrices[name].parts * self.adapter_rank
 
     @property
     def adapter_tensors(self) -> dict[str, Layout]:
-        """Whole tensors that the core makes and fills, and that join the weights of a call. See `lora.pool`.
+        """The LoRA tensors for all local slots. The core allocates and fills them, and passes them with the weights.
 
-        A token's product gains `b @ (a @ input * scales)`, over the columns whose owner is its adapter. The input is as
-        it was before a format rounds it. An adapter that owns no column of gate_up makes the token NaN.
+        All adapters are concatenated along the LoRA rank. A column is one unit of that rank: a row of A, a column of B,
+        a scale, and an owner, which is the id of the adapter that it belongs to. See `layer/adapter_pool.py`.
+
+        A token's projection gains `b @ (a @ input * scales)`, over the columns that its adapter owns. `input` is taken
+        before activation quantization. If an adapter id other than -1 owns no column of gate_up, the token becomes NaN.
         """
         tensors = {}
         for name, (parts, width, depth) in self.matrices.items():
@@ -124,9 +139,9 @@ class RouterSpec:
 
     @property
     def features(self) -> frozenset[str]:
-        """What a backend must name in its `Capabilities` to route for this spec."""
+        """The features that a backend must list in its `Capabilities` for its own router to be used."""
         rule = self.rule
-        flags = _set_flags(rule, "renormalize", "selection_bias", "score_after_top_k", "force_balanced")
+        flags = _enabled_flags(rule, "renormalize", "selection_bias", "score_after_top_k", "force_balanced")
         scale = ["scale"] if rule.scale != 1 else []
         groups = [f"group_score={rule.group_score}"] if rule.num_groups > 1 else []
         return frozenset({f"scoring={rule.scoring}", *flags, *scale, *groups})
@@ -137,7 +152,10 @@ def router_spec(config: MoEConfig) -> RouterSpec:
 
 
 def experts_specs(config: MoEConfig) -> list[ExpertsSpec]:
-    """The routed experts, then the shared expert if there is one: a set of one that every token visits."""
+    """Return the spec of the routed experts, followed by that of the shared expert if there is one.
+
+    The shared expert is described as a top-1 layer with one expert, so a backend needs no separate code for it.
+    """
     hidden, (activation, shared_activation) = config.hidden_size, config.activations
     quantization, shared_quantization = config.quantizations
     routed = ExpertsSpec(
@@ -157,5 +175,5 @@ def experts_specs(config: MoEConfig) -> list[ExpertsSpec]:
     return [routed, ExpertsSpec(hidden, width, 1, 1, config.dtype, shared_activation, quantization=shared_quantization)]
 
 
-def _set_flags(record: object, *names: str) -> list[str]:
+def _enabled_flags(record: object, *names: str) -> list[str]:
     return [name for name in names if getattr(record, name)]

@@ -96,8 +96,8 @@ def test_counts_from_an_engine(fields, logical, physical):
     ("fields", "message"),
     [
         ({}, "tried num_logical_experts"),
-        ({"num_experts": 4, "num_redundant_experts": 4}, "4 physical less 4 redundant"),
-        ({"num_experts": 4, "num_logical_experts": 8}, "4 physical less 8 logical"),
+        ({"num_experts": 4, "num_redundant_experts": 4}, "4 physical minus 4 redundant"),
+        ({"num_experts": 4, "num_logical_experts": 8}, "4 physical minus 8 logical"),
     ],
 )
 def test_impossible_engine_counts(fields, message):

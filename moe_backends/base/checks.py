@@ -9,13 +9,13 @@ FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 INTEGERS = (torch.int32, torch.int64)
 
 
-def check_int(name: str, value: object, least: int, most: int | None = None) -> None:
+def check_int(name: str, value: object, minimum: int, maximum: int | None = None) -> None:
     if isinstance(value, bool) or not isinstance(value, int):
         raise TypeError(f"{name} must be an integer, got {value!r}")
-    if value < least:
-        raise ValueError(f"{name} must be at least {least}, got {value}")
-    if most is not None and value > most:
-        raise ValueError(f"{name} must be at most {most}, got {value}")
+    if value < minimum:
+        raise ValueError(f"{name} must be at least {minimum}, got {value}")
+    if maximum is not None and value > maximum:
+        raise ValueError(f"{name} must be at most {maximum}, got {value}")
 
 
 def check_positive(name: str, value: object) -> None:
@@ -51,7 +51,7 @@ def check_shape(name: str, value: torch.Tensor, shape: tuple[int, ...], meaning:
 
 
 def as_rows(name: str, value: torch.Tensor, x: torch.Tensor, width: int, meaning: str) -> torch.Tensor:
-    """`value` as [tokens, width]. It may come flat, or with the leading dimensions of `x`."""
+    """Return `value` as [tokens, width]. It may already have that shape, or have the leading dimensions of `x`."""
     if value.dim() != 2 and value.shape == (*x.shape[:-1], width):
         return value.reshape(-1, width)
     check_shape(name, value, (x.numel() // x.shape[-1], width), f"[tokens, {meaning}]")

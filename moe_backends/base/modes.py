@@ -1,4 +1,4 @@
-"""What torch's ambient modes mean for a call: autograd, autocast, casts and `torch.compile`."""
+"""Adapting a call to torch's modes: autograd, autocast, module casts and `torch.compile`."""
 
 import contextlib
 from collections.abc import Callable
@@ -12,19 +12,19 @@ def needs_gradients(*tensors: torch.Tensor | None) -> bool:
 
 
 def is_free_to_read(tensor: torch.Tensor) -> bool:
-    """Whether Python can look at the values without waiting for a device or breaking a compiled graph."""
+    """Return whether Python can read the values without a host sync or a graph break."""
     return tensor.is_cpu and not torch.compiler.is_compiling()
 
 
 def without_autocast(device: torch.device) -> contextlib.AbstractContextManager[object]:
-    """Autocast would narrow what must stay float32."""
+    """Return a context that disables autocast, which would downcast operations that must stay in float32."""
     if device.type != "meta" and torch.is_autocast_enabled(device.type):
         return torch.autocast(device.type, enabled=False)
     return contextlib.nullcontext()
 
 
 def constants(*values: Any) -> tuple[Any, ...]:
-    """The values, with sizes and floats that the compiler had made dynamic fixed again and guarded."""
+    """Return the values. Under `torch.compile`, symbolic sizes and floats are specialized to guarded constants."""
     if not torch.compiler.is_compiling():
         return values
     from torch.fx.experimental.symbolic_shapes import guard_scalar  # slow to import; only the compiler needs it
@@ -33,7 +33,7 @@ def constants(*values: Any) -> tuple[Any, ...]:
 
 
 def keeping_dtype(convert: Callable[[torch.Tensor], torch.Tensor]) -> Callable[[torch.Tensor], torch.Tensor]:
-    """A module conversion, less any change of dtype."""
+    """Wrap a function for `nn.Module._apply` so that it can change a tensor's device but not its dtype."""
 
     def move(tensor: torch.Tensor) -> torch.Tensor:
         converted = convert(tensor)

@@ -33,7 +33,9 @@ app.add_typer(lora_command.app, name="lora")
 
 _SHAPE_HELP = f"One of {', '.join(SHAPES)}; or a model folder or hub id, of which only config.json is read."
 Json = Annotated[bool, typer.Option("--json", help="Print JSON instead of a table.")]
-Device = Annotated[str | None, typer.Option(help="Such as cpu or cuda:1.", show_default="the best one present")]
+Device = Annotated[
+    str | None, typer.Option(help="A device such as cpu or cuda:1.", show_default="the best one present")
+]
 Backend = Annotated[str | None, typer.Option(help="A backend's name.", show_default="automatic")]
 Quantization = Annotated[
     str | None, typer.Option(help=f"One of {', '.join(FORMATS)}, none.", show_default="the model's")
@@ -41,8 +43,8 @@ Quantization = Annotated[
 Dtype = Annotated[str | None, typer.Option(help=f"One of {', '.join(DTYPES)}.", show_default="the model's")]
 
 
-def _print_version(asked: bool) -> None:
-    if asked:
+def _print_version(is_requested: bool) -> None:
+    if is_requested:
         print(importlib.metadata.version("moe-backends"))
         raise typer.Exit
 
@@ -65,8 +67,8 @@ def doctor(as_json: Json = False) -> None:
 def check(
     backend: Backend = None,
     device: Device = None,
-    junit: Annotated[Path | None, typer.Option(help="Write the results there as JUnit XML.")] = None,
-    matrix: Annotated[Path | None, typer.Option(help="Write the support matrix there as Markdown.")] = None,
+    junit: Annotated[Path | None, typer.Option(help="Write the results to this file as JUnit XML.")] = None,
+    matrix: Annotated[Path | None, typer.Option(help="Write the support matrix to this Markdown file.")] = None,
     as_json: Json = False,
 ) -> None:
     """Test a backend against the reference on everything that it declares."""
@@ -93,7 +95,7 @@ def run(
 def bench(
     shapes: Annotated[list[str] | None, typer.Argument(help=_SHAPE_HELP, show_default="granite-1b")] = None,
     tokens: Annotated[
-        str | None, typer.Option(help="Token counts, with commas.", show_default="1,16,128,1024; on a GPU 8192 too")
+        str | None, typer.Option(help="Comma-separated token counts.", show_default="1,16,128,1024; on a GPU 8192 too")
     ] = None,
     dtype: Dtype = None,
     quantization: Quantization = None,
@@ -110,10 +112,10 @@ def bench(
 def tune(
     shapes: Annotated[list[str], typer.Argument(help=_SHAPE_HELP)],
     tokens: Annotated[
-        str | None, typer.Option(help="Token counts, with commas.", show_default="the powers of two up to 8192")
+        str | None, typer.Option(help="Comma-separated token counts.", show_default="the powers of two up to 8192")
     ] = None,
-    tensor_ranks: Annotated[int, typer.Option(min=1, help="The size of the tensor group.")] = 1,
-    expert_ranks: Annotated[int, typer.Option(min=1, help="The size of the expert group.")] = 1,
+    tensor_ranks: Annotated[int, typer.Option(min=1, help="The tensor-parallel size.")] = 1,
+    expert_ranks: Annotated[int, typer.Option(min=1, help="The expert-parallel size.")] = 1,
     dispatch: Annotated[str, typer.Option(help="As in mb.Parallel.")] = "replicated",
     round_per_shard: Annotated[bool, typer.Option(help="As in mb.Parallel.")] = False,
     dtype: Dtype = None,
@@ -122,7 +124,7 @@ def tune(
     backend: Backend = None,
     as_json: Json = False,
 ) -> None:
-    """Find the quickest tiles for these shapes on this card, and save them where layers look."""
+    """Find the fastest tile configs for these shapes on this GPU, and save them for layers to use."""
     request = tune_command.Request(shapes, tokens, tensor_ranks, expert_ranks, dispatch, round_per_shard)
     tune_command.run(request, Setup.parse(dtype, device, backend, quantization), as_json)
 
@@ -130,17 +132,17 @@ def tune(
 @app.command()
 def generate(
     model: Annotated[str, typer.Argument(help="A model folder or hub id.")],
-    prompt: Annotated[str, typer.Argument(help="What to ask or continue.")],
+    prompt: Annotated[str, typer.Argument(help="A question, or text to continue.")],
     max_new_tokens: Annotated[int, typer.Option(min=1, help="Stop after this many tokens.")] = 128,
     chat: Annotated[bool, typer.Option(help="Wrap the prompt in the model's chat template, if it has one.")] = True,
-    adapter: Annotated[str | None, typer.Option(help="A LoRA adapter's folder or hub id; for the experts.")] = None,
+    adapter: Annotated[str | None, typer.Option(help="The folder or hub id of an expert LoRA adapter.")] = None,
     dtype: Dtype = None,
     quantization: Quantization = None,
     device: Device = None,
     backend: Backend = None,
     as_json: Json = False,
 ) -> None:
-    """Stream greedy text from a transformers model whose experts run here."""
+    """Generate text greedily with a transformers model whose experts run on a backend."""
     request = generate_command.Request(model, prompt, max_new_tokens, chat, adapter)
     generate_command.generate(request, Setup.parse(dtype, device, backend, quantization), as_json)
 
@@ -148,16 +150,18 @@ def generate(
 @app.command()
 def balance(
     loads: Annotated[Path, typer.Argument(help="JSON: a list of each expert's load, or one such list for each layer.")],
-    ranks: Annotated[int | None, typer.Option(min=1, help="Start from the default placement on this many.")] = None,
-    redundant: Annotated[int | None, typer.Option(min=0, help="Its spare slots.", show_default="0")] = None,
-    previous: Annotated[Path | None, typer.Option(help="Start from what --output saved instead.")] = None,
-    nodes: Annotated[int, typer.Option(min=1, help="Keep each group within one of this many nodes.")] = 1,
-    groups: Annotated[int, typer.Option(min=1, help="Groups of consecutive experts.")] = 1,
+    ranks: Annotated[int | None, typer.Option(min=1, help="Start from the default placement on N ranks.")] = None,
+    redundant: Annotated[
+        int | None, typer.Option(min=0, help="Redundant experts, with --ranks.", show_default="0")
+    ] = None,
+    previous: Annotated[Path | None, typer.Option(help="Start from a placement that --output saved.")] = None,
+    nodes: Annotated[int, typer.Option(min=1, help="The number of nodes. Each expert group stays on one.")] = 1,
+    groups: Annotated[int, typer.Option(min=1, help="The number of groups of consecutive experts.")] = 1,
     output: Annotated[Path | None, typer.Option(help="A file for the placement; for many layers, a folder.")] = None,
     plot: Annotated[Path | None, typer.Option(help="Also draw the chart into a .png, .svg or .pdf file.")] = None,
     as_json: Json = False,
 ) -> None:
-    """Place experts for recorded loads, and chart the load on each rank before and after."""
+    """Compute an expert placement from recorded loads, and chart each rank's load before and after."""
     request = balance_command.Request(loads, ranks, redundant, previous, nodes, groups, output, plot)
     balance_command.run(request, as_json)
 

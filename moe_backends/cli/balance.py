@@ -21,7 +21,7 @@ from moe_backends.parallel.placement import Placement, default_placement
 
 @dataclass(frozen=True)
 class Request:
-    """`previous` and `output` are files if the loads are those of one layer, and else folders of 0.json and so on."""
+    """The options of `balance`. `previous` and `output` are files for one layer, or folders of N.json for several."""
 
     loads: Path
     ranks: int | None
@@ -64,8 +64,8 @@ def run(request: Request, as_json: bool) -> None:
     if any(path and path.resolve() == request.loads.resolve() for path in (request.output, request.plot)):
         raise ValueError(f"writing to {request.loads} would replace the loads; name another file")
 
-    worst = max(range(len(layers)), key=lambda index: _excess(layers[index].before))
-    title = f"Load on each rank{f' in layer {worst}, the least even' * is_many}"
+    worst = max(range(len(layers)), key=lambda index: _imbalance(layers[index].before))
+    title = f"Load on each rank{f' in layer {worst}, the most imbalanced' * is_many}"
     if request.plot:
         write_atomically(request.plot, _figure(layers[worst], title, request.plot.suffix.removeprefix(".")))
     if request.output:
@@ -93,28 +93,31 @@ def _balance(request: Request, load: list[Any], previous_file: Path | None) -> _
     return _Layer(placement, before, after, moved_slots(previous, placement))
 
 
-def _excess(loads: Sequence[float]) -> float:
+def _imbalance(loads: Sequence[float]) -> float:
+    """Return the fraction by which the busiest rank exceeds the mean load."""
     return max(loads) * len(loads) / sum(loads) - 1 if any(loads) else 0
 
 
 def _show(layers: Sequence[_Layer], shown: _Layer, title: str) -> None:
     chart = Table("Rank", "Before", "", "After", "", title=title, title_justify="left", title_style="bold", box=None)
-    most = max(*shown.before, *shown.after) or 1
+    max_load = max(*shown.before, *shown.after) or 1
     for rank, loads in enumerate(zip(shown.before, shown.after, strict=True)):
-        chart.add_row(str(rank), *(cell for load in loads for cell in (Bar(most, 0, load, width=24), f"{load:.6g}")))
+        chart.add_row(
+            str(rank), *(cell for load in loads for cell in (Bar(max_load, 0, load, width=24), f"{load:.6g}"))
+        )
     Console().print(chart, "")
     rows = [
-        [str(index), f"{_excess(layer.before):.1%}", f"{_excess(layer.after):.1%}", str(layer.moved)]
+        [str(index), f"{_imbalance(layer.before):.1%}", f"{_imbalance(layer.after):.1%}", str(layer.moved)]
         for index, layer in enumerate(layers)
     ]
-    print_table("The busiest rank over the mean", ["Layer", "Before", "After", "Slots moved"], rows, 0)
+    print_table("Load of the busiest rank above the mean", ["Layer", "Before", "After", "Slots moved"], rows, 0)
 
 
 def _figure(layer: _Layer, title: str, kind: str) -> bytes:
     try:
         from matplotlib.figure import Figure
     except ImportError as error:
-        raise ValueError("--plot needs matplotlib, which the extra `plot` installs") from error
+        raise ValueError("--plot needs matplotlib, which the `plot` extra installs") from error
 
     figure, ranks, data = Figure((8, 3.5), layout="constrained"), np.arange(len(layer.before)), io.BytesIO()
     axes = figure.subplots()

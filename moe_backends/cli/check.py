@@ -1,4 +1,4 @@
-"""`check`: the conformance kit on one backend."""
+"""`check`: runs the conformance kit on one backend."""
 
 import dataclasses
 from pathlib import Path
@@ -11,6 +11,7 @@ from moe_backends.testing.subject import Subject
 
 
 def run(subject: Subject, junit: Path | None, matrix: Path | None, as_json: bool) -> bool:
+    """Run every case and write the reports. Return whether the backend conforms."""
     for path in filter(None, (junit, matrix)):
         check_writable(path)
     capabilities, title = subject.backend.probe(subject.device), f"{subject.backend.name} on {subject.device}"

@@ -1,4 +1,4 @@
-"""`doctor`: what this machine has, and what each device gets."""
+"""`doctor`: lists the installed software and the devices, and which backend each device gets."""
 
 import dataclasses
 import importlib.metadata
@@ -13,7 +13,7 @@ from moe_backends.runtime.discovery import VARIABLE, explain
 
 
 def report(as_json: bool) -> bool:
-    """Returns whether the default device has a backend."""
+    """Print the report. Return whether the default device has a usable backend."""
     versions = {"python": platform.python_version(), "torch": str(torch.__version__)}
     versions |= {name: _version(name) for name in ("moe-backends", "triton", "torch_npu", "transformers")}
     default = resolve_device(None)

@@ -50,14 +50,14 @@ def generate(request: Request, setup: Setup, as_json: bool) -> None:
             {"text": text, "token_ids": ids, "seconds": seconds, "backend": backend, "device": str(setup.device)}
         )
     else:
-        note(f"{len(ids)} tokens in {seconds:.1f} s; experts by {backend} on {setup.device}")
+        note(f"{len(ids)} tokens in {seconds:.1f} s; the experts ran with {backend} on {setup.device}")
 
 
 def _load(request: Request, setup: Setup) -> tuple[Any, Any]:
-    """Reads safetensors only, and runs no code from the checkpoint."""
+    """Return the tokenizer and the model. Only safetensors are read, and no code from the checkpoint is run."""
     config_path = find_file(request.model, "config.json")
     name = str(config_path.parent) if os.path.exists(request.model) else request.model
-    if request.adapter is not None:  # a wrong name should not cost the time to load the model
+    if request.adapter is not None:  # report a wrong name before the slow loading of the model
         find_file(request.adapter, "adapter_config.json")
     note(f"loading {name}")  # transformers draws its own progress bars
     quantization = None if setup.quantization == "none" else setup.quantization
@@ -72,5 +72,5 @@ def _load(request: Request, setup: Setup) -> tuple[Any, Any]:
 
     try:
         return AutoTokenizer.from_pretrained(name, trust_remote_code=False), model
-    except Exception as error:  # transformers meets a bad file with an exception of any kind
+    except Exception as error:  # transformers raises many kinds of exception for a bad file
         raise ValueError(f"the tokenizer of {name} could not be loaded: {type(error).__name__}: {error}") from error

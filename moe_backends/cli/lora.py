@@ -13,10 +13,14 @@ from moe_backends.lora.formats.writing import check_new_folder
 app = typer.Typer(help="Describe and convert LoRA adapters for experts.", no_args_is_help=True)
 
 Source = Annotated[str, typer.Argument(help="An adapter's folder or hub id.")]
-Base = Annotated[str | None, typer.Option(help="The folder or hub id of its model.", show_default="by its config")]
+Base = Annotated[
+    str | None, typer.Option(help="The folder or hub id of its base model.", show_default="from its config")
+]
 Interleaved = Annotated[
     bool | None,
-    typer.Option(help="Whether the base's gate and up rows take turns, as in gpt-oss.", show_default="by its base"),
+    typer.Option(
+        help="Whether the base model interleaves gate and up rows, as gpt-oss does.", show_default="from its base model"
+    ),
 ]
 
 
@@ -34,7 +38,7 @@ def inspect(
         return
     order = {True: "interleaved", False: "not interleaved", None: "unknown"}[report["interleaved"]]
     if any(layer["order_is_guessed"] for layer in report["layers"].values()):
-        order = "guessed not to be interleaved; settle it with --base, --interleaved or --no-interleaved"
+        order = "assumed not to be interleaved; specify it with --base, --interleaved or --no-interleaved"
     facts = [
         ("layout", report["layout"] or "none: it has no factors for routed experts"),
         ("base", str(report["base_model"] or "not named")),
@@ -42,13 +46,13 @@ def inspect(
         ("other tensors", str(len(report["others"]))),
     ]
     print_table(adapter, (), facts)
-    alike = defaultdict(list)
+    layers_by_row = defaultdict(list)
     for number, layer in report["layers"].items():
         experts = f"{layer['experts']}{' or more' * layer['is_partial']}"
         for role, each in layer["projections"].items():
             shared = " and ".join(each["shared"]) or "-"
-            alike[role, shared, each["dtype"], experts, str(each["rank"]), f"{each['scale']:g}"].append(number)
-    if rows := [(_ranges(numbers), *row) for row, numbers in alike.items()]:
+            layers_by_row[role, shared, each["dtype"], experts, str(each["rank"]), f"{each['scale']:g}"].append(number)
+    if rows := [(_ranges(numbers), *row) for row, numbers in layers_by_row.items()]:
         print_table("Routed experts", ("layers", "projection", "shared", "dtype", "experts", "rank", "scale"), rows, 4)
 
 
@@ -63,7 +67,7 @@ def convert(
         bool, typer.Option("--uniform", help="One rank and alpha for all modules, also in PEFT's layouts.")
     ] = False,
 ) -> None:
-    """Write an adapter again in another layout."""
+    """Write a copy of an adapter in another layout."""
     wanted, output, source = Layout(layout), output.expanduser(), Path(adapter).expanduser()
     if source.is_dir() and output.resolve().is_relative_to(source.resolve()):
         raise ValueError(f"cannot write {output}: the input {source} is never changed; name a folder outside it")
@@ -101,6 +105,6 @@ def _describe_layer(layer: LayerAdapter) -> dict[str, Any]:
 
 
 def _ranges(numbers: list[int]) -> str:
-    """Such as 0-3, 7."""
+    """Format sorted numbers as ranges, such as "0-3, 7"."""
     starts, ends = ([number for number in numbers if number + step not in numbers] for step in (-1, 1))
     return ", ".join(f"{start}-{end}" if start < end else str(start) for start, end in zip(starts, ends, strict=True))

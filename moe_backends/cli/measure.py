@@ -38,12 +38,12 @@ class Result:
     tflops: float
 
     @property
-    def numbers(self) -> str:
+    def precision(self) -> str:
         return f"{self.quantization} with {self.dtype}" if self.quantization else self.dtype
 
 
 def run(shape: str, tokens: int, setup: Setup, as_json: bool) -> bool:
-    """Returns whether the output matches the reference."""
+    """Check and time one layer. Return whether its output matches the reference."""
     config = find_shape(shape, setup.dtype, setup.quantization)
     (result,) = _measure(shape, config, [tokens], setup)
     if as_json:
@@ -51,18 +51,18 @@ def run(shape: str, tokens: int, setup: Setup, as_json: bool) -> bool:
     else:
         sizes = f"hidden {config.hidden_size}, width {config.intermediate_size}"
         facts = [
-            ("layer", f"top {config.top_k} of {config.num_logical_experts} experts, {sizes}, {result.numbers}"),
+            ("layer", f"top {config.top_k} of {config.num_logical_experts} experts, {sizes}, {result.precision}"),
             ("backend", f"{result.backend} on {result.device}"),
             ("error", f"{result.error:.1e} relative to the reference (limit {result.tolerance:.1e})"),
-            ("time", f"{duration(result.eager_us)} a call"),
-            *([("in a graph", f"{duration(result.graph_us)} a call")] if result.graph_us else []),
+            ("time", f"{duration(result.eager_us)} per call"),
+            *([("in a graph", f"{duration(result.graph_us)} per call")] if result.graph_us else []),
         ]
         print_table(f"{shape}, {tokens} token{'s' * (tokens > 1)}, random weights", [], facts)
     return _all_passed([result])
 
 
 def bench(shapes: Sequence[str], tokens: str | None, setup: Setup, as_json: bool) -> bool:
-    """Returns whether every output matches the reference."""
+    """Check and time each shape at each token count. Return whether every output matches the reference."""
     counts = parse_counts(tokens or "1,16,128,1024" + ",8192" * (setup.device.type != "cpu"))
     configs = {shape: find_shape(shape, setup.dtype, setup.quantization) for shape in shapes}
     results = [result for shape, config in configs.items() for result in _measure(shape, config, counts, setup)]
@@ -75,8 +75,8 @@ def bench(shapes: Sequence[str], tokens: str | None, setup: Setup, as_json: bool
              f"{r.tflops:.3g}", f"{r.error:.1e}"]
             for r in results
         ]  # fmt: skip
-        dtypes = ", ".join(dict.fromkeys(result.numbers for result in results))
-        print_table(f"Time of a call on {setup.device}, {dtypes}", headers, rows, numbers_from=2)
+        dtypes = ", ".join(dict.fromkeys(result.precision for result in results))
+        print_table(f"Time per call on {setup.device}, {dtypes}", headers, rows, numbers_from=2)
     return _all_passed(results)
 
 
@@ -84,7 +84,7 @@ def _measure(shape: str, config: MoEConfig, counts: Sequence[int], setup: Setup)
     device, tolerance = setup.device, reference.tolerance(config)
     _check_memory(config, max(counts), device)
     layer = MoELayer(config, device, setup.backend)
-    with progress(f"{shape}: drawing random weights"):
+    with progress(f"{shape}: generating random weights"):
         weights = random_tensors(config, device)
         layer.load_weights(**weights)
         if quantization := config.quantizations[0]:
@@ -97,7 +97,7 @@ def _measure(shape: str, config: MoEConfig, counts: Sequence[int], setup: Setup)
 
     for tokens in counts:
         with progress(f"{shape}: checking and timing {tokens} token{'s' * (tokens > 1)}"):
-            # Several batches that route differently keep the weights from being served out of a cache.
+            # Cycle through batches that route differently, so that the weights are not served from a cache.
             batches = [
                 (draw(tokens, config.hidden_size, dtype=config.dtype), draw(tokens, config.counts.num_router_columns))
                 for _ in range(16 if tokens <= 16 else 1 if device.type == "cpu" else 4)
@@ -118,17 +118,17 @@ def _all_passed(results: Sequence[Result]) -> bool:
     for result in results:
         if not result.passed:
             where = f"{result.shape} at {result.tokens} tokens"
-            complain("error", f"backend {result.backend} is {result.error:.1e} from the reference on {where}")
+            complain("error", f"backend {result.backend} differs by {result.error:.1e} from the reference on {where}")
     return all(result.passed for result in results)
 
 
 def _check_memory(config: MoEConfig, tokens: int, device: torch.device) -> None:
-    """A GPU raises when it is full, but a host kills the process without a word."""
+    """Raise if a CPU run would not fit in memory. A full GPU raises by itself, but a full host kills the process."""
     if device.type != "cpu" or not hasattr(os, "sysconf"):
         return
     weights = sum(math.prod(expected.shape) for expected in expected_tensors(config).values())
     needed = (2 * weights + 3 * tokens * config.hidden_size) * config.dtype.itemsize
-    needed += 6 * weights if config.quantization else 0  # the reference's float32 copy, as it is unpacked
+    needed += 6 * weights if config.quantization else 0  # for dequantizing the reference's float32 copy
     present = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     if needed > present:
         raise MemoryError(

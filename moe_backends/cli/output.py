@@ -1,4 +1,4 @@
-"""Results go to standard output; progress and complaints to standard error, so that --json can be piped."""
+"""Printing. Results go to stdout, and progress, warnings and errors to stderr, so that --json can be piped."""
 
 import contextlib
 import json
@@ -17,7 +17,7 @@ def print_json(result: object) -> None:
 
 
 def print_table(title: str, headers: Sequence[str], rows: Sequence[Sequence[str]], numbers_from: int = 99) -> None:
-    """Columns from `numbers_from` on are aligned to the right. With no headers it is a list of facts."""
+    """Print a table, with the columns from `numbers_from` on right-aligned. Without headers it is a key-value list."""
     table = Table(box=box.SIMPLE_HEAD if headers else None, show_header=bool(headers), show_edge=False)
     for index, header in enumerate(headers):
         table.add_column(header, justify="right" if index >= numbers_from else "left", overflow="fold")
@@ -37,7 +37,7 @@ def note(message: str) -> None:
 
 @contextlib.contextmanager
 def progress(message: str) -> Iterator[None]:
-    """A spinner on a terminal, and one line in a log."""
+    """Show a spinner on a terminal, or print one line if stderr is redirected."""
     if _messages.is_terminal:
         with _messages.status(Text(message)):
             yield

@@ -31,7 +31,7 @@ class Setup:
             check_choice("--quantization", quantization, [*FORMATS, "none"])
         resolved = resolve_device(device)
         if resolved.type == "meta":
-            raise ValueError("--device meta holds no values; name a real device, such as cpu")
+            raise ValueError("--device meta cannot run a layer; name a real device, such as cpu")
         return cls(DTYPES[dtype] if dtype else None, resolved, backend, quantization)
 
 
@@ -42,5 +42,5 @@ def dtype_name(dtype: torch.dtype) -> str:
 def parse_counts(text: str) -> list[int]:
     parts = [part.strip() for part in text.split(",")]
     if not all(part.isdecimal() and int(part) > 0 for part in parts):
-        raise ValueError(f"--tokens must be positive integers with commas, such as 1,16,128; got {text!r}")
+        raise ValueError(f"--tokens must be comma-separated positive integers, such as 1,16,128; got {text!r}")
     return [int(part) for part in parts]

@@ -1,4 +1,4 @@
-"""The sizes of real models' routed experts, for runs that need no download. All route by a renormalised softmax."""
+"""The routed experts' sizes in real models, for runs that need no download. All use a renormalized softmax router."""
 
 import dataclasses
 from pathlib import Path
@@ -24,5 +24,5 @@ def find_shape(name: str, dtype: torch.dtype | None, quantization: str | None) -
         config = MoEConfig.from_pretrained(name, **({"quantization": None} if quantization else {}))
     else:
         raise ValueError(f"unknown shape {name!r}; give one of {', '.join(SHAPES)}, a model folder or a hub id")
-    packing = None if quantization == "none" else quantization or config.quantization
-    return dataclasses.replace(config, dtype=dtype or config.dtype, quantization=packing)
+    chosen = None if quantization == "none" else quantization or config.quantization
+    return dataclasses.replace(config, dtype=dtype or config.dtype, quantization=chosen)

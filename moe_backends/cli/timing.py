@@ -1,4 +1,4 @@
-"""Timing a layer on the wall clock."""
+"""Wall-clock timing of a layer."""
 
 import statistics
 import time
@@ -10,12 +10,12 @@ _ROUNDS, _ENOUGH_SECONDS = 15, 1.0
 
 
 def eager_us(calls: Sequence[Callable[[], object]], device: torch.device) -> float:
-    """The median time of one of `calls`, the host's share included."""
+    """Return the median microseconds per call, including the host's launch overhead."""
     return _median_us(lambda: [call() for call in calls], device) / len(calls)
 
 
 def graph_us(calls: Sequence[Callable[[], object]], device: torch.device) -> float | None:
-    """The same when they are replayed from a CUDA graph; None on a device that has none."""
+    """Return the median microseconds per call when replayed from a CUDA graph, or None if the device has no graphs."""
     if device.type != "cuda":
         return None
     with torch.cuda.device(device):

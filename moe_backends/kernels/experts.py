@@ -6,7 +6,7 @@ from collections.abc import Callable
 import torch
 
 from moe_backends.backend import Addend, Batch, CanonicalExperts, RouteAndRun, Routing, Weights
-from moe_backends.chunks import most_tokens, token_chunks
+from moe_backends.chunks import max_chunk_tokens, token_chunks
 from moe_backends.kernels.decode.pipeline import FewTokenPath
 from moe_backends.kernels.grouped.pipeline import GroupedPath
 from moe_backends.kernels.launch.platform import FewTokenTiles, Platform, Problem, Tiles, TileWithdrawnError
@@ -83,7 +83,7 @@ class TritonExperts(CanonicalExperts):
                 starts |= tensor.data_ptr()
         layout = (gate_up.stride(), down.stride()), starts % 16 == 0
         tokens = x.shape[0]
-        if tokens <= most_tokens(self._bytes_per_token):
+        if tokens <= max_chunk_tokens(self._bytes_per_token):
             return self._path_for_call(router, tokens, *layout)(weights, batch, routes, None, join)
         if isinstance(routes, Routing):
             assert router is not None

@@ -177,7 +177,7 @@ def test_balance_charts_and_saves_one_layer(command, tmp_path):
 def test_balance_takes_many_layers(command, tmp_path):
     (tmp_path / "loads.json").write_text("[[1, 1, 1, 1], [1, 1, 90, 1]]")
     arguments = "balance", tmp_path / "loads.json", "--output", tmp_path / "placements"
-    assert "layer 1, the least even" in command(*arguments, "--ranks", 2, "--redundant", 2).out
+    assert "layer 1, the most imbalanced" in command(*arguments, "--ranks", 2, "--redundant", 2).out
     layers = json.loads(command(*arguments, "--previous", tmp_path / "placements", "--json").out)
     assert [(layer["placement"].count(2), layer["moved"]) for layer in layers] == [(1, 0), (2, 0)]
 

@@ -30,8 +30,8 @@ X, IDS, WEIGHTS = torch.ones(3, 16), torch.zeros(3, 2, dtype=torch.int64), torch
         ({"routes": PhysicalRoutes(IDS, WEIGHTS)}, "must be a LogicalRoutes, got PhysicalRoutes"),
         ({"routes": mb.LogicalRoutes(WEIGHTS, IDS)}, "ids has dtype"),
         ({"routes": mb.LogicalRoutes(IDS, WEIGHTS[:, :1])}, r"weights has shape \[3, 1\]"),
-        ({"routes": mb.LogicalRoutes(IDS + 4, WEIGHTS)}, "ids holds 4.*0 to 3"),
-        ({"routes": mb.LogicalRoutes(IDS - 2, WEIGHTS)}, "ids holds -2"),
+        ({"routes": mb.LogicalRoutes(IDS + 4, WEIGHTS)}, "ids contains 4.*0 to 3"),
+        ({"routes": mb.LogicalRoutes(IDS - 2, WEIGHTS)}, "ids contains -2"),
         ({"routes": mb.LogicalRoutes(IDS, WEIGHTS), "router_logits": torch.ones(3, 4)}, "not both"),
     ],
 )

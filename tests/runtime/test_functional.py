@@ -57,7 +57,7 @@ def test_nothing_is_kept_between_calls(target):
         ({"down": torch.ones(4, 16, 6).half()}, "down has dtype"),
         ({"down": torch.ones(4, 16, 6, device="meta")}, "down is on device"),
         ({"down": torch.ones(4097, 16, 6)}, "at most 4096"),
-        ({"ids": torch.full((3, 2), 4)}, "ids holds 4"),
+        ({"ids": torch.full((3, 2), 4)}, "ids contains 4"),
         ({"ids": torch.zeros(3, 65).long()}, "top_k.*at most 64"),
         ({"ids": torch.zeros(2, 2).long()}, "ids has shape"),
         ({"weights": torch.ones(3)}, "weights has shape"),
