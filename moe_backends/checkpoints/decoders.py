@@ -14,13 +14,13 @@ from moe_backends.checkpoints.stored import Stored
 from moe_backends.quantization.elements import ELEMENTS, decode_e8m0, pack_nibbles
 from moe_backends.quantization.formats import Quantization
 from moe_backends.quantization.packing import Matrix, layouts
+from moe_backends.quantization.repack import has_e4m3_nan, unpack_awq_words, unpack_words
 
 Decoded = dict[str, torch.Tensor]
 Decoder = Callable[[Stored, Quantization], Decoded]
 
 _E4M3, _E8M0 = torch.float8_e4m3fn, torch.float8_e8m0fnu
 _SCALES = ("weight_scale", "weight_scale_inv", "scale")  # despite its name, the second multiplies too
-_AWQ_NIBBLES = [0, 4, 1, 5, 2, 6, 3, 7]  # where each of eight columns lies in a word
 
 
 def plain(stored: Stored, quantization: Quantization) -> Decoded:
@@ -78,11 +78,11 @@ def packed_words(stored: Stored, quantization: Quantization) -> Decoded:
     if "weight_shape" in stored and stored.read("weight_shape", INTEGERS, (2,)).tolist() != [rows, stored.depth]:
         raise ValueError(f"{stored.where('weight_shape')} must hold {[rows, stored.depth]}, by the config")
     shape = rows, _words(stored.depth, bits)
-    codes = _fields(stored.values("weight_packed", [torch.int32], shape, (1, 32 // bits)), bits)
+    codes = unpack_words(stored.values("weight_packed", [torch.int32], shape, (1, 32 // bits)), bits)
     zeros = None
     if quantization.zero_points:
         words = stored.read("weight_zero_point", [torch.int32], (_words(rows, bits), groups))
-        zeros = _fields(words.T, bits)[:, :rows].T
+        zeros = unpack_words(words.T, bits)[:, :rows].T
     scale = stored.scales("weight_scale", (rows, groups), *[(1,), ()] * (groups == 1)).expand(rows, groups)
     return _integers(stored, quantization, codes, zeros, scale) | _group_index(stored, "weight_g_idx", quantization)
 
@@ -91,24 +91,21 @@ def gptq(stored: Stored, quantization: Quantization, less_one: str | None) -> De
     """The format's first version takes one from each zero point: by "field", or by "word", where a 0 borrows."""
     bits, (rows, groups) = _bits(quantization), _scale_shape(stored, quantization)
     shape = _words(stored.depth, bits), rows
-    codes = _fields(stored.values("qweight", [torch.int32], shape, (1, 32 // bits), flipped=True).T, bits)
+    codes = unpack_words(stored.values("qweight", [torch.int32], shape, (1, 32 // bits), flipped=True).T, bits)
     words = stored.read("qzeros", [torch.int32], (groups, _words(rows, bits)))
     if less_one == "word":
         words = (words.long() + (2**32 - 1) // (2**bits - 1)).int()
-    zeros = (_fields(words, bits)[:, :rows].T + (less_one == "field")) & (2**bits - 1)
+    zeros = (unpack_words(words, bits)[:, :rows].T + (less_one == "field")) & (2**bits - 1)
     scale = stored.scales("scales", (groups, rows)).T
     return _integers(stored, quantization, codes, zeros, scale) | _group_index(stored, "g_idx", quantization)
 
 
 def awq(stored: Stored, quantization: Quantization) -> Decoded:
     rows, groups = _scale_shape(stored, quantization)
-
-    def unpack(words: torch.Tensor) -> torch.Tensor:
-        return _fields(words, 4).unflatten(1, (-1, 8))[:, :, _AWQ_NIBBLES].flatten(1)[:, :rows].T
-
     scale = stored.scales("scales", (groups, rows)).T
-    codes = unpack(stored.values("qweight", [torch.int32], (stored.depth, _words(rows, 4)), (8, 1), flipped=True))
-    zeros = unpack(stored.read("qzeros", [torch.int32], (groups, _words(rows, 4))))
+    weight_words = stored.values("qweight", [torch.int32], (stored.depth, _words(rows, 4)), (8, 1), flipped=True)
+    zero_words = stored.read("qzeros", [torch.int32], (groups, _words(rows, 4)))
+    codes, zeros = (unpack_awq_words(words)[:, :rows].T for words in (weight_words, zero_words))
     return _integers(stored, quantization, codes, zeros, scale)
 
 
@@ -159,15 +156,9 @@ def _integers(
     return decoded
 
 
-def _fields(words: torch.Tensor, bits: int) -> torch.Tensor:
-    """int32 [..., n] to bytes [..., 32 * n / bits], lowest bits first."""
-    octets = words.flatten().view(torch.uint8).view(len(words), -1)
-    return octets if bits == 8 else torch.stack([octets & 15, octets >> 4], -1).flatten(1)
-
-
 def _fp8_bytes(stored: Stored) -> torch.Tensor:
     codes = stored.values("weight", [_E4M3], (stored.rows, stored.depth)).view(torch.uint8)
-    if (codes & 0x7F).max() == 0x7F:  # which a card without FP8 would read as 480
+    if has_e4m3_nan(codes):
         raise ValueError(f"{stored.where('weight')} holds NaN")
     return codes
 

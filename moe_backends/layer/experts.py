@@ -13,10 +13,9 @@ from moe_backends.layer.unloaded import is_loaded
 from moe_backends.parallel.sharding import Shard
 from moe_backends.quantization.packing import Matrix, dequantize, layouts
 from moe_backends.quantization.quantizer import quantize
+from moe_backends.quantization.repack import E4M3_NEGATIVE_ZERO, has_e4m3_nan
 from moe_backends.routes import LocalRoutes
 from moe_backends.runtime.runner import Runner
-
-_NEGATIVE_ZERO = 0x80  # in e4m3. AMD's FNUZ variant reads this byte as NaN, so it is stored as +0.
 
 
 class GroupedExperts(nn.Module):
@@ -74,7 +73,7 @@ class GroupedExperts(nn.Module):
                 expert |= {name + suffix: tensor for suffix, tensor in packed.items()}
         expert = {name: self.shard.take(spec, name, tensor) for name, tensor in expert.items()}
         for name in expert.keys() & self._e4m3:
-            expert[name] = expert[name].masked_fill(expert[name] == _NEGATIVE_ZERO, 0)
+            expert[name] = expert[name].masked_fill(expert[name] == E4M3_NEGATIVE_ZERO, 0)
         for slot in slots:
             self.runner.experts.load(self.weights, slot, expert)
 
@@ -97,7 +96,7 @@ class GroupedExperts(nn.Module):
             if (absent := [key for key in keys if key not in state]) and absent != keys:
                 raise ValueError(f"{absent[0]} is missing; a quantized matrix loads whole or not at all")
             is_loaded_e4m3 = name in self._e4m3 and not absent and is_loaded(state[f"{prefix}{name}_scale"])
-            if is_loaded_e4m3 and any((codes & 0x7F == 0x7F).any() for codes in state[prefix + name]):
+            if is_loaded_e4m3 and any(map(has_e4m3_nan, state[prefix + name])):
                 raise ValueError(f"{prefix}{name} holds NaN")
             if (index := state.get(f"{prefix}{name}_group_index")) is not None:
                 assert spec.quantization is not None
@@ -117,7 +116,7 @@ class GroupedExperts(nn.Module):
         super()._load_from_state_dict(*arguments)
         for name in self._e4m3:
             for codes in () if self.weights[name].is_meta else self.weights[name]:
-                if (is_negative_zero := codes == _NEGATIVE_ZERO).any():
+                if (is_negative_zero := codes == E4M3_NEGATIVE_ZERO).any():
                     codes.masked_fill_(is_negative_zero, 0)
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:

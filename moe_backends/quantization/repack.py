@@ -1,0 +1,33 @@
+"""Building blocks for converting other libraries' quantized tensors to the canonical packing, with no loss.
+
+GPTQ, AWQ and compressed-tensors store unsigned 4-bit or 8-bit codes in int32 words. The checkpoint decoders and the
+engine integrations all unpack them here.
+"""
+
+import torch
+
+E4M3_NEGATIVE_ZERO = 0x80
+"""AMD's FNUZ variant of e4m3 reads this byte as NaN, so a layer stores +0 in its place."""
+
+_AWQ_ORDER = [0, 4, 1, 5, 2, 6, 3, 7]  # AWQ stores value i of a word in nibble _AWQ_ORDER[i]
+
+
+def word_bytes(words: torch.Tensor) -> torch.Tensor:
+    """Return int32 [m, n] as uint8 [m, 4 * n], lowest byte first. For GPTQ's 4-bit codes, that is canonical already."""
+    return words.flatten().view(torch.uint8).view(len(words), -1)
+
+
+def unpack_words(words: torch.Tensor, bits: int) -> torch.Tensor:
+    """Return the 4-bit or 8-bit codes in int32 [m, n] as uint8 [m, n * 32 / bits], lowest bits first, as in GPTQ."""
+    codes = word_bytes(words)
+    return codes if bits == 8 else torch.stack([codes & 15, codes >> 4], -1).flatten(1)
+
+
+def unpack_awq_words(words: torch.Tensor) -> torch.Tensor:
+    """Return the 4-bit codes in int32 [m, n] as uint8 [m, 8 * n], with AWQ's interleaving undone."""
+    return unpack_words(words, 4).unflatten(1, (-1, 8))[:, :, _AWQ_ORDER].flatten(1)
+
+
+def has_e4m3_nan(codes: torch.Tensor) -> bool:
+    """Return whether any of these e4m3 bytes is NaN. A GPU without FP8 support would read one as 480."""
+    return codes.numel() > 0 and bool((codes & 0x7F).max() == 0x7F)
