@@ -4,6 +4,8 @@ import re
 from collections import defaultdict
 from dataclasses import dataclass
 
+from moe_backends.integrations.engine import format_layer_ranges
+
 
 @dataclass(frozen=True)
 class Entry:
@@ -34,18 +36,9 @@ class Report:
             where = f" on {entry.backend} in {entry.format}" if entry.backend else ""
             why = f", because {entry.reason.replace(f'{before}{number}.', f'{before}*.')}" if entry.reason else ""
             numbers[before, f"{after}: {what}{where}{why}"].append(number)
-        return "\n".join(f"{before}{_runs(found)}{rest}" for (before, rest), found in numbers.items())
+        return "\n".join(f"{before}{format_layer_ranges(found)}{rest}" for (before, rest), found in numbers.items())
 
 
 def _split(name: str) -> tuple[str, str, str]:
     match = re.fullmatch(r"(.*?\.)(\d+)(\..*|)", name)
     return (match[1], match[2], match[3]) if match else (name, "", "")
-
-
-def _runs(numbers: list[str]) -> str:
-    """As in {0-3,7}."""
-    if len(numbers) == 1:
-        return numbers[0]
-    found = set(map(int, numbers))
-    starts, ends = (sorted(number for number in found if number + step not in found) for step in (-1, 1))
-    return "{" + ",".join(f"{a}-{b}" if a < b else str(a) for a, b in zip(starts, ends, strict=True)) + "}"

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from moe_backends.config import Activation
-from moe_backends.integrations.vllm.verdicts import Declined
+from moe_backends.integrations.engine import Unsupported
 
 _FIXED: Mapping[str, Activation] = {
     "silu": Activation("silu"),
@@ -29,7 +29,7 @@ def activation_of(moe: Any) -> tuple[Activation, bool]:
             return activation, name == "swigluoai"
     named = zip(("limit", "alpha", "beta"), given, strict=True)
     options = "".join(f", {key}={value}" for key, value in named if value is not None)
-    raise Declined(f"no activation of ours equals {name}{options}")
+    raise Unsupported(f"no activation of ours equals {name}{options}")
 
 
 def _candidate(name: str, limit: float | None, alpha: float | None, beta: float | None) -> Activation | None:

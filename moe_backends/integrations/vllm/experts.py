@@ -16,7 +16,7 @@ from vllm.model_executor.layers.quantization.utils import quant_utils as keys
 
 from moe_backends.backend import Batch, Weights
 from moe_backends.integrations.vllm import activations
-from moe_backends.integrations.vllm.support import has_plain_exchange
+from moe_backends.integrations.vllm.support import has_standard_dispatch
 from moe_backends.routes import SKIP, LocalRoutes
 from moe_backends.runtime.runner import Runner, runner_for
 from moe_backends.specs import ExpertsSpec
@@ -143,4 +143,4 @@ class BackendExperts(modular_kernel.FusedMoEExpertsModular):
 
     @staticmethod
     def _supports_parallel_config(moe_parallel_config: Any) -> bool:
-        return has_plain_exchange(moe_parallel_config) and not moe_parallel_config.enable_eplb
+        return has_standard_dispatch(moe_parallel_config) and not moe_parallel_config.enable_eplb

@@ -1,45 +1,18 @@
 """Which of vLLM's methods hold a format of ours, and under what names. A new one is one entry in `_READERS`."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any
 
-import torch
-
+from moe_backends.integrations.engine import StoredFormat, Unsupported
 from moe_backends.integrations.vllm import repacking
-from moe_backends.integrations.vllm.repacking import Repack
-from moe_backends.integrations.vllm.verdicts import Declined
 from moe_backends.quantization.formats import Quantization
-
-
-@dataclass(frozen=True)
-class StoredFormat:
-    """A format as vLLM loads it.
-
-    Attributes:
-        parameters: For each suffix of the canonical packing, the parameter's name after "w13_" or "w2_".
-        repack: For each suffix that is not loaded in the canonical packing, the way there.
-        biases: When vLLM's method has them: where the model declares them, where the checkpoint does, or never.
-    """
-
-    quantization: Quantization | None
-    parameters: Mapping[str, str]
-    repack: Mapping[str, Repack] = field(default_factory=dict)
-    biases: Literal["if declared", "if loaded", "never"] = "if declared"
-
-    def describe(self, dtype: torch.dtype) -> str:
-        if (quantization := self.quantization) is None:
-            return f"dense {str(dtype).removeprefix('torch.')}"
-        if quantization.name != "w4a16":
-            return quantization.name
-        return f"w4a16 in groups of {quantization.group_size}" + " with zero points" * quantization.zero_points
 
 
 def format_of(method: Any) -> StoredFormat:
     """Only vLLM's own classes count: a subclass may store or compute anything."""
     kind = type(method)
     if kind.__name__ not in _READERS or not kind.__module__.startswith("vllm.model_executor.layers."):
-        raise Declined(f"its method is {kind.__name__}, which is none of dense, block FP8 and W4A16")
+        raise Unsupported(f"its method is {kind.__name__}, which is none of dense, block FP8 and W4A16")
     return _READERS[kind.__name__](method)
 
 
@@ -56,7 +29,7 @@ def _fp8(method: Any) -> StoredFormat:
 def _compressed_fp8(method: Any) -> StoredFormat:
     _check_blocks(method.weight_block_size)
     if method.static_input_scales or method.input_quant.group_size != 128:
-        raise Declined("its FP8 inputs are not scaled for each token and 128 columns")
+        raise Unsupported("its FP8 inputs are not scaled for each token and 128 columns")
     parameters = {"": "weight", "_scale": "weight_scale"}
     return StoredFormat(Quantization("fp8-block"), parameters, {"": repacking.e4m3}, "never")
 
@@ -64,7 +37,7 @@ def _compressed_fp8(method: Any) -> StoredFormat:
 def _compressed_integers(method: Any) -> StoredFormat:
     """Its words are already our pairs of nibbles."""
     if method.weight_quant.type != "int":
-        raise Declined(f"its packed weights are of type {method.weight_quant.type}, not int")
+        raise Unsupported(f"its packed weights are of type {method.weight_quant.type}, not int")
     quantization = _w4a16(method, method.num_bits, method.group_size, not method.symmetric)
     parameters = {"": "weight_packed", "_scale": "weight_scale"}
     if method.symmetric:
@@ -75,7 +48,7 @@ def _compressed_integers(method: Any) -> StoredFormat:
 def _gptq(method: Any) -> StoredFormat:
     config = method.quant_config
     if config.desc_act or not config.is_sym:
-        raise Declined("its GPTQ weights have zero points or an activation order")
+        raise Unsupported("its GPTQ weights have zero points or an activation order")
     quantization = _w4a16(method, config.quant_type.size_bits, config.group_size, False)
     repack = {"": repacking.gptq_values, "_scale": repacking.transposed}
     return StoredFormat(quantization, {"": "qweight", "_scale": "scales"}, repack, "if loaded")
@@ -84,7 +57,7 @@ def _gptq(method: Any) -> StoredFormat:
 def _awq(method: Any) -> StoredFormat:
     config = method.quant_config
     if not config.zero_point:
-        raise Declined("its AWQ weights have no zero points")
+        raise Unsupported("its AWQ weights have no zero points")
     quantization = _w4a16(method, config.weight_bits, config.group_size, True)
     repack = {"": repacking.awq_values, "_scale": repacking.transposed, "_zero": repacking.awq_zeros}
     return StoredFormat(quantization, {"": "qweight", "_scale": "scales", "_zero": "qzeros"}, repack, "never")
@@ -92,16 +65,16 @@ def _awq(method: Any) -> StoredFormat:
 
 def _check_blocks(shape: list[int] | None) -> None:
     if shape is None:
-        raise Declined("its FP8 scales are for whole tensors or channels, not for 128 x 128 blocks")
+        raise Unsupported("its FP8 scales are for whole tensors or channels, not for 128 x 128 blocks")
     if list(shape) != [128, 128]:
-        raise Declined(f"its FP8 blocks on this rank are {shape[0]} x {shape[1]}, not 128 x 128")
+        raise Unsupported(f"its FP8 blocks on this rank are {shape[0]} x {shape[1]}, not 128 x 128")
 
 
 def _w4a16(method: Any, bits: int, group_size: int, zero_points: bool) -> Quantization:
     if bits != 4:
-        raise Declined(f"its weights have {bits} bits, not 4")
+        raise Unsupported(f"its weights have {bits} bits, not 4")
     if group_size <= 0 or group_size % 32:
-        raise Declined(f"its group size is {group_size}, not a multiple of 32")
+        raise Unsupported(f"its group size is {group_size}, not a multiple of 32")
     return Quantization("w4a16", group_size=group_size, zero_points=zero_points, scale_dtype=method.moe.in_dtype)
 
 

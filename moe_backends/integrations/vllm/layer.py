@@ -10,11 +10,11 @@ from unittest import mock
 from vllm.config import get_current_vllm_config
 from vllm.model_executor.layers import fused_moe
 
+from moe_backends.integrations.engine import Unsupported, Verdict, runner_for_layer
 from moe_backends.integrations.vllm.formats import format_of
 from moe_backends.integrations.vllm.method import BackendMethod
 from moe_backends.integrations.vllm.report import announce
-from moe_backends.integrations.vllm.support import check_deployment, runner_of
-from moe_backends.integrations.vllm.verdicts import Declined, Verdict
+from moe_backends.integrations.vllm.support import check_deployment, engine_layer
 
 # Where the methods of `formats` look for a kernel of vLLM's own, under `vllm.model_executor.layers`.
 _KERNEL_CHOOSERS = {
@@ -40,10 +40,10 @@ class RoutedExperts(fused_moe.RoutedExperts):
                 stock = ask()
             loader = stock or _without_a_kernel(ask)
             stored = format_of(loader)
-            runner = runner_of(moe_config, stored, self.params_dtype)
+            runner = runner_for_layer(engine_layer(moe_config, self.params_dtype), stored)
             method = BackendMethod(loader, stored, runner)
             verdict = Verdict(True, f"backend {runner.backend.name}, {stored.describe(runner.spec.dtype)}")
-        except Declined as reason:
+        except Unsupported as reason:
             verdict = Verdict(False, str(reason))
         self.moe_backends_verdict = verdict
         announce(prefix, verdict)
@@ -59,4 +59,4 @@ def _without_a_kernel(ask: Callable[[], Any]) -> Any:
         try:
             return ask()
         except (NotImplementedError, AssertionError) as error:
-            raise Declined("its format is none of dense, block FP8 and W4A16 in groups") from error
+            raise Unsupported("its format is none of dense, block FP8 and W4A16 in groups") from error

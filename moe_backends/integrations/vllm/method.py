@@ -9,8 +9,8 @@ from vllm.model_executor.layers.fused_moe.all2all_utils import maybe_make_prepar
 from vllm.model_executor.layers.fused_moe.config import FusedMoEQuantConfig
 from vllm.model_executor.layers.fused_moe.modular_kernel import FusedMoEKernel
 
+from moe_backends.integrations.engine import StoredFormat
 from moe_backends.integrations.vllm.experts import BackendExperts, quant_config_of
-from moe_backends.integrations.vllm.formats import StoredFormat
 from moe_backends.runtime.runner import Runner, runner_for
 
 _STEMS = {"gate_up": "w13", "down": "w2"}

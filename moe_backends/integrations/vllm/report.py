@@ -1,6 +1,5 @@
 """Telling the user which layers were taken and why the others were left, in a few lines however deep the model."""
 
-import itertools
 import logging
 import re
 from collections import defaultdict
@@ -9,8 +8,8 @@ from collections.abc import Sequence
 from torch import nn
 from vllm.model_executor.layers.fused_moe import RoutedExperts
 
+from moe_backends.integrations.engine import Verdict, format_layer_ranges
 from moe_backends.integrations.vllm import SWITCH, logger
-from moe_backends.integrations.vllm.verdicts import Verdict
 
 _announced: set[Verdict] = set()
 
@@ -39,21 +38,15 @@ def report(model: nn.Module) -> None:
 
 def abbreviated(names: Sequence[str]) -> str:
     """Names that differ only in their first number as one, such as "layers.{1-3,7}.experts"."""
-    numbers: dict[tuple[str, str], list[int]] = defaultdict(list)
+    numbers: dict[tuple[str, str], list[str]] = defaultdict(list)
     others = []
     for name in names:
         if match := re.fullmatch(r"(.*?\.)(\d+)(\..*)", name):
-            numbers[match[1], match[3]].append(int(match[2]))
+            numbers[match[1], match[3]].append(match[2])
         else:
             others.append(name)
-    return ", ".join([*(before + _runs(found) + after for (before, after), found in numbers.items()), *others])
-
-
-def _runs(numbers: Sequence[int]) -> str:
-    groups = itertools.groupby(enumerate(sorted(numbers)), lambda pair: pair[1] - pair[0])
-    runs = [[number for _, number in group] for _, group in groups]
-    text = ",".join(f"{run[0]}-{run[-1]}" if run[1:] else str(run[0]) for run in runs)
-    return f"{{{text}}}" if numbers[1:] else text
+    merged = [before + format_layer_ranges(found) + after for (before, after), found in numbers.items()]
+    return ", ".join(merged + others)
 
 
 def _log(verdict: Verdict, layers: str) -> None:

@@ -25,10 +25,10 @@ from vllm.model_executor.layers.fused_moe.fused_moe import fused_experts
 from vllm.model_executor.layers.fused_moe.modular_kernel import FusedMoEKernel
 from vllm.v1.worker.workspace import init_workspace_manager
 
+from moe_backends.integrations.engine import StoredFormat, runner_for_layer
 from moe_backends.integrations.vllm.experts import BackendExperts, quant_config_of
-from moe_backends.integrations.vllm.formats import StoredFormat
 from moe_backends.integrations.vllm.repacking import e4m3
-from moe_backends.integrations.vllm.support import runner_of
+from moe_backends.integrations.vllm.support import engine_layer
 
 pytestmark = pytest.mark.gpu
 
@@ -78,7 +78,7 @@ def case_of(name, mapped):
         moe_parallel_config=vllm_config.FusedMoEParallelConfig.make_no_parallel(),
     )  # fmt: skip
     quantization = mb.Quantization.of(name)
-    runner = runner_of(moe, StoredFormat(quantization, {}), dtype)
+    runner = runner_for_layer(engine_layer(moe, dtype), StoredFormat(quantization, {}))
     assert runner.backend.name == BACKEND
 
     tensors, meant = {}, {}
