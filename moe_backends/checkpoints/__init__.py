@@ -1,1 +1,1 @@
-"""Readers for what model folders and hub repositories hold."""
+"""Reading MoE configs and weights from model folders and Hugging Face hub repositories."""

@@ -1,6 +1,6 @@
-"""Each library's tensors for one matrix, turned into the canonical packing with no value changed.
+"""Decoders, which convert one matrix from a library's checkpoint format to the canonical packing, with no loss.
 
-A decoder returns the tensors of `quantization.packing` for one part, and "_input_scale" [1] if it is static.
+A decoder returns the tensors of `quantization.packing` for one part, plus "_input_scale" [1] with static activations.
 """
 
 import math
@@ -10,26 +10,26 @@ from collections.abc import Callable
 import torch
 
 from moe_backends.base.checks import FLOATS, INTEGERS
-from moe_backends.checkpoints.stored import Stored
+from moe_backends.checkpoints.stored import StoredMatrix
 from moe_backends.quantization.elements import ELEMENTS, decode_e8m0, pack_nibbles
 from moe_backends.quantization.formats import Quantization
 from moe_backends.quantization.packing import Matrix, layouts
 from moe_backends.quantization.repack import has_e4m3_nan, unpack_awq_words, unpack_words
 
 Decoded = dict[str, torch.Tensor]
-Decoder = Callable[[Stored, Quantization], Decoded]
+Decoder = Callable[[StoredMatrix, Quantization], Decoded]
 
 _E4M3, _E8M0 = torch.float8_e4m3fn, torch.float8_e8m0fnu
-_SCALES = ("weight_scale", "weight_scale_inv", "scale")  # despite its name, the second multiplies too
+_SCALE_KEYS = ("weight_scale", "weight_scale_inv", "scale")  # each is a multiplier, even "weight_scale_inv"
 
 
-def plain(stored: Stored, quantization: Quantization) -> Decoded:
-    """8-bit floats or integers with float scales: block FP8, compressed-tensors and ModelOpt."""
+def float_scaled(stored: StoredMatrix, quantization: Quantization) -> Decoded:
+    """Decode FP8 or int8 weights with float scales, as in block FP8, compressed-tensors and ModelOpt."""
     is_fp8, rows = quantization.format.weights.element == "e4m3", stored.rows
     values = _fp8_bytes(stored) if is_fp8 else stored.values("weight", [torch.int8], (rows, stored.depth))
     shape = _scale_shape(stored, quantization)
     is_block = quantization.name == "fp8-block"
-    key = stored.spelling(*_SCALES) or ("weight_scale_inv" if is_block else "weight_scale")
+    key = stored.first_present(*_SCALE_KEYS) or ("weight_scale_inv" if is_block else "weight_scale")
     if is_block:
         scale = stored.scales(key, shape, (shape[0], 1, shape[1], 1), dtypes=[*FLOATS, _E8M0]).float().reshape(shape)
     else:
@@ -37,103 +37,112 @@ def plain(stored: Stored, quantization: Quantization) -> Decoded:
         scale = scale.reshape(-1, shape[1]).expand(shape)
     decoded = {"": values, "_scale": scale}
     if quantization.static_activations:
-        decoded["_input_scale"] = stored.scalar(stored.spelling("activation_scale") or "input_scale")
+        decoded["_input_scale"] = stored.scalar(stored.first_present("activation_scale") or "input_scale")
     _expect_zeros(stored, "weight_offset", "weight_zero_point")
     return decoded
 
 
-def microscaled(stored: Stored, quantization: Quantization) -> Decoded:
-    """MX blocks under compressed-tensors' names, which msModelSlim and block FP8 with FP4 experts share."""
+def microscaled(stored: StoredMatrix, quantization: Quantization) -> Decoded:
+    """Decode MXFP8 or MXFP4, as in compressed-tensors, msModelSlim, and block FP8 checkpoints with FP4 experts."""
     shape = _scale_shape(stored, quantization)
-    key = stored.spelling(*_SCALES) or "weight_scale"
+    key = stored.first_present(*_SCALE_KEYS) or "weight_scale"
     scale = stored.scales(key, shape, dtypes=[torch.uint8, _E8M0, *FLOATS])
     if scale.dtype in FLOATS:
         exact, scale = scale.float(), (scale.float().view(torch.int32) >> 23).to(torch.uint8)
         if not torch.equal(decode_e8m0(scale), exact):
-            raise ValueError(f"{stored.where(key)} holds a scale that is no power of two")
+            raise ValueError(f"{stored.where(key)} holds a scale that is not a power of two, as an MX scale must be")
     values = _fp8_bytes(stored) if quantization.name == "mxfp8" else _fp4_pairs(stored)
     return {"": values.view(torch.uint8), "_scale": scale.view(torch.uint8)}
 
 
-def gpt_oss(stored: Stored, quantization: Quantization) -> Decoded:
+def gpt_oss(stored: StoredMatrix, quantization: Quantization) -> Decoded:
+    """Decode gpt-oss's MXFP4, which stores each group of 32 values as a block of 16 bytes."""
     rows, groups = shape = _scale_shape(stored, quantization)
     blocks = stored.values("blocks", [torch.uint8], (rows, groups, 16), (1, 32))
     scale = stored.scales("scales", shape, dtypes=[torch.uint8, _E8M0])
     return {"": blocks.flatten(1)[:, : math.ceil(stored.depth / 2)], "_scale": scale.view(torch.uint8)}
 
 
-def nvfp4(stored: Stored, quantization: Quantization) -> Decoded:
-    """ModelOpt multiplies by its overall scale, and compressed-tensors divides by its own."""
+def nvfp4(stored: StoredMatrix, quantization: Quantization) -> Decoded:
+    """Decode NVFP4. ModelOpt stores the global scale as a multiplier, and compressed-tensors as a divisor."""
     scale = stored.scales("weight_scale", _scale_shape(stored, quantization), dtypes=[_E4M3])
-    overall = 1 / stored.scalar("weight_global_scale") if "weight_packed" in stored else stored.scalar("weight_scale_2")
+    is_divisor = "weight_packed" in stored
+    global_scale = 1 / stored.scalar("weight_global_scale") if is_divisor else stored.scalar("weight_scale_2")
     if unused := {"input_scale", "input_global_scale"} & stored.module.tensors.keys():
         stored.used |= unused
-        warnings.warn(f"nvfp4 leaves activations as they are, so each {min(unused)} is unused", stacklevel=1)
-    return {"": _fp4_pairs(stored).view(torch.uint8), "_scale": scale.view(torch.uint8), "_global": overall}
+        warnings.warn(f"nvfp4 leaves activations unquantized, so each {min(unused)} is unused", stacklevel=1)
+    return {"": _fp4_pairs(stored).view(torch.uint8), "_scale": scale.view(torch.uint8), "_global": global_scale}
 
 
-def packed_words(stored: Stored, quantization: Quantization) -> Decoded:
-    """compressed-tensors' integers: words along the columns, and zero points in words along the rows."""
+def pack_quantized(stored: StoredMatrix, quantization: Quantization) -> Decoded:
+    """Decode compressed-tensors' "pack-quantized": weights are packed along the columns, zero points along the rows."""
     bits, (rows, groups) = _bits(quantization), _scale_shape(stored, quantization)
     if "weight_shape" in stored and stored.read("weight_shape", INTEGERS, (2,)).tolist() != [rows, stored.depth]:
-        raise ValueError(f"{stored.where('weight_shape')} must hold {[rows, stored.depth]}, by the config")
-    shape = rows, _words(stored.depth, bits)
+        raise ValueError(f"{stored.where('weight_shape')} must hold {[rows, stored.depth]} to match the config")
+    shape = rows, _num_words(stored.depth, bits)
     codes = unpack_words(stored.values("weight_packed", [torch.int32], shape, (1, 32 // bits)), bits)
     zeros = None
     if quantization.zero_points:
-        words = stored.read("weight_zero_point", [torch.int32], (_words(rows, bits), groups))
+        words = stored.read("weight_zero_point", [torch.int32], (_num_words(rows, bits), groups))
         zeros = unpack_words(words.T, bits)[:, :rows].T
     scale = stored.scales("weight_scale", (rows, groups), *[(1,), ()] * (groups == 1)).expand(rows, groups)
     return _integers(stored, quantization, codes, zeros, scale) | _group_index(stored, "weight_g_idx", quantization)
 
 
-def gptq(stored: Stored, quantization: Quantization, less_one: str | None) -> Decoded:
-    """The format's first version takes one from each zero point: by "field", or by "word", where a 0 borrows."""
+def gptq(stored: StoredMatrix, quantization: Quantization, zero_offset: str | None) -> Decoded:
+    """Decode GPTQ, in which weights are packed along the columns and zero points along the rows.
+
+    Version 1 stores each zero point minus one, and `zero_offset` says how the writer subtracted it: from each "field"
+    alone, or from the whole "word", so that a zero point of 0 borrows from the next. It is None for version 2.
+    """
     bits, (rows, groups) = _bits(quantization), _scale_shape(stored, quantization)
-    shape = _words(stored.depth, bits), rows
-    codes = unpack_words(stored.values("qweight", [torch.int32], shape, (1, 32 // bits), flipped=True).T, bits)
-    words = stored.read("qzeros", [torch.int32], (groups, _words(rows, bits)))
-    if less_one == "word":
+    shape = _num_words(stored.depth, bits), rows
+    codes = unpack_words(stored.values("qweight", [torch.int32], shape, (1, 32 // bits), columns_first=True).T, bits)
+    words = stored.read("qzeros", [torch.int32], (groups, _num_words(rows, bits)))
+    if zero_offset == "word":
         words = (words.long() + (2**32 - 1) // (2**bits - 1)).int()
-    zeros = (unpack_words(words, bits)[:, :rows].T + (less_one == "field")) & (2**bits - 1)
+    zeros = (unpack_words(words, bits)[:, :rows].T + (zero_offset == "field")) & (2**bits - 1)
     scale = stored.scales("scales", (groups, rows)).T
     return _integers(stored, quantization, codes, zeros, scale) | _group_index(stored, "g_idx", quantization)
 
 
-def awq(stored: Stored, quantization: Quantization) -> Decoded:
+def awq(stored: StoredMatrix, quantization: Quantization) -> Decoded:
+    """Decode AWQ's GEMM packing, in which weights and zero points are both packed along the rows."""
     rows, groups = _scale_shape(stored, quantization)
     scale = stored.scales("scales", (groups, rows)).T
-    weight_words = stored.values("qweight", [torch.int32], (stored.depth, _words(rows, 4)), (8, 1), flipped=True)
-    zero_words = stored.read("qzeros", [torch.int32], (groups, _words(rows, 4)))
+    weight_words = stored.values(
+        "qweight", [torch.int32], (stored.depth, _num_words(rows, 4)), (8, 1), columns_first=True
+    )
+    zero_words = stored.read("qzeros", [torch.int32], (groups, _num_words(rows, 4)))
     codes, zeros = (unpack_awq_words(words)[:, :rows].T for words in (weight_words, zero_words))
     return _integers(stored, quantization, codes, zeros, scale)
 
 
-def modelslim_w4a8(stored: Stored, quantization: Quantization) -> Decoded:
-    """Two's complement, in pairs along the rows. Older versions give each value a byte."""
+def modelslim_w4a8(stored: StoredMatrix, quantization: Quantization) -> Decoded:
+    """Decode msModelSlim's two's-complement int4. Two rows share a byte, except in files from older versions."""
     rows, groups = _scale_shape(stored, quantization)
-    together = 1 if stored.shape("weight") == (rows, stored.depth) else 2
-    values = stored.values("weight", [torch.int8], (rows // together, stored.depth), (together, 1))
-    if together == 2:
+    per_byte = 1 if stored.shape("weight") == (rows, stored.depth) else 2
+    values = stored.values("weight", [torch.int8], (rows // per_byte, stored.depth), (per_byte, 1))
+    if per_byte == 2:
         values = torch.stack([values << 4 >> 4, values >> 4], 1).flatten(0, 1)
     if values.min() < -8 or values.max() > 7:
-        raise ValueError(f"{stored.where('weight')} holds a value that does not fit 4 bits")
+        raise ValueError(f"{stored.where('weight')} holds a value that does not fit in 4 bits")
     scale = stored.scales("weight_scale", (rows, 1), (rows,)).float().reshape(rows, 1)
     if quantization.group_size != "channel":
         scale = scale * stored.scales("weight_scale_second", (rows, groups)).float()
     _expect_zeros(stored, "weight_offset", "weight_offset_second")
-    stored.used.add("scale_bias")  # the weights' own row sums, which one of Ascend's operators wants
+    stored.used.add("scale_bias")  # safe to skip: it is the weights' row sums, precomputed for an Ascend operator
     return {"": pack_nibbles(values + 8), "_scale": scale}
 
 
-def is_out_of_order(stored: Stored, quantization: Quantization) -> bool:
-    """Whether the matrix has a group index that is not just runs of columns."""
+def has_activation_order(stored: StoredMatrix, quantization: Quantization) -> bool:
+    """Return whether the matrix has a group index that differs from consecutive groups of columns."""
     in_order = torch.arange(stored.depth) // quantization.group_width(stored.depth)
     indices = (stored.read(key, INTEGERS, (stored.depth,)) for key in ("g_idx", "weight_g_idx") if key in stored)
     return any((index != in_order).any() for index in indices)
 
 
-def _group_index(stored: Stored, key: str, quantization: Quantization) -> Decoded:
+def _group_index(stored: StoredMatrix, key: str, quantization: Quantization) -> Decoded:
     index = torch.arange(stored.depth) // quantization.group_width(stored.depth)
     groups = int(index[-1]) + 1
     if key in stored:
@@ -144,37 +153,41 @@ def _group_index(stored: Stored, key: str, quantization: Quantization) -> Decode
 
 
 def _integers(
-    stored: Stored, quantization: Quantization, codes: torch.Tensor, zeros: torch.Tensor | None, scale: torch.Tensor
+    stored: StoredMatrix,
+    quantization: Quantization,
+    codes: torch.Tensor,
+    zeros: torch.Tensor | None,
+    scale: torch.Tensor,
 ) -> Decoded:
-    """From unsigned codes and zero points, as bytes."""
-    middle, codes = 2 ** (_bits(quantization) - 1), codes[:, : stored.depth]
-    decoded = {"": pack_nibbles(codes) if middle == 8 else (codes - middle).view(torch.int8), "_scale": scale}
+    """Return the canonical packing of unsigned weight codes and zero points, which are given one per byte."""
+    offset, codes = 2 ** (_bits(quantization) - 1), codes[:, : stored.depth]
+    decoded = {"": pack_nibbles(codes) if offset == 8 else (codes - offset).view(torch.int8), "_scale": scale}
     if zeros is not None and quantization.zero_points:
-        decoded["_zero"] = (zeros - middle).view(torch.int8)
-    elif zeros is not None and (zeros != middle).any():
+        decoded["_zero"] = (zeros - offset).view(torch.int8)
+    elif zeros is not None and (zeros != offset).any():
         raise ValueError(f"{stored.where('qzeros')} holds zero points, but the config says that there are none")
     return decoded
 
 
-def _fp8_bytes(stored: Stored) -> torch.Tensor:
+def _fp8_bytes(stored: StoredMatrix) -> torch.Tensor:
     codes = stored.values("weight", [_E4M3], (stored.rows, stored.depth)).view(torch.uint8)
     if has_e4m3_nan(codes):
         raise ValueError(f"{stored.where('weight')} holds NaN")
     return codes
 
 
-def _fp4_pairs(stored: Stored) -> torch.Tensor:
+def _fp4_pairs(stored: StoredMatrix) -> torch.Tensor:
     key = "weight_packed" if "weight_packed" in stored else "weight"
     return stored.values(key, [torch.uint8, torch.int8], (stored.rows, math.ceil(stored.depth / 2)), (1, 2))
 
 
-def _expect_zeros(stored: Stored, *keys: str) -> None:
+def _expect_zeros(stored: StoredMatrix, *keys: str) -> None:
     for key in keys:
         if key in stored and stored.read(key, [stored.dtype(key)], stored.shape(key)).float().any():
             raise ValueError(f"{stored.where(key)} is not all zeros, and this format has no zero points")
 
 
-def _scale_shape(stored: Stored, quantization: Quantization) -> tuple[int, ...]:
+def _scale_shape(stored: StoredMatrix, quantization: Quantization) -> tuple[int, ...]:
     return layouts(quantization, Matrix(1, stored.rows, stored.depth))["_scale"].shape
 
 
@@ -182,5 +195,5 @@ def _bits(quantization: Quantization) -> int:
     return ELEMENTS[quantization.format.weights.element].bits
 
 
-def _words(count: int, bits: int) -> int:
+def _num_words(count: int, bits: int) -> int:
     return math.ceil(count * bits / 32)

@@ -1,4 +1,4 @@
-"""The rules that a model family keeps in its code rather than in its config.json."""
+"""The MoE settings that each model family hard-codes in its modeling code, and so leaves out of config.json."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -8,24 +8,26 @@ from moe_backends.config import RouterConfig
 
 @dataclass(frozen=True)
 class Family:
-    """What holds unless config.json says otherwise.
+    """One family's defaults, which apply unless config.json overrides them.
 
     Attributes:
-        reads: Which of the router's scoring, renormalize, scale and num_groups its code takes from the config,
-            and whether it takes topk_method.
-        activation: The only one that its experts can have here.
-        limit: The activation's clamp.
-        shared_experts: How many shared experts there are, each as wide as a routed one.
-        grouped: Groups apply without a `topk_method` that asks for them.
-        interleaved: Gate and up take turns in the rows of its fused checkpoint tensors.
-        needs: Sizes that the config must give, since the family has defaults of its own: an expert's "width"
-            apart from a dense layer's, the "shared_width", or the number of "zero_experts".
-        clamps_by_layer: Lists in the config give each layer a limit after SiLU, and each shared expert another.
-        modalities: Text and images have experts of their own, and the config a width for each.
-        returns: What its block in transformers gives beside the output: "scores" or "logits", or "flat logits" where
-            both are flattened.
-        own_router: A `RouterConfig` cannot express it, so a layer takes only the routed experts.
-        caveat: What a layer built from the config would not do as the model does.
+        reads: The settings that the family's code reads from its config, separated by spaces: any of scoring,
+            renormalize, scale, num_groups and topk_method. A config that changes one of the others is rejected.
+        activation: The only activation that is supported for this family, if it is fixed.
+        limit: The value at which the activation clamps.
+        shared_experts: The number of shared experts, each as wide as a routed expert.
+        grouped: Group-limited routing applies even if no `topk_method` asks for it.
+        interleaved: Gate and up rows alternate in the fused tensors of its checkpoints.
+        needs: The sizes that config.json must give, separated by spaces, because the family's own defaults differ
+            from the generic ones: "width" (of an expert, as distinct from a dense MLP), "shared_width" or
+            "zero_experts".
+        clamps_by_layer: The config has per-layer lists of limits to apply after SiLU, one list for the routed experts
+            and one for the shared expert.
+        modalities: Text and images have separate experts, and the config gives a width for each.
+        returns: What its block in transformers returns in addition to the output: "scores", "logits", or
+            "flat logits" if the output and the logits are both flattened.
+        own_router: A `RouterConfig` cannot express its router, so a layer loads only the routed experts.
+        caveat: How a layer built from the config would differ from the model. It is shown as a warning.
     """
 
     router: RouterConfig
@@ -123,4 +125,4 @@ _RULES: Mapping[str, Family] = {
 }
 
 FAMILIES: Mapping[str, Family] = {name: family for names, family in _RULES.items() for name in names.split()}
-"""By `model_type`, less any `_text` at its end."""
+"""The families by `model_type`, without any `_text` suffix."""

@@ -8,7 +8,10 @@ _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
 
 def find_file(model: str | os.PathLike[str], name: str) -> Path:
-    """`model` is a folder or a hub id, or a file, which stands for the config.json of its folder."""
+    """Return the local path of the model's file `name`, downloading it if `model` is a hub id.
+
+    `model` may also be a folder, or a file, which is then used as the config.json of its folder.
+    """
     if not isinstance(model, str | os.PathLike):
         raise TypeError(f"model must be a folder or a hub id, got {type(model).__name__}")
     path = Path(model).expanduser()
@@ -27,13 +30,13 @@ def find_file(model: str | os.PathLike[str], name: str) -> Path:
 
     try:
         return Path(hf_hub_download(model, name))
-    except Exception as error:  # the client's errors share no base, and differ between its releases
+    except Exception as error:  # huggingface_hub's errors have no common base class, and vary between releases
         cause = str(error).strip().splitlines()[0] if str(error).strip() else type(error).__name__
         raise FileNotFoundError(f"there is no folder {model}, and the hub gave no {name} for it: {cause}") from error
 
 
 def find_optional_file(model: str | os.PathLike[str], name: str) -> Path | None:
-    """None if the model has no such file, or if the hub is out of reach and the cache has none."""
+    """Like `find_file`, but return None if there is no such file, or if the hub is offline and it is not cached."""
     from huggingface_hub.errors import EntryNotFoundError
 
     try:

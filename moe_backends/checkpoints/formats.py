@@ -1,4 +1,4 @@
-"""The format that stored matrices have, by the checkpoint's description and by their own tensors."""
+"""Finding the format of stored matrices, from the checkpoint's quantization config and from their tensors."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -6,31 +6,36 @@ from collections.abc import Sequence
 import torch
 
 from moe_backends.base.checks import FLOATS
-from moe_backends.checkpoints.decoders import is_out_of_order
-from moe_backends.checkpoints.schemes import Reading, Scheme
-from moe_backends.checkpoints.stored import Stored
+from moe_backends.checkpoints.decoders import has_activation_order
+from moe_backends.checkpoints.schemes import ModuleFormat, Scheme
+from moe_backends.checkpoints.stored import StoredMatrix
 from moe_backends.quantization.formats import Quantization, simplest
 from moe_backends.quantization.packing import Matrix, dequantize
 
 _SCALE_KEYS = ("scales", "weight_scale", "weight_scale_second")
 
 
-class Formats:
+class FormatResolver:
     def __init__(self, scheme: Scheme | None) -> None:
         self._scheme = scheme
 
-    def reading(self, stored: Stored) -> Reading | None:
-        """None for a dense matrix."""
+    def format_of(self, stored: StoredMatrix) -> ModuleFormat | None:
+        """Return the matrix's format and decoder, or None if it is dense."""
         if stored.module.tensors.keys() <= {"weight", "bias"} and stored.dtype("weight") in FLOATS:
             return None
         if self._scheme is None:
-            raise ValueError(f"{stored.where()} is quantized, but the checkpoint does not describe its quantization")
-        return self._scheme.reading(stored.module.name)
+            raise ValueError(f"{stored.where()} is quantized, but the checkpoint has no quantization config")
+        return self._scheme.format_of(stored.module.name)
 
-    def settle(self, matrices: Sequence[Stored], asked: str | Quantization | None) -> Quantization | None:
-        """The one format of these matrices, with what only their tensors tell."""
-        formats = [reading and reading.quantization for reading in map(self.reading, matrices)]
-        first, quantization, wanted = matrices[0], formats[0], Quantization.of(asked)
+    def common_format(
+        self, matrices: Sequence[StoredMatrix], requested: str | Quantization | None
+    ) -> Quantization | None:
+        """Return the format that these matrices share, or `requested` if they are dense.
+
+        The scale dtype and the group index come from the tensors, because the quantization config does not give them.
+        """
+        formats = [found and found.quantization for found in map(self.format_of, matrices)]
+        first, quantization, wanted = matrices[0], formats[0], Quantization.of(requested)
         for stored, other in zip(matrices, formats, strict=True):
             if other != quantization:
                 raise ValueError(
@@ -43,22 +48,24 @@ class Formats:
             return wanted
         if "scale_dtype" in quantization.format.options:
             dtypes = {stored.dtype(key) for stored in matrices for key in _SCALE_KEYS if key in stored}
-            is_narrow = dtypes in ({torch.bfloat16}, {torch.float16}) and "weight_scale_second" not in first
+            is_half = dtypes in ({torch.bfloat16}, {torch.float16}) and "weight_scale_second" not in first
             quantization = dataclasses.replace(
                 quantization,
-                scale_dtype=dtypes.pop() if is_narrow else torch.float32,
-                group_index=any(is_out_of_order(stored, quantization) for stored in matrices),
+                scale_dtype=dtypes.pop() if is_half else torch.float32,
+                group_index=any(has_activation_order(stored, quantization) for stored in matrices),
             )
-        if asked not in (None, quantization.name, quantization, formats[0]):
+        if requested not in (None, quantization.name, quantization, formats[0]):
             raise ValueError(
-                f"{first.where()} is already {simplest(formats[0])}, and rounding it again to {asked} would add "
+                f"{first.where()} is already {simplest(formats[0])}, and requantizing it to {requested} would add "
                 "to its error; leave quantization out, or start from the dense checkpoint"
             )
         return quantization
 
-    def expand(self, stored: Stored) -> torch.Tensor:
-        """[rows, depth] in floats."""
-        reading, quantization = self.reading(stored), self.settle([stored], None)
-        if reading is None or quantization is None:
+    def read_dense(self, stored: StoredMatrix) -> torch.Tensor:
+        """Return the whole matrix as floats, [rows, depth], dequantizing it if necessary."""
+        module_format, quantization = self.format_of(stored), self.common_format([stored], None)
+        if module_format is None or quantization is None:
             return stored.read("weight", FLOATS, (stored.rows, stored.depth))
-        return dequantize(quantization, Matrix(1, stored.rows, stored.depth), reading.decode(stored, quantization))
+        return dequantize(
+            quantization, Matrix(1, stored.rows, stored.depth), module_format.decode(stored, quantization)
+        )

@@ -1,11 +1,11 @@
-"""The settings in a config.json, under each family's spellings."""
+"""Looking up settings in a config.json, where each family has its own key for the same setting."""
 
 from collections.abc import Mapping
 from typing import Any
 
 from moe_backends.base.checks import check_int, check_type
 
-# The spellings of each setting. Where several are present they must agree.
+# The aliases of each setting. If several are present, their values must be equal.
 EXPERTS = ("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts")
 TOP_K = (
     "num_experts_per_tok",
@@ -36,61 +36,61 @@ SHARED_LIMITS = ("swiglu_limits_shared", "share_expert_swiglu_limit_list")
 _BY_LAYER = (*EXPERTS, *TOP_K, *SHARED_COUNT, *LIMITS, *SHARED_LIMITS)
 
 
-class Keys:
-    """The language model's section: `text_config` if that has the experts, else the top level."""
+class ConfigKeys:
+    """The language model's settings: `text_config` if that gives the number of experts, otherwise the top level."""
 
     def __init__(self, content: Mapping[str, Any], layer: int | None) -> None:
         nested: Mapping[str, Any] = content.get("text_config") or {}
         check_type("text_config", nested, dict)
-        content, nested = _of_layer(content, layer), _of_layer(nested, layer)
+        content, nested = _select_layer(content, layer), _select_layer(nested, layer)
         has_experts = any(nested.get(key) is not None for key in EXPERTS)
-        self._own, self._other = (nested, content) if has_experts else (content, nested)
-        for spellings in (EXPERTS, TOP_K):
-            outer = {key: content.get(key) for key in spellings}
-            inner = {f"text_config.{key}": nested.get(key) for key in spellings}
-            _agreed({key: value for key, value in (outer | inner).items() if value is not None})
+        self._section, self._fallback = (nested, content) if has_experts else (content, nested)
+        for aliases in (EXPERTS, TOP_K):
+            outer = {key: content.get(key) for key in aliases}
+            inner = {f"text_config.{key}": nested.get(key) for key in aliases}
+            _single_value({key: value for key, value in (outer | inner).items() if value is not None})
 
-    def _found(self, spellings: tuple[str, ...]) -> dict[str, Any]:
-        return {key: self._own[key] for key in spellings if self._own.get(key) is not None}
+    def _found(self, aliases: tuple[str, ...]) -> dict[str, Any]:
+        return {key: self._section[key] for key in aliases if self._section.get(key) is not None}
 
-    def spelling(self, spellings: tuple[str, ...]) -> str:
-        return next(iter(self._found(spellings)), "")
+    def first_present(self, aliases: tuple[str, ...]) -> str:
+        return next(iter(self._found(aliases)), "")
 
-    def keep_first(self, spellings: tuple[str, ...]) -> None:
-        """Of each list under these keys."""
-        lists = {key: value for key, value in self._found(spellings).items() if isinstance(value, list) and value}
-        self._own = {**self._own, **{key: value[0] for key, value in lists.items()}}
+    def keep_first(self, aliases: tuple[str, ...]) -> None:
+        """Replace each list under these keys by its first item."""
+        lists = {key: value for key, value in self._found(aliases).items() if isinstance(value, list) and value}
+        self._section = {**self._section, **{key: value[0] for key, value in lists.items()}}
 
-    def is_null(self, spellings: tuple[str, ...]) -> bool:
-        """Where null means off, it differs from a key left out."""
-        return any(self._own.get(key, ...) is None for key in spellings)
+    def is_null(self, aliases: tuple[str, ...]) -> bool:
+        """Return whether a key is explicitly null. Null can turn a feature off, while a missing key gets a default."""
+        return any(self._section.get(key, ...) is None for key in aliases)
 
-    def either(self, *spellings: str) -> Any:
-        """The first spelling present, in this section or else in the other one."""
-        values = (section.get(key) for section in (self._own, self._other) for key in spellings)
+    def get_anywhere(self, *aliases: str) -> Any:
+        """Return the value of the first alias present, from the language model's section or else from the other."""
+        values = (section.get(key) for section in (self._section, self._fallback) for key in aliases)
         return next((value for value in values if value is not None), None)
 
-    def get(self, spellings: tuple[str, ...], default: Any, check: Any = None, *arguments: Any) -> Any:
-        """The agreed value, after `check(key, value, *arguments)`."""
-        found = self._found(spellings)
+    def get(self, aliases: tuple[str, ...], default: Any, check: Any = None, *arguments: Any) -> Any:
+        """Return the setting's value, validated by `check(key, value, *arguments)`, or `default` if it is missing."""
+        found = self._found(aliases)
         if not found:
             return default
-        value = _agreed(found)
+        value = _single_value(found)
         if check is not None:
             check(next(iter(found)), value, *arguments)
         return value
 
     def size(self, meaning: str, *alternatives: tuple[str, ...]) -> int:
-        """A required size, from the first of `alternatives` that has one."""
-        for spellings in alternatives:
-            if (value := self.get(spellings, None, check_int, 1)) is not None:
+        """Return a required size, from the first of `alternatives` that is present. `meaning` names it in the error."""
+        for aliases in alternatives:
+            if (value := self.get(aliases, None, check_int, 1)) is not None:
                 return value
-        tried = ", ".join(key for spellings in alternatives for key in spellings)
+        tried = ", ".join(key for aliases in alternatives for key in aliases)
         raise ValueError(f"it does not give {meaning}; tried {tried}, at the top level and in text_config")
 
 
-def _agreed(found: Mapping[str, Any]) -> Any:
-    """The one value of these keys. A list has a value for each layer, and those must agree too."""
+def _single_value(found: Mapping[str, Any]) -> Any:
+    """Return the value that these keys share, or raise. A list has a value for each layer, and all must be equal."""
     values = [item for value in found.values() for item in (value if isinstance(value, list) and value else [value])]
     if any(value != values[0] for value in values[1:]):
         cure = "; pass layer=" if any(isinstance(value, list) for value in found.values()) else ""
@@ -98,7 +98,7 @@ def _agreed(found: Mapping[str, Any]) -> Any:
     return values[0] if values else None
 
 
-def _of_layer(section: Mapping[str, Any], layer: int | None) -> Mapping[str, Any]:
+def _select_layer(section: Mapping[str, Any], layer: int | None) -> Mapping[str, Any]:
     lists = {key: value for key in _BY_LAYER if isinstance(value := section.get(key), list) and value}
     if layer is None:
         return section

@@ -1,4 +1,4 @@
-"""A model's config.json as a `MoEConfig`, under the key spellings that the families use."""
+"""Converting a model's config.json to a `MoEConfig`."""
 
 import contextlib
 import os
@@ -12,14 +12,18 @@ import torch
 
 from moe_backends.base.checks import check_choice, check_int, check_positive, check_type
 from moe_backends.base.storage import read_json
-from moe_backends.checkpoints import keys as spelled
+from moe_backends.checkpoints import keys as key_names
 from moe_backends.checkpoints.families import FAMILIES, UNKNOWN, Family
 from moe_backends.checkpoints.files import find_file
-from moe_backends.checkpoints.keys import Keys
+from moe_backends.checkpoints.keys import ConfigKeys
 from moe_backends.checkpoints.schemes import Scheme, find_scheme
 from moe_backends.config import ACTIVATIONS, Activation, MoEConfig, RouterConfig
 
-_NEEDED = {"width": spelled.WIDTH, "shared_width": spelled.SHARED_WIDTH, "zero_experts": ("zero_expert_num",)}
+_REQUIRED_SIZES = {
+    "width": key_names.WIDTH,
+    "shared_width": key_names.SHARED_WIDTH,
+    "zero_experts": ("zero_expert_num",),
+}
 
 _SCORINGS = {"softmax": "softmax", "sigmoid": "sigmoid", "sqrtsoftplus": "sqrt_softplus"}
 _ACTIVATION_NAMES = {
@@ -28,28 +32,28 @@ _ACTIVATION_NAMES = {
 }  # fmt: skip
 _DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
 
-# Keys that change the result in ways that a MoEConfig cannot hold, unless they are null, false or zero.
-_INEXPRESSIBLE = {
-    "moe_latent_size": "experts in a latent width",
+# Keys that change the result in ways that a MoEConfig cannot express, unless they are null, false or zero.
+_UNSUPPORTED = {
+    "moe_latent_size": "experts that run in a latent space",
     "mlp_bias": "a bias in the shared expert",
     "use_bias": "a bias in every projection",
     "moe_router_logit_softcapping": "a cap on the router's logits",
 }
-_CLAMPS = dict.fromkeys([*spelled.LIMITS, *spelled.SHARED_LIMITS], "a clamp for each layer")
+_CLAMPS = dict.fromkeys([*key_names.LIMITS, *key_names.SHARED_LIMITS], "a clamp for each layer")
 
 
 class ModelConfig:
-    """A model's config.json as one decoder `layer` has it, or with None as all do. Every error names the `path`."""
+    """A model's config.json, read for one decoder `layer`, or for all if that is None. Every error names `path`."""
 
     def __init__(
         self, model: str | os.PathLike[str], path: Path, content: Mapping[str, Any], layer: int | None
     ) -> None:
         self.model, self.path = model, path
-        with self._naming_the_file():
-            self._keys = Keys(content, layer)
+        with self._errors_with_path():
+            self._keys = ConfigKeys(content, layer)
             self.family = _family(self._keys)
-        if self.family.modalities:  # text comes first
-            self._keys.keep_first(spelled.WIDTH)
+        if self.family.modalities:  # the first width is that of the text experts
+            self._keys.keep_first(key_names.WIDTH)
 
     @classmethod
     def open(cls, model: str | os.PathLike[str], layer: int | None = None) -> Self:
@@ -60,65 +64,68 @@ class ModelConfig:
 
     @property
     def top_k(self) -> int | None:
-        return self._keys.get(spelled.TOP_K, None)
+        return self._keys.get(key_names.TOP_K, None)
 
     def scheme(self) -> Scheme | None:
-        settings = self._keys.either("quantization_config")
-        if isinstance(settings, dict):  # DeepSeek keeps this one outside
-            settings = {"expert_dtype": self._keys.either("expert_dtype"), **settings} if settings else None
+        """Return the checkpoint's quantization config, or None if it has none."""
+        settings = self._keys.get_anywhere("quantization_config")
+        if isinstance(settings, dict):  # DeepSeek puts expert_dtype outside quantization_config
+            settings = {"expert_dtype": self._keys.get_anywhere("expert_dtype"), **settings} if settings else None
         return find_scheme(self.model, self.path, settings)
 
     def layer_config(self, overrides: Mapping[str, Any]) -> MoEConfig:
-        """Unless overridden, `quantization` is what the description gives a typical routed expert."""
+        """Return the `MoEConfig`. Unless it is overridden, `quantization` is that of a typical routed expert."""
         if "quantization" not in overrides and (scheme := self.scheme()):
-            overrides = {**overrides, "quantization": scheme.typical()}
-        with self._naming_the_file():
+            overrides = {**overrides, "quantization": scheme.expert_quantization()}
+        with self._errors_with_path():
             config = MoEConfig(**{**_fields(self._keys, self.family, overrides), **overrides})
         if self.family.caveat and "router" not in overrides:
             warnings.warn(f"{self.path}: {self.family.caveat}", stacklevel=3)
         return config
 
     @contextlib.contextmanager
-    def _naming_the_file(self) -> Iterator[None]:
+    def _errors_with_path(self) -> Iterator[None]:
         try:
             yield
         except (TypeError, ValueError) as error:
             raise ValueError(f"{self.path}: {error}") from error
 
 
-def _family(keys: Keys) -> Family:
-    model_type = keys.either("model_type")
+def _family(keys: ConfigKeys) -> Family:
+    model_type = keys.get_anywhere("model_type")
     if not model_type:
         return UNKNOWN
     unknown = replace(
         UNKNOWN,
         caveat=f"the rules of model_type {model_type!r} are not known, so its routing was read from the keys alone; "
-        "check config.router against the model's code, and pass router= to settle it",
+        "check config.router against the model's code, and pass router= to confirm it",
     )
     return FAMILIES.get(str(model_type).removesuffix("_text"), unknown)
 
 
-def _fields(keys: Keys, family: Family, overrides: Mapping[str, Any]) -> dict[str, Any]:
-    experts = keys.size("the number of experts of an MoE model", spelled.EXPERTS)
-    for size, spellings in _NEEDED.items():
-        if size in family.needs.split() and not keys.spelling(spellings):
-            raise ValueError(f"it does not give the {size.replace('_', ' ')}; tried {', '.join(spellings)}")
-    width = keys.size("the width of an expert", spelled.WIDTH, ("intermediate_size",))
+def _fields(keys: ConfigKeys, family: Family, overrides: Mapping[str, Any]) -> dict[str, Any]:
+    experts = keys.size("the number of experts of an MoE model", key_names.EXPERTS)
+    for size, aliases in _REQUIRED_SIZES.items():
+        if size in family.needs.split() and not keys.first_present(aliases):
+            raise ValueError(f"it does not give the {size.replace('_', ' ')}; tried {', '.join(aliases)}")
+    width = keys.size("the width of an expert", key_names.WIDTH, ("intermediate_size",))
     if keys.get(("moe_norm_min",), 0, check_positive) > 1e-9:
-        raise ValueError("moe_norm_min asks for a floor under the sum of the weights, which is not supported")
-    for key, meaning in (_INEXPRESSIBLE | ({} if family.clamps_by_layer else _CLAMPS)).items():
-        if any(value) if isinstance(value := keys.either(key), list) else value:
+        raise ValueError(
+            "moe_norm_min asks for a lower bound on the sum of the routing weights, which is not supported"
+        )
+    for key, meaning in (_UNSUPPORTED | ({} if family.clamps_by_layer else _CLAMPS)).items():
+        if any(value) if isinstance(value := keys.get_anywhere(key), list) else value:
             raise ValueError(f"{key} asks for {meaning}, which is not supported")
     keys.get(("zero_expert_type",), None, check_choice, ["identity"])
     shared_experts = keys.get(
-        spelled.SHARED_COUNT, 0 if keys.is_null(spelled.SHARED_COUNT) else family.shared_experts, check_int, 0
+        key_names.SHARED_COUNT, 0 if keys.is_null(key_names.SHARED_COUNT) else family.shared_experts, check_int, 0
     )
-    shared_width = keys.get(spelled.SHARED_WIDTH, shared_experts * width, check_int, 0)
+    shared_width = keys.get(key_names.SHARED_WIDTH, shared_experts * width, check_int, 0)
     return {
         "hidden_size": keys.size("the hidden size", ("hidden_size",)),
         "intermediate_size": width,
         "num_logical_experts": experts,
-        "top_k": keys.size("the experts per token", spelled.TOP_K),
+        "top_k": keys.size("the experts per token", key_names.TOP_K),
         "num_zero_experts": keys.get(("zero_expert_num",), 0, check_int, 0),
         "shared_intermediate_size": shared_width,
         "shared_expert_gate": family.shared_expert_gate and shared_width > 0,
@@ -129,75 +136,75 @@ def _fields(keys: Keys, family: Family, overrides: Mapping[str, Any]) -> dict[st
     }
 
 
-def _dtype(keys: Keys) -> torch.dtype:
-    name = keys.either("dtype", "torch_dtype") or "bfloat16"
+def _dtype(keys: ConfigKeys) -> torch.dtype:
+    name = keys.get_anywhere("dtype", "torch_dtype") or "bfloat16"
     check_choice("dtype", name, _DTYPES)
     return _DTYPES[name]
 
 
-def _router(keys: Keys, family: Family) -> RouterConfig:
+def _router(keys: ConfigKeys, family: Family) -> RouterConfig:
     router = family.router
     method = keys.get(("topk_method",), None, check_choice, ["greedy", "group_limited_greedy", "noaux_tc"])
-    own_method = "noaux_tc" if router.selection_bias else "greedy"
-    if method not in (None, own_method) and "topk_method" not in family.reads.split():
+    family_method = "noaux_tc" if router.selection_bias else "greedy"
+    if method not in (None, family_method) and "topk_method" not in family.reads.split():
         raise ValueError(
             f"topk_method asks for {method!r}, but this model_type's code in transformers always uses "
-            f"{own_method!r}; pass router= to say which holds"
+            f"{family_method!r}; pass router= to choose one"
         )
     if method == "noaux_tc":
         router = replace(router, selection_bias=True, group_score="top2")
     elif method == "group_limited_greedy":
         router = replace(router, group_score="max")
     grouped = method != "greedy" if method and "topk_method" in family.reads.split() else family.grouped
-    groups = keys.get(spelled.GROUPS, router.num_groups, check_int, 1) if grouped else 1
-    scoring = keys.get(spelled.SCORING, None, check_choice, _SCORINGS)
+    groups = keys.get(key_names.GROUPS, router.num_groups, check_int, 1) if grouped else 1
+    scoring = keys.get(key_names.SCORING, None, check_choice, _SCORINGS)
     router = replace(
         router,
         scoring=_SCORINGS[scoring] if scoring else router.scoring,
         renormalize=keys.get(
-            spelled.RENORMALIZE, router.renormalize and not keys.is_null(spelled.RENORMALIZE), check_type, bool
+            key_names.RENORMALIZE, router.renormalize and not keys.is_null(key_names.RENORMALIZE), check_type, bool
         ),
-        scale=keys.get(spelled.SCALE, router.scale, check_positive),
+        scale=keys.get(key_names.SCALE, router.scale, check_positive),
         num_groups=groups,
         top_groups=keys.get(("topk_group",), router.top_groups, check_int, 1) if groups > 1 else 1,
-        selection_bias=keys.get(spelled.SELECTION_BIAS, router.selection_bias, check_type, bool),
+        selection_bias=keys.get(key_names.SELECTION_BIAS, router.selection_bias, check_type, bool),
         logit_bias=keys.get(("router_bias",), router.logit_bias, check_type, bool),
     )
     settings = {
-        "scoring": spelled.SCORING,
-        "renormalize": spelled.RENORMALIZE,
-        "scale": spelled.SCALE,
-        "num_groups": spelled.GROUPS,
+        "scoring": key_names.SCORING,
+        "renormalize": key_names.RENORMALIZE,
+        "scale": key_names.SCALE,
+        "num_groups": key_names.GROUPS,
     }
-    for setting, spellings in settings.items():
-        asked, kept = getattr(router, setting), getattr(family.router, setting)
-        if asked != kept and setting not in family.reads.split():
+    for setting, aliases in settings.items():
+        requested, fixed = getattr(router, setting), getattr(family.router, setting)
+        if requested != fixed and setting not in family.reads.split():
             raise ValueError(
-                f"{keys.spelling(spellings) or spellings[0]} asks for {setting}={asked!r}, but this model_type's "
-                f"code in transformers always uses {kept!r}; pass router= to say which holds"
+                f"{keys.first_present(aliases) or aliases[0]} asks for {setting}={requested!r}, but this model_type's "
+                f"code in transformers always uses {fixed!r}; pass router= to choose one"
             )
     return router
 
 
-def _activations(keys: Keys, family: Family) -> dict[str, str | Activation]:
+def _activations(keys: ConfigKeys, family: Family) -> dict[str, str | Activation]:
     activation, found = _activation(keys, family), {}
-    for name, spellings in (("activation", spelled.LIMITS), ("shared_activation", spelled.SHARED_LIMITS)):
-        limit = keys.get(spellings, None) if family.clamps_by_layer else None
+    for name, aliases in (("activation", key_names.LIMITS), ("shared_activation", key_names.SHARED_LIMITS)):
+        limit = keys.get(aliases, None) if family.clamps_by_layer else None
         if limit and activation != "silu":
-            raise ValueError(f"{keys.spelling(spellings)} asks for a clamp, which is supported only after silu")
+            raise ValueError(f"{keys.first_present(aliases)} asks for a clamp, which is supported only after silu")
         found[name] = Activation("swiglu_clamp_output", limit) if limit else activation
     return found
 
 
-def _activation(keys: Keys, family: Family) -> str | Activation:
-    spellings = ("mlp_hidden_act",) if keys.spelling(("mlp_hidden_act",)) else spelled.ACTIVATION
-    key = keys.spelling(spellings)
-    asked = _ACTIVATION_NAMES.get(keys.get(spellings, None, check_choice, _ACTIVATION_NAMES))
-    name = family.activation or asked or "silu"
-    if asked not in (None, name, "silu" if name.startswith("swiglu") else name):
+def _activation(keys: ConfigKeys, family: Family) -> str | Activation:
+    aliases = ("mlp_hidden_act",) if keys.first_present(("mlp_hidden_act",)) else key_names.ACTIVATION
+    key = keys.first_present(aliases)
+    requested = _ACTIVATION_NAMES.get(keys.get(aliases, None, check_choice, _ACTIVATION_NAMES))
+    name = family.activation or requested or "silu"
+    if requested not in (None, name, "silu" if name.startswith("swiglu") else name):
         raise ValueError(
-            f"{key} asks for {asked}, but this model_type is supported only with {name}; "
-            "pass activation= to say which holds"
+            f"{key} asks for {requested}, but this model_type is supported only with {name}; "
+            "pass activation= to choose one"
         )
     limit = keys.get(("swiglu_limit",), family.limit) or None
     if limit is not None and "limit" not in ACTIVATIONS[name]:

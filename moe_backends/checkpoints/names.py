@@ -1,4 +1,4 @@
-"""Which tensors of a checkpoint make up one MoE block, and what each is."""
+"""Finding the tensors of one MoE block in a checkpoint, and each one's role, from their names."""
 
 import re
 from collections import defaultdict
@@ -13,27 +13,27 @@ _ROLES = {
 }  # fmt: skip
 _PROJECTION = f"(?P<role>{'|'.join(_ROLES)})"
 _SHARED = r"(?:shared_experts?|shared_mlp|share_expert)"
-# Patterns on what follows the block's name.
+# These patterns match the part of a tensor's name that follows the block's name.
 _PER_EXPERT = re.compile(rf"(?P<module>experts\.(?P<expert>\d+)\.{_PROJECTION})\.(?P<key>\w+)")
 _STACKED_PARAMETER = re.compile(rf"(?P<module>experts\.{_PROJECTION})(?:_(?P<key>\w+))?")
 _STACKED_MODULE = re.compile(rf"(?P<module>(?:experts\.)?{_PROJECTION})\.(?P<key>\w+)")
 _SHARED_MODULE = re.compile(rf"(?P<module>{_SHARED}\.{_PROJECTION})\.(?P<key>\w+)")
 _SELECTION_BIAS = re.compile(r"(?:\w+\.)*(?:e_score_correction_bias|expert_bias|router_bias)")
 _GATE = re.compile(r"(?P<module>shared_expert_gate|(?:gate|router)(?:\.(?:layer|gate|classifier|wg))?)\.(?P<key>\w+)")
-# A parameter is named for the module itself, so its companions drop the "weight" in front.
+# A bare parameter has no ".weight", and its scales are suffixes, such as "down_proj_scale". These are the usual keys.
 _PARAMETER_KEYS = {None: "weight", "scale_inv": "weight_scale_inv", "scale": "weight_scale"}
 
 
 @dataclass
 class Module:
-    """The tensors of one linear map, or of a stack of them, by their last name: "weight", "scales" and so on."""
+    """One linear layer, or a stack of them. `tensors` maps a key, such as "weight" or "scales", to the full name."""
 
     name: str
     is_parameter: bool = False
     tensors: dict[str, str] = field(default_factory=dict)
 
     def tensor(self, key: str) -> str:
-        """The full name, present or not."""
+        """Return the full name of the tensor `key`, or the name that it would have if it is missing."""
         return self.tensors.get(key, f"{self.name}{'_' if self.is_parameter else '.'}{key}")
 
 
@@ -42,6 +42,8 @@ Projections = dict[str, Module]  # by role: "gate", "up" or "gate_up", and "down
 
 @dataclass
 class Block:
+    """The tensor names of one MoE block, sorted by role. Routed experts are either `per_expert` or `stacked`."""
+
     prefix: str
     experts_only: bool = False
     per_expert: dict[int, Projections] = field(default_factory=lambda: defaultdict(dict))
@@ -52,15 +54,15 @@ class Block:
     names: list[str] = field(default_factory=list)
 
     def add(self, files: TensorFiles, prefix: str, name: str) -> None:
-        """Raises for a tensor that has no place in a layer. With `experts_only`, it passes over all but theirs."""
+        """Record a tensor, or raise if its role is unknown. With `experts_only`, skip all but the routed experts'."""
         is_routed = name.startswith("experts.") or _STACKED_MODULE.fullmatch(name)
         if not self.experts_only or (is_routed and not _SELECTION_BIAS.fullmatch(name)):
-            _file_under(self, prefix, name, files)
+            _classify(self, prefix, name, files)
             self.names.append(prefix + name)
 
 
 def layer_number(name: str) -> int | None:
-    """Of the decoder layer that a module inside one belongs to."""
+    """Return the index of the decoder layer that contains the module `name`, or None if there is none."""
     match = _LAYER.fullmatch(f"{name}.weight")
     return int(match[2]) if match else None
 
@@ -73,25 +75,26 @@ def find_block(files: TensorFiles, layer: int, experts_only: bool = False) -> Bl
     members: dict[int, list[re.Match[str]]] = defaultdict(list)
     for match in filter(None, map(_LAYER.fullmatch, files.shards)):
         members[int(match[2])].append(match)
-    sparse = {
+    moe_prefixes = {
         number: names
         for number, matches in members.items()
         if (names := {m[1] + m[3] for m in matches if m[3] == "moe" or m[4].startswith(("experts.", "router."))})
     }
-    if loose := [m for m in members.get(layer, ()) if m[3] == "experts"]:
+    if bare_experts := [m for m in members.get(layer, ()) if m[3] == "experts"]:
         if not experts_only:
             raise ValueError(
-                f"{files.where(loose[0][0])} lies in no MoE block, which only its family can say how to run"
+                f"{files.where(bare_experts[0][0])} is not inside an MoE block, "
+                "so its routing depends on model code that is not supported"
             )
-        block = Block(loose[0][1], experts_only)
-        for match in loose:
+        block = Block(bare_experts[0][1], experts_only)
+        for match in bare_experts:
             block.add(files, block.prefix, f"experts.{match[4]}")
         return block
-    if layer not in sparse:
-        fact = "is dense" if layer in members else "is not there"
-        known = ", ".join(map(str, sorted(sparse))) or "none"
+    if layer not in moe_prefixes:
+        fact = "is dense" if layer in members else "does not exist"
+        known = ", ".join(map(str, sorted(moe_prefixes))) or "none"
         raise ValueError(f"{files.listing}: layer {layer} {fact}; the layers with experts are: {known}")
-    prefix, *others = sorted(sparse[layer])
+    prefix, *others = sorted(moe_prefixes[layer])
     if others:
         raise ValueError(f"{files.listing}: layer {layer} has more than one set of experts: {prefix}, {others[0]}")
 
@@ -99,19 +102,19 @@ def find_block(files: TensorFiles, layer: int, experts_only: bool = False) -> Bl
     for match in members[layer]:
         if match[1] + match[3] == prefix:
             block.add(files, block.prefix, match[4])
-        elif match[1] == parent and is_shared(match[3]):  # some families keep it beside the block
+        elif match[1] == parent and is_shared(match[3]):  # in some families it is a sibling of the block
             block.add(files, parent, f"{match[3]}.{match[4]}")
     return block
 
 
-def _file_under(block: Block, prefix: str, name: str, files: TensorFiles) -> None:
+def _classify(block: Block, prefix: str, name: str, files: TensorFiles) -> None:
     if _SELECTION_BIAS.fullmatch(name) and block.selection_bias is None:
         block.selection_bias = prefix + name
         return
     patterns = (_PER_EXPERT, _STACKED_PARAMETER, _STACKED_MODULE, _SHARED_MODULE, _GATE)
     match = next(filter(None, (pattern.fullmatch(name) for pattern in patterns)), None)
     if match is None or match["key"] == "tid2eid":  # a table that routes by token id
-        raise ValueError(f"{files.where(prefix + name)} is part of the MoE block, but a layer has no place for it")
+        raise ValueError(f"{files.where(prefix + name)} is part of the MoE block, but MoELayer has no such tensor")
     if match.re is _GATE:
         modules, role = block.gates, "shared_expert_gate" if name.startswith("shared") else "router"
     elif match.re is _PER_EXPERT:

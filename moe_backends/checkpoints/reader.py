@@ -1,4 +1,4 @@
-"""One MoE block of a checkpoint, as a config and as one expert's tensors at a time."""
+"""Reading one MoE block from a checkpoint: first its config, then one expert's tensors at a time."""
 
 import dataclasses
 import os
@@ -9,12 +9,12 @@ from typing import Any, NamedTuple, Self
 import torch
 
 from moe_backends.base.checks import FLOATS, check_int
-from moe_backends.checkpoints.formats import Formats
+from moe_backends.checkpoints.formats import FormatResolver
 from moe_backends.checkpoints.model_config import ModelConfig
 from moe_backends.checkpoints.names import Block, Module, Projections, find_block
 from moe_backends.checkpoints.schema import check_quantizable
 from moe_backends.checkpoints.schemes import Scheme
-from moe_backends.checkpoints.stored import Stored, Window
+from moe_backends.checkpoints.stored import StoredMatrix, Window
 from moe_backends.checkpoints.tensors import TensorFiles
 from moe_backends.config import MoEConfig
 from moe_backends.parallel.placement import default_placement
@@ -22,12 +22,12 @@ from moe_backends.parallel.rank_layout import slots_of_ranks
 from moe_backends.parallel.sharding import Shard
 from moe_backends.specs import ExpertsSpec, experts_specs
 
-_Expert = dict[str, list[Stored]]  # for gate_up and down, the one or two stored matrices that make it up
-_BY_ROW = ("", "_scale", "_zero", "_bias")
+_Expert = dict[str, list[StoredMatrix]]  # for gate_up and down, the one or two stored matrices that make it up
+_PER_ROW_SUFFIXES = ("", "_scale", "_zero", "_bias")
 
 
 class Source(NamedTuple):
-    """`interleaved` is as in `Family`."""
+    """Where a block's tensors are and how they are stored. `interleaved` means that gate and up rows alternate."""
 
     files: TensorFiles
     block: Block
@@ -36,9 +36,12 @@ class Source(NamedTuple):
 
 
 class LayerReader:
-    """Building one reads headers and group indices only. `config` then has the formats that the files have.
+    """Reads one block's tensors on demand. The constructor reads only safetensors headers and group indices.
 
-    It looks only at the experts that the default placement gives to number `rank` of `ranks`.
+    It considers only the experts that the default placement gives to expert-parallel rank `rank` of `ranks`.
+
+    Attributes:
+        config: The given config, with the checkpoint's formats, or the requested ones where the weights are dense.
     """
 
     @classmethod
@@ -46,37 +49,39 @@ class LayerReader:
         cls, model: str | os.PathLike[str], layer: int, overrides: Mapping[str, Any], ranks: int = 1, rank: int = 0
     ) -> Self:
         check_int("layer", layer, 0)
-        described = ModelConfig.open(model, layer)
+        model_config = ModelConfig.open(model, layer)
         overrides = {name: value for name, value in overrides.items() if name != "dtype" or value is not None}
-        config, scheme = described.layer_config({**overrides, "quantization": None}), described.scheme()
-        files, family = TensorFiles(model), described.family
+        config, scheme = model_config.layer_config({**overrides, "quantization": None}), model_config.scheme()
+        files, family = TensorFiles(model), model_config.family
         block = find_block(files, layer, family.own_router and "router" not in overrides)
         return cls(config, Source(files, block, scheme, family.interleaved), overrides, ranks, rank)
 
     def __init__(
         self, config: MoEConfig, source: Source, overrides: Mapping[str, Any], ranks: int = 1, rank: int = 0
     ) -> None:
-        """Of `overrides` it takes the formats that are asked for."""
+        """Only `quantization` and `shared_quantization` are read from `overrides`."""
         self._files, self._block, scheme, self._interleaved = source
-        self._formats = Formats(scheme)
+        self._formats = FormatResolver(scheme)
         routed, *shared = experts_specs(dataclasses.replace(config, num_redundant_experts=0))
         logical_ids = default_placement(config.counts).logical_ids
-        self._experts = self._routed_experts(
+        self._experts = self._find_routed_experts(
             routed, {logical_ids[slot] for slot in slots_of_ranks(config, ranks)[rank]}
         )
-        self._shared = [self._expert(spec, self._block.shared, "shared_experts.") for spec in shared]
+        self._shared = [self._find_expert(spec, self._block.shared, "shared_experts.") for spec in shared]
         if not shared:
-            self._refuse(self._block.shared.values(), "the config has no shared expert")
+            self._reject(self._block.shared.values(), "the config has no shared expert")
 
-        asked = overrides.get("quantization")
-        quantization = self._formats.settle(_matrices(self._experts.values()), asked)
-        shared_asked = overrides.get("shared_quantization", "same")
-        if shared_asked == "same":  # a checkpoint that leaves its shared expert dense means it
-            is_own = any(
-                self._formats.reading(expert["down"][0]) for expert in (*self._experts.values(), *self._shared)
+        requested = overrides.get("quantization")
+        quantization = self._formats.common_format(_matrices(self._experts.values()), requested)
+        shared_requested = overrides.get("shared_quantization", "same")
+        if shared_requested == "same":  # if a quantized checkpoint has a dense shared expert, keep it dense
+            is_quantized = any(
+                self._formats.format_of(expert["down"][0]) for expert in (*self._experts.values(), *self._shared)
             )
-            shared_asked = None if is_own else asked
-        shared_quantization = self._formats.settle(_matrices(self._shared), shared_asked) if shared else quantization
+            shared_requested = None if is_quantized else requested
+        shared_quantization = (
+            self._formats.common_format(_matrices(self._shared), shared_requested) if shared else quantization
+        )
         self.config = dataclasses.replace(
             config,
             quantization=quantization,
@@ -85,57 +90,65 @@ class LayerReader:
         self._specs = experts_specs(self.config)
 
     def expert(self, logical_id: int, shard: Shard) -> dict[str, torch.Tensor]:
-        """Its weights are cut to `shard` where they can be read that way. Scales and biases are whole."""
+        """Return one routed expert's tensors.
+
+        Weights are already sliced to `shard` where the format allows a partial read. Scales and biases are not.
+        """
         return self._read(self._specs[0], self._experts[logical_id], shard)
 
     def shared_expert(self, shard: Shard) -> dict[str, torch.Tensor]:
         return self._read(self._specs[1], self._shared[0], shard)
 
     def gates(self) -> dict[str, torch.Tensor]:
-        """Keywords for `load_weights`. A gate that was quantized is expanded."""
+        """Return the router's tensors and the shared expert's gate, dequantized, as keywords for `load_weights`."""
         config, block, columns = self.config, self._block, self.config.counts.num_router_columns
         if block.experts_only:
             return {}
         wanted = {"router": columns} | ({"shared_expert_gate": 1} if config.shared_expert_gate else {})
-        self._refuse((block.gates[name] for name in block.gates.keys() - wanted), "the config has no such gate")
+        self._reject((block.gates[name] for name in block.gates.keys() - wanted), "the config has no such gate")
         tensors = {}
         for name, rows in wanted.items():
-            module = block.gates.get(name) or self._missing("gate" if name == "router" else name)
-            stored = Stored(self._files, module, rows, config.hidden_size)
-            tensors[name] = self._formats.expand(stored)
+            module = block.gates.get(name) or self._raise_missing("gate" if name == "router" else name)
+            stored = StoredMatrix(self._files, module, rows, config.hidden_size)
+            tensors[name] = self._formats.read_dense(stored)
             if name == "router" and config.router.logit_bias:
                 tensors["router_bias"] = stored.read("bias", FLOATS, (rows,))
             elif name == "router" and config.router.selection_bias and "bias" in stored and not block.selection_bias:
                 tensors["selection_bias"] = stored.read("bias", FLOATS, (rows,))  # DeepSeek's own name for it
-            stored.finish()
+            stored.check_all_read()
         name = block.selection_bias or f"{block.prefix}gate.e_score_correction_bias"
         if config.router.selection_bias and "selection_bias" not in tensors:
             tensors["selection_bias"] = self._files.read(name, [(columns,), (1, columns)], FLOATS).flatten()
         elif block.selection_bias:
-            raise ValueError(f"{self._files.where(name)} has no place: the config has no selection bias")
+            raise ValueError(f"{self._files.where(name)} is unexpected: the config has no selection bias")
         return tensors
 
-    def _routed_experts(self, spec: ExpertsSpec, wanted: set[int]) -> dict[int, _Expert]:
+    def _find_routed_experts(self, spec: ExpertsSpec, wanted: set[int]) -> dict[int, _Expert]:
         block, count = self._block, spec.num_local_experts
         if not block.per_expert:
-            return {index: self._expert(spec, block.stacked, "experts.", (index, count)) for index in sorted(wanted)}
-        self._refuse(block.stacked.values(), "the other experts are stored one by one")
+            return {
+                index: self._find_expert(spec, block.stacked, "experts.", (index, count)) for index in sorted(wanted)
+            }
+        self._reject(block.stacked.values(), "the other experts are stored separately, not stacked")
         for index in block.per_expert.keys() - range(count):
-            self._refuse(block.per_expert[index].values(), f"the config has {count} experts")
-        return {index: self._expert(spec, block.per_expert[index], f"experts.{index}.") for index in sorted(wanted)}
+            self._reject(block.per_expert[index].values(), f"the config has {count} experts")
+        return {
+            index: self._find_expert(spec, block.per_expert[index], f"experts.{index}.") for index in sorted(wanted)
+        }
 
-    def _expert(
+    def _find_expert(
         self, spec: ExpertsSpec, modules: Projections, prefix: str, stack: tuple[int, int] | None = None
     ) -> _Expert:
         parts, inner, hidden = spec.matrices["gate_up"]
         rows = {"gate_up": parts * inner} if "gate_up" in modules else dict.fromkeys(["gate", "up"][-parts:], inner)
         shapes = {role: (count, hidden) for role, count in rows.items()} | {"down": (hidden, inner)}
-        self._refuse((modules[role] for role in modules.keys() - shapes), "the activation has no use for it")
+        self._reject((modules[role] for role in modules.keys() - shapes), "the activation does not use it")
         stored = [
-            Stored(self._files, modules.get(role) or self._missing(f"{prefix}{role}_proj"), *shape, stack)
+            StoredMatrix(self._files, modules.get(role) or self._raise_missing(f"{prefix}{role}_proj"), *shape, stack)
             for role, shape in shapes.items()
         ]
-        # Fused parameters lie either way round. One of the two matrices may be square, but only both if ungated.
+        # A fused parameter may be stored transposed, which only the shape of a non-square matrix reveals. Both
+        # matrices can be square only if the expert is ungated.
         if all(s.module.is_parameter and "weight" in s for s in stored) and any(
             s.rows != s.depth and s.shape("weight") == (s.depth, s.rows) for s in stored
         ):
@@ -145,59 +158,63 @@ class LayerReader:
     def _read(self, spec: ExpertsSpec, expert: _Expert, shard: Shard) -> dict[str, torch.Tensor]:
         tensors: dict[str, torch.Tensor] = {}
         for name, matrices in expert.items():
-            pieces = [self._read_matrix(spec, self._narrowed(spec, name, stored, shard)) for stored in matrices]
+            pieces = [
+                self._read_matrix(spec, self._restrict_to_shard(spec, name, stored, shard)) for stored in matrices
+            ]
             if len(pieces) < spec.matrices[name].parts:
-                pieces = self._split(spec, matrices[0], pieces[0])
+                pieces = self._split_gate_up(spec, matrices[0], pieces[0])
             tensors |= {name + suffix: torch.cat([piece[suffix] for piece in pieces]) for suffix in pieces[0]}
             if (scales := tensors.get(f"{name}_input_scale")) is not None:
                 if scales.min() != scales.max():
-                    warnings.warn("gate and up share an input but not its scale; the larger is used", stacklevel=1)
+                    warnings.warn(
+                        "gate and up share an input but differ in its scale; the larger is used", stacklevel=1
+                    )
                 tensors[f"{name}_input_scale"] = scales.max()
         return tensors
 
-    def _narrowed(self, spec: ExpertsSpec, name: str, stored: Stored, shard: Shard) -> Stored:
-        wanted = None if self._formats.reading(stored) else spec.quantization
-        has_wide_scales = wanted and (isinstance(wanted.group_size, str) or wanted.format.weights.scale == "e4m3")
-        if shard.is_whole or has_wide_scales:  # which the quantizer finds from all shards
+    def _restrict_to_shard(self, spec: ExpertsSpec, name: str, stored: StoredMatrix, shard: Shard) -> StoredMatrix:
+        wanted = None if self._formats.format_of(stored) else spec.quantization
+        scales_span_shards = wanted and (isinstance(wanted.group_size, str) or wanted.format.weights.scale == "e4m3")
+        if shard.is_whole or scales_span_shards:  # the quantizer needs the whole matrix to compute such scales
             return stored
         spans = [(shard.start, shard.end)]
-        if name == "gate_up" and stored.rows > shard.width:  # both are in this one matrix
+        if name == "gate_up" and stored.rows > shard.width:  # gate and up are fused in this matrix
             up = shard.width + shard.start, shard.width + shard.end
             spans = [(2 * shard.start, 2 * shard.end)] if self._interleaved else [*spans, up]
         return dataclasses.replace(stored, window=Window(int(name == "down"), spans))
 
-    def _read_matrix(self, spec: ExpertsSpec, stored: Stored) -> dict[str, torch.Tensor]:
-        if reading := self._formats.reading(stored):
+    def _read_matrix(self, spec: ExpertsSpec, stored: StoredMatrix) -> dict[str, torch.Tensor]:
+        if module_format := self._formats.format_of(stored):
             assert spec.quantization is not None
-            piece = reading.decode(stored, spec.quantization)
+            piece = module_format.decode(stored, spec.quantization)
         else:
             piece = {"": stored.values("weight", FLOATS, (stored.rows, stored.depth))}
             check_quantizable(stored.where("weight"), piece[""], spec.quantization)
         if spec.bias:
             piece["_bias"] = stored.read("bias", FLOATS, (stored.rows,))
-        stored.finish()
+        stored.check_all_read()
         return piece
 
-    def _split(
-        self, spec: ExpertsSpec, stored: Stored, fused: dict[str, torch.Tensor]
+    def _split_gate_up(
+        self, spec: ExpertsSpec, stored: StoredMatrix, fused: dict[str, torch.Tensor]
     ) -> list[dict[str, torch.Tensor]]:
-        """Gate and up from one matrix."""
+        """Split the tensors of a fused matrix into those of gate and those of up."""
         block_rows = spec.quantization.format.weights.group_rows if spec.quantization and "_scale" in fused else 1
         if block_rows > 1 and (self._interleaved or spec.intermediate_size % block_rows):
-            raise ValueError(f"{stored.where()} has blocks that span both gate and up, which is not supported")
+            raise ValueError(f"{stored.where()} has scale blocks that span both gate and up, which is not supported")
 
         def half(tensor: torch.Tensor, part: int) -> torch.Tensor:
             return tensor[part::2] if self._interleaved else tensor.chunk(2)[part]
 
-        return [{key: half(t, part) if key in _BY_ROW else t for key, t in fused.items()} for part in (0, 1)]
+        return [{key: half(t, part) if key in _PER_ROW_SUFFIXES else t for key, t in fused.items()} for part in (0, 1)]
 
-    def _missing(self, module: str) -> Module:
+    def _raise_missing(self, module: str) -> Module:
         raise ValueError(f"{self._files.listing}: {self._block.prefix}{module} is missing")
 
-    def _refuse(self, modules: Iterable[Module], reason: str) -> None:
+    def _reject(self, modules: Iterable[Module], reason: str) -> None:
         for module in modules:
-            raise ValueError(f"{self._files.where(min(module.tensors.values()))} has no place: {reason}")
+            raise ValueError(f"{self._files.where(min(module.tensors.values()))} is unexpected: {reason}")
 
 
-def _matrices(experts: Iterable[_Expert]) -> list[Stored]:
+def _matrices(experts: Iterable[_Expert]) -> list[StoredMatrix]:
     return [stored for expert in experts for parts in expert.values() for stored in parts]

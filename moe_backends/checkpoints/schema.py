@@ -10,8 +10,8 @@ from moe_backends.config import Activation, MoEConfig
 from moe_backends.quantization.formats import Quantization
 
 ROUTED = ("gate_up", "down", "gate_up_bias", "down_bias", "gate_up_input_scale", "down_input_scale")
-SHARED = {f"shared_{name}": name for name in ROUTED}  # from a keyword of `load_weights` to the name within the expert
-EXPERT_TENSORS = (*ROUTED, *SHARED, "shared_expert_gate")  # what every call needs, however it is routed
+SHARED = {f"shared_{name}": name for name in ROUTED}  # a keyword of `load_weights` to the tensor's name in the expert
+EXPERT_TENSORS = (*ROUTED, *SHARED, "shared_expert_gate")  # needed even by a call that is given its routes
 
 
 class Expected(NamedTuple):
@@ -19,7 +19,7 @@ class Expected(NamedTuple):
     meaning: str
 
 
-_SWITCHES = {
+_ENABLED_BY = {
     "gate_up_bias": "expert_bias=True",
     "down_bias": "expert_bias=True",
     "router_bias": "RouterConfig(logit_bias=True)",
@@ -35,7 +35,7 @@ _SWITCHES = {
 
 
 def expected_tensors(config: MoEConfig) -> dict[str, Expected]:
-    """Every tensor that `config` has a place for, by its keyword in `MoELayer.load_weights`."""
+    """Return the shape of every tensor that a layer of `config` loads, by its keyword in `MoELayer.load_weights`."""
     experts, hidden, inner = config.num_logical_experts, config.hidden_size, config.intermediate_size
     columns, shared = config.counts.num_router_columns, config.shared_intermediate_size
     parts = Activation.of(config.activation).parts
@@ -68,16 +68,16 @@ def expected_tensors(config: MoEConfig) -> dict[str, Expected]:
 def check_tensors(config: MoEConfig, tensors: Mapping[str, torch.Tensor]) -> None:
     expected = expected_tensors(config)
     for name, tensor in tensors.items():
-        if name not in expected and name not in _SWITCHES:
+        if name not in expected and name not in _ENABLED_BY:
             raise TypeError(f"load_weights has no keyword {name}; this layer takes {', '.join(expected)}")
         if name not in expected:
-            raise ValueError(f"{name} was given but this config has no place for it; set {_SWITCHES[name]}")
+            raise ValueError(f"{name} was given, but this config does not use it; set {_ENABLED_BY[name]}")
         check_tensor(name, tensor, FLOATS)
         check_shape(name, tensor, *expected[name])
         if tensor.is_meta:
             raise ValueError(f"{name} is on the meta device and has no values")
         if name == "selection_bias" and not tensor.isfinite().all():
-            raise ValueError("selection_bias holds NaN or infinity, which would leave the experts unranked")
+            raise ValueError("selection_bias holds NaN or infinity, so the experts cannot be ranked")
         if name.endswith("_input_scale"):
             check_input_scales(name, tensor)
         elif name.endswith(("gate_up", "down")):
@@ -92,6 +92,6 @@ def check_input_scales(name: str, scales: torch.Tensor) -> None:
 def check_quantizable(name: str, weight: torch.Tensor, quantization: Quantization | None) -> None:
     if quantization is not None:
         assert quantization.scale_dtype is not None
-        (least, most), limit = map(float, weight.detach().aminmax()), torch.finfo(quantization.scale_dtype).max
-        if not -limit <= least <= most <= limit:
-            raise ValueError(f"{name} runs from {least} to {most}, which {quantization.name} cannot hold")
+        (low, high), limit = map(float, weight.detach().aminmax()), torch.finfo(quantization.scale_dtype).max
+        if not -limit <= low <= high <= limit:
+            raise ValueError(f"{name} ranges from {low} to {high}, which {quantization.name} cannot represent")

@@ -1,7 +1,7 @@
-"""A checkpoint's description of its quantization: which format each module has, and which decoder reads it.
+"""Parsing a checkpoint's quantization config: which format each module has, and which decoder reads it.
 
-Lists of modules left out are not consulted, since libraries match them by rules of their own. A module with only
-a float weight is dense.
+Ignore lists such as `modules_to_not_convert` are not read, because each library matches them by its own rules.
+Instead, a module whose only weight tensor is floating-point counts as dense.
 """
 
 import contextlib
@@ -23,47 +23,52 @@ _Settings = Mapping[str, Any]
 _USUAL_MODULES = ("mlp.experts.0.down_proj", "block_sparse_moe.experts.0.w2", "feed_forward.experts.0.down_proj")
 
 
-class Reading(NamedTuple):
+class ModuleFormat(NamedTuple):
     quantization: Quantization
     decode: decoders.Decoder
 
 
 @dataclass(frozen=True)
 class Scheme:
+    """A quantization config. `method` is the parser for its library, and takes `settings` and a module's name."""
+
     path: Path
     settings: _Settings
-    method: Callable[[_Settings, str], Reading]
+    method: Callable[[_Settings, str], ModuleFormat]
 
-    def typical(self) -> Quantization:
-        """The format of a routed expert, where the description alone tells."""
+    def expert_quantization(self) -> Quantization:
+        """Return a routed expert's format without opening the tensors. Raise if it depends on the experts' names."""
         named = [key for key, kind in self.settings.items() if kind != "FLOAT" and ".experts." in key][:1]
         modules = [key.rpartition(".")[0] for key in named] or [f"model.layers.3.{name}" for name in _USUAL_MODULES]
         formats = set()
         for module in modules:
             with contextlib.suppress(ValueError):
-                formats.add(self.reading(module).quantization)
+                formats.add(self.format_of(module).quantization)
         if len(formats) > 1:
             raise ValueError(
                 f"{self.path}: the experts' format depends on their names; "
                 "pass quantization=, or use MoELayer.from_pretrained, which reads them"
             )
-        return formats.pop() if formats else self.reading(modules[0]).quantization
+        return formats.pop() if formats else self.format_of(modules[0]).quantization
 
-    def reading(self, module: str) -> Reading:
+    def format_of(self, module: str) -> ModuleFormat:
         try:
             return self.method(self.settings, module)
         except (TypeError, ValueError, KeyError, AttributeError, re.error) as error:
-            cause = f"it lacks {error}" if isinstance(error, KeyError) else error
+            cause = f"it has no key {error}" if isinstance(error, KeyError) else error
             raise ValueError(f"{self.path}: the quantization of {module} cannot be read: {cause}") from error
 
 
 def find_scheme(model: str | os.PathLike[str], config_path: Path, settings: object) -> Scheme | None:
-    """`settings` is the quantization_config of config.json, if it has one."""
+    """Return the quantization config, from config.json or from a library's own file, or None if there is none.
+
+    `settings` is the `quantization_config` of config.json, if it has one.
+    """
     if isinstance(settings, dict) and settings.get("quant_method") not in (None, "ascend"):
         method = str(settings["quant_method"]).lower()
         if method not in _METHODS:
             raise ValueError(
-                f"{config_path}: quant_method {method!r} is not supported; these are: {', '.join(_METHODS)}"
+                f"{config_path}: quant_method {method!r} is not supported; use one of {', '.join(_METHODS)}"
             )
         return Scheme(config_path, settings, _METHODS[method])
     for name, reader in _SIDE_FILES.items():
@@ -74,18 +79,18 @@ def find_scheme(model: str | os.PathLike[str], config_path: Path, settings: obje
     return None
 
 
-def _fp8(settings: _Settings, module: str) -> Reading:
+def _fp8(settings: _Settings, module: str) -> ModuleFormat:
     scheme, block = settings.get("activation_scheme", "dynamic"), settings.get("weight_block_size")
     check_choice("activation_scheme", scheme, ["dynamic"] if block else ["dynamic", "static"])
     if settings.get("expert_dtype") == "fp4" and re.search(r"\.experts\.", module):
-        return Reading(Quantization("mxfp4"), decoders.microscaled)
+        return ModuleFormat(Quantization("mxfp4"), decoders.microscaled)
     if block:
         check_choice("weight_block_size", block, [[128, 128]])
-        return Reading(Quantization("fp8-block"), decoders.plain)
-    return Reading(Quantization("w8a8-fp8", static_activations=scheme == "static"), decoders.plain)
+        return ModuleFormat(Quantization("fp8-block"), decoders.float_scaled)
+    return ModuleFormat(Quantization("w8a8-fp8", static_activations=scheme == "static"), decoders.float_scaled)
 
 
-def _gptq(settings: _Settings, module: str) -> Reading:
+def _gptq(settings: _Settings, module: str) -> ModuleFormat:
     matching = (own for key, own in (settings.get("dynamic") or {}).items() if re.match(key.removeprefix("+:"), module))
     settings = {**settings, **next(matching, {})}
     version = settings.get("checkpoint_format") or settings.get("format") or "gptq"
@@ -93,51 +98,55 @@ def _gptq(settings: _Settings, module: str) -> Reading:
     check_choice("bits", settings["bits"], [4, 8])
     check_type("sym", settings.get("sym", True), bool)
     quantization = Quantization(
-        f"w{settings['bits']}a16", group_size=_group(settings["group_size"]), zero_points=not settings.get("sym", True)
+        f"w{settings['bits']}a16",
+        group_size=_group_size(settings["group_size"]),
+        zero_points=not settings.get("sym", True),
     )
-    less_one = "word" if "gptqmodel" in str(settings.get("meta")) else "field"
-    return Reading(quantization, functools.partial(decoders.gptq, less_one=less_one if version == "gptq" else None))
+    zero_offset = "word" if "gptqmodel" in str(settings.get("meta")) else "field"
+    return ModuleFormat(
+        quantization, functools.partial(decoders.gptq, zero_offset=zero_offset if version == "gptq" else None)
+    )
 
 
-def _awq(settings: _Settings, module: str) -> Reading:
+def _awq(settings: _Settings, module: str) -> ModuleFormat:
     check_choice("version", str(settings.get("version", "gemm")).lower(), ["gemm"])
     check_choice("bits", settings["bits"], [4])
     zero_points = settings.get("zero_point", True)
-    return Reading(
-        Quantization("w4a16", group_size=_group(settings["group_size"]), zero_points=zero_points), decoders.awq
+    return ModuleFormat(
+        Quantization("w4a16", group_size=_group_size(settings["group_size"]), zero_points=zero_points), decoders.awq
     )
 
 
-def _modelopt(settings: _Settings, module: str) -> Reading:
+def _modelopt(settings: _Settings, module: str) -> ModuleFormat:
     settings = settings.get("quantization", settings)
     check_choice("quant_algo", settings["quant_algo"], ["NVFP4", "FP8"])
     if settings["quant_algo"] == "FP8":
-        return Reading(Quantization("w8a8-fp8", static_activations=True), decoders.plain)
-    return Reading(Quantization("nvfp4"), decoders.nvfp4)
+        return ModuleFormat(Quantization("w8a8-fp8", static_activations=True), decoders.float_scaled)
+    return ModuleFormat(Quantization("nvfp4"), decoders.nvfp4)
 
 
-def _modelslim(settings: _Settings, module: str) -> Reading:
+def _modelslim(settings: _Settings, module: str) -> ModuleFormat:
     kind = settings[f"{module}.weight"]
     check_choice("its type", kind, ["W8A8_DYNAMIC", "W4A8_DYNAMIC", "W8A8_MXFP8"])
     if module in str(settings.get("metadata")):
         raise ValueError("its metadata asks for a rotation of the input, which is not supported")
     if kind == "W8A8_DYNAMIC":
-        return Reading(Quantization("w8a8-int8"), decoders.plain)
+        return ModuleFormat(Quantization("w8a8-int8"), decoders.float_scaled)
     if kind == "W8A8_MXFP8":
-        return Reading(Quantization("mxfp8"), decoders.microscaled)
+        return ModuleFormat(Quantization("mxfp8"), decoders.microscaled)
     is_grouped = f"{module}.weight_scale_second" in settings
     group = (settings.get("group_size") or 256) if is_grouped else "channel"
-    return Reading(Quantization("w4a8", group_size=group), decoders.modelslim_w4a8)
+    return ModuleFormat(Quantization("w4a8", group_size=group), decoders.modelslim_w4a8)
 
 
-def _compressed_tensors(settings: _Settings, module: str) -> Reading:
+def _compressed_tensors(settings: _Settings, module: str) -> ModuleFormat:
     if (settings.get("transform_config") or {}).get("config_groups"):
         raise ValueError("transform_config asks for rotations, which are not supported")
     group = _config_group(settings, module)
     if group.get("output_activations"):
         raise ValueError("output_activations are not supported")
     weights, inputs = group["weights"], group.get("input_activations")
-    found = _summary(weights, False), _summary(inputs, True) if inputs else None
+    found = _summarize(weights, False), _summarize(inputs, True) if inputs else None
     is_packed = (group.get("format") or settings.get("format")) == "pack-quantized"
     match found:
         case (("int4" | "int8") as kind, "group" | "channel" | "tensor", size), None if is_packed:
@@ -145,25 +154,27 @@ def _compressed_tensors(settings: _Settings, module: str) -> Reading:
         case ("int4", "group" | "channel", size), ("int8", "token", _) if is_packed:
             name = "w4a8"
         case ("int8", "channel" | "tensor", _), ("int8", "token", _) if weights.get("symmetric", True):
-            return Reading(Quantization("w8a8-int8"), decoders.plain)
+            return ModuleFormat(Quantization("w8a8-int8"), decoders.float_scaled)
         case ("float8", "channel" | "tensor", _), ("float8", "token" | "tensor" | "static tensor" as how, _):
-            return Reading(Quantization("w8a8-fp8", static_activations=how == "static tensor"), decoders.plain)
+            return ModuleFormat(
+                Quantization("w8a8-fp8", static_activations=how == "static tensor"), decoders.float_scaled
+            )
         case ("float8", "block", [128, 128]), ("float8", "group", 128):
-            return Reading(Quantization("fp8-block"), decoders.plain)
+            return ModuleFormat(Quantization("fp8-block"), decoders.float_scaled)
         case ("float8", "group", 32), ("float8", "group", 32):
-            return Reading(Quantization("mxfp8"), decoders.microscaled)
+            return ModuleFormat(Quantization("mxfp8"), decoders.microscaled)
         case ("float4", "group", 32), None | ("float4", "group", 32):
-            return Reading(Quantization("w4a4-mxfp4" if inputs else "mxfp4"), decoders.microscaled)
+            return ModuleFormat(Quantization("w4a4-mxfp4" if inputs else "mxfp4"), decoders.microscaled)
         case ("float4", "tensor_group", 16), _:
-            return Reading(Quantization("nvfp4"), decoders.nvfp4)
+            return ModuleFormat(Quantization("nvfp4"), decoders.nvfp4)
         case _:
             raise ValueError(f"no format has weights {found[0]} with activations {found[1]}")
-    quantization = Quantization(name, group_size=_group(size), zero_points=not weights.get("symmetric", True))
-    return Reading(quantization, decoders.packed_words)
+    quantization = Quantization(name, group_size=_group_size(size), zero_points=not weights.get("symmetric", True))
+    return ModuleFormat(quantization, decoders.pack_quantized)
 
 
-def _summary(arguments: _Settings, are_inputs: bool) -> tuple[str, str, Any]:
-    """The element, what shares a scale, and its size."""
+def _summarize(arguments: _Settings, are_inputs: bool) -> tuple[str, str, Any]:
+    """Return the element type, the scaling strategy, and the group or block size."""
     element, strategy = f"{arguments['type']}{arguments['num_bits']}", arguments["strategy"]
     if are_inputs and not arguments.get("symmetric", True):
         element = f"asymmetric {element}"
@@ -173,7 +184,7 @@ def _summary(arguments: _Settings, are_inputs: bool) -> tuple[str, str, Any]:
 
 
 def _config_group(settings: _Settings, module: str) -> _Settings:
-    """As the library has it: the module's name beats a pattern, and a pattern beats a class."""
+    """Return the module's config group. As in compressed-tensors, an exact name wins, then a regex, then a class."""
     groups = list(settings["config_groups"].values())
     by_target = {target: group for group in groups for target in group["targets"]}
     for target in sorted(by_target, key=lambda target: (target.startswith("re:"), target)):
@@ -185,16 +196,16 @@ def _config_group(settings: _Settings, module: str) -> _Settings:
     raise ValueError("none of config_groups targets it")
 
 
-def _group(size: Any) -> int | str:
+def _group_size(size: Any) -> int | str:
     return "channel" if size in (None, -1) else size
 
 
-_METHODS: Mapping[str, Callable[[_Settings, str], Reading]] = {
+_METHODS: Mapping[str, Callable[[_Settings, str], ModuleFormat]] = {
     "fp8": _fp8,
     "compressed-tensors": _compressed_tensors,
     "gptq": _gptq,
     "awq": _awq,
-    "mxfp4": lambda settings, module: Reading(Quantization("mxfp4"), decoders.gpt_oss),
+    "mxfp4": lambda settings, module: ModuleFormat(Quantization("mxfp4"), decoders.gpt_oss),
     "modelopt": _modelopt,
 }
 _SIDE_FILES = {

@@ -1,4 +1,4 @@
-"""One matrix as it lies in a checkpoint, for a decoder to take apart."""
+"""Checked access to the tensors of one matrix in a checkpoint, for the decoders."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -19,13 +19,13 @@ class Window(NamedTuple):
 
 
 @dataclass
-class Stored:
-    """It notes which tensors were read, so that none is dropped unseen.
+class StoredMatrix:
+    """One [rows, depth] matrix. It records which tensors were read, so that none is silently ignored.
 
     Attributes:
-        stack: Its index and their number, if the module's tensors hold all the experts.
-        transposed: Its two-dimensional tensors lie as [depth, rows].
-        window: The part of its values that is wanted.
+        stack: This expert's index and the number of experts, if the module's tensors are stacked over experts.
+        transposed: Its two-dimensional tensors are stored as [depth, rows].
+        window: The part of the weights to read, for a tensor-parallel shard.
     """
 
     files: TensorFiles
@@ -40,7 +40,7 @@ class Stored:
     def __contains__(self, key: str) -> bool:
         return key in self.module.tensors
 
-    def spelling(self, *keys: str) -> str | None:
+    def first_present(self, *keys: str) -> str | None:
         return next((key for key in keys if key in self), None)
 
     def where(self, key: str | None = None) -> str:
@@ -55,6 +55,7 @@ class Stored:
     def read(
         self, key: str, dtypes: Sequence[torch.dtype], *shapes: tuple[int, ...], part: tuple[slice, ...] = ()
     ) -> torch.Tensor:
+        """Return this expert's tensor `key`, or the slices `part` of it, after checking its dtype and shape."""
         self.used.add(key)
         index, count = (self.stack[:1], self.stack[1:]) if self.stack else ((), ())
         if () in shapes and not self.files.shape(self.module.tensor(key)):  # one number for the whole stack
@@ -69,16 +70,17 @@ class Stored:
         key: str,
         dtypes: Sequence[torch.dtype],
         shape: tuple[int, ...],
-        entry: tuple[int, int] = (1, 1),
-        flipped: bool = False,
+        packing: tuple[int, int] = (1, 1),
+        columns_first: bool = False,
     ) -> torch.Tensor:
-        """As `read`, for the tensor of the weights themselves: its `window`, or all if that would split an entry.
+        """Read the weight tensor's `window`, or all of it if the window would split a packed element.
 
-        An `entry` holds that many rows and columns of the matrix. A `flipped` tensor has the columns first.
+        `packing` is how many rows and columns of the matrix one stored element covers. `columns_first` means that
+        the tensor's first dimension runs along the matrix's columns.
         """
-        if self.window is None or any(edge % entry[self.window.axis] for span in self.window.spans for edge in span):
+        if self.window is None or any(edge % packing[self.window.axis] for span in self.window.spans for edge in span):
             return self.read(key, dtypes, shape)
-        size, axis = entry[self.window.axis], self.window.axis ^ flipped
+        size, axis = packing[self.window.axis], self.window.axis ^ columns_first
         spans = [slice(start // size, end // size) for start, end in self.window.spans]
         parts = [(slice(None), span) if axis else (span, slice(None)) for span in spans]
         return torch.cat([self.read(key, dtypes, shape, part=part) for part in parts], axis)
@@ -90,14 +92,15 @@ class Stored:
         return scales
 
     def scalar(self, key: str) -> torch.Tensor:
-        """float32 [1], positive."""
+        """Return a per-tensor scale as float32 [1]. It must be positive."""
         value = self.scales(key, (1,), (), (1, 1)).float().reshape(1)
         if value <= 0:
             raise ValueError(f"{self.where(key)} is {value.item()}; it must be positive")
         return value
 
-    def finish(self) -> None:
+    def check_all_read(self) -> None:
+        """Raise if the module has a tensor that was not read."""
         if "bias" in self and "bias" not in self.used and self.read("bias", FLOATS, (self.rows,)).any():
-            self.used.remove("bias")  # zeros will do: GPTQ tools write them for a model that has none
+            self.used.remove("bias")  # only zeros may be skipped: GPTQ tools write them for a model with no bias
         if unused := self.module.tensors.keys() - self.used:
-            raise ValueError(f"{self.where(min(unused))} has no place in a layer of this config and format")
+            raise ValueError(f"{self.where(min(unused))} is unexpected: this config and format do not use it")

@@ -20,10 +20,10 @@ _DTYPES = {
 
 
 class TensorFiles:
-    """A shard is opened, and fetched from the hub, only when one of its tensors is wanted.
+    """Reads tensors by name. A shard is downloaded and opened only when one of its tensors is needed.
 
     Attributes:
-        listing: The file that names the tensors: the index, or the only shard.
+        listing: The file that lists the tensors: the index, or the only shard.
         shards: Each tensor's file name.
     """
 
@@ -41,16 +41,17 @@ class TensorFiles:
             self.shards = dict.fromkeys(self._shard(listing.name, "its tensors")[1].keys(), listing.name)
 
     def where(self, name: str) -> str:
+        """Return the tensor's file and name, to start an error message."""
         return f"{self.listing.parent / self.shards.get(name, self.listing.name)}: {name}"
 
     def shape(self, name: str) -> tuple[int, ...]:
         return tuple(self._slice(name).get_shape())
 
     def dtype(self, name: str) -> torch.dtype:
-        spelled = self._slice(name).get_dtype()
-        if spelled not in _DTYPES:
-            raise ValueError(f"{self.where(name)} has dtype {spelled}, which is not supported")
-        return _DTYPES[spelled]
+        code = self._slice(name).get_dtype()
+        if code not in _DTYPES:
+            raise ValueError(f"{self.where(name)} has dtype {code}, which is not supported")
+        return _DTYPES[code]
 
     def read(
         self,
@@ -59,13 +60,13 @@ class TensorFiles:
         dtypes: Sequence[torch.dtype],
         index: tuple[int | slice, ...] = (),
     ) -> torch.Tensor:
-        """The tensor, or just `index` of it. It must have one of `shapes` and one of `dtypes`."""
+        """Return the tensor, or only `index` of it. It must have one of `shapes` and one of `dtypes`."""
         if self.dtype(name) not in dtypes:
             wanted = " or ".join(map(str, dtypes))
             raise ValueError(f"{self.where(name)} has dtype {self.dtype(name)}; it must be {wanted}")
         if self.shape(name) not in shapes:
             raise ValueError(
-                f"{self.where(name)} has shape {list(self.shape(name))}; by the config it must be {list(shapes[0])}"
+                f"{self.where(name)} has shape {list(self.shape(name))}; the config implies {list(shapes[0])}"
             )
         return self._slice(name)[index] if index else self.whole(name)
 
@@ -94,7 +95,7 @@ class TensorFiles:
 
 
 class TensorsInMemory(TensorFiles):
-    """A module's tensors, read as views."""
+    """The same interface for tensors that are already in memory. Reads return views."""
 
     def __init__(self, tensors: Mapping[str, torch.Tensor]) -> None:
         self._tensors, self.listing, self.shards = tensors, Path("the model"), dict.fromkeys(tensors, "")
@@ -124,10 +125,10 @@ def _read_index(path: Path) -> dict[str, str]:
     checked = set()
     for name, file in shards.items():
         if not isinstance(file, str):
-            raise ValueError(f"{path}: {name} is in {file!r}, which is no file name")
+            raise ValueError(f"{path}: {name} is in {file!r}, which is not a file name")
         if file not in checked:
-            # By name only: the hub's cache links each file to a blob in another folder.
-            parts = PureWindowsPath(file)  # which takes either kind of slash
+            # Check the name and not the resolved path, because the hub's cache links each file to another folder.
+            parts = PureWindowsPath(file)  # this class accepts both kinds of slash
             if parts.anchor or ".." in parts.parts:
                 raise ValueError(f"{path}: {name} is in {file!r}, which is outside the checkpoint's folder")
             checked.add(file)

@@ -4,7 +4,7 @@ import torch
 
 from moe_backends.backend import Weights
 from moe_backends.quantization.packing import dequantize, layouts
-from moe_backends.quantization.quantizer import round_inputs
+from moe_backends.quantization.quantizer import fake_quantize_inputs
 from moe_backends.specs import ExpertsSpec
 
 
@@ -24,7 +24,7 @@ def packed_linear(
     assert quantization is not None
     if grid := quantization.format.inputs:
         static = weights[f"{name}_input_scale"][slot][..., None, None] if quantization.static_activations else None
-        rows = round_inputs(grid, rows.to(spec.dtype), static)
+        rows = fake_quantize_inputs(grid, rows.to(spec.dtype), static)
     rows = rows.float() if factors is None else rows.float() * factors
     packed = {suffix: weights[name + suffix][slot] for suffix in layouts(quantization, matrix)}
     product = (dequantize(quantization, matrix, packed) @ rows.mT).mT

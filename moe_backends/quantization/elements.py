@@ -1,7 +1,7 @@
-"""The narrow number types: rounding to them, and their bytes.
+"""The low-precision element types: how to round to them, and how they are stored.
 
-Rounding is to the nearest value with ties to even, saturates, and keeps NaN. Two 4-bit values share a byte, the
-even column in the low half. An int4 is stored plus 8.
+Rounding goes to the nearest value with ties to even. It saturates, and it keeps NaN. Two 4-bit values share a byte,
+with the even column in the low nibble. An int4 is stored with an offset of 8.
 """
 
 import functools
@@ -18,22 +18,28 @@ E8M0_BIAS = 127
 
 @dataclass(frozen=True)
 class Element:
-    """`nearest` rounds float32 values within the range. `encode` takes rounded ones; `decode` gives float32."""
+    """One low-precision number type.
+
+    Attributes:
+        nearest: Rounds float32 values, which must be between `min` and `max`, to values that the type can represent.
+        encode: Converts rounded float32 values to `storage`.
+        decode: Converts `storage` back to float32.
+    """
 
     bits: int
     storage: torch.dtype
-    least: float
-    most: float
+    min: float
+    max: float
     nearest: Callable[[torch.Tensor], torch.Tensor]
     encode: Callable[[torch.Tensor], torch.Tensor]
     decode: Callable[[torch.Tensor], torch.Tensor]
 
     def round(self, values: torch.Tensor) -> torch.Tensor:
-        return self.nearest(values.clamp(self.least, self.most))
+        return self.nearest(values.clamp(self.min, self.max))
 
 
 def pack_nibbles(codes: torch.Tensor) -> torch.Tensor:
-    """Integers from 0 to 15, [..., n], to bytes [..., ceil(n / 2)]."""
+    """Pack integers from 0 to 15, [..., n], into bytes [..., ceil(n / 2)]."""
     codes = F.pad(codes.to(torch.uint8), (0, codes.shape[-1] % 2))
     return codes[..., 0::2] | codes[..., 1::2] << 4
 
@@ -43,14 +49,16 @@ def decode_e8m0(codes: torch.Tensor) -> torch.Tensor:
 
 
 def _nearest_e2m1(values: torch.Tensor) -> torch.Tensor:
-    size = values.abs()
-    step = torch.where(size < 2, 0.5, torch.where(size < 4, 1.0, 2.0))
+    magnitude = values.abs()
+    step = torch.where(magnitude < 2, 0.5, torch.where(magnitude < 4, 1.0, 2.0))
     return (values / step).round() * step
 
 
 def _encode_e2m1(values: torch.Tensor) -> torch.Tensor:
-    size = values.abs()
-    return pack_nibbles(torch.minimum(torch.minimum(2 * size, size + 2), size / 2 + 4) + 8 * (values < 0))
+    magnitude = values.abs()
+    return pack_nibbles(
+        torch.minimum(torch.minimum(2 * magnitude, magnitude + 2), magnitude / 2 + 4) + 8 * (values < 0)
+    )
 
 
 def _look_up(name: str, codes: torch.Tensor) -> torch.Tensor:
@@ -61,7 +69,7 @@ def _look_up(name: str, codes: torch.Tensor) -> torch.Tensor:
 
 @functools.cache
 def _table(name: str, device: torch.device) -> torch.Tensor:
-    """For each byte, its one or two float32 values as a single integer, which one load fetches."""
+    """Return each byte's one or two float32 values, viewed as a single integer so that one load fetches them."""
     if name in _NIBBLES:
         pairs = [(low, high) for high in _NIBBLES[name] for low in _NIBBLES[name]]
         return torch.tensor(pairs, dtype=torch.float32, device="cpu").view(torch.int64).flatten().to(device)

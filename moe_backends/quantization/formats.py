@@ -1,4 +1,4 @@
-"""What each format is. A name fixes the numerics on every device."""
+"""The table of quantization formats and their options. A format's name fixes its numerics on every device."""
 
 from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass
@@ -10,12 +10,12 @@ from moe_backends.base.checks import check_choice, check_int, check_type
 
 @dataclass(frozen=True)
 class QuantArgs:
-    """How a matrix is cut into groups that share a scale, and what its values and scales are.
+    """How one matrix is quantized: its element type, the groups that share a scale, and the type of the scales.
 
     Attributes:
         element: "int8", "int4", "e4m3" or "e2m1".
         group_size: Columns in a group; "channel" for a whole row, or "tensor" for the whole matrix.
-        scale: "float"; "e8m0", a power of two; or "e4m3", times one float32 for the matrix.
+        scale: "float"; "e8m0", a power of two; or "e4m3", which is multiplied by one float32 for the whole matrix.
         group_rows: Rows in a group.
     """
 
@@ -31,7 +31,12 @@ Grid = QuantArgs
 
 @dataclass(frozen=True)
 class Format:
-    """`inputs` is how each projection's input is rounded, if it is. `options` are the fields that may be set."""
+    """One entry of `FORMATS`.
+
+    Attributes:
+        inputs: How each projection's input is quantized, or None for a weight-only format.
+        options: The fields of `Quantization` that may be set for this format.
+    """
 
     weights: QuantArgs
     inputs: QuantArgs | None = None
@@ -59,15 +64,15 @@ _FLAGS = ("zero_points", "static_activations", "group_index")
 
 @dataclass(frozen=True)
 class Quantization:
-    """A format with its options. Where the defaults will do, its name alone is accepted too.
+    """A format with its options. Wherever one is accepted, a format's name alone stands for its default options.
 
     Attributes:
         group_size: For "w8a16", "w4a16" and "w4a8", a multiple of 32 or "channel". For "w8a8-fp8", "channel" or
             "tensor".
         zero_points: Each group of integers has a zero point.
-        static_activations: For "w8a8-fp8": each expert's inputs have a loaded scale, not one for each token.
-        scale_dtype: Of the integer formats' group scales, so that a checkpoint's own are kept exactly.
-        group_index: Each column names its group, as in GPTQ's activation order.
+        static_activations: For "w8a8-fp8": each expert has a calibrated input scale, not a dynamic one per token.
+        scale_dtype: The dtype of an integer format's scales. It lets a checkpoint's scales be kept exactly.
+        group_index: Each column stores the index of its group, like `g_idx` in GPTQ with activation order.
     """
 
     name: str
@@ -82,24 +87,25 @@ class Quantization:
         check_choice("quantization", self.name, FORMATS)
         for flag in _FLAGS:
             check_type(flag, getattr(self, flag), bool)
-            self._settle(flag, False)
-        self._settle("group_size", self.format.weights.group_size)
+            self._resolve_option(flag, False)
+        self._resolve_option("group_size", self.format.weights.group_size)
         if self.name == "w8a8-fp8":
             check_choice("group_size", self.group_size, ["channel", "tensor"])
         elif "group_size" in self.format.options and self.group_size != "channel":
             check_int('group_size, unless it is "channel",', self.group_size, 32)
             if isinstance(self.group_size, int) and self.group_size % 32:
                 raise ValueError(f"group_size must be a multiple of 32, got {self.group_size}")
-        has_many_scales = "scale_dtype" in self.format.options and self.group_size != "channel"
-        self._settle("scale_dtype", torch.bfloat16 if has_many_scales else torch.float32)
+        has_group_scales = "scale_dtype" in self.format.options and self.group_size != "channel"
+        self._resolve_option("scale_dtype", torch.bfloat16 if has_group_scales else torch.float32)
         check_choice("scale_dtype", self.scale_dtype, [torch.bfloat16, torch.float16, torch.float32])
 
-    def _settle(self, option: str, default: object) -> None:
+    def _resolve_option(self, option: str, default: object) -> None:
+        """Fill in the default of an unset option. Raise if an option is set that the format does not have."""
         if getattr(self, option) is None:
             object.__setattr__(self, option, default)
         elif getattr(self, option) != default and option not in self.format.options:
-            takers = ", ".join(name for name, known in FORMATS.items() if option in known.options)
-            raise ValueError(f"quantization {self.name!r} takes no {option}; these do: {takers}")
+            supported = ", ".join(name for name, known in FORMATS.items() if option in known.options)
+            raise ValueError(f"quantization {self.name!r} takes no {option}; these do: {supported}")
 
     @classmethod
     def of(cls, quantization: "str | Quantization | None") -> "Quantization | None":
@@ -114,11 +120,11 @@ class Quantization:
         return frozenset({f"quantization={self.name}", *(flag for flag in _FLAGS if getattr(self, flag))})
 
     def group_width(self, depth: int) -> int:
-        """Columns that share a scale, in rows of `depth`. The last group may have fewer."""
+        """Return how many columns share a scale in a row of `depth` columns. The last group may have fewer."""
         return min(self.group_size, depth) if isinstance(self.group_size, int) else depth
 
 
 def simplest(quantization: str | Quantization | None) -> str | Quantization | None:
-    """One spelling for each: the name, unless an option is set."""
+    """Return the normal form, so that equal settings compare equal: the name alone, unless an option is set."""
     full = Quantization.of(quantization)
     return full.name if full is not None and full == Quantization(full.name) else full

@@ -64,7 +64,7 @@ def test_a_layer_matches_the_block_it_was_saved_from(tmp_path, family, options, 
     assert_close(layer(x), block_output(model.model.layers[1], x))
 
 
-def test_quantizing_on_the_way_in_is_the_same_as_afterwards(tmp_path):
+def test_quantizing_while_loading_equals_quantizing_afterwards(tmp_path):
     saved(tmp_path, small_config("qwen2_moe", **_TINY, layer_types=["full_attention"] * 2))
     options = {"device": "cpu", "dtype": torch.float32, "num_redundant_experts": 3}
     layer = mb.MoELayer.from_pretrained(tmp_path, quantization="w4a16", **options)
@@ -74,7 +74,7 @@ def test_quantizing_on_the_way_in_is_the_same_as_afterwards(tmp_path):
     torch.testing.assert_close(layer.state_dict(), other.state_dict(), rtol=0, atol=0)
 
 
-@pytest.mark.parametrize(("layer", "fact"), [(0, "is dense"), (2, "is not there")])
+@pytest.mark.parametrize(("layer", "fact"), [(0, "is dense"), (2, "does not exist")])
 def test_a_layer_with_no_experts(tmp_path, layer, fact):
     saved(tmp_path, qwen3_config(32, 16, num_hidden_layers=2, mlp_only_layers=[0]))
     with pytest.raises(ValueError, match=f"layer {layer} {fact}; the layers with experts are: 1$"):

@@ -1,4 +1,4 @@
-"""What no library here writes, and files that are damaged."""
+"""Checkpoint formats that no test dependency can write, and damaged files."""
 
 import json
 
@@ -12,7 +12,7 @@ from tests.support.checkpoints import BLOCK, MODULES, check_layer, dense_tensors
 
 FP8 = {"quant_method": "fp8", "weight_block_size": [128, 128]}
 MODELOPT_FP8 = {"quant_method": "modelopt", "quant_algo": "FP8"}
-VICTIM = f"{BLOCK}.experts.2.up_proj"
+TARGET = f"{BLOCK}.experts.2.up_proj"
 
 
 def block_fp8(hidden=256, width=384):
@@ -26,7 +26,7 @@ def block_fp8(hidden=256, width=384):
 
 
 def words(codes):
-    """Eight nibbles of the last dimension to each int32."""
+    """Pack each eight 4-bit codes along the last dimension into one int32."""
     return (codes.unflatten(-1, (-1, 8)) << torch.arange(0, 32, 4)).sum(-1).to(torch.int32)
 
 
@@ -55,7 +55,7 @@ def load(folder, **options):
     return mb.MoELayer.from_pretrained(folder, device="cpu", **options)
 
 
-def test_widths_that_are_no_multiple_of_the_block(tmp_path):
+def test_widths_that_are_not_a_multiple_of_the_block(tmp_path):
     tensors, decoded = block_fp8(200, 136)
     check_layer(write(tmp_path, tensors, FP8, hidden=200, width=136), decoded, "fp8-block")
 
@@ -88,7 +88,7 @@ def test_a_layer_left_unquantized(tmp_path):
     assert load(tmp_path, quantization="mxfp8").config.quantization == "mxfp8"
 
 
-def test_quantized_weights_are_never_rounded_again(tmp_path):
+def test_quantized_weights_are_never_requantized(tmp_path):
     write(tmp_path, block_fp8()[0], FP8)
     assert load(tmp_path, quantization="fp8-block").config.quantization == "fp8-block"
     with pytest.raises(ValueError, match="is already fp8-block"):
@@ -122,24 +122,27 @@ def test_a_config_saved_on_windows(tmp_path):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({f"{VICTIM}.weight_scale_inv": None}, f"{VICTIM}.weight_scale_inv is missing"),
-        ({f"{VICTIM}.weight": None}, f"{VICTIM}.weight is missing"),
-        ({f"{VICTIM}.weight": None, f"{VICTIM}.weight_scale_inv": None}, f"{VICTIM} is missing"),
+        ({f"{TARGET}.weight_scale_inv": None}, f"{TARGET}.weight_scale_inv is missing"),
+        ({f"{TARGET}.weight": None}, f"{TARGET}.weight is missing"),
+        ({f"{TARGET}.weight": None, f"{TARGET}.weight_scale_inv": None}, f"{TARGET} is missing"),
         ({f"{BLOCK}.gate.weight": None}, f"{BLOCK}.gate is missing"),
-        ({f"{VICTIM}.weight_scale_inv": torch.ones(2, 3)}, rf"{VICTIM}.weight_scale_inv has shape \[2, 3\].*\[3, 2\]"),
-        ({f"{VICTIM}.weight_scale_inv": torch.full((3, 2), torch.nan)}, f"{VICTIM}.weight_scale_inv .* not finite"),
-        ({f"{VICTIM}.weight": torch.ones(384, 256, dtype=torch.int8)}, f"{VICTIM}.weight has dtype torch.int8"),
+        ({f"{TARGET}.weight_scale_inv": torch.ones(2, 3)}, rf"{TARGET}.weight_scale_inv has shape \[2, 3\].*\[3, 2\]"),
+        ({f"{TARGET}.weight_scale_inv": torch.full((3, 2), torch.nan)}, f"{TARGET}.weight_scale_inv .* not finite"),
+        ({f"{TARGET}.weight": torch.ones(384, 256, dtype=torch.int8)}, f"{TARGET}.weight has dtype torch.int8"),
         (
-            {f"{VICTIM}.weight": torch.ones(384, 256), f"{VICTIM}.weight_scale_inv": None},
-            f"{VICTIM}.weight is dense but",
+            {f"{TARGET}.weight": torch.ones(384, 256), f"{TARGET}.weight_scale_inv": None},
+            f"{TARGET}.weight is dense but",
         ),
-        ({f"{VICTIM}.pre_quant_scale": torch.ones(256)}, f"{VICTIM}.pre_quant_scale has no place"),
-        ({f"{VICTIM}.bias": torch.ones(384)}, f"{VICTIM}.bias has no place"),
+        ({f"{TARGET}.pre_quant_scale": torch.ones(256)}, f"{TARGET}.pre_quant_scale is unexpected"),
+        ({f"{TARGET}.bias": torch.ones(384)}, f"{TARGET}.bias is unexpected"),
         ({f"{BLOCK}.experts.4.up_proj.weight": torch.ones(1)}, f"{BLOCK}.experts.4.up_proj.weight .* has 4 experts"),
         ({f"{BLOCK}.shared_expert.up_proj.weight": torch.ones(1)}, f"{BLOCK}.shared_expert.* no shared expert"),
         ({f"{BLOCK}.gate.e_score_correction_bias": torch.ones(4)}, f"{BLOCK}.gate.e_score.* no selection bias"),
         ({f"{BLOCK}.gate.tid2eid": torch.ones(1)}, f"{BLOCK}.gate.tid2eid is part of the MoE block"),
-        ({"model.layers.0.experts.down_proj": torch.ones(1)}, "model.layers.0.experts.down_proj lies in no MoE block"),
+        (
+            {"model.layers.0.experts.down_proj": torch.ones(1)},
+            "model.layers.0.experts.down_proj is not inside an MoE block",
+        ),
         ({f"{BLOCK}.norm.weight": torch.ones(1)}, f"{BLOCK}.norm.weight is part of the MoE block"),
     ],
 )
@@ -153,27 +156,27 @@ def test_an_error_names_the_file_and_the_tensor(tmp_path, change, message):
     ("settings", "change", "message"),
     [
         ({"quant_method": "bitsandbytes"}, {}, "config.json: quant_method 'bitsandbytes'"),
-        (None, {}, "gate_proj.* does not describe its quantization"),
+        (None, {}, "gate_proj.* has no quantization config"),
         (GPTQ | {"bits": 3}, {}, "config.json.*gate_proj.*bits must be one of 4, 8"),
-        ({"quant_method": "gptq"}, {}, "config.json.*lacks 'bits'"),
+        ({"quant_method": "gptq"}, {}, "config.json.*has no key 'bits'"),
         (GPTQ | {"checkpoint_format": "marlin"}, {}, "config.json.*'marlin'"),
         (GPTQ | {"sym": True}, {}, "qzeros holds zero points"),
         (GPTQ | {"group_size": 64}, {}, "qzeros has shape"),
-        (GPTQ | {"dynamic": {r"+:.*2\.up_proj": {"bits": 8}}}, {}, f"{VICTIM}.* share one format"),
-        (GPTQ, {f"{VICTIM}.g_idx": torch.full((256,), 2)}, f"{VICTIM}.g_idx names a group outside 0 to 1"),
+        (GPTQ | {"dynamic": {r"+:.*2\.up_proj": {"bits": 8}}}, {}, f"{TARGET}.* share one format"),
+        (GPTQ, {f"{TARGET}.g_idx": torch.full((256,), 2)}, f"{TARGET}.g_idx names a group outside 0 to 1"),
     ],
 )
-def test_a_scheme_that_does_not_fit(tmp_path, settings, change, message):
+def test_an_unsupported_or_wrong_quantization_config(tmp_path, settings, change, message):
     with pytest.raises(ValueError, match=message):
         load(write(tmp_path, gptq(384, False)[0] | change, settings))
 
 
 @pytest.fixture
 def sharded(tmp_path):
-    """A checkpoint with `VICTIM` in a shard of its own, and a function that points the index elsewhere."""
+    """A checkpoint with `TARGET` in a shard of its own, and a function that points the index elsewhere."""
     tensors, folder = block_fp8()[0], tmp_path / "model"
     folder.mkdir()
-    own = {name: tensors.pop(name) for name in list(tensors) if name.startswith(VICTIM)}
+    own = {name: tensors.pop(name) for name in list(tensors) if name.startswith(TARGET)}
     write(folder, tensors, FP8, base="first")
     for path in (folder, tmp_path):
         safetensors.torch.save_file(own, path / "second.safetensors")
@@ -193,21 +196,21 @@ def test_a_truncated_shard(sharded, kept):
     layer, x = load(folder), torch.randn(3, 256).bfloat16()
     want = layer(x)
     (folder / "second.safetensors").write_bytes((folder / "second.safetensors").read_bytes()[:kept])
-    with pytest.raises(ValueError, match=f"second.safetensors is truncated or damaged, so {VICTIM}"):
+    with pytest.raises(ValueError, match=f"second.safetensors is truncated or damaged, so {TARGET}"):
         load(folder)
     assert torch.equal(layer(x), want)
 
 
 def test_an_index_that_points_outside_its_folder(sharded, tmp_path):
     for file in ("../second.safetensors", str(tmp_path / "second.safetensors"), r"..\second.safetensors", "C:x"):
-        with pytest.raises(ValueError, match=f"index.json: {VICTIM}.* outside the checkpoint's folder"):
+        with pytest.raises(ValueError, match=f"index.json: {TARGET}.* outside the checkpoint's folder"):
             load(sharded(file))
 
 
 def test_an_index_that_points_to_the_wrong_shard(sharded):
-    with pytest.raises(FileNotFoundError, match=f"has no third.safetensors, which holds {VICTIM}"):
+    with pytest.raises(FileNotFoundError, match=f"has no third.safetensors, which holds {TARGET}"):
         load(sharded("third.safetensors"))
-    with pytest.raises(ValueError, match=f"first.safetensors: {VICTIM}.* is missing, though"):
+    with pytest.raises(ValueError, match=f"first.safetensors: {TARGET}.* is missing, though"):
         load(sharded("first.safetensors"))
 
 
@@ -224,7 +227,7 @@ def test_fp8_with_a_scale_for_each_tensor(tmp_path, settings):
         values = tensors[f"{name}.weight"] = tensors[f"{name}.weight"].to(torch.float8_e4m3fn)
         tensors |= {f"{name}.weight_scale": torch.tensor(1 + index / 8), f"{name}.input_scale": torch.tensor(0.25)}
         decoded[name] = values.float() * (1 + index / 8)
-    tensors[f"{VICTIM}.input_scale"] = torch.tensor(0.5)
+    tensors[f"{TARGET}.input_scale"] = torch.tensor(0.5)
     with pytest.warns(UserWarning, match="the larger is used"):
         layer = check_layer(write(tmp_path, tensors, settings), decoded, "w8a8-fp8")
     assert layer.read_weights()["gate_up_input_scale"].tolist() == [0.25, 0.25, 0.5, 0.25]
@@ -252,7 +255,7 @@ def test_a_shared_expert_keeps_the_format_that_it_has(tmp_path, is_quantized):
     assert torch.equal(weights["shared_down"], want)
 
 
-def test_gptqmodel_takes_one_from_whole_words(tmp_path):
+def test_gptqmodel_subtracts_one_from_whole_words(tmp_path):
     tensors, decoded = gptq(384, False, zero_offset=0)
     tensors |= {name: (t.long() - 0x11111111).int() for name, t in tensors.items() if name.endswith("qzeros")}
     check_layer(write(tmp_path, tensors, GPTQ | {"meta": {"quantizer": ["gptqmodel:4.0"]}}), decoded, "w4a16")

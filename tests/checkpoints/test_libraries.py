@@ -31,7 +31,7 @@ BF16_ROUNDING, FP16_ROUNDING = 4e-3, 5e-4  # where the library's decoder rounds 
 
 
 def isolated(library, then=None):
-    """Run a test in a process of its own, because these libraries patch transformers and torch for good."""
+    """Run a test in a process of its own, because these libraries patch transformers and torch permanently."""
 
     def decorate(test):
         @pytest.mark.skipif(importlib.util.find_spec(library) is None, reason=f"needs {library}")
@@ -49,7 +49,7 @@ def isolated(library, then=None):
 
 
 def as_modules(tensors):
-    """A tree of Linear modules with these names."""
+    """Return a tree of Linear modules with these names and weights."""
     root = torch.nn.Module()
     for name, weight in tensors.items():
         *path, leaf, _ = name.split(".")
@@ -78,11 +78,11 @@ def write_compressed_tensors(folder, preset):
         module = model.get_submodule(name)
         rows, groups = (*module.weight_scale.shape, 1)[:2]
         blocks = module.weight.unflatten(0, (rows, -1)).unflatten(2, (groups, -1))
-        least, most, overall = blocks.amin((1, 3)), blocks.amax((1, 3)), None
+        low, high, global_scale = blocks.amin((1, 3)), blocks.amax((1, 3)), None
         if hasattr(module, "weight_global_scale"):
-            overall = module.weight_global_scale.copy_(generate_gparam(least.min(), most.max()))
+            global_scale = module.weight_global_scale.copy_(generate_gparam(low.min(), high.max()))
             module.input_global_scale.fill_(100)
-        scale, zero = calculate_qparams(least, most, scheme.weights, overall)
+        scale, zero = calculate_qparams(low, high, scheme.weights, global_scale)
         module.weight_scale.copy_(scale.view(module.weight_scale.shape))
         if hasattr(module, "weight_zero_point"):
             module.weight_zero_point.copy_(zero.view(module.weight_zero_point.shape))
@@ -190,9 +190,9 @@ def test_modelopt(tmp_path):
     export_hf_checkpoint(model, export_dir=(folder := tmp_path / "out"))
     tensors, decoded = read_all(folder), {}
     for name in (*MODULES, ATTENTION):
-        pairs, scale, overall = (tensors[f"{name}.weight{end}"] for end in ("", "_scale", "_scale_2"))
+        pairs, scale, global_scale = (tensors[f"{name}.weight{end}"] for end in ("", "_scale", "_scale_2"))
         packed = NVFP4QTensor(torch.Size([len(pairs), 2 * pairs.shape[1]]), torch.float32, pairs)
-        decoded[name] = packed.dequantize(torch.float32, scale=scale, double_scale=overall, block_sizes={-1: 16})
+        decoded[name] = packed.dequantize(torch.float32, scale=scale, double_scale=global_scale, block_sizes={-1: 16})
     with pytest.warns(UserWarning, match="input_scale is unused"):
         check_layer(folder, decoded, "nvfp4")
     check_model(folder, decoded, 1e-6)
@@ -227,7 +227,7 @@ def test_gpt_oss(tmp_path):
 
 
 def test_block_fp8_against_transformers(tmp_path):
-    """No library writes this on a CPU, so the tensors are drawn."""
+    """No library writes this on a CPU, so the tensors are random."""
     pytest.importorskip("accelerate")
     small_model(tmp_path)
     tensors = read_all(tmp_path)
@@ -246,7 +246,7 @@ def test_block_fp8_against_transformers(tmp_path):
 @pytest.mark.parametrize("name", ["w8a8-int8", "w4a8", "mxfp8"])
 @isolated("msmodelslim")
 def test_msmodelslim(tmp_path, name):
-    """Its saver writes the files. It has no decoder, so the values that it was given stand in."""
+    """msModelSlim writes the files but has no decoder, so the test compares with the values given to its saver."""
     from msmodelslim.core.quant_service.modelslim_v1.save import ascendv1 as library
 
     tensors, decoded = dense_tensors(), {}
@@ -261,8 +261,8 @@ def test_msmodelslim(tmp_path, name):
                 saver.on_w8a8_mx_dynamic_per_block,
             )
         else:
-            most = 8 if name == "w4a8" else 128
-            values, scale = torch.randint(-most, most, shape), torch.rand(rows) / most / 8
+            high = 8 if name == "w4a8" else 128
+            values, scale = torch.randint(-high, high, shape), torch.rand(rows) / high / 8
             decoded[module] = values * scale[:, None]
             save = saver.on_w4a8_dynamic if name == "w4a8" else saver.on_w8a8_dynamic_per_channel
         save(module, SimpleNamespace(weight=values, weight_scale=scale, bias=None, w_axes=-1))

@@ -22,7 +22,7 @@ def read(tmp_path):
 
 @pytest.mark.parametrize("experts", ["num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts"])
 @pytest.mark.parametrize("top_k", ["num_experts_per_tok", "top_k_experts"])
-def test_every_spelling_gives_the_same_config(read, experts, top_k):
+def test_every_alias_gives_the_same_config(read, experts, top_k):
     flat = {**SIZES, experts: 8, top_k: 2}
     assert read(flat) == read({"hidden_size": 1152, "text_config": flat}) == mb.MoEConfig(64, 32, 8, 2)
 
@@ -49,7 +49,7 @@ def test_overrides(read):
     assert config.num_physical_experts == 10
 
 
-def test_an_override_settles_a_key_that_would_be_refused(read):
+def test_an_override_replaces_a_key_that_would_be_refused(read):
     content = {**PLAIN, "model_type": "mixtral", "norm_topk_prob": False, "dtype": "float8", "hidden_act": "mish"}
     assert read(content, router=mb.RouterConfig(), dtype=torch.bfloat16, activation="silu") == read(PLAIN)
 
@@ -99,7 +99,7 @@ def test_a_file_over_16_mib_is_refused(read):
 
 
 @pytest.mark.parametrize(("model_type", "message"), [("phimoe", "SparseMixer"), ("novel_moe", "not known")])
-def test_rules_that_a_config_cannot_hold_are_reported(read, model_type, message):
+def test_rules_that_a_config_cannot_express_are_reported(read, model_type, message):
     with pytest.warns(UserWarning, match=message):
         read({**PLAIN, "model_type": model_type})
 

@@ -54,7 +54,7 @@ def test_every_byte_in_every_place(kernels, name, dtype, with_zeros, threads):
         codes[codes & 0x7F == 0x7F] = 0
     want, zeros = element.decode(codes.view(element.storage)), None
     if with_zeros:
-        zeros = torch.randint(int(element.least), int(element.most) + 1, (ROWS, 16), dtype=torch.int8)
+        zeros = torch.randint(int(element.min), int(element.max) + 1, (ROWS, 16), dtype=torch.int8)
         want, zeros = want - zeros.repeat_interleave(per_word, 1), zeros.to(kernels.device)
     order = unpack.Order(per_word // per_register, per_register, threads) if per_register > 1 else None
     want = want.to(kernels.device)

@@ -12,7 +12,7 @@ from benchmarks.traffic import token_bytes
 from moe_backends.backend import Batch
 from moe_backends.parallel.message import Message
 from moe_backends.quantization.formats import FORMATS
-from moe_backends.quantization.quantizer import round_inputs
+from moe_backends.quantization.quantizer import fake_quantize_inputs
 from moe_backends.routes import PhysicalRoutes
 from tests.support.cases import EVERY_OPTION, Target, assert_close, column
 from tests.support.ranks import Layout, parallel_layer, recording, run_ranks
@@ -93,7 +93,7 @@ def test_rounding_a_token_for_the_journey_changes_nothing(target, grid, dtype):
     x = (torch.randn(200, 201) * torch.logspace(-3, 3, 200)[:, None]).to(target.device, dtype)
     x[0], x[1, :150], x[2, 7], x[3, 9] = 0, 0, torch.nan, torch.inf
     message = Message(x, PhysicalRoutes(x[:, :3].int(), x[:, :3].float()), grid)
-    got, want = round_inputs(grid, message.read(message.rows)[0]), round_inputs(grid, x)
+    got, want = fake_quantize_inputs(grid, message.read(message.rows)[0]), fake_quantize_inputs(grid, x)
     good = got.isfinite().all(1)
     assert (~good).nonzero().flatten().tolist() == [2, 3]
     torch.testing.assert_close(got[good], want[good], rtol=3e-7 * (dtype == torch.float32), atol=0)

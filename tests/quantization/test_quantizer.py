@@ -1,4 +1,4 @@
-"""The number types, the packing, and the rounding of weights and activations."""
+"""The element types, the canonical packing, and the quantization of weights and activations."""
 
 import math
 
@@ -10,11 +10,11 @@ from moe_backends import reference
 from moe_backends.quantization.elements import ELEMENTS
 from moe_backends.quantization.formats import FORMATS
 from moe_backends.quantization.packing import Matrix, dequantize, layouts
-from moe_backends.quantization.quantizer import quantize, round_inputs
+from moe_backends.quantization.quantizer import fake_quantize_inputs, quantize
 from tests.support.cases import QUANTIZATIONS
 
-INPUT_GRIDS = list(dict.fromkeys(known.inputs for known in FORMATS.values() if known.inputs))
-# Rounding unit normal values leaves about these errors.
+INPUT_QUANTS = list(dict.fromkeys(known.inputs for known in FORMATS.values() if known.inputs))
+# The range of the relative error after quantizing normally distributed values.
 ERRORS = {"int8": (0.003, 0.01), "e4m3": (0.02, 0.035), "int4": (0.07, 0.15), "e2m1": (0.08, 0.13)}
 
 
@@ -49,16 +49,21 @@ def test_ties_go_to_even_and_large_values_saturate():
 @pytest.mark.parametrize(("width", "depth"), [(128, 256), (130, 193)])
 def test_each_part_keeps_its_own_scale(quantization, width, depth):
     weight = torch.randn(2, width, depth) * torch.tensor([100, 0.01])[:, None, None]
-    least, most = ERRORS[quantization.format.weights.element]
+    low, high = ERRORS[quantization.format.weights.element]
     for got, want in zip(round_trip(quantization, weight.flatten(0, 1), 2).chunk(2), weight, strict=True):
-        assert least < reference.relative_error(got, want) < most
+        assert low < reference.relative_error(got, want) < high
 
 
 @pytest.mark.parametrize("quantization", QUANTIZATIONS, ids=lambda q: q.name)
-@pytest.mark.parametrize("size", [0, 1e-44, 1e-37, 1e-9, 1e4])
+@pytest.mark.parametrize("size", [0, 1e-44, 1e-37, 1e-34, 1e-9, 1e-4, 1e4])
 def test_extreme_weights_stay_finite_and_near(quantization, size):
     weight = torch.randn(8, 70) * size
-    assert (round_trip(quantization, weight) - weight).abs().max() <= weight.abs().max()
+    got = round_trip(quantization, weight)
+    assert (got - weight).abs().max() <= weight.abs().max()
+    # Smaller weights need a scale that underflows, so they may lose precision or become zero.
+    smallest = 1e-4 if quantization.scale_dtype == torch.float16 else 1e-34
+    if size >= smallest:
+        assert reference.relative_error(got / size, weight / size) < ERRORS[quantization.format.weights.element][1]
 
 
 def test_zero_points_follow_a_skewed_group():
@@ -67,21 +72,21 @@ def test_zero_points_follow_a_skewed_group():
     assert reference.relative_error(shifted, weight) < 0.6 * reference.relative_error(plain, weight)
 
 
-@pytest.mark.parametrize("grid", INPUT_GRIDS, ids=str)
+@pytest.mark.parametrize("args", INPUT_QUANTS, ids=str)
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def test_inputs_are_rounded_exactly_as_the_reference_says(device, grid, dtype):
+def test_inputs_are_quantized_exactly_as_the_reference_says(device, args, dtype):
     rows = (torch.randn(64, 200) * torch.logspace(-30, 30, 64)[:, None]).to(dtype).float()
     rows[0], rows[1, :150] = 0, 0
-    assert torch.equal(round_inputs(grid, rows.to(device)).cpu(), reference.round_inputs(grid, rows))
+    assert torch.equal(fake_quantize_inputs(args, rows.to(device)).cpu(), reference.round_inputs(args, rows))
 
 
-@pytest.mark.parametrize("grid", INPUT_GRIDS, ids=str)
+@pytest.mark.parametrize("args", INPUT_QUANTS, ids=str)
 @pytest.mark.parametrize("bad", [math.nan, math.inf])
-def test_a_non_finite_input_is_not_rounded_away(grid, bad):
+def test_a_non_finite_input_makes_only_its_own_row_nan(args, bad):
     rows = torch.ones(2, 64)
     rows[0, 3] = bad
-    assert round_inputs(grid, rows).isnan().any(1).tolist() == [True, False]
+    assert fake_quantize_inputs(args, rows).isnan().any(1).tolist() == [True, False]
 
 
 @pytest.mark.parametrize(
@@ -103,12 +108,12 @@ def test_a_bad_option_is_named(name, options, message):
         mb.Quantization(name, **options)
 
 
-def test_a_format_has_one_spelling():
+def test_default_options_are_normalized_to_the_name():
     config = mb.MoEConfig(8, 8, 2, 1, quantization=mb.Quantization("w4a16", group_size=128))
     assert config.quantization == "w4a16"
 
 
 @pytest.mark.parametrize("name", FORMATS)
-def test_rounding_twice_changes_nothing(name):
+def test_quantizing_twice_changes_nothing(name):
     once = round_trip(mb.Quantization(name), torch.randn(64, 256))
     assert reference.relative_error(round_trip(mb.Quantization(name), once), once) < 1e-6

@@ -1,4 +1,4 @@
-"""Small checkpoints, and the comparison of a loaded layer with what its library decodes."""
+"""Writing small checkpoints, and comparing a loaded layer with the weights that the format's library decodes."""
 
 import json
 
@@ -27,7 +27,7 @@ def qwen3_config(hidden=256, width=384, **options):
 
 
 def dense_tensors(hidden=256, width=384):
-    """One block's, with a size of its own for each matrix, so that a scale from a neighbour shows."""
+    """Return one block's tensors. The matrices differ in magnitude, so that using a neighbour's scale is caught."""
     tensors = {f"{BLOCK}.gate.weight": torch.randn(EXPERTS, hidden) / 16}
     for index, module in enumerate(MODULES):
         shape = (hidden, width) if "down" in module else (width, hidden)
@@ -43,7 +43,7 @@ def write(folder, tensors, quantization_config=None, base="model", **sizes):
 
 
 def check_layer(folder, decoded, name, limit=1e-6):
-    """`decoded` has each of `MODULES` as its library reads it."""
+    """Load the layer and compare it with `decoded`, which has each of `MODULES` as its library dequantizes it."""
     layer = mb.MoELayer.from_pretrained(folder, device="cpu", dtype=torch.float32)
     assert layer.config.quantizations[0].name == mb.MoEConfig.from_pretrained(folder).quantizations[0].name == name
     weights = layer.read_weights()
@@ -60,7 +60,7 @@ def check_layer(folder, decoded, name, limit=1e-6):
 
 
 def check_model(folder, decoded, limit):
-    """`decoded` has `ATTENTION` as its library reads it. It is expanded, and the experts are not."""
+    """Check that `load_model` dequantizes `ATTENTION` to its value in `decoded`, and keeps the experts quantized."""
     model = mb.load_model(folder, "cpu", dtype=torch.float32)
     assert_close(model.get_submodule(ATTENTION).weight, decoded[ATTENTION], limit)
     layer = mb.MoELayer.from_pretrained(folder, device="cpu", dtype=torch.float32)
@@ -69,7 +69,7 @@ def check_model(folder, decoded, limit):
 
 
 def check_shards(folder, layer, number=0, **overrides):
-    """What a tensor rank reads is that part of the whole. Three ways gives uneven shards."""
+    """Check that each tensor-parallel rank reads its shard of the full weights. Three ranks give uneven shards."""
     reader = LayerReader.open(folder, number, {"dtype": layer.config.dtype, **overrides})
     spec, last = layer.experts.runner.spec, layer.config.num_logical_experts - 1
     for ways in (2, 3):

@@ -19,7 +19,7 @@ _SMALL = {
 
 
 def small_config(model_type, **options):
-    """From a config's class or its name."""
+    """Return a config with small sizes. `model_type` is a config class or its name."""
     if isinstance(model_type, str) and model_type not in transformers.CONFIG_MAPPING:
         pytest.skip(f"this transformers has no {model_type}")
     config = transformers.CONFIG_MAPPING[model_type]() if isinstance(model_type, str) else model_type()
@@ -30,7 +30,7 @@ def small_config(model_type, **options):
 
 
 def small_module(config, pattern):
-    """The family's first class whose name matches, with unit-scale random tensors."""
+    """Build the family's first class whose name matches `pattern`, with random weights that give unit-scale outputs."""
     modeling = importlib.import_module(type(config).__module__.replace("configuration_", "modeling_"))
     kind = next(kind for name, kind in vars(modeling).items() if re.search(pattern, name) and inspect.isclass(kind))
     takes_layer = "layer_idx" in inspect.signature(kind).parameters

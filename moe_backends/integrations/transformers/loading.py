@@ -15,10 +15,10 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 from moe_backends.backend import Backend
 from moe_backends.base.checks import check_choice
 from moe_backends.base.devices import DeviceLike, resolve_device
-from moe_backends.checkpoints.expanding import dense_tensors
 from moe_backends.checkpoints.files import find_file, find_optional_file
 from moe_backends.checkpoints.model_config import ModelConfig
 from moe_backends.checkpoints.names import find_block, layer_number
+from moe_backends.checkpoints.non_experts import dense_tensors
 from moe_backends.checkpoints.reader import LayerReader, Source
 from moe_backends.checkpoints.schemes import Scheme
 from moe_backends.checkpoints.tensors import TensorFiles

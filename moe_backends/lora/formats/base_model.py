@@ -11,7 +11,7 @@ from moe_backends.base.checks import check_int
 from moe_backends.base.storage import read_json
 from moe_backends.checkpoints.families import FAMILIES
 from moe_backends.checkpoints.files import find_file
-from moe_backends.checkpoints.keys import EXPERTS, Keys
+from moe_backends.checkpoints.keys import EXPERTS, ConfigKeys
 
 _MAKES = {re.split(r"[\d_]|moe", family)[0] for family in FAMILIES} - {"af", "hy", "ol", "flex"}
 
@@ -87,9 +87,9 @@ def _stored(name: str) -> BaseModel:
 
 
 def _described(config: Path) -> BaseModel:
-    keys = Keys(read_json(config), None)
-    sizes = (keys.get(spellings, None, check_int, 1) for spellings in (("hidden_size",), EXPERTS))
-    return BaseModel(family_of(keys.either("model_type")), *sizes)
+    keys = ConfigKeys(read_json(config), None)
+    sizes = (keys.get(aliases, None, check_int, 1) for aliases in (("hidden_size",), EXPERTS))
+    return BaseModel(family_of(keys.get_anywhere("model_type")), *sizes)
 
 
 def family_of(model_type: object) -> str | None:
