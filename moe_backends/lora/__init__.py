@@ -3,7 +3,7 @@
 from moe_backends.lora.adapter import Adapter
 from moe_backends.lora.export import export_adapter_weights
 from moe_backends.lora.factors import Factors, LayerAdapter
-from moe_backends.lora.formats.layouts import Layout
+from moe_backends.lora.layouts import Layout
 from moe_backends.lora.loading import load
 
 __all__ = ["Adapter", "Factors", "LayerAdapter", "Layout", "export_adapter_weights", "load"]

@@ -7,11 +7,11 @@ import torch
 
 from moe_backends.base.checks import check_type
 from moe_backends.lora.adapter import Adapter
-from moe_backends.lora.formats.arranging import arrange, unshared_outer
-from moe_backends.lora.formats.layouts import Layout
+from moe_backends.lora.formats.conversion import arrange, unshared_outer
 from moe_backends.lora.formats.names import PREFIX
 from moe_backends.lora.formats.writing import named_tensors
 from moe_backends.lora.gathering import Placements, gather
+from moe_backends.lora.layouts import Layout
 from moe_backends.parallel.group import Group
 from moe_backends.parallel.placement import Placement
 

@@ -1,10 +1,13 @@
 """The low-rank updates to one layer's routed experts, in logical expert order."""
 
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 
 from moe_backends.base.checks import FLOATS, check_int, check_tensor, check_type
+from moe_backends.lora.layouts import Layout
 
 PROJECTIONS = ("gate", "up", "down")
 
@@ -66,3 +69,46 @@ class LayerAdapter:
     @property
     def projections(self) -> dict[str, Factors]:
         return {name: factors for name in PROJECTIONS if (factors := getattr(self, name)) is not None}
+
+
+class _Layers(Mapping[int, LayerAdapter]):
+    def __init__(self, layers: Mapping[int, LayerAdapter]) -> None:
+        check_type("layers", layers, Mapping)
+        for number, layer in layers.items():
+            check_int("each key of layers", number, 0)
+            check_type(f"layers[{number}]", layer, LayerAdapter)
+        self._layers = dict(sorted(layers.items()))
+
+    def __getitem__(self, number: int) -> LayerAdapter:
+        if number not in self._layers:
+            known = ", ".join(map(str, self._layers)) or "none"
+            raise KeyError(f"the adapter has no expert factors for layer {number!r}; the layers with some are: {known}")
+        return self._layers[number]
+
+    def __iter__(self) -> Iterator[int]:
+        return iter(self._layers)
+
+    def __len__(self) -> int:
+        return len(self._layers)
+
+    def __repr__(self) -> str:
+        return f"<layers {list(self._layers)}>"
+
+
+@dataclass(frozen=True, eq=False)
+class AdapterData:
+    """The fields of an `Adapter`, which documents them.
+
+    The writers in `lora.formats` take this class, because `Adapter.save` imports them.
+    """
+
+    layers: Mapping[int, LayerAdapter]
+    others: dict[str, torch.Tensor] = field(default_factory=dict, repr=False)
+    interleaved: bool | None = None
+    gated: bool | None = None
+    other_scales: Mapping[str, float] = field(default_factory=dict, repr=False)
+    source_config: Mapping[str, Any] = field(default_factory=dict, repr=False)
+    layout: Layout | None = None
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "layers", _Layers(self.layers))

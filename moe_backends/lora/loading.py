@@ -14,10 +14,10 @@ from moe_backends.lora.adapter import Adapter
 from moe_backends.lora.algebra import fused, once, repeated, split, trimmed, zeros
 from moe_backends.lora.factors import Factors, LayerAdapter
 from moe_backends.lora.formats.base_model import BaseModel, find_base, given_base
-from moe_backends.lora.formats.blocks import Block, Found, Stored
+from moe_backends.lora.formats.block_reader import Block, Found, Stored
+from moe_backends.lora.formats.config_reader import CONFIG_FILE, TENSOR_FILE, Settings, targets
 from moe_backends.lora.formats.names import expert_name, other_factor, seems_routed
-from moe_backends.lora.formats.others import rank_axis
-from moe_backends.lora.formats.settings import CONFIG_FILE, TENSOR_FILE, Settings, targets
+from moe_backends.lora.formats.non_experts import rank_axis
 
 
 def load(

@@ -14,10 +14,10 @@ from safetensors.torch import save_file
 
 from moe_backends.base.storage import write_atomically
 from moe_backends.lora.algebra import repeated
-from moe_backends.lora.formats.arranging import Arranged, ArrangedLayer
-from moe_backends.lora.formats.layouts import Layout
+from moe_backends.lora.formats.config_reader import CONFIG_FILE, TENSOR_FILE
+from moe_backends.lora.formats.conversion import Arranged, ArrangedLayer
 from moe_backends.lora.formats.names import PREFIX
-from moe_backends.lora.formats.settings import CONFIG_FILE, TENSOR_FILE
+from moe_backends.lora.layouts import Layout
 
 Named = tuple[str, torch.Tensor]
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from moe_backends.base.checks import check_choice, check_int, check_type
 from moe_backends.base.storage import read_json
-from moe_backends.lora.formats.notes import Notes, check_scale
+from moe_backends.lora.formats.metadata import Notes, check_scale
 
 CONFIG_FILE, TENSOR_FILE = "adapter_config.json", "adapter_model.safetensors"
 

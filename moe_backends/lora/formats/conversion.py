@@ -5,21 +5,18 @@ import statistics
 import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
 from moe_backends.lora.algebra import fused, once, padded, rescaled, zeros
-from moe_backends.lora.factors import Factors, LayerAdapter
-from moe_backends.lora.formats import others
+from moe_backends.lora.factors import AdapterData, Factors, LayerAdapter
+from moe_backends.lora.formats import non_experts
 from moe_backends.lora.formats.base_model import BaseModel, find_base
-from moe_backends.lora.formats.layouts import Layout
+from moe_backends.lora.formats.config_reader import targets
+from moe_backends.lora.formats.metadata import Notes, Original
 from moe_backends.lora.formats.names import NUMBERED, WORDED, full_block, other_factor
-from moe_backends.lora.formats.notes import Notes, Original
-from moe_backends.lora.formats.settings import targets
-
-if TYPE_CHECKING:
-    from moe_backends.lora.adapter import Adapter
+from moe_backends.lora.layouts import Layout
 
 _NUMBERING_FAMILIES = ("mixtral", "minimax", "minimax_m2", "phimoe", "lfm2_moe")
 
@@ -58,7 +55,7 @@ def unshared_outer(layer: LayerAdapter) -> str | None:
     return None
 
 
-def arrange(adapter: "Adapter", layout: Layout, uniform: bool) -> Arranged:
+def arrange(adapter: AdapterData, layout: Layout, uniform: bool) -> Arranged:
     if not adapter.layers:
         raise ValueError("the adapter has no factors for routed experts, so it has no layout to change")
     uniform = uniform or not layout.is_read_by_peft
@@ -81,7 +78,9 @@ def arrange(adapter: "Adapter", layout: Layout, uniform: bool) -> Arranged:
         leaves = _leaves(layout, block, base, adapter.source_config)
         layers.append(ArrangedLayer(number, block, layer.num_logical_experts, factors, leaves, layer.is_partial))
 
-    own = {name: (rank, adapter.other_scales.get(name, usual)) for name, rank in others.ranks(adapter.others).items()}
+    own = {
+        name: (rank, adapter.other_scales.get(name, usual)) for name, rank in non_experts.ranks(adapter.others).items()
+    }
     arranged = Arranged(layout, uniform, layers, adapter.others, own, Notes(), base, adapter.source_config)
     if uniform:
         arranged = _with_one_rank(arranged, usual)
@@ -151,11 +150,11 @@ def _with_one_rank(arranged: Arranged, scale: float) -> Arranged:
     tensors = dict(arranged.others)
     for name, tensor in tensors.items():
         if (factor := other_factor(name)) and own[factor[0]] != (rank, scale):
-            tensors[name] = others.adjusted(tensor, factor[1], rank, own[factor[0]][1] / scale)
+            tensors[name] = non_experts.adjusted(tensor, factor[1], rank, own[factor[0]][1] / scale)
     return replace(arranged, layers=layers, others=tensors, other_modules=dict.fromkeys(own, (rank, scale)))
 
 
-def _order(adapter: "Adapter", arranged: Arranged) -> Notes:
+def _order(adapter: AdapterData, arranged: Arranged) -> Notes:
     """What the file will say of the order of gate and up."""
     cure = "name the base with base= (--base), or say interleaved=True for one like gpt-oss and False for others"
     if any(layer.order_is_guessed for layer in adapter.layers.values()):
@@ -168,7 +167,7 @@ def _order(adapter: "Adapter", arranged: Arranged) -> Notes:
     return Notes(adapter.interleaved)
 
 
-def _originals(adapter: "Adapter", own: Mapping[str, tuple[int, float]], arranged: Arranged) -> dict[str, Original]:
+def _originals(adapter: AdapterData, own: Mapping[str, tuple[int, float]], arranged: Arranged) -> dict[str, Original]:
     originals = {}
     for layer in arranged.layers:
         for role, before in adapter.layers[layer.number].projections.items():

@@ -11,9 +11,9 @@ from moe_backends.config import MAX_EXPERTS
 from moe_backends.lora.algebra import stacked
 from moe_backends.lora.factors import Factors
 from moe_backends.lora.formats.base_model import BaseModel
-from moe_backends.lora.formats.layouts import Layout
+from moe_backends.lora.formats.config_reader import Settings, targets
 from moe_backends.lora.formats.names import ROLES, WORDED, ExpertName
-from moe_backends.lora.formats.settings import Settings, targets
+from moe_backends.lora.layouts import Layout
 
 
 @dataclass(frozen=True)

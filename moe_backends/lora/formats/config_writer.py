@@ -6,12 +6,12 @@ import statistics
 from collections import defaultdict
 from typing import Any
 
-from moe_backends.lora.formats.arranging import Arranged
 from moe_backends.lora.formats.base_model import named_base
-from moe_backends.lora.formats.layouts import Layout
+from moe_backends.lora.formats.config_reader import divisor, targets
+from moe_backends.lora.formats.conversion import Arranged
+from moe_backends.lora.formats.metadata import Notes
 from moe_backends.lora.formats.names import ROLES
-from moe_backends.lora.formats.notes import Notes
-from moe_backends.lora.formats.settings import divisor, targets
+from moe_backends.lora.layouts import Layout
 
 _KEPT = (
     "base_model_name_or_path", "revision", "task_type", "auto_mapping", "bias", "fan_in_fan_out", "modules_to_save",
