@@ -1,4 +1,4 @@
-"""LoRA on experts: adapters, and the layouts in which trainers and engines store them."""
+"""LoRA adapters for routed experts, and conversion between the layouts in which trainers and engines store them."""
 
 from moe_backends.lora.adapter import Adapter
 from moe_backends.lora.export import export_adapter_weights

@@ -1,4 +1,4 @@
-"""Streaming an adapter's tensors to an engine, with the flags of Megatron-Bridge."""
+"""Streaming an adapter's tensors to an engine, with the same flags as Megatron-Bridge."""
 
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING
@@ -7,7 +7,7 @@ import torch
 
 from moe_backends.base.checks import check_type
 from moe_backends.lora.adapter import Adapter
-from moe_backends.lora.formats.conversion import arrange, unshared_outer
+from moe_backends.lora.formats.conversion import convert, unshared_outer
 from moe_backends.lora.formats.names import PREFIX
 from moe_backends.lora.formats.writing import named_tensors
 from moe_backends.lora.gathering import Placements, gather
@@ -28,15 +28,16 @@ def export_adapter_weights(
     expert_group: "ProcessGroup | None" = None,
     placement: Placements = None,
 ) -> Iterator[tuple[str, torch.Tensor]]:
-    """Names, without PEFT's `base_model.model.`, and tensors, under the one r and alpha of `adapter.config(layout)`.
+    """Return an iterator of (name, tensor). The names omit PEFT's `base_model.model.` prefix.
 
-    The first flag that is set chooses the layout: `STACKED_3D`, `MOE_SHARED_LORAS` or `PER_EXPERT`. With none it is
-    SGLang's: `SHARED_OUTER`, or `PER_EXPERT` if the experts do not share their outer factors.
-    The call itself does all checking and all communication, so a rank need not read the result.
+    All modules share one rank and alpha, which `adapter.config(layout)` gives. The first flag that is set chooses the
+    layout: `STACKED_3D`, `MOE_SHARED_LORAS` or `PER_EXPERT`. With no flag, the layout is SGLang's: `SHARED_OUTER`, or
+    `PER_EXPERT` if the experts do not share their outer factors.
+    All checks and communication finish before the call returns, so a rank need not consume the iterator.
 
     Args:
-        expert_group: Each of its ranks calls this with factors for just its own slots, and gets them all.
-        placement: Which expert is in each slot, for all layers or by layer. By default they follow in rank order.
+        expert_group: The expert-parallel group. Each rank passes the factors of its own slots, and receives all.
+        placement: The expert in each slot, for all layers or by layer. By default, experts are in rank order.
     """
     check_type("adapter", adapter, Adapter)
     if placement is not None:
@@ -52,5 +53,5 @@ def export_adapter_weights(
         layout = Layout.PER_EXPERT
     else:
         layout = Layout.SHARED_OUTER
-    tensors = named_tensors(arrange(adapter, layout, uniform=True))
+    tensors = named_tensors(convert(adapter, layout, uniform=True))
     return ((name.removeprefix(PREFIX), tensor) for name, tensor in tensors)

@@ -1,4 +1,4 @@
-"""The low-rank updates to one layer's routed experts, in logical expert order."""
+"""An adapter as data: the low-rank updates to routed experts, in logical expert order."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
@@ -14,10 +14,10 @@ PROJECTIONS = ("gate", "up", "down")
 
 @dataclass(frozen=True, eq=False)
 class Factors:
-    """Expert e's matrix [N, K] gains `scale * b[e] @ a[e]`.
+    """One projection's LoRA factors. They add `scale * b[e] @ a[e]` to expert e's weight [N, K].
 
     Attributes:
-        a, b: [E, rank, K] and [E, N, rank]. One that all experts share has 1 for E.
+        a, b: [E, rank, K] and [E, N, rank]. A factor that all experts share has a first dimension of 1.
     """
 
     a: torch.Tensor
@@ -37,13 +37,15 @@ class Factors:
 
 @dataclass(frozen=True, eq=False)
 class LayerAdapter:
-    """Ungated experts have only `up` and `down`. Gate and up may hold the very same `a`, which is then applied once.
+    """The factors of one layer's routed experts.
+
+    Ungated experts have only `up` and `down`. If gate and up have the same tensor object as `a`, it is applied once.
 
     Attributes:
-        name: The MoE block's module in the model, for messages and for export.
-        is_partial: Its file skips experts, so there may be more than `num_logical_experts`, which gain nothing.
-        order_is_guessed: Gate and up came in one tensor, and nothing said whether their rows lie one after the
-            other, as was assumed, or take turns.
+        name: The MoE block's module name in the model, for messages and for export.
+        is_partial: The file skips experts, so the layer may have more than `num_logical_experts`. They get no update.
+        order_is_guessed: Gate and up were fused in the file, and it is unknown whether their rows are concatenated
+            or interleaved. Concatenation was assumed.
     """
 
     num_logical_experts: int

@@ -1,10 +1,14 @@
-"""The ways of storing an adapter's expert factors."""
+"""The layouts in which an adapter's expert factors can be stored."""
 
 import enum
 
 
 class Layout(enum.StrEnum):
-    """Names follow `experts.`, and shapes are those of gate's A and B."""
+    """How an adapter file names and shapes its expert factors.
+
+    Each member gives the part of the name after `experts.`, and the shapes of gate's A and B. The outer factors are
+    those that touch the hidden size: A of gate and up, and B of down.
+    """
 
     PER_EXPERT = "per-expert"
     """`{e}.gate_proj`: [r, H] and [I, r]. A shared factor is repeated."""
@@ -13,9 +17,9 @@ class Layout(enum.StrEnum):
     SHARED_OUTER = "shared-outer"
     """SGLang's: A under `gate_proj`, [1, r, H], and B under `{e}.gate_proj`, [I, r]."""
     STACKED_3D = "stacked-3d"
-    """`FUSED` with the axes apart: [E, r, H] and [2I, r, E]."""
+    """`FUSED` with separate expert and rank axes: [E, r, H] and [2I, r, E]."""
     MOE_SHARED_LORAS = "moe-shared-loras"
-    """vLLM's under `enable_moe_shared_loras`, `w1`: [1, r, H] and [E, I, r]."""
+    """vLLM's with `enable_moe_shared_loras`. Under `w1`: [1, r, H] and [E, I, r]."""
 
     @classmethod
     def _missing_(cls, value: object) -> "Layout":

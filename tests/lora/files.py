@@ -1,4 +1,4 @@
-"""Adapters built by hand, in memory and on disk, and the updates that they stand for."""
+"""Small adapters, in memory and on disk, and the weight updates that they represent."""
 
 import json
 
@@ -27,7 +27,7 @@ def adapter(*layers, **fields):
 
 
 def uneven(dtype=torch.float32):
-    """Every module has its own rank and a scale that no float multiplies into another's."""
+    """Return an adapter whose modules differ in rank, and have scales whose ratios are inexact in floating point."""
     sizes = {"gate": (2, 0.7), "up": (3, 1.1), "down": (5, 3.0)}
     first = lora.LayerAdapter(E, **{role: factors(role, *size, dtype=dtype) for role, size in sizes.items()})
     others = {f"{QUERY}.lora_A.weight": torch.randn(3, H), f"{QUERY}.lora_B.weight": torch.randn(H, 3)}
@@ -36,7 +36,7 @@ def uneven(dtype=torch.float32):
 
 
 def write(folder, tensors, **config):
-    """`tensors` are named from the block on, without the `.weight`."""
+    """Write an adapter folder. The names in `tensors` are relative to the block, and omit `.weight`."""
     folder.mkdir(exist_ok=True)
     named = {f"{BLOCK}.{name}.weight": tensor.contiguous().clone() for name, tensor in tensors.items()}
     save_file(named, folder / "adapter_model.safetensors")

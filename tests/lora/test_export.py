@@ -18,19 +18,19 @@ pytestmark = pytest.mark.filterwarnings("ignore:the modules differ in scale")
 EXPERTS = "model.layers.0.mlp.experts"
 
 
-def one_a():
+def shared_a_layer():
     layer = files.layer(dtype=torch.bfloat16)
     return dataclasses.replace(layer, up=dataclasses.replace(layer.up, a=layer.gate.a))
 
 
-def streamed(adapter, **flags):
+def exported(adapter, **flags):
     pairs = lora.export_adapter_weights(adapter, **flags)
     return {name.removeprefix(f"{EXPERTS}.").removesuffix(".weight"): tensor for name, tensor in pairs}
 
 
 ADAPTERS = {
     "two-a": files.adapter,
-    "one-a-interleaved": lambda: files.adapter(one_a(), interleaved=True),
+    "one-a-interleaved": lambda: files.adapter(shared_a_layer(), interleaved=True),
     "uneven": files.uneven,
     "uneven-bfloat16": lambda: dataclasses.replace(files.uneven(torch.bfloat16), interleaved=True),
     "partial-targets": lambda: files.adapter(*(files.layer([role]) for role in ("gate", "up", "down"))),
@@ -66,7 +66,7 @@ def test_skipped_experts_stay_skipped(tmp_path):
 
 
 def test_each_flag_gives_its_layout():
-    adapter = files.adapter(layer := one_a())
+    adapter = files.adapter(layer := shared_a_layer())
     gate, up, down = layer.projections.values()
     inner = {"gate_proj.lora_B": gate.b, "up_proj.lora_B": up.b, "down_proj.lora_A": down.a}
     outer = {"gate_proj.lora_A": gate.a, "up_proj.lora_A": up.a, "down_proj.lora_B": down.b}
@@ -89,7 +89,7 @@ def test_each_flag_gives_its_layout():
     for values in itertools.product([False, True], repeat=3):
         flags = dict(zip(wanted, values, strict=True))
         tensors = next((wanted[flag] for flag in wanted if flags[flag]), sglang)
-        torch.testing.assert_close(streamed(adapter, **flags), tensors, rtol=0, atol=0)
+        torch.testing.assert_close(exported(adapter, **flags), tensors, rtol=0, atol=0)
 
 
 def test_an_export_for_engines_is_right_under_one_rank_and_alpha(tmp_path):
@@ -117,7 +117,7 @@ def test_outer_factors_that_differ_are_never_reduced_to_the_first(tmp_path, role
     with pytest.raises(ValueError, match=f"of {role} differs between experts"):
         adapter.save(tmp_path / "out", Layout.SHARED_OUTER)
     assert not list(tmp_path.iterdir())
-    torch.testing.assert_close(streamed(adapter), streamed(adapter, expand_shared_outer=True), rtol=0, atol=0)
+    torch.testing.assert_close(exported(adapter), exported(adapter, expand_shared_outer=True), rtol=0, atol=0)
 
 
 def test_ungated_experts_have_no_w1_and_w3():
@@ -125,8 +125,8 @@ def test_ungated_experts_have_no_w1_and_w3():
         lora.export_adapter_weights(files.adapter(files.layer(["up", "down"])), moe_shared_loras=True)
 
 
-def test_a_guessed_order_is_remembered_and_can_be_put_right(tmp_path):
-    tensors = streamed(files.adapter(one_a(), interleaved=True), stack_3d_moe=True)
+def test_a_guessed_order_is_recorded_and_can_be_corrected(tmp_path):
+    tensors = exported(files.adapter(shared_a_layer(), interleaved=True), stack_3d_moe=True)
     source = files.write(tmp_path / "in", {f"experts.{name}": tensor for name, tensor in tensors.items()})
     with pytest.warns(UserWarning, match="split on the guess"):
         lora.load(source).save(tmp_path / "out", Layout.PER_EXPERT)
@@ -169,8 +169,8 @@ def gather_on_each_rank():
     placement = mb.Placement([2, 0, 3, 1, 2], 2)
     for ids, given in (([[2, 0, 3], [1, 2]], placement), ([[0, 1, 2], [3]], None)):
         for flags in ({"moe_shared_loras": True}, {"stack_3d_moe": True}):
-            found = streamed(own_slots(layer, ids[rank]), expert_group=group, placement=given, **flags)
-            torch.testing.assert_close(found, streamed(files.adapter(layer), **flags), rtol=0, atol=0)
+            found = exported(own_slots(layer, ids[rank]), expert_group=group, placement=given, **flags)
+            torch.testing.assert_close(found, exported(files.adapter(layer), **flags), rtol=0, atol=0)
     drifted = dataclasses.replace(layer, up=dataclasses.replace(layer.up, a=layer.up.a + rank))
     wider = dataclasses.replace(layer, down=files.factors("down", R + rank))
     for own, ids, given, message in (
@@ -180,16 +180,16 @@ def gather_on_each_rank():
         (wider, [[0, 1], [2, 3]], None, "ranks 0 and 1 disagree on layer 0"),
     ):
         with pytest.raises(ValueError, match=message):
-            streamed(own_slots(own, ids[rank]), expert_group=group, placement=given, moe_shared_loras=True)
+            exported(own_slots(own, ids[rank]), expert_group=group, placement=given, moe_shared_loras=True)
 
 
 def test_shards_are_gathered_in_logical_order_with_replicas_once():
     run_ranks(2, gather_on_each_rank)
 
 
-def test_a_placement_on_one_rank_is_undone():
+def test_slots_return_to_logical_order_on_a_single_rank():
     layer = files.layer()
-    tensors = streamed(
+    tensors = exported(
         own_slots(layer, [3, 1, 0, 2, 1]), placement=mb.Placement([3, 1, 0, 2, 1]), moe_shared_loras=True
     )
     assert tensors["w3.lora_B"].shape == (E, WIDTH, R)

@@ -65,7 +65,7 @@ def test_a_file_may_skip_experts(tmp_path):
     assert update(layer.down).flatten().tolist() == [0, 0, 0, 1, 0, 0]
 
 
-def test_the_experts_must_be_the_bases(tmp_path):
+def test_the_number_of_experts_must_match_the_base_model(tmp_path):
     base = base_folder(tmp_path, hidden_size=H, num_experts=6)
     for experts in ([0, 1], [0, 6]):
         with pytest.raises(ValueError, match=rf"experts\.{experts[1]}\..* experts, and the base has 6"):
@@ -76,7 +76,7 @@ def test_the_experts_must_be_the_bases(tmp_path):
     assert update(lora.load(tmp_path, base=base).layers[0].up).any((1, 2)).tolist() == [True] * 2 + [False] * 4
 
 
-def test_a_file_does_not_stand_for_its_folder(tmp_path):
+def test_a_file_is_refused_in_place_of_a_folder(tmp_path):
     (write(tmp_path, per_expert()) / "step200.safetensors").touch()
     with pytest.raises(ValueError, match="is a file; name the folder"):
         lora.load(tmp_path / "step200.safetensors")
@@ -117,7 +117,7 @@ def test_the_order_of_gate_and_up(tmp_path, config, argument, interleaved):
     assert layer.order_is_guessed == (interleaved is None)
 
 
-def test_two_pairs_show_by_their_shapes_that_they_are_transposed(tmp_path):
+def test_transposition_is_detected_from_the_shapes_of_two_pairs(tmp_path):
     tensors = wrapper("experts.base_layer", H, 2 * WIDTH) | wrapper("experts", WIDTH, H)
     layer = lora.load(write(tmp_path, tensors, target_parameters=BOTH)).layers[0]
     assert_close(update(layer.gate), product(tensors, "experts.base_layer").mT[:, :WIDTH])
@@ -136,11 +136,11 @@ def test_two_pairs_show_by_their_shapes_that_they_are_transposed(tmp_path):
         (None, "x/qwen3_moe", None),
     ],
 )
-def test_one_square_pair_goes_by_the_release_of_peft(tmp_path, version, base, transposed):
+def test_the_peft_version_decides_whether_a_square_pair_is_transposed(tmp_path, version, base, transposed):
     tensors = wrapper("experts", H, H)
     write(tmp_path, tensors, target_parameters=BOTH[:1], peft_version=version, base_model_name_or_path=base)
     if transposed is None:
-        with pytest.raises(ValueError, match=r"experts\.lora_A\.weight is of an ambiguous layout.*peft_version"):
+        with pytest.raises(ValueError, match=r"experts\.lora_A\.weight has an ambiguous layout.*peft_version"):
             lora.load(tmp_path)
     else:
         whole, layer = product(tensors, "experts"), lora.load(tmp_path, interleaved=False).layers[0]
@@ -151,10 +151,10 @@ def test_one_square_pair_goes_by_the_release_of_peft(tmp_path, version, base, tr
 @pytest.mark.parametrize(
     ("layout", "name", "tensor", "message"),
     [
-        (per_expert, "experts.3.donw_proj.lora_A", torch.ones(R, WIDTH), "no layout has a place"),
-        (per_expert, "expert.3.down_proj.lora_A", torch.ones(R, WIDTH), "no layout has a place"),
-        (per_expert, "exprets.lora_A", torch.ones(R, WIDTH), "no layout has a place"),
-        (per_expert, "experts.3.down_proj.lora_magnitude_vector", torch.ones(H), "no layout has a place"),
+        (per_expert, "experts.3.donw_proj.lora_A", torch.ones(R, WIDTH), "its name fits no layout"),
+        (per_expert, "expert.3.down_proj.lora_A", torch.ones(R, WIDTH), "its name fits no layout"),
+        (per_expert, "exprets.lora_A", torch.ones(R, WIDTH), "its name fits no layout"),
+        (per_expert, "experts.3.down_proj.lora_magnitude_vector", torch.ones(H), "its name fits no layout"),
         (per_expert, "experts.4.down_proj.lora_A", torch.ones(R, WIDTH), "has no lora_B"),
         (per_expert, "experts.3.w2.lora_A", torch.ones(R, WIDTH), "has the same role"),
         (per_expert, "experts.down_proj.lora_B", torch.ones(1, H, R), "has the same role"),
@@ -175,8 +175,8 @@ def test_a_bad_tensor_is_named(tmp_path, layout, name, tensor, message):
 
 
 @pytest.mark.parametrize("targeted", [None, BOTH])
-def test_a_lone_pair_must_be_told_from_the_config(tmp_path, targeted):
-    with pytest.raises(ValueError, match=r"experts\.lora_A\.weight is of an ambiguous layout.*target_parameters"):
+def test_the_config_must_name_the_projection_of_a_single_pair(tmp_path, targeted):
+    with pytest.raises(ValueError, match=r"experts\.lora_A\.weight has an ambiguous layout.*target_parameters"):
         lora.load(write(tmp_path, wrapper("experts", H, WIDTH), target_parameters=targeted, peft_version="0.22.0"))
 
 
@@ -200,7 +200,7 @@ def test_a_config_that_cannot_be_honoured_is_refused(tmp_path, config):
         lora.load(write(tmp_path, per_expert(), **config))
 
 
-def test_only_whole_safetensors_are_read(tmp_path):
+def test_truncated_files_and_pickles_are_refused(tmp_path):
     path = write(tmp_path, per_expert()) / "adapter_model.safetensors"
     path.write_bytes(path.read_bytes()[:-8])
     with pytest.raises(ValueError, match="truncated or damaged"):

@@ -1,4 +1,4 @@
-"""PEFT as the writer of what we read, and as the reader of what we write."""
+"""Loading adapters that PEFT writes, and checking that PEFT loads the ones that are saved here."""
 
 import copy
 import dataclasses
@@ -36,7 +36,7 @@ def base(family):
 
 
 def changes(model, family):
-    """By parameter, what PEFT's merge adds."""
+    """Return what PEFT's merge adds to each parameter."""
     before, after = base(family).state_dict(), model.merge_and_unload().state_dict()
     return {name: after[name] - tensor for name, tensor in before.items() if not torch.equal(after[name], tensor)}
 
@@ -77,7 +77,7 @@ def test_we_and_peft_read_each_other(tmp_path, case):
 
 
 @pytest.mark.parametrize(("layout", "uniform"), [("per-expert", False), ("fused", False), ("per-expert", True)])
-def test_peft_reads_gates_and_ups_of_their_own_rank_and_scale(tmp_path, layout, uniform):
+def test_peft_reads_a_gate_and_up_that_differ_in_rank_and_scale(tmp_path, layout, uniform):
     def factors(n, k, rank, scale):
         return lora.Factors(torch.randn(16, rank, k), torch.randn(16, n, rank), scale)
 

@@ -1,1 +1,1 @@
-"""Adapter files: their layouts, tensor names and configs."""
+"""Reading and writing adapter files: their tensor names, their shapes and adapter_config.json."""

@@ -1,4 +1,4 @@
-"""The model that an adapter was trained on: as the caller names it, or as far as its config tells with no network."""
+"""Identifying an adapter's base model: from the caller's choice, or from the adapter's config with no network."""
 
 import os
 import re
@@ -13,12 +13,12 @@ from moe_backends.checkpoints.families import FAMILIES
 from moe_backends.checkpoints.files import find_file
 from moe_backends.checkpoints.keys import EXPERTS, ConfigKeys
 
-_MAKES = {re.split(r"[\d_]|moe", family)[0] for family in FAMILIES} - {"af", "hy", "ol", "flex"}
+_BRANDS = {re.split(r"[\d_]|moe", family)[0] for family in FAMILIES} - {"af", "hy", "ol", "flex"}
 
 
 @dataclass(frozen=True)
 class BaseModel:
-    """None means unknown. `family` is a key of `FAMILIES`."""
+    """What is known about the base model. None means unknown. `family` is a key of `FAMILIES`."""
 
     family: str | None = None
     hidden_size: int | None = None
@@ -33,23 +33,24 @@ class BaseModel:
         return FAMILIES[self.family].activation != "relu2" if self.family else None
 
     @property
-    def misleads_peft(self) -> bool:
-        """Its experts are [E, K, N] without saying so, so today's PEFT factors the transpose of their update."""
+    def peft_transposes(self) -> bool:
+        """Whether PEFT factors the transposed update, because the experts are [E, K, N] and do not declare it."""
         return self.family == "llama4"
 
 
 def given_base(base: str | os.PathLike[str]) -> BaseModel:
-    return _described(find_file(base, "config.json"))
+    return _from_config(find_file(base, "config.json"))
 
 
 def find_base(config: Mapping[str, Any]) -> BaseModel:
-    stored = _stored(str(config.get("base_model_name_or_path") or ""))
-    family = _family_in(_class_name(config)) or stored.family or named_base(config).family
-    return BaseModel(family, stored.hidden_size, stored.num_logical_experts)
+    """Infer the base model from an adapter's config, and from the base's config.json if that is on this machine."""
+    local = _from_local_files(str(config.get("base_model_name_or_path") or ""))
+    family = _family_in(_class_name(config)) or local.family or named_base(config).family
+    return BaseModel(family, local.hidden_size, local.num_logical_experts)
 
 
 def named_base(config: Mapping[str, Any]) -> BaseModel:
-    """The part that is the same on every machine."""
+    """Infer the base model from the names in an adapter's config alone, so that every machine gets the same result."""
     parts = re.split(r"[/\\]", str(config.get("base_model_name_or_path") or "").rstrip("/\\"))
     name = next((part for part in parts if part.startswith("models--")), parts[-1])  # a folder of the hub's cache
     return BaseModel(_family_in(_class_name(config)) or _family_named(name))
@@ -61,8 +62,8 @@ def _class_name(config: Mapping[str, Any]) -> str:
 
 
 def _family_named(name: str) -> str | None:
-    """A name with two makes in it, as a distilled model has, tells nothing."""
-    return _family_in(name) if sum(make in name.lower().replace("gptq", "") for make in _MAKES) < 2 else None
+    """Return the family in a model's name, or None if it has two brands, as the name of a distilled model does."""
+    return _family_in(name) if sum(brand in name.lower().replace("gptq", "") for brand in _BRANDS) < 2 else None
 
 
 def _family_in(name: str) -> str | None:
@@ -72,8 +73,8 @@ def _family_in(name: str) -> str | None:
     return max((family for family in FAMILIES if family.replace("_", "") in letters), key=len, default=None)
 
 
-def _stored(name: str) -> BaseModel:
-    """From a folder or the hub's cache. A base that cannot be read is just unknown."""
+def _from_local_files(name: str) -> BaseModel:
+    """Read the base's config.json from a folder or the hub's cache. If that fails, the base is unknown."""
     from huggingface_hub import try_to_load_from_cache
 
     if not name:
@@ -81,12 +82,12 @@ def _stored(name: str) -> BaseModel:
     try:
         folder = Path(name).expanduser()
         path = str(folder / "config.json") if folder.is_dir() else try_to_load_from_cache(name, "config.json")
-        return _described(Path(path)) if isinstance(path, str) else BaseModel()
+        return _from_config(Path(path)) if isinstance(path, str) else BaseModel()
     except (OSError, RuntimeError, TypeError, ValueError):
         return BaseModel()
 
 
-def _described(config: Path) -> BaseModel:
+def _from_config(config: Path) -> BaseModel:
     keys = ConfigKeys(read_json(config), None)
     sizes = (keys.get(aliases, None, check_int, 1) for aliases in (("hidden_size",), EXPERTS))
     return BaseModel(family_of(keys.get_anywhere("model_type")), *sizes)

@@ -1,4 +1,4 @@
-"""What PEFT's config cannot say, kept under a key of our own in adapter_config.json."""
+"""The metadata that PEFT's config cannot express, stored under the key "moe_backends" in adapter_config.json."""
 
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
@@ -30,21 +30,21 @@ class Original:
         return cls(rank, scale, str(b.dtype).removeprefix("torch."))
 
     def restore(self, b: torch.Tensor, scale: float) -> torch.Tensor:
-        """From a B that was stored for `scale`."""
+        """Return the original B, given the B that was stored with `scale`."""
         return (b.double() * (scale / self.scale if self.scale else 1)).to(_DTYPES[self.dtype])
 
 
 @dataclass(frozen=True)
-class Notes:
-    """None means unknown.
+class Metadata:
+    """Facts that make a conversion reversible. The field names are the keys in the file. None means unknown.
 
     Attributes:
-        interleaved: Gate and up take turns in the base's fused rows.
-        gated: The base's experts have a gate.
-        order_is_guessed: Gate and up were split on the guess that they do not take turns.
-        is_concatenated: The base was unknown, so fused rows are gate's and then up's, whatever the base has.
-        originals: By module, with `experts.gate`, `experts.up` and `experts.down` for a block's experts.
-        partial_blocks: Those that may have more experts than the file holds.
+        interleaved: Gate and up rows alternate in the base model's fused weights.
+        gated: The base model's experts have a gate projection.
+        order_is_guessed: Gate and up were split on the guess that they are not interleaved.
+        is_concatenated: The base model was unknown, so gate's rows were written before up's, whatever its own order.
+        originals: Keyed by module. A block's experts are `experts.gate`, `experts.up` and `experts.down`.
+        partial_blocks: The blocks that may have more experts than the file contains.
     """
 
     interleaved: bool | None = None
@@ -69,7 +69,7 @@ class Notes:
         check_type(f"{KEY}.partial_blocks", partial := content.get("partial_blocks", []), list)
         return cls(content.get("interleaved"), content.get("gated"), is_guessed, is_concatenated, originals, partial)
 
-    def written(self) -> dict[str, Any]:
+    def to_config(self) -> dict[str, Any]:
         return {KEY: {"version": _VERSION, **asdict(self)}}
 
 

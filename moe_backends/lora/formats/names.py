@@ -1,4 +1,4 @@
-"""Which of an adapter's tensors belong to routed experts, and what each is."""
+"""Parsing an adapter's tensor names: which belong to routed experts, and to which projection."""
 
 import difflib
 import functools
@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from moe_backends.checkpoints.names import is_shared, layer_number
 
 PREFIX = "base_model.model."
-WORDED = {"gate": "gate_proj", "up": "up_proj", "down": "down_proj", "gate_up": "gate_up_proj"}
-NUMBERED = {"gate": "w1", "up": "w3", "down": "w2"}
-ROLES = {name: role for names in (WORDED, NUMBERED) for role, name in names.items()}
+PROJ_NAMES = {"gate": "gate_proj", "up": "up_proj", "down": "down_proj", "gate_up": "gate_up_proj"}
+W_NAMES = {"gate": "w1", "up": "w3", "down": "w2"}
+ROLES = {name: role for names in (PROJ_NAMES, W_NAMES) for role, name in names.items()}
 
 _EXPERT = re.compile(
     rf"(?P<block>.+)\.experts(?:(?:\.(?P<expert>0|[1-9][0-9]{{0,5}}))?\.(?P<leaf>{'|'.join(ROLES)})"
@@ -22,7 +22,12 @@ _ROUTED = re.compile(rf"layers\.\d+\.(?!mlps\.).*\.\d+\.(?:{'|'.join(ROLES)})\.|
 
 @dataclass(frozen=True)
 class ExpertName:
-    """`leaf` is a projection's name, or in a fused layout "base_layer" or nothing. `side` is "A" or "B"."""
+    """The parts of an expert tensor's name.
+
+    Attributes:
+        leaf: The projection's module name. In a fused layout it is "base_layer" or empty.
+        side: "A" or "B".
+    """
 
     layer: int
     block: str
@@ -40,7 +45,7 @@ def expert_name(name: str) -> ExpertName | None:
 
 
 def seems_routed(name: str) -> bool:
-    """Also when it is misspelt, so that it is not passed over as another module's."""
+    """Return whether a name looks like a routed expert's, even if misspelt, so that it is not silently skipped."""
     parts = name.split(".")
     if "experts" in parts:
         return True
@@ -53,13 +58,13 @@ def _is_like_experts(part: str) -> bool:
 
 
 def other_factor(name: str) -> tuple[str, str] | None:
-    """The module and the side, if the tensor is a LoRA factor."""
+    """Return the module's name and "A" or "B", or None if the tensor is not a LoRA factor."""
     match = _OTHER.fullmatch(name.removeprefix(PREFIX))
     return (match["module"], match["side"]) if match else None
 
 
 def full_block(layer: int, name: str) -> str:
-    """A name that does not say its layer is taken to be inside transformers' `model.layers`."""
+    """Return the block's full module name in `layer`. A name with no layer index is put under `model.layers`."""
     found = layer_number(f"{name}.experts")
     if found is None:
         return f"model.layers.{layer}.{name}"

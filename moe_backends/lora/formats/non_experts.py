@@ -1,4 +1,4 @@
-"""The factors of modules other than routed experts, which a conversion carries along."""
+"""The factors of modules other than routed experts, which a conversion must keep."""
 
 from collections.abc import Mapping
 
@@ -13,13 +13,13 @@ def rank_axis(side: str) -> int:
 
 
 def ranks(others: Mapping[str, torch.Tensor]) -> dict[str, int]:
-    """By module."""
+    """Return the rank of each module."""
     factors = ((factor, tensor) for name, tensor in others.items() if (factor := other_factor(name)))
     return {module: tensor.shape[rank_axis(side)] for (module, side), tensor in factors}
 
 
 def adjusted(tensor: torch.Tensor, side: str, rank: int, ratio: float) -> torch.Tensor:
-    """A factor padded to `rank`. B is multiplied by `ratio`."""
+    """Pad a factor with zeros to `rank`. If it is a B, also multiply it by `ratio`."""
     axis, shape = rank_axis(side), list(tensor.shape)
     shape[axis] = rank - shape[axis]
     tensor = torch.cat([tensor, tensor.new_zeros(shape)], axis)
