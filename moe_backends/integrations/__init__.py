@@ -1,1 +1,1 @@
-"""Plugs for engines. Import the one you need; none is imported with the package."""
+"""Integrations with host libraries, one folder for each. Importing this package imports none of those libraries."""

@@ -1,21 +1,21 @@
-"""The vLLM plugin. vLLM calls `register` in each of its processes; nothing of vLLM is imported until it is on."""
+"""The vLLM plugin. vLLM calls `register` in each of its processes, and it imports vLLM only if it is enabled."""
 
 import logging
 import os
 
-SWITCH = "MOE_BACKENDS_VLLM"
+ENABLE_VARIABLE = "MOE_BACKENDS_VLLM"
 RELEASE = "0.33"
 
-logger = logging.getLogger("vllm.moe_backends")  # vLLM shows only the loggers under its own
+logger = logging.getLogger("vllm.moe_backends")  # vLLM prints only the loggers below "vllm"
 
 
 def register() -> None:
-    """The entry point. It may be called any number of times."""
-    setting = os.environ.get(SWITCH, "").strip()
+    """Install the plugin if `MOE_BACKENDS_VLLM` is 1. vLLM may call this entry point any number of times."""
+    setting = os.environ.get(ENABLE_VARIABLE, "").strip()
     if setting in ("", "0"):
         return
     if setting != "1":
-        logger.warning("moe_backends is off: %s is %r, and only 1 switches it on", SWITCH, setting)
+        logger.warning("moe_backends is off: %s is %r, and only 1 switches it on", ENABLE_VARIABLE, setting)
         return
 
     import vllm

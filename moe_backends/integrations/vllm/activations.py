@@ -1,4 +1,4 @@
-"""vLLM's activations that are exactly one of ours."""
+"""Maps each of vLLM's activations to the one of ours that computes exactly the same function, if there is one."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -14,15 +14,15 @@ _FIXED: Mapping[str, Activation] = {
     "swigluoai": Activation("swiglu_oai", limit=7.0, alpha=1.702),
     "swiglustep": Activation("swiglu_clamp_output", limit=7.0),
 }
-_ADJUSTABLE = ("silu", "swigluoai_uninterleave")
-NAMES = frozenset({*_FIXED, *_ADJUSTABLE})
+_PARAMETERIZED = ("silu", "swigluoai_uninterleave")
+NAMES = frozenset({*_FIXED, *_PARAMETERIZED})
 
 
 def activation_of(moe: Any) -> tuple[Activation, bool]:
-    """Ours for a `FusedMoEConfig`, and whether gate and up rows are interleaved."""
+    """Return our activation for a `FusedMoEConfig`, and whether its gate and up rows are interleaved."""
     name, given = moe.activation.value, (moe.swiglu_limit, moe.swiglu_alpha, moe.swiglu_beta)
     activation = _candidate(name, *given)
-    # Some of vLLM's kernels obey a parameter that others ignore, so each that is given must be what we compute.
+    # vLLM's kernels differ in which parameters they honor, so every parameter that is set must match what we compute.
     if activation is not None:
         computed = activation.limit, activation.alpha or 1, 1 if activation.name == "swiglu_oai" else 0
         if all(value is None or value == ours for value, ours in zip(given, computed, strict=True)):
@@ -33,7 +33,8 @@ def activation_of(moe: Any) -> tuple[Activation, bool]:
 
 
 def _candidate(name: str, limit: float | None, alpha: float | None, beta: float | None) -> Activation | None:
-    if name not in _ADJUSTABLE or limit is None:
+    """Return the only activation of ours that could match. The caller still has to compare the parameters."""
+    if name not in _PARAMETERIZED or limit is None:
         return _FIXED.get(name)
     alpha = 1.0 if alpha is None else alpha
     if not (0 < limit < float("inf") and alpha > 0):

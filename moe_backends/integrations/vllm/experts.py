@@ -1,4 +1,4 @@
-"""Our experts behind vLLM's modular interface."""
+"""Runs a backend's experts behind vLLM's modular kernel interface."""
 
 import dataclasses
 from typing import Any
@@ -15,13 +15,13 @@ from vllm.model_executor.layers.fused_moe.topk_weight_and_reduce import TopKWeig
 from vllm.model_executor.layers.quantization.utils import quant_utils as keys
 
 from moe_backends.backend import Batch, Weights
-from moe_backends.integrations.vllm import activations
+from moe_backends.integrations.vllm import ENABLE_VARIABLE, activations
 from moe_backends.integrations.vllm.support import has_standard_dispatch
 from moe_backends.routes import SKIP, LocalRoutes
 from moe_backends.runtime.runner import Runner, runner_for
 from moe_backends.specs import ExpertsSpec
 
-# What a `FusedMoEQuantConfig` calls each canonical tensor that is not a matrix's values.
+# The `FusedMoEQuantConfig` field for each of our scales, zero points and biases.
 _FIELDS = {
     "gate_up_scale": "w1_scale", "gate_up_zero": "w1_zp", "gate_up_bias": "w1_bias",
     "down_scale": "w2_scale", "down_zero": "w2_zp", "down_bias": "w2_bias",
@@ -31,7 +31,7 @@ _SCHEMES = [(None, None), (keys.kFp8Static128BlockSym, keys.kFp8Dynamic128Sym), 
 
 
 def quant_config_of(spec: ExpertsSpec, tensors: Weights) -> FusedMoEQuantConfig:
-    """vLLM's record of a format, which holds the scales, zero points and biases among the canonical `tensors`."""
+    """Return vLLM's quant config for `spec`. It references the scales, zero points and biases in `tensors`."""
     fields = {field: tensors[name] for name, field in _FIELDS.items() if name in spec.tensors}
     if spec.quantization is None:
         return FusedMoEQuantConfig.make(**fields)
@@ -41,31 +41,34 @@ def quant_config_of(spec: ExpertsSpec, tensors: Weights) -> FusedMoEQuantConfig:
 
 
 def _local_ids(ids: torch.Tensor, expert_map: torch.Tensor) -> torch.Tensor:
-    """An id outside the map, such as the -1 of a padding row, is no expert of this rank's."""
-    inside = ids.clamp(0, len(expert_map) - 1)
-    return expert_map[inside].masked_fill_(inside != ids, SKIP)
+    """Return local ids for global ones. An id outside the map, such as a padding row's -1, becomes `SKIP`."""
+    clamped = ids.clamp(0, len(expert_map) - 1)
+    return expert_map[clamped].masked_fill_(clamped != ids, SKIP)
 
 
 class BackendExperts(modular_kernel.FusedMoEExpertsModular):
-    """Takes weights in the canonical packing, viewed as any dtype, and gives each token's weighted sum."""
+    """Computes each token's weighted sum of experts. Weights are in the canonical layout, viewed as any dtype."""
 
     def __init__(self, moe_config: FusedMoEConfig, quant_config: FusedMoEQuantConfig, runner: Runner) -> None:
         super().__init__(moe_config, quant_config)
         self.runner = runner
         self._runners = {runner.spec.top_k: runner}
-        self._others = {
+        self._scales_and_biases = {
             name: getattr(quant_config, field) for name, field in _FIELDS.items() if name in runner.spec.tensors
         }
 
     def check_weights(self, w1: torch.Tensor, w2: torch.Tensor) -> None:
-        """The kernels trust the spec, and a model's own loader may have reshaped a parameter."""
+        """Raise if a tensor's shape or dtype differs from the spec.
+
+        The kernels do not check, and a model's own loader may have reshaped a parameter.
+        """
         spec = self.runner.spec
         for name, tensor in self._weights(w1, w2).items():
             shape, dtype = (spec.num_local_experts, *spec.tensors[name].shape), spec.tensors[name].dtype
             if (tensor.shape, tensor.dtype) != (shape, dtype):
                 raise ValueError(
-                    f"moe_backends expects {name} to be {dtype} {list(shape)}, and the model has made it "
-                    f"{tensor.dtype} {list(tensor.shape)}; run this model with the plugin off"
+                    f"moe_backends expects {name} to be {dtype} {list(shape)}, but the model has changed it to "
+                    f"{tensor.dtype} {list(tensor.shape)}; run this model without {ENABLE_VARIABLE}=1"
                 )
 
     def apply(
@@ -92,7 +95,7 @@ class BackendExperts(modular_kernel.FusedMoEExpertsModular):
             raise ValueError(f"these experts were built for the activation, dtype and width {built}, not {called}")
         ids = topk_ids if expert_map is None else _local_ids(topk_ids, expert_map)
         weights = topk_weights.float()
-        if apply_router_weight_on_input:  # vLLM has multiplied the tokens already
+        if apply_router_weight_on_input:  # vLLM has already multiplied the tokens by the routing weights
             weights = torch.ones_like(weights)
         runner = self._runner_for(ids.shape[1])
         output.copy_(runner.run(self._weights(w1, w2), Batch(hidden_states), LocalRoutes(ids, weights)))
@@ -100,10 +103,10 @@ class BackendExperts(modular_kernel.FusedMoEExpertsModular):
     def _weights(self, w1: torch.Tensor, w2: torch.Tensor) -> Weights:
         if self.runner.spec.quantization is not None:
             w1, w2 = w1.view(torch.uint8), w2.view(torch.uint8)
-        return {"gate_up": w1, "down": w2, **self._others}
+        return {"gate_up": w1, "down": w2, **self._scales_and_biases}
 
     def _runner_for(self, top_k: int) -> Runner:
-        """A model's own router may give more or fewer routes than the layer's top-k."""
+        """Return a runner for `top_k` routes per token. A model's custom router may differ from the layer's top-k."""
         if top_k not in self._runners:
             first = self.runner
             spec = dataclasses.replace(first.spec, top_k=top_k)
@@ -111,7 +114,7 @@ class BackendExperts(modular_kernel.FusedMoEExpertsModular):
         return self._runners[top_k]
 
     def workspace_shapes(self, M: int, N: int, K: int, *others: Any, **named: Any) -> tuple[tuple[int, ...], ...]:
-        """Only the output: a backend takes its scratch from torch's allocator."""
+        """Return empty workspaces and the output's shape. A backend gets its scratch memory from torch's allocator."""
         return (0,), (0,), (M, K)
 
     def finalize_weight_and_reduce_impl(self) -> TopKWeightAndReduceNoOP:

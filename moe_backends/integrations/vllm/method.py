@@ -1,4 +1,4 @@
-"""The quantization method of a layer that is taken. The layer's own parameters are the only copy of its weights."""
+"""The quantization method of a layer that the plugin takes. It runs on the layer's parameters, with no second copy."""
 
 import dataclasses
 from typing import Any
@@ -13,26 +13,34 @@ from moe_backends.integrations.engine import StoredFormat
 from moe_backends.integrations.vllm.experts import BackendExperts, quant_config_of
 from moe_backends.runtime.runner import Runner, runner_for
 
-_STEMS = {"gate_up": "w13", "down": "w2"}
+# vLLM's parameter prefix for each of our matrices.
+_PREFIXES = {"gate_up": "w13", "down": "w2"}
 
 
 class BackendMethod(FusedMoEMethodBase):
-    """`stock`, the method that vLLM would have used, still creates the parameters, so checkpoints load as ever."""
+    """Runs a layer's routed experts on one of our backends.
+
+    `stock` is the method that vLLM would have used. It still creates the parameters, so checkpoints load as usual.
+    """
 
     moe_kernel: FusedMoEKernel | None
 
     def __init__(self, stock: FusedMoEMethodBase, stored: StoredFormat, runner: Runner) -> None:
         super().__init__(stock.moe)
         self._stock, self._stored, self._runner = stock, stored, runner
-        self._values = [f"{stem}_{stored.parameters['']}" for stem in _STEMS.values()]
+        self._weight_names = [f"{prefix}_{stored.parameters['']}" for prefix in _PREFIXES.values()]
 
     def create_weights(self, layer: Any, *sizes: Any, **options: Any) -> None:
         self._stock.create_weights(layer, *sizes, **options)
 
     def process_weights_after_loading(self, layer: Any) -> None:
-        """To reload, vLLM calls this on stand-in parameters and copies them into the first, which the kernel keeps."""
-        for stem in _STEMS.values():
-            self._repack(layer, stem)
+        """Repack the loaded parameters into the canonical layout, and build the kernel on the first call.
+
+        To reload weights, vLLM calls this on temporary parameters and then copies them into the original ones. The
+        kernel references the originals, so it is not rebuilt.
+        """
+        for prefix in _PREFIXES.values():
+            self._repack(layer, prefix)
         if self._stored.biases == "if loaded":
             for name in {"w13_bias", "w2_bias"} - layer._loaded_expert_biases:
                 getattr(layer, name).data.zero_()
@@ -51,10 +59,10 @@ class BackendMethod(FusedMoEMethodBase):
         shared_experts: Any,
         shared_experts_input: torch.Tensor | None,
     ) -> torch.Tensor:
-        """The routed experts' sum on this rank. vLLM's runner adds the shared expert and reduces."""
+        """Return this rank's sum of the routed experts. vLLM's runner adds the shared expert and all-reduces."""
         if self.moe_kernel is None:
             raise RuntimeError(f"{layer.layer_name} was called before process_weights_after_loading")
-        gate_up, down = (getattr(layer, name) for name in self._values)
+        gate_up, down = (getattr(layer, name) for name in self._weight_names)
         return self.moe_kernel.apply(
             x,
             gate_up,
@@ -67,11 +75,11 @@ class BackendMethod(FusedMoEMethodBase):
             apply_router_weight_on_input=layer.apply_router_weight_on_input,
         )
 
-    def _repack(self, layer: Any, stem: str) -> None:
+    def _repack(self, layer: Any, prefix: str) -> None:
         stored = self._stored
-        names = {suffix: f"{stem}_{stored.parameters[suffix]}" for suffix in stored.repack}
+        names = {suffix: f"{prefix}_{stored.parameters[suffix]}" for suffix in stored.repack}
         if any(getattr(layer, name).dtype in (torch.uint8, torch.int8) for name in names.values()):
-            return  # done before: vLLM loads integers as 32-bit words
+            return  # already repacked, since vLLM loads quantized integers as int32 words
         for suffix, name in names.items():
             parameter = getattr(layer, name)
             try:
@@ -86,13 +94,13 @@ class BackendMethod(FusedMoEMethodBase):
             runner = runner_for(runner.backend, spec, None, runner.device)
         parameters = {**self._stored.parameters, "_bias": "bias"}
         tensors = {
-            matrix + suffix: getattr(layer, f"{stem}_{name}")
-            for matrix, stem in _STEMS.items()
+            matrix + suffix: getattr(layer, f"{prefix}_{name}")
+            for matrix, prefix in _PREFIXES.items()
             for suffix, name in parameters.items()
             if matrix + suffix in spec.tensors
         }
         self.moe_quant_config = quant_config_of(spec, tensors)
         experts = BackendExperts(self.moe, self.moe_quant_config, runner)
         experts.check_weights(tensors["gate_up"], tensors["down"])
-        exchange = maybe_make_prepare_finalize(self.moe, self.moe_quant_config, allow_new_interface=True)
-        self.moe_kernel = FusedMoEKernel(exchange, experts)
+        prepare_finalize = maybe_make_prepare_finalize(self.moe, self.moe_quant_config, allow_new_interface=True)
+        self.moe_kernel = FusedMoEKernel(prepare_finalize, experts)

@@ -1,4 +1,4 @@
-"""Telling the user which layers were taken and why the others were left, in a few lines however deep the model."""
+"""Logs which layers the plugin took and why it left the others, in a few lines however deep the model is."""
 
 import logging
 import re
@@ -9,35 +9,35 @@ from torch import nn
 from vllm.model_executor.layers.fused_moe import RoutedExperts
 
 from moe_backends.integrations.engine import Verdict, format_layer_ranges
-from moe_backends.integrations.vllm import SWITCH, logger
+from moe_backends.integrations.vllm import ENABLE_VARIABLE, logger
 
-_announced: set[Verdict] = set()
+_logged: set[Verdict] = set()
 
 
-def announce(name: str, verdict: Verdict) -> None:
-    """The first layer of each kind is logged at once, beside vLLM's own line on the kernel that it would use."""
-    if verdict not in _announced:
-        _announced.add(verdict)
+def log_if_new(name: str, verdict: Verdict) -> None:
+    """Log the first layer with each verdict as it is built, next to the line in which vLLM names its own kernel."""
+    if verdict not in _logged:
+        _logged.add(verdict)
         _log(verdict, f"{name} and layers like it")
 
 
-def report(model: nn.Module) -> None:
-    """One line for each verdict in a whole model."""
+def log_summary(model: nn.Module) -> None:
+    """Log one line for each distinct verdict in the model, and warn if the plugin took no layer."""
     names: dict[Verdict, list[str]] = defaultdict(list)
     for layer in model.modules():
         if isinstance(layer, RoutedExperts):
-            escaped = Verdict(False, f"the model has its own class of experts, {type(layer).__name__}")
-            names[getattr(layer, "moe_backends_verdict", escaped)].append(layer.layer_name)
+            never_seen = Verdict(False, f"the model has its own class of experts, {type(layer).__name__}")
+            names[getattr(layer, "moe_backends_verdict", never_seen)].append(layer.layer_name)
     total = sum(map(len, names.values()))
     for verdict, group in names.items():
-        _log(verdict, f"{len(group)} of {total} MoE layers, {abbreviated(group)}")
+        _log(verdict, f"{len(group)} of {total} MoE layers, {abbreviate_names(group)}")
     if not any(verdict.taken for verdict in names):
         why = "all of its MoE layers are left to vLLM" if names else "it has none of vLLM's MoE layers"
-        logger.warning("%s=1 does nothing for %s: %s", SWITCH, type(model).__name__, why)
+        logger.warning("%s=1 does nothing for %s: %s", ENABLE_VARIABLE, type(model).__name__, why)
 
 
-def abbreviated(names: Sequence[str]) -> str:
-    """Names that differ only in their first number as one, such as "layers.{1-3,7}.experts"."""
+def abbreviate_names(names: Sequence[str]) -> str:
+    """Return the names joined by commas, merging those that differ only in their first number: "a.{1-3,7}.b"."""
     numbers: dict[tuple[str, str], list[str]] = defaultdict(list)
     others = []
     for name in names:

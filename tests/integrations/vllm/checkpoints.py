@@ -1,4 +1,4 @@
-"""Random experts as each library stores them, packed by that library's code or vLLM's, and the values they mean."""
+"""Random expert checkpoints, packed by each format's own library or by vLLM, with their dequantized weights."""
 
 import functools
 from typing import NamedTuple
@@ -12,7 +12,7 @@ from vllm.model_executor.layers.quantization.utils.quant_utils import awq_pack, 
 class Checkpoint(NamedTuple):
     quant_config: object
     tensors: dict
-    weights: dict  # for `reference.forward`
+    weights: dict  # dequantized, for `reference.forward`
 
 
 def dense(rows, depth, dtype):
@@ -66,7 +66,7 @@ def compressed(inputs=None, ignore=(), **weights):
 
 
 def quant_config(entry):
-    """From the `quantization_config` of a config.json."""
+    """Return vLLM's config object for the `quantization_config` entry of a config.json."""
     return entry and get_quantization_config(entry["quant_method"]).from_config(dict(entry))
 
 
@@ -75,7 +75,7 @@ GPTQ = {"quant_method": "auto_gptq", "bits": 4, "group_size": 64, "desc_act": Fa
 _FP8_INPUTS = {"num_bits": 8, "type": "float", "strategy": "group", "group_size": 128, "dynamic": True}
 _FP8_BLOCKS = {"num_bits": 8, "type": "float", "strategy": "block", "group_size": None, "block_structure": [128, 128]}
 
-# The writer of one matrix, the `quantization_config`, and our name for the format.
+# For each format: the function that writes one matrix, the `quantization_config`, and our name for the format.
 FORMATS = {
     "dense": (dense, None, None),
     "fp8": (fp8, FP8, "fp8-block"),
@@ -95,17 +95,17 @@ def checkpoint(config, name="dense"):
     write, entry, _ = FORMATS[name]
     hidden, inner = config.hidden_size, config.intermediate_size
     shapes = {"gate_proj": (inner, hidden), "up_proj": (inner, hidden), "down_proj": (hidden, inner)}
-    tensors, meant = {}, {}
+    tensors, dequantized = {}, {}
     for expert in range(config.num_logical_experts):
         for projection, shape in shapes.items():
             stored, weight = write(*shape, config.dtype)
-            meant.setdefault(projection, []).append(weight)
+            dequantized.setdefault(projection, []).append(weight)
             if config.expert_bias:
                 stored["bias"] = torch.randn(shape[0]).to(config.dtype)
-                meant.setdefault(f"{projection}_bias", []).append(stored["bias"])
+                dequantized.setdefault(f"{projection}_bias", []).append(stored["bias"])
             tensors |= {f"{expert}.{projection}.{key}": tensor for key, tensor in stored.items()}
     weights = {}
     for suffix in ("", "_bias") if config.expert_bias else ("",):
-        gate, up, down = (torch.stack(meant[projection + suffix]) for projection in shapes)
+        gate, up, down = (torch.stack(dequantized[projection + suffix]) for projection in shapes)
         weights |= {f"gate_up{suffix}": torch.cat([gate, up], 1), f"down{suffix}": down}
     return Checkpoint(quant_config(entry), tensors, weights)

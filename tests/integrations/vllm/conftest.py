@@ -10,7 +10,7 @@ import pytest
 if importlib.util.find_spec("vllm") is None:
     collect_ignore_glob = ["test_*.py"]
 elif os.environ.get("VLLM_TARGET_DEVICE") != "cpu":
-    collect_ignore_glob = ["test_[!g]*.py"]  # all but the GPU's
+    collect_ignore_glob = ["test_[!g]*.py"]  # only test_gpu.py runs on another platform
 else:
     os.environ |= {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", "TORCHDYNAMO_DISABLE": "1"}
 os.environ["VLLM_NO_USAGE_STATS"] = "1"
@@ -25,8 +25,8 @@ def one_rank(tmp_path_factory):
 
 
 @pytest.fixture
-def untouched(monkeypatch):
-    """vLLM as it is installed. Whatever the plugin changes is undone after the test."""
+def stock_vllm(monkeypatch):
+    """Start with the plugin off, and undo whatever it changes in vLLM after the test."""
     from vllm import envs, plugins
     from vllm.model_executor.custom_op import op_registry_oot
     from vllm.model_executor.model_loader import utils
@@ -34,14 +34,14 @@ def untouched(monkeypatch):
     monkeypatch.delenv("MOE_BACKENDS_VLLM", raising=False)
     monkeypatch.setattr(plugins, "plugins_loaded", False)
     monkeypatch.setattr(utils, "record_metadata_for_reloading", utils.record_metadata_for_reloading)
-    monkeypatch.setattr("moe_backends.integrations.vllm.report._announced", set())
+    monkeypatch.setattr("moe_backends.integrations.vllm.report._logged", set())
     with mock.patch.dict(op_registry_oot), mock.patch.dict(envs.environment_variables):
         yield
 
 
 @pytest.fixture
-def plugin(untouched, monkeypatch):
-    """Switched on as a user would, and found by vLLM through the entry point."""
+def plugin(stock_vllm, monkeypatch):
+    """Enable the plugin as a user would, and let vLLM find it through the entry point."""
     from vllm.plugins import load_general_plugins
 
     monkeypatch.setenv("MOE_BACKENDS_VLLM", "1")
@@ -50,7 +50,7 @@ def plugin(untouched, monkeypatch):
 
 @pytest.fixture
 def log():
-    """The plugin's lines that reach vLLM's own logger, each after its level."""
+    """Yield the plugin's lines that reach vLLM's own logger, each prefixed with its level."""
     lines = []
 
     class Lines(logging.Handler):

@@ -1,4 +1,4 @@
-"""vLLM's own MoE layer, built, loaded and called as its engine does."""
+"""vLLM's own MoE layer, built, loaded and called the way its engine does it."""
 
 import contextlib
 
@@ -33,7 +33,7 @@ def process_groups(store, rank=0, **parallel):
 
 
 class Layer:
-    """`options` are keywords of `FusedMoEFactory`, beside the sizes of `config`."""
+    """vLLM's MoE layer with the sizes of `config`. `options` are further keywords for `FusedMoEFactory`."""
 
     def __init__(self, config, checkpoint=None, engine=None, **options):
         self.engine = engine or VllmConfig()

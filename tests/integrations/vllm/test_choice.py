@@ -1,4 +1,4 @@
-"""Which layers are taken, and what the user is told."""
+"""Which layers the plugin takes, which it leaves to vLLM, and what it logs."""
 
 import subprocess
 import sys
@@ -20,13 +20,13 @@ from vllm.plugins import load_general_plugins
 import moe_backends as mb
 from moe_backends.integrations.vllm import register
 from moe_backends.integrations.vllm.method import BackendMethod
-from moe_backends.integrations.vllm.report import abbreviated
+from moe_backends.integrations.vllm.report import abbreviate_names
 from moe_backends.portable.backend import PortableBackend
 from moe_backends.runtime import discovery
 from tests.integrations.vllm.checkpoints import FP8, GPTQ, checkpoint, compressed, quant_config
 from tests.integrations.vllm.engine import Layer, assert_matches, config_of
 
-pytestmark = pytest.mark.usefixtures("one_rank", "untouched")
+pytestmark = pytest.mark.usefixtures("one_rank", "stock_vllm")
 
 
 def state():
@@ -40,7 +40,7 @@ def assert_is_stock():
 
 
 @pytest.mark.parametrize("setting", [None, "", "0"])
-def test_off_it_changes_nothing(setting, monkeypatch, log):
+def test_the_disabled_plugin_changes_nothing(setting, monkeypatch, log):
     if setting is not None:
         monkeypatch.setenv("MOE_BACKENDS_VLLM", setting)
     before = state()
@@ -50,7 +50,7 @@ def test_off_it_changes_nothing(setting, monkeypatch, log):
     assert log == []
 
 
-def test_off_it_imports_nothing_of_vllm():
+def test_the_disabled_plugin_does_not_import_vllm():
     code = """if True:
         import importlib.metadata, sys
         importlib.metadata.entry_points(group="vllm.general_plugins")["moe_backends"].load()()
@@ -66,7 +66,7 @@ def test_registering_again_changes_nothing(plugin, log):
     assert log == []
 
 
-def test_compiled_graphs_are_cached_apart(monkeypatch):
+def test_the_plugin_changes_the_compile_cache_key(monkeypatch):
     before = envs.compile_factors()
     monkeypatch.setenv("MOE_BACKENDS_VLLM", "1")
     register()
@@ -89,7 +89,7 @@ class OwnExperts(fused_moe.RoutedExperts):
     pass
 
 
-def test_it_gives_way_to_another_plugin(monkeypatch, log):
+def test_another_plugins_replacement_is_kept(monkeypatch, log):
     PluggableLayer.register_oot(OwnExperts, name="RoutedExperts")
     monkeypatch.setenv("MOE_BACKENDS_VLLM", "1")
     load_general_plugins()
@@ -98,7 +98,7 @@ def test_it_gives_way_to_another_plugin(monkeypatch, log):
 
 
 def assert_left(log, reason, **options):
-    """vLLM goes on with its own method, or raises as it does alone where it has no kernel for a CPU."""
+    """Assert that vLLM uses its own method, or raises its own error if it has no CPU kernel for the layer."""
     try:
         method = Layer(config_of(), **options).method
     except (NotImplementedError, ValueError) as error:
@@ -113,11 +113,11 @@ def assert_left(log, reason, **options):
 @pytest.mark.parametrize(
     ("entry", "reason"),
     [
-        (FP8 | {"weight_block_size": None}, "whole tensors or channels"),
+        (FP8 | {"weight_block_size": None}, "per tensor or per channel"),
         (FP8 | {"weight_block_size": [64, 64]}, "64 x 64"),
         (compressed(num_bits=8), "8 bits"),
         (compressed(group_size=16), "group size is 16"),
-        (compressed(strategy="channel", group_size=None), "W4A16 in groups"),
+        (compressed(strategy="channel", group_size=None), "W4A16 scales are per channel"),
         (GPTQ | {"bits": 8}, "8 bits"),
     ],
 )
@@ -181,7 +181,7 @@ def test_an_all_to_all_with_its_own_format_is_left(plugin, log, monkeypatch):
 
 
 @pytest.mark.parametrize(("variable", "value"), [("VLLM_BATCH_INVARIANT", "1"), ("VLLM_MARLIN_INPUT_DTYPE", "int8")])
-def test_vllms_own_switches_win(variable, value, plugin, log, monkeypatch):
+def test_vllms_own_environment_variables_take_precedence(variable, value, plugin, log, monkeypatch):
     engine = VllmConfig()
     monkeypatch.setenv(variable, value)
     assert_left(log, variable, engine=engine)
@@ -239,7 +239,7 @@ def initialize(layers):
     utils.initialize_model(VllmConfig(), model_class=Model)
 
 
-def test_a_deep_model_gets_a_few_lines(plugin, log):
+def test_a_deep_model_logs_only_a_few_lines(plugin, log):
     initialize([{}] * 20 + [{"activation": "gelu", "swiglu_limit": 3.0}, {"routed_experts_cls": OwnExperts}, {}])
     taken, left = "backend portable, dense float32", "no activation of ours equals gelu, limit=3.0"
     assert log == [
@@ -264,12 +264,12 @@ def test_taking_nothing_is_a_warning(layers, why, plugin, log):
     assert log[-1] == f"WARNING MOE_BACKENDS_VLLM=1 does nothing for Model: {why}"
 
 
-def test_names_are_abbreviated():
+def test_names_are_abbreviate_names():
     names = ["a.2.b.0", "a.10.b.0", "a.1.b.0", "mtp.0.experts", "experts"]
-    assert abbreviated(names) == "a.{1-2,10}.b.0, mtp.0.experts, experts"
+    assert abbreviate_names(names) == "a.{1-2,10}.b.0, mtp.0.experts, experts"
 
 
-def test_a_model_from_vllms_loader_has_transformers_moe_blocks(plugin, log, tmp_path, monkeypatch):
+def test_a_model_from_vllms_loader_matches_transformers(plugin, log, tmp_path, monkeypatch):
     sizes = {"hidden_size": 128, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2}
     config = transformers.GraniteMoeConfig(**sizes, vocab_size=64, initializer_range=0.1)
     theirs = transformers.GraniteMoeForCausalLM(config)

@@ -1,4 +1,4 @@
-"""Our experts class beside vLLM's `fused_experts`, on the same bytes. It needs only vLLM's kernels, not its engine."""
+"""Compares `BackendExperts` with vLLM's `fused_experts` on the same weights. Needs vLLM's kernels, not its engine."""
 
 import functools
 import os
@@ -14,7 +14,7 @@ from moe_backends.quantization.packing import dequantize
 from moe_backends.quantization.quantizer import quantize
 
 os.environ.setdefault("VLLM_USE_DEEP_GEMM_E8M0", "0")  # block FP8 checkpoints have float32 scales
-if torch.cuda.is_available():  # vLLM's MoE imports its attention kernels, which a copy for this test may lack
+if torch.cuda.is_available():  # vLLM's MoE imports its attention kernels, which a partial install may lack
     for _name in ("vllm.vllm_flash_attn", "vllm.vllm_flash_attn.flash_attn_interface"):
         sys.modules.setdefault(_name, MagicMock())
 
@@ -39,7 +39,7 @@ FORMATS = [None, "fp8-block", "w4a16"]
 
 class Case(NamedTuple):
     config: mb.MoEConfig
-    meant: dict  # the local experts' weights, for the reference
+    dequantized: dict  # the local experts' weights, for the reference
     experts: BackendExperts
     w1: torch.Tensor
     w2: torch.Tensor
@@ -58,9 +58,9 @@ class Case(NamedTuple):
         return fused_experts(x, self.w1, self.w2, weights, ids, global_num_experts=EXPERTS, **options)
 
     def check(self, got, x, weights, ids):
-        """Each side may be a tolerance away from the reference."""
+        """Each side may differ from the reference by the tolerance, so the two may differ by twice that."""
         local = ids if self.expert_map is None else self.expert_map[ids]
-        want = mb.reference.forward(self.config, self.meant, x, routes=mb.LogicalRoutes(local, weights))
+        want = mb.reference.forward(self.config, self.dequantized, x, routes=mb.LogicalRoutes(local, weights))
         error, tolerance = mb.reference.relative_error(got, want), mb.reference.tolerance(self.config)
         assert error < tolerance
         distance = mb.reference.relative_error(got, self.theirs(x, weights, ids))
@@ -81,15 +81,15 @@ def case_of(name, mapped):
     runner = runner_for_layer(engine_layer(moe, dtype), StoredFormat(quantization, {}))
     assert runner.backend.name == BACKEND
 
-    tensors, meant = {}, {}
+    tensors, dequantized = {}, {}
     for key, matrix in runner.spec.matrices.items():
         dense = torch.randn(local, matrix.parts * matrix.width, matrix.depth, device=DEVICE) / matrix.depth**0.5
-        tensors[key] = meant[key] = dense.to(dtype)
+        tensors[key] = dequantized[key] = dense.to(dtype)
         if quantization:
             experts = [quantize(quantization, matrix, expert) for expert in dense]
             packed = {suffix: torch.stack([expert[suffix] for expert in experts]) for suffix in experts[0]}
             tensors |= {key + suffix: tensor for suffix, tensor in packed.items()}
-            meant[key] = dequantize(quantization, matrix, packed)
+            dequantized[key] = dequantize(quantization, matrix, packed)
         if name == "fp8-block":
             tensors[key] = e4m3(tensors[key].view(torch.float8_e4m3fn))
 
@@ -102,11 +102,11 @@ def case_of(name, mapped):
     config = mb.MoEConfig(
         hidden_size=HIDDEN, intermediate_size=INNER, num_logical_experts=local, top_k=TOP_K, quantization=name
     )
-    return Case(config, meant, experts, tensors["gate_up"], tensors["down"], expert_map)
+    return Case(config, dequantized, experts, tensors["gate_up"], tensors["down"], expert_map)
 
 
-def routed(tokens):
-    """The first token always has a route to an odd expert, so that no output is all zeros."""
+def routed_batch(tokens):
+    """Return x, weights and ids. The first token is always routed to an odd expert, so no output is all zeros."""
     logits = torch.randn(tokens, EXPERTS, device=DEVICE)
     logits[0, 1] = 3
     weights, ids = logits.softmax(1).topk(TOP_K)
@@ -114,20 +114,20 @@ def routed(tokens):
 
 
 @pytest.mark.parametrize("tokens", [1, 16, 600])
-@pytest.mark.parametrize("mapped", [False, True], ids=["whole", "mapped"])
+@pytest.mark.parametrize("mapped", [False, True], ids=["all-experts", "expert-map"])
 @pytest.mark.parametrize("name", FORMATS)
 def test_against_fused_experts(name, mapped, tokens):
-    case, call = case_of(name, mapped), routed(tokens)
+    case, call = case_of(name, mapped), routed_batch(tokens)
     case.check(case.ours(*call), *call)
 
 
 @pytest.mark.parametrize("name", FORMATS)
 def test_vllms_modular_kernel_in_a_cuda_graph(name):
-    case, static = case_of(name, True), routed(16)
+    case, static = case_of(name, True), routed_batch(16)
     init_workspace_manager(DEVICE)
     experts = case.experts
-    exchange = maybe_make_prepare_finalize(experts.moe_config, experts.quant_config, allow_new_interface=True)
-    kernel = FusedMoEKernel(exchange, experts)
+    prepare_finalize = maybe_make_prepare_finalize(experts.moe_config, experts.quant_config, allow_new_interface=True)
+    kernel = FusedMoEKernel(prepare_finalize, experts)
 
     def run(x, weights, ids):
         return kernel.apply(x, case.w1, case.w2, weights, ids, MoEActivation.SILU, EXPERTS, case.expert_map, False)
@@ -136,7 +136,7 @@ def test_vllms_modular_kernel_in_a_cuda_graph(name):
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         output = run(*static)
-    fresh = routed(16)
+    fresh = routed_batch(16)
     for old, new in zip(static, fresh, strict=True):
         old.copy_(new)
     graph.replay()

@@ -1,4 +1,4 @@
-"""vLLM's own reader on the adapters that we export."""
+"""vLLM's own LoRA loader reads the adapters that we export."""
 
 import pytest
 import torch

@@ -25,25 +25,25 @@ def run_rank(rank, store, parallel):
             routes = mb.reference.route(config, logits)
             routes = dataclasses.replace(routes, ids=routes.ids.masked_fill(torch.rand(19, 2) < 0.2, -1))
             engine = VllmConfig(parallel_config=ParallelConfig(**parallel))
-            layer = Layer(config, stored, engine, custom_routing_function=given(routes))
+            layer = Layer(config, stored, engine, custom_routing_function=fixed_router(routes))
             assert layer.experts.moe_backends_verdict.taken
             if parallel["enable_expert_parallel"]:
                 assert (layer.experts.expert_map >= 0).sum() == 4 - rank
-                beyond = dataclasses.replace(routes, ids=torch.full_like(routes.ids, 7))
-                assert not layer.experts.forward_modular(x, beyond.weights, beyond.ids).any()
+                out_of_range = dataclasses.replace(routes, ids=torch.full_like(routes.ids, 7))
+                assert not layer.experts.forward_modular(x, out_of_range.weights, out_of_range.ids).any()
             else:
                 assert layer.method.moe_kernel.fused_experts.runner.spec.intermediate_size == 128
             assert_close(config, layer(x, logits), mb.reference.forward(config, stored.weights, x, routes=routes))
 
 
-def given(routes):
+def fixed_router(routes):
     return lambda *_, **__: (routes.weights, routes.ids.int())
 
 
 def all_gatherv(communicator, tensors, dim, sizes):
-    everyones = [None] * communicator.world_size
-    torch.distributed.all_gather_object(everyones, tensors, communicator.device_group)
-    return [torch.cat(parts, dim) for parts in zip(*everyones, strict=True)]
+    gathered = [None] * communicator.world_size
+    torch.distributed.all_gather_object(gathered, tensors, communicator.device_group)
+    return [torch.cat(parts, dim) for parts in zip(*gathered, strict=True)]
 
 
 def reduce_scatterv(communicator, tensor, dim, sizes, **options):
@@ -54,7 +54,7 @@ def reduce_scatterv(communicator, tensor, dim, sizes, **options):
 def run_replica(rank, store, parallel):
     """Each rank has tokens of its own, which vLLM gathers before the experts and scatters after them."""
     torch.set_num_threads(1)
-    CpuCommunicator.all_gatherv, CpuCommunicator.reduce_scatterv = all_gatherv, reduce_scatterv  # it has neither
+    CpuCommunicator.all_gatherv, CpuCommunicator.reduce_scatterv = all_gatherv, reduce_scatterv  # vLLM lacks both
     parallel = parallel | {"data_parallel_rank": rank}
     with process_groups(store, rank, **parallel):
         for name in ("dense", "fp8", "compressed-int4"):
@@ -68,10 +68,10 @@ def run_replica(rank, store, parallel):
             assert_close(config, got, mb.reference.forward(config, stored.weights, x, router_logits=logits))
 
 
-@pytest.mark.parametrize("by_expert", [False, True], ids=["cut-by-width", "cut-by-expert"])
+@pytest.mark.parametrize("expert_parallel", [False, True], ids=["tensor-parallel", "expert-parallel"])
 @pytest.mark.parametrize(("run", "size"), [(run_rank, "tensor_parallel_size"), (run_replica, "data_parallel_size")])
-def test_two_ranks_add_up(run, size, by_expert, tmp_path):
-    arguments = tmp_path / "store", {size: 2, "enable_expert_parallel": by_expert}
+def test_two_ranks_match_the_reference(run, size, expert_parallel, tmp_path):
+    arguments = tmp_path / "store", {size: 2, "enable_expert_parallel": expert_parallel}
     ranks = torch.multiprocessing.start_processes(run, arguments, 2, join=False, start_method="fork")
     try:
         assert ranks.join(120) or ranks.join(120)

@@ -1,4 +1,4 @@
-"""vLLM's layer with our experts in it computes what the reference does."""
+"""With the plugin on, vLLM's layer matches the reference."""
 
 import dataclasses
 import gc
@@ -21,7 +21,7 @@ from tests.integrations.vllm.engine import Layer, assert_close, assert_matches, 
 pytestmark = pytest.mark.usefixtures("one_rank", "plugin")
 
 
-def in_format(name, **changes):
+def config_and_checkpoint(name, **changes):
     config = config_of(quantization=FORMATS[name][2], **changes)
     return config, checkpoint(config, name)
 
@@ -29,7 +29,7 @@ def in_format(name, **changes):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("name", FORMATS)
 def test_formats(name, dtype):
-    config, stored = in_format(name, dtype=dtype)
+    config, stored = config_and_checkpoint(name, dtype=dtype)
     layer = Layer(config, stored)
     assert isinstance(layer.method.moe_kernel.fused_experts, BackendExperts)
     for tokens in (1, 19):
@@ -38,12 +38,12 @@ def test_formats(name, dtype):
 
 @pytest.mark.parametrize("name", ["dense", "fp8", "compressed-int4", "gptq"])
 def test_biases(name):
-    config, stored = in_format(name, expert_bias=True)
+    config, stored = config_and_checkpoint(name, expert_bias=True)
     assert_matches(Layer(config, stored), config, stored.weights)
 
 
 def test_gptq_biases_that_the_model_does_not_declare():
-    config, stored = in_format("gptq", expert_bias=True)
+    config, stored = config_and_checkpoint("gptq", expert_bias=True)
     assert_matches(Layer(config, stored, has_bias=False), config, stored.weights)
 
 
@@ -59,7 +59,7 @@ class Shared(torch.nn.Module):
 
 @pytest.mark.parametrize("shared", [0, 64])
 @pytest.mark.parametrize("scale_the_output", [False, True])
-def test_the_routed_scale_and_the_shared_expert_count_once(scale_the_output, shared):
+def test_the_routed_scale_and_the_shared_expert_are_applied_once(scale_the_output, shared):
     router = mb.RouterConfig("sigmoid", scale=2.5, num_groups=4, top_groups=2, selection_bias=True)
     config = config_of(router=router, shared_intermediate_size=shared)
     stored = checkpoint(config)
@@ -75,13 +75,15 @@ def test_the_routed_scale_and_the_shared_expert_count_once(scale_the_output, sha
 
 @pytest.mark.parametrize("name", ["dense", "fp8"])
 def test_weight_on_input(name):
-    config, stored = in_format(name, top_k=1, router=mb.RouterConfig(renormalize=False, weight_on_input=True))
+    config, stored = config_and_checkpoint(
+        name, top_k=1, router=mb.RouterConfig(renormalize=False, weight_on_input=True)
+    )
     assert_matches(Layer(config, stored, renormalize=False, apply_router_weight_on_input=True), config, stored.weights)
 
 
 @pytest.mark.parametrize("routes_per_token", [1, 2, 3])
 def test_a_custom_router_that_skips_and_repeats(routes_per_token):
-    config, stored = in_format("dense")
+    config, stored = config_and_checkpoint("dense")
     ids, weights = torch.randint(-1, 8, (40, routes_per_token), dtype=torch.int32), torch.rand(40, routes_per_token)
     layer = Layer(config, stored, custom_routing_function=lambda *_, **__: (weights, ids))
     x, logits = inputs(config, 40)
@@ -106,8 +108,8 @@ def test_a_custom_router_that_skips_and_repeats(routes_per_token):
         ({"activation": "relu2_no_mul", "ckpt_names": ("up_proj", "down_proj", None)}, "ReLUSquaredActivation", ()),
     ],
 )
-def test_activations_are_vllms_own(options, module, arguments, monkeypatch):
-    config, stored = in_format("dense", top_k=1)
+def test_activations_match_vllms_definitions(options, module, arguments, monkeypatch):
+    config, stored = config_and_checkpoint("dense", top_k=1)
     gate_up, down = stored.weights["gate_up"], stored.weights["down"]
     with monkeypatch.context() as patch:
         if not MoEActivation(options["activation"]).is_gated:
@@ -128,12 +130,12 @@ def test_activations_are_vllms_own(options, module, arguments, monkeypatch):
 
 
 def test_no_tokens():
-    config, stored = in_format("dense")
+    config, stored = config_and_checkpoint("dense")
     assert Layer(config, stored)(*inputs(config, 0)).shape == (0, 256)
 
 
 def test_tokens_of_another_dtype_are_refused():
-    config, stored = in_format("dense")
+    config, stored = config_and_checkpoint("dense")
     with pytest.raises(ValueError, match="were built for"):
         Layer(config, stored)(*inputs(dataclasses.replace(config, dtype=torch.bfloat16)))
 
@@ -146,7 +148,7 @@ def live_bytes():
 
 @pytest.mark.parametrize("name", ["dense", "fp8", "compressed-int4"])
 def test_weights_stay_where_vllm_loaded_them(name):
-    config, stored = in_format(name)
+    config, stored = config_and_checkpoint(name)
     layer = Layer(config, quant_config=stored.quant_config)
     layer.load(stored)
     layer.process()
@@ -157,7 +159,7 @@ def test_weights_stay_where_vllm_loaded_them(name):
 
 @pytest.mark.parametrize("name", ["fp8", "awq"])
 def test_there_is_one_copy_of_the_weights(name):
-    config, stored = in_format(name)
+    config, stored = config_and_checkpoint(name)
     layer = Layer(config, quant_config=stored.quant_config)
     layer.load(stored)
     before = live_bytes()
@@ -167,7 +169,7 @@ def test_there_is_one_copy_of_the_weights(name):
 
 
 def test_fp8_keeps_no_negative_zero_and_refuses_nan():
-    config, stored = in_format("fp8")
+    config, stored = config_and_checkpoint("fp8")
     assert not (Layer(config, stored).experts.w13_weight.view(torch.uint8) == 0x80).any()
     stored.tensors["5.down_proj.weight"].view(torch.uint8)[3, 4] = 0xFF
     with pytest.raises(ValueError, match=r"layers\.0\.experts\.w2_weight holds NaN"):
@@ -175,7 +177,7 @@ def test_fp8_keeps_no_negative_zero_and_refuses_nan():
 
 
 def test_a_reshaped_parameter_is_refused():
-    config, _ = in_format("dense")
+    config, _ = config_and_checkpoint("dense")
     layer = Layer(config)
     layer.experts.w2_weight.data = layer.experts.w2_weight.data.mT
     with pytest.raises(ValueError, match="expects down to be"):
@@ -184,7 +186,7 @@ def test_a_reshaped_parameter_is_refused():
 
 @pytest.mark.parametrize("name", FORMATS)
 def test_processing_twice_changes_nothing(name):
-    config, stored = in_format(name)
+    config, stored = config_and_checkpoint(name)
     layer = Layer(config, stored)
     layer.process()
     assert_matches(layer, config, stored.weights)
@@ -192,7 +194,7 @@ def test_processing_twice_changes_nothing(name):
 
 @pytest.mark.parametrize("name", FORMATS)
 def test_vllms_reloading_writes_in_place(name):
-    config, stored = in_format(name)
+    config, stored = config_and_checkpoint(name)
     layer = Layer(config, quant_config=stored.quant_config)
     reload.record_metadata_for_reloading(layer.moe)
     layer.load(stored)
