@@ -1,108 +1,298 @@
-"""The examples in the docs run, and the reference matches the code."""
+"""The examples in the docs run and give the right results, and the reference pages match the code."""
 
+import contextlib
+import dataclasses
 import functools
 import inspect
+import io
 import json
 import re
 import shlex
+import shutil
+import tomllib
 from pathlib import Path
 from statistics import geometric_mean
 
 import pytest
+import tokenizers
 import torch
+import torch.distributed as dist
+import transformers
 import typer
 from typer.testing import CliRunner
 
 import moe_backends as mb
 from benchmarks.chart import draw
 from benchmarks.grid import SHAPES, TOKENS
+from benchmarks.perplexity import take_weights
 from benchmarks.report import Results, report
 from moe_backends.cli.app import app
-from moe_backends.testing.adapters import random_adapter
-from tests.support.models import small_model
+from moe_backends.testing.adapters import mixed_reference, random_adapter
+from tests.support.cases import assert_close
+from tests.support.models import logits, small_model
 from tests.support.processes import torchrun
 from tests.support.ranks import run_ranks
 
 ROOT = Path(__file__).parents[1]
 PAGES = ["README.md", *(f"docs/{path.name}" for path in sorted(ROOT.glob("docs/*.md")))]
-IN_ORDER = {"docs/usage.md": "y", "docs/quantization.md": "y", "docs/transformers.md": "ids", "docs/lora.md": "medical"}
+VLLM_PAGE = "docs/vllm.md"  # its examples need vLLM's environment, so tests/integrations/vllm runs them
+GRANITE, QWEN = "ibm-granite/granite-3.1-1b-a400m-instruct", "Qwen/Qwen3-30B-A3B-FP8"
+CHECKS = {}
 
 
-def examples(page, language="python"):
+def blocks(page, language="python"):
     return re.findall(f"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
 
 
 def commands(page):
-    lines = "".join(examples(page, "sh")).splitlines()
+    lines = "".join(blocks(page, "sh")).splitlines()
     return [shlex.split(line, comments=True)[1:] for line in lines if line.startswith("moe-backends ")]
 
 
+class Examples:
+    """A page's Python blocks. Each method runs the next one, and `unrun` holds those that remain."""
+
+    def __init__(self, page):
+        self.unrun, self.printed, self._names = blocks(page), "", {}
+
+    def run(self):
+        """Return the variables of the blocks so far. `printed` gets this block's output."""
+        with contextlib.redirect_stdout(io.StringIO()) as output:
+            exec(self.unrun.pop(0), self._names)
+        self.printed = output.getvalue()
+        return self._names
+
+    def run_as_script(self, ending):
+        """Return what two ranks print under torchrun, with the code `ending` added to the block."""
+        Path("example.py").write_text(self.unrun.pop(0) + ending)
+        return torchrun(2, "example.py").stdout
+
+    def run_on_ranks(self, given, check):
+        """On each of two ranks, start from the variables that `given()` returns, and pass the result to `check`."""
+        run_ranks(2, _run_on_rank, self.unrun.pop(0), given, check)
+
+
+def _run_on_rank(block, given, check):
+    exec(block, names := given())
+    check(names)
+
+
+def checks(page):
+    """Register a function that runs a page's `Examples` and checks their results."""
+    return lambda function: CHECKS.setdefault(page, function)
+
+
+@pytest.fixture(scope="module")
+def stand_ins(tmp_path_factory):
+    """A folder with small models, adapters and loads, under the names that the examples open."""
+    folder = tmp_path_factory.mktemp("stand-ins")
+    torch.manual_seed(0)
+    small_model("granitemoe", num_hidden_layers=4, eos_token_id=None).save_pretrained(folder / GRANITE)
+    words = {word: index for index, word in enumerate(["?", "!", ".", "The", "sky", "is", "blue", "because"])}
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel(words, "?"))
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(folder / GRANITE)
+
+    small_model("qwen3_moe").save_pretrained(folder / QWEN)
+    config = mb.MoEConfig.from_pretrained(folder / QWEN)
+    (folder / "adapters").mkdir()
+    for seed, name in enumerate(["my-adapter", "adapters/legal", "adapters/medical"]):
+        adapter = mb.lora.Adapter({0: random_adapter(config, 2, shared_outer=True, seed=seed)})
+        adapter.save(folder / name, "shared-outer")
+    (folder / "loads.json").write_text(json.dumps(list(range(1, 65))))
+    return folder
+
+
 @pytest.fixture
-def files(tmp_path, monkeypatch):
-    """Small stand-ins for what the examples open, in the working folder."""
-    monkeypatch.chdir(tmp_path)
-    small_model("qwen3_moe").save_pretrained("Qwen/Qwen3-30B-A3B-FP8")
-    config = mb.MoEConfig.from_pretrained("Qwen/Qwen3-30B-A3B-FP8")
-    Path("adapters").mkdir()
-    for folder in ("my-adapter", "adapters/legal", "adapters/medical"):
-        mb.lora.Adapter({0: random_adapter(config, 2, shared_outer=True)}).save(folder, "shared-outer")
-    Path("loads.json").write_text(json.dumps(list(range(1, 65))))
+def files(stand_ins, tmp_path, monkeypatch):
+    """Work in a copy of the stand-ins."""
+    monkeypatch.chdir(shutil.copytree(stand_ins, tmp_path / "files"))
 
 
-def test_no_page_has_examples_that_no_test_runs():
-    elsewhere = {"README.md": 3, "docs/parallel.md": 1, "docs/lora-files.md": 2, "docs/backends.md": 1}
-    assert {page: len(examples(page)) for page in PAGES if examples(page) and page not in IN_ORDER} == elsewhere
-    assert not [page for page in PAGES if examples(page, "text")]
+def stock(name):
+    return transformers.AutoModelForCausalLM.from_pretrained(name, experts_implementation="eager")
 
 
-def test_the_parallel_example_runs(tmp_path):
-    (tmp_path / "example.py").write_text(examples("docs/parallel.md")[0] + "print(f'{len(y)} ', end='')")
-    assert sorted(torchrun(2, tmp_path / "example.py").stdout.split()) == ["23", "3"]
+def updates(adapter):
+    """Return what a `LayerAdapter` adds to the gate, up and down matrices."""
+    return [factors.scale * factors.b @ factors.a for factors in (adapter.gate, adapter.up, adapter.down)]
 
 
-@pytest.mark.usefixtures("files")
-@pytest.mark.parametrize(
-    ("page", "result"), [pytest.param("README.md", "model", marks=pytest.mark.granite), *IN_ORDER.items()]
-)
-def test_the_examples_run_in_order(page, result):
-    names = {}
-    for example in examples(page):
-        exec(example, names)
-    assert result in names
-    assert names["y"].isfinite().all()
+@torch.no_grad()
+def stock_with_adapter(folder):
+    model, (gate, up, down) = stock(QWEN), updates(mb.lora.load(folder).layers[0])
+    experts = model.model.layers[0].mlp.experts
+    experts.gate_up_proj += torch.cat([gate, up], 1)
+    experts.down_proj += down
+    return model
 
 
-@pytest.mark.usefixtures("files")
-def test_the_example_of_converting_an_adapter_runs():
-    exec(examples("docs/lora-files.md")[0], {})
-    assert mb.lora.load("for-vllm").layout == mb.lora.Layout.MOE_SHARED_LORAS
+def assert_accelerated(model, want):
+    assert sum(isinstance(module, mb.MoELayer) for module in model.modules()) == model.config.num_hidden_layers
+    assert_close(logits(model), logits(want), 1e-4)
 
 
-def examples_with_a_group():
-    group, config = torch.distributed.group.WORLD, mb.MoEConfig(8, 4, 2, 1)
-    own, layer = (
-        random_adapter(config, 2, shared_outer=True),
-        mb.MoELayer(mb.MoEConfig(8, 4, 4, 1), "cpu", parallel=mb.Parallel(group)),
-    )
-    names = {
-        "mb": mb,
-        "local_slots": 2,
-        "gate": own.gate,
-        "up": own.up,
-        "down": own.down,
-        "group": group,
-        "layer": layer,
+@checks("README.md")
+def check_readme(examples):
+    assert_accelerated(examples.run()["model"], stock(GRANITE))
+
+
+@checks("docs/transformers.md")
+def check_transformers(examples):
+    names, granite = examples.run(), stock(GRANITE)
+    assert_accelerated(names["model"], granite)
+    assert torch.equal(names["tokens"], granite.generate(names["prompt"], max_new_tokens=8))
+    printed = examples.printed.splitlines()[0].replace("{0-3}", "{0-23}").replace("float32", "bfloat16")
+    assert f"# {printed}\n" in blocks("docs/transformers.md")[0]  # the real model's depth and dtype
+
+    assert_accelerated(examples.run()["model"], stock(QWEN))
+
+    hooked = examples.run()["model"]
+    assert hooked.config._experts_implementation == "moe_backends"
+    assert_close(logits(hooked), logits(granite), 1e-4)
+
+
+@checks("docs/quantization.md")
+def check_quantization(examples):
+    model = examples.run()["model"]
+    assert all(entry.format.startswith("w4a16") for entry in model.moe_report.entries)
+    assert_accelerated(model, take_weights(stock(GRANITE), model))
+
+    names = examples.run()
+    assert_close(names["y"], mb.reference.forward(names["config"], names["layer"].read_weights(), names["x"]))
+
+
+@checks("docs/layer.md")
+def check_layer(examples):
+    names = examples.run()
+    config, weights, x = names["config"], names["weights"], names["x"]
+    assert_close(names["y"], mb.reference.forward(config, weights, x))
+
+    block, granite = examples.run()["block"], stock(GRANITE).model.layers[3].block_sparse_moe
+    assert block.config.quantization == "w4a16"
+    dequantized, tokens = block.read_weights(), torch.randn(1, 5, block.config.hidden_size)
+    assert_close(dequantized["down"], granite.experts.down_proj, 0.15)  # 4-bit weights are off by about 0.1
+    granite.experts.load_state_dict({"gate_up_proj": dequantized["gate_up"], "down_proj": dequantized["down"]})
+    assert_close(block(tokens.to(block.device)), granite(tokens))
+
+    want = mb.reference.forward(config, weights, x, router_logits=examples.run()["logits"])
+    assert_close(names["from_logits"], want)
+    assert_close(names["from_routes"], want)
+    assert_close(examples.run()["from_tensors"], want)
+
+    examples.run()
+    assert examples.printed.splitlines()[0] == names["layer"].backend.name
+
+
+@checks("docs/parallel.md")
+def check_parallel(examples):
+    error = "mb.reference.relative_error(y, mb.reference.forward(config, weights, x))"
+    printed = examples.run_as_script(f"assert {error} <= 1e-5\nprint(f'{{len(y)}} ', end='')")
+    assert sorted(printed.split()) == ["23", "3"]
+
+
+@checks("docs/training.md")
+def check_training(examples):
+    names = examples.run()
+    before = {name: tensor.double().requires_grad_() for name, tensor in names["weights"].items()}
+    y = mb.reference.forward(names["config"], before, names["x"].cpu())
+    torch.nn.functional.mse_loss(y, names["target"].cpu().double()).backward()
+    after, rate = names["layer"].read_weights(), names["optimizer"].defaults["lr"]
+    for name, tensor in before.items():
+        assert_close(tensor - after[name].cpu(), rate * tensor.grad, 1e-3)  # a small step, stored in float32
+
+    names, granite = examples.run(), stock(GRANITE)
+    tokens = granite.generate(names["prompt"].cpu(), max_new_tokens=4)
+    assert torch.equal(names["tokens"].cpu(), tokens)
+    assert [list(ids.shape) for ids in names["ids"].values()] == [[1, 6, granite.config.num_experts_per_tok]] * 4
+    assert_close(names["logits"], granite(tokens[:, :-1]).logits, 1e-4)
+
+
+@checks("docs/lora.md")
+def check_lora(examples):
+    names = examples.run()
+    layer, x, slot = names["layer"], names["x"], names["slot"]
+    weights, adapters = layer.read_weights(), {slot: mb.lora.LayerAdapter(8, down=names["factors"])}
+    router_logits, ids = x.float() @ weights["router"].T, torch.tensor([slot, -1, slot])
+    assert_close(names["y"], mixed_reference(layer.config, weights, adapters, x, router_logits, ids))
+
+    model, tokens = examples.run()["model"], torch.tensor([[5, 6, 7, 8]] * 3)
+    merged = stock_with_adapter("adapters/legal"), stock(QWEN), stock_with_adapter("adapters/medical")
+    assert_close(model(tokens.to(model.device)).logits, torch.cat([each(tokens[:1]).logits for each in merged]), 1e-4)
+
+    assert_accelerated(examples.run()["model"], stock(QWEN))
+
+
+def given_for_streaming():
+    config, own = mb.MoEConfig(8, 4, 4, 1), slice(2 * dist.get_rank(), 2 * dist.get_rank() + 2)
+    whole = random_adapter(config, 2, shared_outer=True)
+    layer = mb.MoELayer(config, "cpu", parallel=mb.Parallel(dist.group.WORLD))
+    factors = {
+        name: mb.lora.Factors(*(tensor if len(tensor) == 1 else tensor[own] for tensor in (each.a, each.b)), each.scale)
+        for name, each in whole.projections.items()
     }
-    exec(examples("docs/lora-files.md")[1], names)
-    assert dict(names["pairs"])["model.layers.0.mlp.experts.w1.lora_B.weight"].shape == (4, 4, 2)
+    return {"mb": mb, "local_slots": 2, "group": dist.group.WORLD, "layer": layer, "whole": whole, **factors}
 
-    names = {"mb": mb, "dist": torch.distributed, "expert_group": group, "expert_ranks": [0, 1]}
-    exec(examples("docs/backends.md")[0], names)
+
+def check_streaming(names):
+    """Each rank gets what one process exports from the whole adapter."""
+    whole = mb.lora.Adapter({0: dataclasses.replace(names["whole"], name="model.layers.0.mlp")})
+    want = dict(mb.lora.export_adapter_weights(whole, moe_shared_loras=True))
+    assert want["model.layers.0.mlp.experts.w1.lora_B.weight"].shape == (4, 4, 2)
+    torch.testing.assert_close(dict(names["pairs"]), want, rtol=0, atol=0)
+
+
+@checks("docs/lora-files.md")
+def check_lora_files(examples):
+    original, converted = examples.run()["adapter"], mb.lora.load("for-vllm")
+    assert converted.layout == mb.lora.Layout.MOE_SHARED_LORAS
+    torch.testing.assert_close(updates(converted.layers[0]), updates(original.layers[0]), rtol=0, atol=0)
+
+    examples.run_on_ranks(given_for_streaming, check_streaming)
+
+
+def given_for_fused_exchange():
+    return {"mb": mb, "dist": dist, "expert_group": dist.group.WORLD, "expert_ranks": [0, 1]}
+
+
+def check_fused_exchange(names):
+    """The example computes nothing. tests/backends/ascend compares this dispatcher's output with the reference."""
     assert isinstance(names["parallel"].dispatch, names["FusedExchange"])
 
 
-def test_the_examples_that_need_a_group_run():
-    run_ranks(2, examples_with_a_group)
+@checks("docs/backends.md")
+def check_backends(examples):
+    examples.run_on_ranks(given_for_fused_exchange, check_fused_exchange)
+
+
+@checks("docs/formats.md")
+def check_formats(examples):
+    quantization = examples.run()["config"].quantization
+    assert (quantization.name, quantization.group_size, quantization.zero_points) == ("w4a16", 32, True)
+
+
+@checks("docs/api.md")
+def check_api(examples):
+    examples.run()
+    assert inspect.getdoc(mb.MoELayer.load_weights).splitlines()[0] in examples.printed
+
+
+@pytest.mark.usefixtures("files")
+@pytest.mark.parametrize("page", [page for page in PAGES if page in CHECKS or (blocks(page) and page != VLLM_PAGE)])
+def test_every_example_runs_and_gives_the_right_result(page):
+    assert page in CHECKS, f"no test runs the examples of {page}; add a function with @checks({page!r})"
+    CHECKS[page](examples := Examples(page))
+    assert examples.unrun == []
+
+
+def test_no_example_is_labelled_so_that_these_tests_miss_it():
+    assert not [page for page in PAGES if blocks(page, "(?:py|py3|python3|pycon|text|bash|shell|console)")]
+
+
+def test_the_entry_point_is_that_of_the_example_backend():
+    (shown,) = blocks("docs/writing-a-backend.md", "toml")
+    real = tomllib.loads((ROOT / "examples/backend/pyproject.toml").read_text())
+    assert tomllib.loads(shown)["project"]["entry-points"] == real["project"]["entry-points"]
 
 
 @pytest.mark.usefixtures("files")
@@ -112,8 +302,8 @@ def test_the_commands_on_files_run(page):
 
 
 @pytest.mark.parametrize("words", [words for page in PAGES for words in commands(page)], ids=" ".join)
-def test_every_command_is_understood(words):
-    """Those that take minutes or a GPU have tests of their own, on smaller layers."""
+def test_every_command_parses(words):
+    """This only parses them. Commands that need minutes or a GPU have their own tests, on smaller layers."""
     command = typer.main.get_command(app)
     while hasattr(command, "commands"):
         command, words = command.commands[words[0]], words[1:]
@@ -135,7 +325,7 @@ def test_the_reference_has_every_public_name_with_its_arguments():
             assert written == (real[: len(written)] if arguments.endswith("...") else real), name
 
 
-def test_every_link_leads_somewhere():
+def test_every_link_has_a_target():
     for page in PAGES:
         for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", (ROOT / page).read_text()):
             target = (ROOT / page).parent / path if path else ROOT / page
