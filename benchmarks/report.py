@@ -65,15 +65,15 @@ def beside_peers(results: Results, label: str) -> Iterator[str]:
     for peer in peers:
         rows.append([f"Mean against {_NAMES[peer]}", *means(against(peer), "x")])
         ratios = [results.speedup(shape, label, tokens, peer) for shape in shapes for tokens in TOKENS]
-        overall.append(f"{geometric_mean(ratios):.2f}x {_NAMES[peer]}, and {min(ratios):.2f}x in the worst")
+        overall.append(f"{geometric_mean(ratios):.2f}x over {_NAMES[peer]} ({min(ratios):.2f}x at worst)")
     if len(peers) > 1:
         best = [results.lead(shape, label, t) for shape in shapes for t in TOKENS]
-        overall.append(f"{geometric_mean(best):.2f}x the faster of them in each cell")
-    rows.append(["Our time over the floor", *means(lambda s, t: 1 / ours("floor_us")(s, t))])
+        overall.append(f"{geometric_mean(best):.2f}x over the faster of them in each cell")
+    rows.append(["Our time divided by the floor", *means(lambda s, t: 1 / ours("floor_us")(s, t))])
     if label == "bf16":
-        rows.append(["With our own router, over that without", *means(ours("own_router_us"))])
+        rows.append(["Slowdown from computing the logits", *means(ours("own_router_us"))])
     yield _table([f"`{label}`", *_BY_TOKENS], rows)
-    yield f"Over all {len(shapes) * len(TOKENS)} cells: {'; '.join(overall)}."
+    yield f"Our mean speed-up in these {len(shapes) * len(TOKENS)} cells is {'; '.join(overall)}."
 
 
 def off_the_grid(results: Results) -> Iterator[str]:
@@ -103,7 +103,7 @@ def among_ours(results: Results) -> Iterator[str]:
             if base != label and base in results.labels(shape):
                 times = [(results.value(shape, label, t), results.value(shape, base, t)) for t in TOKENS]
                 rows.append([f"`{label}`", shape, f"`{base}`", *(f"{a:.0f} ({b / a:.2f}x)" for a, b in times)])
-    yield _table(["Format", "Shape", "Beside", *_BY_TOKENS], rows)
+    yield _table(["Format", "Shape", "Compared with", *_BY_TOKENS], rows)
 
 
 def report(text: str) -> str:
