@@ -1,1 +1,1 @@
-"""From loads to a placement. Nothing here touches a layer or a process group."""
+"""Expert-parallel load balancing (EPLB), from loads to a placement. It touches no layer or process group."""

@@ -1,4 +1,4 @@
-"""The next placement, from the load and the one in use."""
+"""Computing the next placement from the load and the current placement."""
 
 import math
 from collections import Counter
@@ -8,27 +8,29 @@ import numpy as np
 import torch
 
 from moe_backends.balancing.nodes import experts_of_nodes
-from moe_backends.balancing.replicas import replicate, without_surplus
+from moe_backends.balancing.replicas import drop_surplus, replicate
 from moe_backends.balancing.swaps import Floats, Integers, even_out
 from moe_backends.base.checks import check_int, check_positive, check_type
 from moe_backends.parallel.placement import Placement, divide
 
 Load = torch.Tensor | Sequence[float] | Floats
 
-_MARGIN = 1.5  # how much more a replica must be needed elsewhere before it moves, while swaps do the rest
+# On the first attempt a replica moves only if another expert needs it this many times more, and swaps do the rest.
+_MARGIN = 1.5
 
 
 def balance(
     load: Load, previous: Placement, *, num_nodes: int = 1, num_groups: int = 1, tolerance: float = 0.0095
 ) -> Placement:
-    """A placement near `previous` on which no rank has more than 1 + `tolerance` times the mean load, if one is found.
+    """Return a placement close to `previous` in which no rank has more than 1 + `tolerance` times the mean load.
 
-    Otherwise the most even that was. Equal arguments give equal results, so each rank can call this for itself.
+    If the search finds none, return the most balanced one that it found. The result is deterministic, so each rank can
+    call this by itself.
 
     Args:
-        load: [E], the tokens of each logical expert, as from `layer.expert_load()`.
-        num_nodes, num_groups: The ranks form that many nodes and the experts that many groups, each of consecutive
-            ids, and a group stays within one node. Ranks are then even within each node.
+        load: [E], the number of tokens for each logical expert, as from `layer.expert_load()`.
+        num_nodes, num_groups: Split the ranks into that many nodes and the experts into that many groups, both by
+            consecutive ids, and keep each group on one node. The ranks are then balanced within each node.
     """
     weights = _checked_load(load, previous)
     check_positive("tolerance", tolerance)
@@ -38,52 +40,58 @@ def balance(
     for node, members in enumerate(experts_of_nodes(ids, weights, nodes, num_groups)):
         own = nodes == node
         ids[own] = _balance_node(ids[own], weights, ranks[own] - ranks[own][0], members, tolerance)
-    return Placement(_in_their_old_slots(ids.tolist(), previous), previous.num_ranks)
+    return Placement(_keep_old_slots(ids.tolist(), previous), previous.num_ranks)
 
 
 def rank_loads(load: Load, placement: Placement) -> Floats:
-    """[ranks]. An expert's copies share its load equally."""
-    return _totals(np.array(placement.logical_ids), _checked_load(load, placement), _ranks_of_slots(placement))
+    """Return the load on each rank. An expert's replicas share its load equally."""
+    return _rank_totals(np.array(placement.logical_ids), _checked_load(load, placement), _ranks_of_slots(placement))
 
 
 def moved_slots(before: Placement, after: Placement) -> int:
-    """How many slots get an expert that their rank did not have for them."""
+    """Return the number of expert replicas that ranks have in `after` and did not have in `before`."""
     held = (Counter(zip(_ranks_of_slots(p).tolist(), p.logical_ids, strict=True)) for p in (after, before))
     return (next(held) - next(held)).total()
 
 
 def _balance_node(ids: Integers, load: Floats, ranks: Integers, members: Integers, tolerance: float) -> Integers:
+    """Return new ids for one node's slots. `members` are the logical experts that the node must hold."""
     mean = load[members].sum() / (ranks[-1] + 1)
-    best, least = ids, _totals(ids, load, ranks).max() if set(ids.tolist()) == set(members.tolist()) else math.inf
-    limit, has_gained = mean * (1 + tolerance), True
-    while has_gained and least > limit:
-        has_gained = False
-        for filled in _fillings(best, load, ranks, members, limit):
-            found = even_out(filled, ids, _per_copy(filled, load), ranks, limit)
-            busiest = _totals(found, load, ranks).max()
+    best, best_load = (
+        ids,
+        _rank_totals(ids, load, ranks).max() if set(ids.tolist()) == set(members.tolist()) else math.inf,
+    )
+    limit, has_improved = mean * (1 + tolerance), True
+    while has_improved and best_load > limit:
+        has_improved = False
+        for candidate in _replica_candidates(best, load, ranks, members, limit):
+            found = even_out(candidate, ids, _load_per_replica(candidate, load), ranks, limit)
+            busiest = _rank_totals(found, load, ranks).max()
             if busiest <= limit:
                 return found
-            if busiest < least - mean * tolerance:  # less is not worth a move
-                best, least, has_gained = found, busiest, True
+            if busiest < best_load - mean * tolerance:  # a smaller gain is not worth moving experts for
+                best, best_load, has_improved = found, busiest, True
     return best
 
 
-def _fillings(ids: Integers, load: Floats, ranks: Integers, members: Integers, limit: float) -> Iterator[Integers]:
-    """Ways to use the spare slots, from the one that changes least."""
+def _replica_candidates(
+    ids: Integers, load: Floats, ranks: Integers, members: Integers, limit: float
+) -> Iterator[Integers]:
+    """Yield ways to assign the redundant slots, starting with the one that changes the least."""
     one_on_each_rank = np.full(len(load), ranks[-1] + 1)
     yield replicate(ids, load, ranks, members, _MARGIN, one_on_each_rank)
     yield replicate(ids, load, ranks, members, 1, one_on_each_rank)
-    # Where a few experts have nearly all the load, more copies than they need only put two on some rank.
+    # If a few experts have nearly all the load, giving them more replicas than they need only puts two on one rank.
     needed = np.ceil(load / (limit or 1)).clip(1, one_on_each_rank).astype(np.int64)
-    yield replicate(without_surplus(ids, needed), load, ranks, members, 1, needed)
+    yield replicate(drop_surplus(ids, needed), load, ranks, members, 1, needed)
 
 
-def _per_copy(ids: Integers, load: Floats) -> Floats:
+def _load_per_replica(ids: Integers, load: Floats) -> Floats:
     return load / np.maximum(np.bincount(ids, minlength=len(load)), 1)
 
 
-def _totals(ids: Integers, load: Floats, ranks: Integers) -> Floats:
-    return np.bincount(ranks, _per_copy(ids, load)[ids]).astype(np.float64)
+def _rank_totals(ids: Integers, load: Floats, ranks: Integers) -> Floats:
+    return np.bincount(ranks, _load_per_replica(ids, load)[ids]).astype(np.float64)
 
 
 def _ranks_of_slots(placement: Placement) -> Integers:
@@ -91,17 +99,17 @@ def _ranks_of_slots(placement: Placement) -> Integers:
     return np.repeat(np.arange(placement.num_ranks), [len(span) for span in spans])
 
 
-def _in_their_old_slots(ids: list[int], previous: Placement) -> list[int]:
-    """The same experts on each rank, with any that stayed there in the slot that it had."""
+def _keep_old_slots(ids: list[int], previous: Placement) -> list[int]:
+    """Reorder `ids` within each rank, so that an expert that stays on its rank also stays in its slot."""
     ordered = list(previous.logical_ids)
     for span in divide(range(len(ids)), previous.num_ranks):
-        waiting, free = Counter(ids[span.start : span.stop]), []
+        unplaced, free = Counter(ids[span.start : span.stop]), []
         for slot in span:
-            if waiting[ordered[slot]]:
-                waiting[ordered[slot]] -= 1
+            if unplaced[ordered[slot]]:
+                unplaced[ordered[slot]] -= 1
             else:
                 free.append(slot)
-        for slot, logical_id in zip(free, waiting.elements(), strict=True):
+        for slot, logical_id in zip(free, unplaced.elements(), strict=True):
             ordered[slot] = logical_id
     return ordered
 

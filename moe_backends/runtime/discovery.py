@@ -1,4 +1,4 @@
-"""Finding backends, choosing one, and saying why."""
+"""Discovering backends, selecting one, and explaining the choice."""
 
 import functools
 import os
@@ -24,7 +24,7 @@ _MEMBERS = ("name", "device_type", "priority", "probe", "refusals", "build")
 
 @dataclass(frozen=True)
 class Verdict:
-    """One backend's standing. `status` is "chosen", "usable", "refused", "unavailable" or "broken"."""
+    """Why one backend is used or not. `status` is "chosen", "usable", "refused", "unavailable" or "broken"."""
 
     name: str
     status: str
@@ -33,9 +33,9 @@ class Verdict:
 
 @dataclass(frozen=True)
 class Explanation:
-    """What a device gets, and why each other backend does not. Print it.
+    """The backend that a device gets, and why each of the others is not chosen. Printing it gives a table.
 
-    `chosen` is None where a backend asked for by name cannot serve; `problem` then says why.
+    `chosen` is None if a backend that was requested by name cannot be used. `problem` then says why.
     """
 
     device: torch.device
@@ -50,19 +50,22 @@ class Explanation:
 
 
 def current_backend(device: DeviceLike = None) -> Backend:
-    """The backend that `device`, by default the best one present, gets for a layer that no backend refuses."""
+    """Return the backend that `device` gets for a layer that no backend refuses. By default it is the best device."""
     return select((), resolve_device(device), None)
 
 
 def explain(config: MoEConfig | None = None, device: DeviceLike = None, backend: str | None = None) -> Explanation:
-    """What `MoELayer(config, device, backend)` would run on. With no config only the device is judged."""
+    """Return which backend `MoELayer(config, device, backend)` would get, and why.
+
+    Without a config, only the device is considered.
+    """
     if config is not None:
         check_type("config", config, MoEConfig)
     specs, device = experts_specs(config) if config else (), resolve_device(device)
-    verdicts = {name: _diagnosed(_judge(name, each, specs, device), each) for name, each in plugins().items()}
+    verdicts = {name: _with_diagnosis(_evaluate(name, each, specs, device), each) for name, each in plugins().items()}
     name, source = _requested(backend)
     try:
-        chosen, problem = _select_quietly(specs, device, backend).name, None
+        chosen, problem = _select_without_warning(specs, device, backend).name, None
     except BackendError as error:
         chosen, problem = None, str(error)
     for verdict in verdicts.values():
@@ -75,27 +78,33 @@ def explain(config: MoEConfig | None = None, device: DeviceLike = None, backend:
 
 
 def wanted_device(backend: str | Backend | None) -> torch.device:
-    """The CPU for a backend, asked for by name, that runs only there. Otherwise the best device present."""
+    """Return the CPU if the requested backend runs only there, and otherwise the best device present."""
     plugin = plugins().get(_requested(backend)[0] or "") if backend is None or isinstance(backend, str) else backend
     return resolve_device("cpu" if getattr(plugin, "device_type", None) == "cpu" else None)
 
 
 def select(specs: Sequence[ExpertsSpec], device: torch.device, backend: str | Backend | None) -> Backend:
-    """A backend asked for never falls back. Automatic selection warns once of a broken or passed-over one."""
-    chosen = _select_quietly(specs, device, backend)
+    """Return the backend to use for `specs` on `device`.
+
+    A requested backend never falls back to another. Automatic selection warns once if a backend is broken, or if it
+    had to skip the device's own backend.
+    """
+    chosen = _select_without_warning(specs, device, backend)
     if backend is None and _requested(None)[0] is None:
         reasons = []
         for name, plugin in plugins().items():
-            verdict = _judge(name, plugin, specs, device)
-            is_the_devices_own = getattr(plugin, "device_type", None) == device.type
-            if verdict.status == "broken" or (is_the_devices_own and chosen.device_type is None):
+            verdict = _evaluate(name, plugin, specs, device)
+            is_for_device = getattr(plugin, "device_type", None) == device.type
+            if verdict.status == "broken" or (is_for_device and chosen.device_type is None):
                 reasons.append(f"not {name}: {verdict.reason}")
         if reasons:
             _warn_once(f"using backend {chosen.name} on {device}, {'; '.join(reasons)}")
     return chosen
 
 
-def _select_quietly(specs: Sequence[ExpertsSpec], device: torch.device, backend: str | Backend | None) -> Backend:
+def _select_without_warning(
+    specs: Sequence[ExpertsSpec], device: torch.device, backend: str | Backend | None
+) -> Backend:
     if backend is not None and not isinstance(backend, str):
         _check_members(backend)
         candidates: Mapping[str, Backend | BaseException] = {backend.name: backend}
@@ -108,22 +117,25 @@ def _select_quietly(specs: Sequence[ExpertsSpec], device: torch.device, backend:
                 raise BackendError(f"{source} names an unknown backend {wanted!r}; installed: {', '.join(candidates)}")
             candidates = {wanted: candidates[wanted]}
     for name, plugin in candidates.items():
-        verdict = _judge(name, plugin, specs, device)
+        verdict = _evaluate(name, plugin, specs, device)
         if verdict.status == "usable" and not isinstance(plugin, BaseException):
             return plugin
     cause = plugin if isinstance(plugin, BaseException) else None
-    reason = _diagnosed(verdict, plugin).reason
+    reason = _with_diagnosis(verdict, plugin).reason
     raise BackendError(f"backend {name!r}, from {source}, cannot be used on {device}: {reason}") from cause
 
 
 def _requested(backend: str | None) -> tuple[str | None, str]:
+    """Return the name of the requested backend, or None, and where the request came from."""
     if backend is not None:
         return backend, "the backend argument"
     name = os.environ.get(VARIABLE, "").strip()
     return (name, VARIABLE) if name else (None, "automatic selection")
 
 
-def _judge(name: str, plugin: Backend | BaseException, specs: Sequence[ExpertsSpec], device: torch.device) -> Verdict:
+def _evaluate(
+    name: str, plugin: Backend | BaseException, specs: Sequence[ExpertsSpec], device: torch.device
+) -> Verdict:
     if isinstance(plugin, BaseException):
         return Verdict(name, "broken", f"it failed to load: {type(plugin).__name__}: {plugin}")
     if plugin.device_type not in (None, device.type):
@@ -140,8 +152,8 @@ def _judge(name: str, plugin: Backend | BaseException, specs: Sequence[ExpertsSp
     return Verdict(name, "refused", "; ".join(refusals)) if refusals else Verdict(name, "usable", capabilities.summary)
 
 
-def _diagnosed(verdict: Verdict, plugin: Backend | BaseException) -> Verdict:
-    """With what the machine lacks, if it has no device of the backend's kind. That may be slow to find out."""
+def _with_diagnosis(verdict: Verdict, plugin: Backend | BaseException) -> Verdict:
+    """Add the backend's diagnosis to a verdict, if the machine has no device of its type. Diagnosing may be slow."""
     present = {None, "cpu", *(device.type for device in accelerators())}
     if isinstance(plugin, BaseException) or plugin.device_type in present or not isinstance(plugin, DiagnosingBackend):
         return verdict
@@ -153,13 +165,13 @@ def _diagnosed(verdict: Verdict, plugin: Backend | BaseException) -> Verdict:
 
 @functools.cache
 def plugins() -> Mapping[str, Backend | BaseException]:
-    """Each installed backend, or what loading it raised, in order of priority.
+    """Return each installed backend, or the exception that loading it raised, in order of priority.
 
-    They load on first use rather than with this package, so a plugin may import the package in either order.
+    They are loaded on first use rather than on import, so a plugin and this package can be imported in either order.
     """
     found: dict[str, Backend | BaseException] = {}
     for name in sorted(set(NamedExtensionManager(GROUP, names=[]).entry_points_names())):
-        try:  # one manager each: stevedore lets a plugin's AssertionError end the loading of all the others
+        try:  # a manager for each plugin, because stevedore lets one plugin's AssertionError abort the others
             plugin: Any = DriverManager(GROUP, name, invoke_on_load=True).driver
             _check_members(plugin)
             if plugin.name != name:

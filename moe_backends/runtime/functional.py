@@ -1,4 +1,4 @@
-"""Experts as a function of the caller's own weights."""
+"""`fused_experts`: the experts as a stateless function of the caller's own weights."""
 
 import functools
 import os
@@ -30,17 +30,17 @@ def fused_experts(
     weight_on_input: bool = False,
     backend: str | Backend | None = None,
 ) -> torch.Tensor:
-    """The weighted sum of each token's experts. Nothing is kept, and the weights are never copied.
+    """Return the weighted sum of each token's experts. The weights are neither kept nor copied.
 
     Args:
         x: [..., H], in the dtype of `gate_up`.
-        gate_up: [E, 2I, H] with the gate rows first, or [E, I, H] if the activation has no gate. Any strides
-            will do, so weights stored as [E, H, 2I] can be passed as `gate_up.mT`.
+        gate_up: [E, 2I, H] with the gate rows first, or [E, I, H] if the activation has no gate. It may have any
+            strides, so weights stored as [E, H, 2I] can be passed as `gate_up.mT`.
         down: [E, H, I].
         ids: [T, K] integers from 0 to E-1, or -1 to add nothing.
         weights: [T, K].
         gate_up_bias, down_bias: [E, 2I] and [E, H]; both or neither.
-        interleaved: The gate has the even rows of `gate_up` and its bias, and up the odd.
+        interleaved: `gate_up` and its bias have the gate in their even rows and up in their odd rows.
         weight_on_input: `weights` multiply the experts' input rather than their output.
     """
     check_tensor("gate_up", gate_up, DTYPES)
@@ -58,16 +58,16 @@ def fused_experts(
         raise ValueError(f"{name} has shape {list(tensor.shape)}; it must be {shape}")
 
     experts, hidden, inner, top_k = constants(*down.shape, ids.shape[-1])
-    rule: tuple[Any, ...] = (activation,)
+    activation_args: tuple[Any, ...] = (activation,)
     if isinstance(activation, Activation):
-        rule = constants(activation.name, activation.limit, activation.alpha)
+        activation_args = constants(activation.name, activation.limit, activation.alpha)
     static: tuple[Any, ...] = (
         hidden,
         inner,
         experts,
         top_k,
         dtype,
-        rule,
+        activation_args,
         len(tensors) > 2,
         weight_on_input,
         interleaved,
@@ -93,7 +93,7 @@ def fused_experts(
 
 @torch.compiler.assume_constant_result
 def _key_and_parts(*static: Any) -> tuple[str, int]:
-    """Runs while `torch.compile` traces, so that selecting a backend stays out of the graph."""
+    """Return the runner's key and `Activation.parts`. It runs at trace time, so selection stays out of the graph."""
     runner = _runner(*static, os.environ.get(VARIABLE))
     return runner.key, runner.spec.activation.parts
 
@@ -105,13 +105,13 @@ def _runner(
     experts: int,
     top_k: int,
     dtype: torch.dtype,
-    rule: tuple[Any, ...],
+    activation_args: tuple[Any, ...],
     bias: bool,
     weight_on_input: bool,
     interleaved: bool,
     device: torch.device,
     backend: str | Backend | None,
-    variable: str | None,  # read by `select`; here so that a change to it is seen
+    variable: str | None,  # the value of MOE_BACKEND, which `select` reads, so that it is part of the cache key
 ) -> Runner:
     check_int("the number of experts, down.shape[0],", experts, 1, MAX_EXPERTS)
     check_int("hidden_size, down.shape[1],", hidden, 1)
@@ -119,7 +119,7 @@ def _runner(
     check_int("top_k, ids.shape[-1],", top_k, 1, MAX_TOP_K)
     check_type("weight_on_input", weight_on_input, bool)
     check_type("interleaved", interleaved, bool)
-    activation = Activation(*rule)
+    activation = Activation(*activation_args)
     if interleaved and activation.parts == 1:
         raise ValueError(f"interleaved=True needs a gated activation, and {activation.name!r} has no gate")
     spec = ExpertsSpec(hidden, inner, experts, top_k, dtype, activation, bias, weight_on_input, True, interleaved)

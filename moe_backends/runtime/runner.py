@@ -1,7 +1,7 @@
-"""A backend's experts and router as the rest of the package calls them.
+"""Calling a backend's experts and router: eagerly, under `torch.compile`, or with gradients.
 
-An eager call goes straight to the backend. Under `torch.compile`, or where gradients are wanted from a backend
-that has none, the same call goes through a custom operator. The compiler sees one opaque step with no guard on
+An eager call goes straight to the backend. Under `torch.compile`, or when gradients are needed from a backend without
+autograd support, the same call goes through a custom operator. The compiler sees one opaque operator with no guard on
 the token count, and the backward pass recomputes the experts with the portable backend.
 """
 
@@ -28,13 +28,13 @@ from moe_backends.portable.experts import PortableExperts
 from moe_backends.routes import LocalRoutes, LogicalRoutes
 from moe_backends.specs import ExpertsSpec, RouterSpec
 
-# Operators take no objects, so they find a runner by a key. It holds the specs and not a layer's name, so that
-# layers of one shape share one compiled graph.
+# A custom operator cannot take a Python object, so it looks its runner up by a key. The key is made from the specs and
+# not from a layer's name, so that layers of the same shape share one compiled graph.
 _RUNNERS: dict[str, "Runner"] = {}
 
 
 class Runner:
-    """Holds no weights. Get one from `runner_for`."""
+    """One backend's experts and router for one spec and device. It holds no weights. Get one from `runner_for`."""
 
     def __init__(
         self, key: str, backend: Backend, spec: ExpertsSpec, router: RouterSpec | None, device: torch.device
@@ -63,46 +63,49 @@ class Runner:
             return portable_router.route(self.router_spec, logits, bias)
         if torch.compiler.is_compiling():
             return LogicalRoutes(*_route(self.key, logits, bias, self.router_spec.top_k))
-        return self._route_now(logits, bias)
+        return self._route_eagerly(logits, bias)
 
     def run(self, weights: Weights, batch: Batch, routes: LocalRoutes) -> torch.Tensor:
         wants_backward = needs_gradients(*batch, routes.weights, *weights.values())
         if torch.compiler.is_compiling() or (wants_backward and not (self._is_portable and len(batch.x))):
             return run_by_key(self.key, weights, batch, routes)
-        return self._run_now(weights, batch, routes)
+        return self._run_eagerly(weights, batch, routes)
 
     @property
     def can_fuse(self) -> bool:
         return self._fused is not None
 
     def route_and_run(self, weights: Weights, batch: Batch, routing: Routing, addend: Addend | None) -> torch.Tensor:
-        """Only if it `can_fuse`. This gives no gradients. The batch has no addend; `addend` makes any."""
+        """Route and run the experts in one backend call. It requires `can_fuse`, and gives no gradients.
+
+        `batch.addend` must be None. The function `addend`, if given, computes it from `batch.x`.
+        """
         if addend is not None:
             step = None if torch.compiler.is_compiling() else self._overlapping
             if step is not None and batch.x.numel() and step.overlaps(batch.x):
                 return step.run_beside(addend, weights, batch, routing)
             batch = Batch(batch.x, addend(batch.x), batch.adapters)
         if torch.compiler.is_compiling():
-            return _route_and_run(self.key, *_flattened(weights, batch), *routing)
-        return self._route_and_run_now(weights, batch, routing)
+            return _route_and_run(self.key, *_flatten(weights, batch), *routing)
+        return self._route_and_run_eagerly(weights, batch, routing)
 
-    # No backend has to handle an empty batch.
+    # These call the backend directly. They handle empty batches, so that no backend has to.
 
-    def _route_now(self, logits: torch.Tensor, bias: torch.Tensor | None) -> LogicalRoutes:
+    def _route_eagerly(self, logits: torch.Tensor, bias: torch.Tensor | None) -> LogicalRoutes:
         assert self._router is not None
         assert self.router_spec is not None
         return self._router(logits, bias) if logits.numel() else portable_router.route(self.router_spec, logits, bias)
 
-    def _run_now(self, weights: Weights, batch: Batch, routes: LocalRoutes) -> torch.Tensor:
+    def _run_eagerly(self, weights: Weights, batch: Batch, routes: LocalRoutes) -> torch.Tensor:
         return self.experts.run(weights, batch, routes) if batch.x.numel() else batch.x.new_empty(batch.x.shape)
 
-    def _route_and_run_now(self, weights: Weights, batch: Batch, routing: Routing) -> torch.Tensor:
+    def _route_and_run_eagerly(self, weights: Weights, batch: Batch, routing: Routing) -> torch.Tensor:
         assert self._fused is not None
         return self._fused(weights, batch, routing) if batch.x.numel() else batch.x.new_empty(batch.x.shape)
 
 
 def runner_for(backend: Backend, spec: ExpertsSpec, router: RouterSpec | None, device: torch.device) -> Runner:
-    """The one runner for these arguments, so that layers of one shape share their launchers too."""
+    """Return the cached runner for these arguments, so that layers of the same shape share their kernel launchers."""
     key = f"{backend.name} {device} {spec} {router}"
     if key not in _RUNNERS or _RUNNERS[key].backend is not backend:
         _RUNNERS[key] = Runner(key, backend, spec, router, device)
@@ -116,16 +119,16 @@ def runner_by_key(key: str) -> Runner:
 
 
 def run_by_key(key: str, weights: Weights, batch: Batch, routes: LocalRoutes) -> torch.Tensor:
-    """`Runner.run` through the operator."""
-    return _run(key, *_flattened(weights, batch), routes.ids, routes.weights)
+    """Do what `Runner.run` does, through the custom operator."""
+    return _run(key, *_flatten(weights, batch), routes.ids, routes.weights)
 
 
-def _flattened(weights: Weights, batch: Batch) -> tuple[str, list[torch.Tensor], torch.Tensor, torch.Tensor | None]:
+def _flatten(weights: Weights, batch: Batch) -> tuple[str, list[torch.Tensor], torch.Tensor, torch.Tensor | None]:
     named = weights if batch.adapters is None else {**weights, "adapters": batch.adapters}
     return " ".join(named), list(named.values()), batch.x, batch.addend
 
 
-def _restored(
+def _unflatten(
     names: str, tensors: Sequence[torch.Tensor], x: torch.Tensor, addend: torch.Tensor | None
 ) -> tuple[Weights, Batch]:
     weights = dict(zip(names.split(), tensors, strict=True))
@@ -134,7 +137,7 @@ def _restored(
 
 @torch.library.custom_op("moe_backends::route", mutates_args=())
 def _route(key: str, logits: torch.Tensor, bias: torch.Tensor | None, top_k: int) -> tuple[torch.Tensor, torch.Tensor]:
-    routes = runner_by_key(key)._route_now(logits, bias)
+    routes = runner_by_key(key)._route_eagerly(logits, bias)
     return routes.ids, routes.weights
 
 
@@ -157,7 +160,7 @@ def _route_and_run(
     load: torch.Tensor,
 ) -> torch.Tensor:
     routing = Routing(logits, bias, slots, load)
-    return runner_by_key(key)._route_and_run_now(*_restored(names, tensors, x, addend), routing)
+    return runner_by_key(key)._route_and_run_eagerly(*_unflatten(names, tensors, x, addend), routing)
 
 
 @torch.library.custom_op("moe_backends::run", mutates_args=())
@@ -171,7 +174,7 @@ def _run(
     weights: torch.Tensor,
 ) -> torch.Tensor:
     with torch.no_grad():
-        return runner_by_key(key)._run_now(*_restored(names, tensors, x, addend), LocalRoutes(ids, weights))
+        return runner_by_key(key)._run_eagerly(*_unflatten(names, tensors, x, addend), LocalRoutes(ids, weights))
 
 
 @_run.register_fake
@@ -184,16 +187,19 @@ def _(key: str, names: str, tensors: list[torch.Tensor], x: torch.Tensor, *other
 def _run_backward(
     key: str, names: str, inputs: list[torch.Tensor], wanted: list[int], ids: torch.Tensor, grad: torch.Tensor
 ) -> list[torch.Tensor]:
-    """`inputs` are x, the route weights and the named tensors. Returns the gradients of those `wanted`."""
+    """Return the gradients of the `inputs` at the indices `wanted`.
+
+    `inputs` are x, the routing weights, and then the tensors that `names` lists.
+    """
     if not grad.numel():
         return [inputs[index].new_zeros(inputs[index].shape) for index in wanted]
     experts = PortableExperts(runner_by_key(key).spec, grad.device)
 
-    def recompute(*varied: torch.Tensor) -> torch.Tensor:
-        x, weights, *tensors = (dict(enumerate(inputs)) | dict(zip(wanted, varied, strict=True))).values()
-        return experts.run(*_restored(names, tensors, x, None), LocalRoutes(ids, weights))
+    def recompute(*differentiated: torch.Tensor) -> torch.Tensor:
+        x, weights, *tensors = (dict(enumerate(inputs)) | dict(zip(wanted, differentiated, strict=True))).values()
+        return experts.run(*_unflatten(names, tensors, x, None), LocalRoutes(ids, weights))
 
-    with torch.enable_grad():  # autograd itself is switched off inside an operator; torch.func is not
+    with torch.enable_grad():  # autograd is disabled inside a custom operator, but torch.func still works
         gradients = torch.func.vjp(recompute, *(inputs[index].detach() for index in wanted))[1](grad)
     return [gradient.detach().contiguous() for gradient in gradients]
 

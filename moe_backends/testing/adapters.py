@@ -1,4 +1,4 @@
-"""The kit's check of LoRA."""
+"""The conformance kit's LoRA check."""
 
 import dataclasses
 from collections.abc import Mapping, Sequence
@@ -13,7 +13,10 @@ from moe_backends.testing.subject import Subject, Tensors, expect, expect_close
 
 
 def random_adapter(config: MoEConfig, rank: int, shared_outer: bool = False, seed: int = 0) -> LayerAdapter:
-    """It changes each product by about its own size. With `shared_outer` gate and up also share their A."""
+    """Return an adapter that changes each projection's output by about that output's own magnitude.
+
+    With `shared_outer`, gate and up also share their A.
+    """
     generator, experts = torch.Generator().manual_seed(seed), config.num_logical_experts
     hidden, inner, outer = config.hidden_size, config.intermediate_size, 1 if shared_outer else experts
 
@@ -34,7 +37,7 @@ def mixed_reference(
     logits: torch.Tensor,
     ids: torch.Tensor,
 ) -> torch.Tensor:
-    """Each adapter's rows by themselves."""
+    """Return the reference output for a batch with mixed adapters, computing each adapter's rows separately."""
     x, logits, ids = x.cpu(), logits.cpu(), ids.cpu()
     y = torch.empty(x.shape, dtype=torch.float64)
     for slot in ids.unique().tolist():
@@ -44,17 +47,17 @@ def mixed_reference(
 
 
 def _updates(config: MoEConfig, adapter: LayerAdapter) -> dict[str, torch.Tensor]:
-    def whole(factors: Factors | None, rows: int, depth: int) -> torch.Tensor:
+    def delta(factors: Factors | None, rows: int, depth: int) -> torch.Tensor:
         zeros = torch.zeros(config.num_logical_experts, rows, depth, dtype=torch.float64)
         return zeros if factors is None else zeros + factors.scale * factors.b.double() @ factors.a.double()
 
     hidden, inner, first = config.hidden_size, config.intermediate_size, (adapter.gate, adapter.up)
-    gate_up = [whole(factors, inner, hidden) for factors in first[-config.activations[0].parts :]]
-    return {"gate_up": torch.cat(gate_up, 1), "down": whole(adapter.down, hidden, inner)}
+    gate_up = [delta(factors, inner, hidden) for factors in first[-config.activations[0].parts :]]
+    return {"gate_up": torch.cat(gate_up, 1), "down": delta(adapter.down, hidden, inner)}
 
 
 def mixed_adapters(subject: Subject, config: MoEConfig, counts: Sequence[int] = (1, 19)) -> None:
-    """Of different ranks in one batch, after one was replaced and the experts were moved."""
+    """Check adapters of different ranks in one batch, after one was replaced and the experts were rebalanced."""
     config = dataclasses.replace(config, num_redundant_experts=1)
     (layer, weights), adapters = subject.layer(config), {}
     replaced = layer.add_adapter(random_adapter(config, 5, seed=3))
@@ -68,4 +71,4 @@ def mixed_adapters(subject: Subject, config: MoEConfig, counts: Sequence[int] = 
         (x, logits), ids = subject.inputs(config, tokens), ((torch.arange(tokens) + 1) % 4 - 1).to(subject.device)
         y, want = layer(x, logits, adapter_ids=ids), mixed_reference(config, weights, adapters, x, logits, ids)
         expect_close(config, y, want, f"the output for {tokens} tokens with adapters")
-    expect(torch.equal(layer(x, logits, adapter_ids=ids), y), "a second call with adapters gave other bits")
+    expect(torch.equal(layer(x, logits, adapter_ids=ids), y), "a second call with adapters was not bit-identical")

@@ -1,4 +1,4 @@
-"""The cases for a backend, from the features that it declares."""
+"""The conformance cases for a backend, chosen by the features that it declares."""
 
 import dataclasses
 import functools
@@ -36,11 +36,11 @@ _MORE_SIZES: Mapping[str, Mapping[str, Any]] = {
     "a shared expert": {"shared_intermediate_size": 256},
     "zero experts": {"num_zero_experts": 2},
 }
-_FOR_EVERY_FORMAT = (
+_CHECKS_FOR_EVERY_FORMAT = (
     checks.output, checks.many_tokens, checks.model_size, checks.odd_routes, checks.bad_rows,
     checks.reload, checks.rebalance, checks.expert_range, checks.graph_replay,
 )  # fmt: skip
-_WITH_EVERY_FORMAT: Mapping[str, Mapping[str, Any]] = {
+_OPTIONS_FOR_EVERY_FORMAT: Mapping[str, Mapping[str, Any]] = {
     "a bias, and the weight on the input": {"expert_bias": True, "router": RouterConfig(weight_on_input=True)},
     "a clamp": {"activation": Activation("swiglu_clamp_input", 0.5)},
     "no gate": {"activation": "relu2"},
@@ -50,7 +50,7 @@ _WITH_EVERY_FORMAT: Mapping[str, Mapping[str, Any]] = {
 
 @dataclass(frozen=True)
 class Case:
-    """`feature` is its row in the support matrix."""
+    """One check with one config. `feature` is its row in the support matrix."""
 
     feature: str
     title: str
@@ -67,7 +67,7 @@ class Case:
 
 
 def cases_for(features: frozenset[str]) -> list[Case]:
-    """Every case that needs no feature beyond these. Each varies a layer of the first dtype and activation there."""
+    """Return every case that needs only these features. Most use the first dtype and activation among them."""
     dtype = next((dtype for feature, dtype in _DTYPES.items() if feature in features), DTYPES[0])
     activation = next((_activation(name) for name in ACTIVATIONS if f"activation={name}" in features), "silu")
     base = MoEConfig(256, 128, 5, 2, dtype=dtype, activation=activation)
@@ -91,7 +91,7 @@ def _expert_cases(base: MoEConfig) -> Iterator[Case]:
     for check in (checks.output, checks.odd_routes, checks.rebalance):
         yield Case("bias", _title(check), check, varied(expert_bias=True))
     yield Case("weight_on_input", "output", checks.output, varied(router=RouterConfig(weight_on_input=True)))
-    for title, options in {**_WITH_EVERY_FORMAT, "odd widths": _SIZES["odd widths"]}.items():
+    for title, options in {**_OPTIONS_FOR_EVERY_FORMAT, "odd widths": _SIZES["odd widths"]}.items():
         yield Case("lora", title, mixed_adapters, varied(**options))
     yield Case("borrowed", "output", checks.borrowed, base)
     yield Case("interleaved", "output", functools.partial(checks.borrowed, interleaved=True), base)
@@ -100,21 +100,21 @@ def _expert_cases(base: MoEConfig) -> Iterator[Case]:
 def _format_cases(base: MoEConfig) -> Iterator[Case]:
     for name in (None, *FORMATS):
         feature, config = f"quantization={name}" if name else "dense", dataclasses.replace(base, quantization=name)
-        for check in _FOR_EVERY_FORMAT:
+        for check in _CHECKS_FOR_EVERY_FORMAT:
             yield Case(feature, _title(check), check, config)
         for title, sizes in _SIZES.items():
             yield Case(feature, title, checks.output, dataclasses.replace(config, **sizes))
         for other, dtype in _DTYPES.items() if name else ():
             if dtype != base.dtype:
                 yield Case(feature, other, checks.output, dataclasses.replace(config, dtype=dtype))
-        for title, options in _WITH_EVERY_FORMAT.items():
+        for title, options in _OPTIONS_FOR_EVERY_FORMAT.items():
             yield Case(feature, title, checks.several_tokens, dataclasses.replace(config, **options))
         yield Case("lora", name or "dense", mixed_adapters, config)
         yield from _option_cases(config, name) if name else ()
 
 
 def _option_cases(config: MoEConfig, name: str) -> Iterator[Case]:
-    """A rebalance, since that shows both a wrong output and a tensor that is left behind."""
+    """Yield a case for each option of a format. A rebalance catches both a wrong output and an unmoved tensor."""
     options = FORMATS[name].options
     sizes: tuple[int | str, ...] = ("tensor",) if name == "w8a8-fp8" else (32, 256, "channel")
     for size in sizes if "group_size" in options else ():
@@ -131,7 +131,7 @@ def _option_cases(config: MoEConfig, name: str) -> Iterator[Case]:
 
 
 def _router_cases(base: MoEConfig, features: frozenset[str]) -> Iterator[Case]:
-    """Each rule with each scoring. One that the backend does not declare would only test the portable router."""
+    """Yield each declared routing rule with each scoring. An undeclared one would only test the portable router."""
     base = dataclasses.replace(base, hidden_size=64, intermediate_size=64, num_logical_experts=12, top_k=3)
     for feature, rule in _ROUTERS.items():
         for scoring in [rule["scoring"]] if "scoring" in rule else SCORINGS:
@@ -148,7 +148,7 @@ def _router_cases(base: MoEConfig, features: frozenset[str]) -> Iterator[Case]:
 
 
 def _activation(name: str) -> Activation:
-    """With a limit that unit-scale values reach, so that an ignored clamp shows."""
+    """Return the activation with a limit that unit-scale values reach, so that ignoring the clamp fails."""
     return Activation(
         name, **{key: value for key, value in (("limit", 0.5), ("alpha", 1.3)) if key in ACTIVATIONS[name]}
     )

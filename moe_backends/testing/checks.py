@@ -1,4 +1,4 @@
-"""What can be checked about one config on one backend."""
+"""The conformance checks. Each takes a backend and a config, and its name is the case's title in reports."""
 
 import dataclasses
 import itertools
@@ -31,7 +31,7 @@ def output(subject: Subject, config: MoEConfig) -> None:
 
 
 def token_counts(subject: Subject, config: MoEConfig) -> None:
-    """On either side of where backends tend to change kernels."""
+    """Check token counts on both sides of the thresholds at which backends tend to switch kernels."""
     subject.compare(*subject.layer(config), 0, 2, 3, 5, 33, 129, 515)
 
 
@@ -40,14 +40,14 @@ def several_tokens(subject: Subject, config: MoEConfig) -> None:
 
 
 def many_tokens(subject: Subject, config: MoEConfig) -> None:
-    """Given as every other column of a wider tensor."""
+    """Check a long batch that is not contiguous: it is every other column of a wider tensor."""
     (layer, weights), (x, logits) = subject.layer(config), subject.inputs(config, 301)
     want = reference.forward(config, weights, x.cpu(), router_logits=logits.cpu())
     expect_close(config, layer(x.repeat_interleave(2, 1)[:, ::2], logits), want, "the output for 301 strided tokens")
 
 
 def model_size(subject: Subject, config: MoEConfig) -> None:
-    """Large enough for the tiles that real models get, from 4 to 140 rows an expert. A sample of rows is compared."""
+    """Check sizes that get the tiles of real models, with 4 to 140 rows per expert. A sample of rows is compared."""
     if subject.device.type == "cpu":
         raise NotApplicableError("too slow on a CPU")
     config = dataclasses.replace(config, **MODEL_SIZE)
@@ -59,19 +59,19 @@ def model_size(subject: Subject, config: MoEConfig) -> None:
 
 
 def float32_sum(subject: Subject, config: MoEConfig) -> None:
-    """Two routes to one expert nearly cancel, which weights or a sum in 16 bits would lose."""
+    """Check two routes to one expert that nearly cancel. 16-bit routing weights or sums would lose the difference."""
     layer, weights = subject.layer(config)
     for tokens in (1, 19):
         x, _ = subject.inputs(config, tokens)
         ids, factors = torch.full((tokens, 2), 3), torch.tensor([[1.3 + 2**-12, -1.3]] * tokens)
         want = reference.forward(config, weights, x.cpu(), routes=LogicalRoutes(ids, 256 * factors))
         y = layer(x, routes=LogicalRoutes(ids.to(x.device), 256 * factors.to(x.device)))
-        typical = (y.cpu() / want - 1).abs().median()  # the two products may round a value differently now and then
+        typical = (y.cpu() / want - 1).abs().median()  # the median, as the GEMMs may round a few values differently
         expect(typical <= 0.02, f"for {tokens} tokens the weighted sum is not in float32")
 
 
 def routing(subject: Subject, config: MoEConfig) -> None:
-    """Ties go to the lowest id, a row with no meaning gets valid ids, and the load is counted once."""
+    """Check that ties go to the lowest id, that non-finite logits get valid ids, and that load is counted once."""
     layer, weights = subject.layer(config)
     subject.compare(layer, weights, 1, 19)
     x, logits = subject.inputs(config, 9)
@@ -87,7 +87,7 @@ def routing(subject: Subject, config: MoEConfig) -> None:
 
 
 def odd_routes(subject: Subject, config: MoEConfig) -> None:
-    """A skipped route adds nothing, whatever its weight. A token may name an expert twice, and most may be idle."""
+    """Check skipped routes with NaN weights, tokens that list an expert twice, and mostly idle experts."""
     layer, weights = subject.layer(config)
     for rows in ([[0, -1]], [[-1, -1]], [[3, 3]], [[-1, -1]] * 7 + [[-1, 1]], [[2, 2], [-1, -1], [2, -1]] * 7):
         ids, (x, _) = torch.tensor(rows), subject.inputs(config, len(rows))
@@ -98,7 +98,7 @@ def odd_routes(subject: Subject, config: MoEConfig) -> None:
 
 
 def bad_rows(subject: Subject, config: MoEConfig) -> None:
-    """A row of NaN, or one with an id that names no slot, comes out as NaN and touches no other. Zeros stay finite."""
+    """Check that a NaN input or an invalid id makes only its own row NaN, and that a row of zeros stays finite."""
     layer, _ = subject.layer(config)
     x, logits = subject.inputs(config, 12)
     x[4] = 0
@@ -108,12 +108,12 @@ def bad_rows(subject: Subject, config: MoEConfig) -> None:
     expect(clean.isfinite().all(), "a row of zeros gave NaN or infinity")
     x[0], ids[1, 0], ids[2, 1] = math.nan, STRAY, config.num_physical_experts
     y = experts.runner.run(experts.weights, Batch(x), LocalRoutes(ids, routes.weights))
-    expect(y[:3].isnan().any(1).all(), "a row of NaN or a stray id gave a finite output")
-    expect_close(config, y[3:], clean[3:].cpu().double(), "the output beside bad rows")
+    expect(y[:3].isnan().any(1).all(), "a row of NaN or an invalid id gave a finite output")
+    expect_close(config, y[3:], clean[3:].cpu().double(), "the output for the other rows")
 
 
 def reload(subject: Subject, config: MoEConfig) -> None:
-    """Loading again, all of an expert or one matrix, leaves nothing of the old weights and moves no tensor."""
+    """Check that reloading one matrix or all of them leaves nothing of the old weights, and writes in place."""
     layer, old = subject.layer(config)
     subject.compare(layer, old, 3)
     addresses, (given, new) = (
@@ -128,7 +128,7 @@ def reload(subject: Subject, config: MoEConfig) -> None:
 
 
 def rebalance(subject: Subject, config: MoEConfig) -> None:
-    """All that belongs to an expert is among the layer's tensors, and no id is taken for a logical one."""
+    """Check that all of an expert's state moves with its tensors, and that slots are not taken for logical ids."""
     layer, weights = subject.layer(dataclasses.replace(config, num_redundant_experts=2))
     subject.compare(layer, weights, 3)
     layer.rebalance(_scrambled(config, 1))
@@ -136,12 +136,14 @@ def rebalance(subject: Subject, config: MoEConfig) -> None:
 
 
 def expert_range(subject: Subject, config: MoEConfig) -> None:
-    """Each of two ranks in turn, with logical, physical and local counts all unequal. Their terms add up."""
+    """Check that the outputs of two simulated ranks add up, with logical, physical and local counts all different."""
     config = dataclasses.replace(config, num_redundant_experts=2)
     (whole,), slots_by_rank = experts_specs(config), divide(range(config.num_physical_experts), 2)
     (given, weights), ranks = subject.weights(config), []
     for rank, slots in enumerate(slots_by_rank):
-        subject.admit(spec := dataclasses.replace(whole, num_local_experts=len(slots), local_route_fraction=0.5))
+        subject.skip_if_refused(
+            spec := dataclasses.replace(whole, num_local_experts=len(slots), local_route_fraction=0.5)
+        )
         expert_map = ExpertMap(config.counts, 2, slots_by_rank, rank, subject.device)
         expert_map.assign(_scrambled(config, 2))
         experts = GroupedExperts(runner_for(subject.backend, spec, None, subject.device), Shard.whole(spec))
@@ -157,7 +159,7 @@ def expert_range(subject: Subject, config: MoEConfig) -> None:
 
 
 def graph_replay(subject: Subject, config: MoEConfig) -> None:
-    """A captured call follows new input, a rebalance and a reload, with a shared expert and without."""
+    """Check that a captured graph sees new input, a rebalance and a reload, with and without a shared expert."""
     module = getattr(torch, subject.device.type, None)
     kind = getattr(module, f"{subject.device.type.upper()}Graph", None)
     if module is None or kind is None:
@@ -180,8 +182,8 @@ def graph_replay(subject: Subject, config: MoEConfig) -> None:
 
 
 def borrowed(subject: Subject, config: MoEConfig, interleaved: bool = False) -> None:
-    """The caller's own tensors, as they lie and transposed."""
-    subject.admit(dataclasses.replace(experts_specs(config)[0], borrowed=True, interleaved=interleaved))
+    """Check `fused_experts` on the caller's own tensors, both contiguous and transposed."""
+    subject.skip_if_refused(dataclasses.replace(experts_specs(config)[0], borrowed=True, interleaved=interleaved))
     (given, weights), (x, logits) = subject.weights(config), subject.inputs(config, 19)
     gate_up, down, routes = given["gate_up"], given["down"], reference.route(config, logits)
     if interleaved:
@@ -201,6 +203,9 @@ def _transposed(weights: torch.Tensor) -> torch.Tensor:
 
 
 def _scrambled(config: MoEConfig, ranks: int) -> Placement:
-    """With two redundant slots. Expert 1 is on both ranks, and expert 0 only in a slot beyond the logical count."""
+    """Return a placement with two redundant slots. Expert 1 is on both ranks, and expert 0 only in the last slot.
+
+    That slot's index is beyond the logical count, so a backend that confuses the two counts fails.
+    """
     others = range(1, config.num_logical_experts)
     return Placement([*others, others[-1], 1, 0], ranks)

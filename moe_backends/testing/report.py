@@ -37,12 +37,12 @@ def run_case(case: Case, subject: Subject) -> Result:
 
 
 def conforms(results: Sequence[Result]) -> bool:
-    """Refusing every case is no way to pass."""
+    """Return whether no case failed and at least one passed, so that refusing every case does not conform."""
     return {result.status for result in results} - {"skipped"} == {"passed"}
 
 
 def support(results: Sequence[Result], features: frozenset[str]) -> dict[str, str]:
-    """A verdict for each feature that experts can have, and for each other one that was declared."""
+    """Return a verdict for each feature that experts can have, and for any other feature that was declared."""
     verdicts = {}
     for feature in dict.fromkeys([*(case.feature for case in cases_for(FEATURES)), *sorted(features)]):
         counts = Counter(result.status for result in results if result.feature == feature)
@@ -74,7 +74,7 @@ def junit(title: str, results: Sequence[Result]) -> bytes:
 
 
 def declared(backends: Mapping[str, frozenset[str]]) -> str:
-    """A Markdown table of what backends declare. Features that all treat alike share a row."""
+    """Return a Markdown table of the features that backends declare. Those with the same support share a row."""
     rows = defaultdict(list)
     for feature in dict.fromkeys(case.feature for case in cases_for(frozenset().union(*backends.values()))):
         kind, _, value = feature.rpartition("=")

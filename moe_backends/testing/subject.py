@@ -21,7 +21,7 @@ _PORTABLE = PortableBackend()
 
 
 class NotApplicableError(Exception):
-    """A case cannot be run here, which is no failure: the backend refuses its sizes, or the device lacks something."""
+    """A case is skipped, not failed: the backend refuses its sizes, or the device lacks something that it needs."""
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class Subject:
 
     @classmethod
     def find(cls, backend: str | Backend | None = None, device: DeviceLike = None) -> Self:
-        """By default a named backend is tried on its own kind of device."""
+        """Select a backend and a device. By default, a backend that runs only on CPUs is tested there."""
         resolved = wanted_device(backend) if device is None else resolve_device(device)
         return cls(select((), resolved, backend), resolved)
 
@@ -39,31 +39,34 @@ class Subject:
     def features(self) -> frozenset[str]:
         return self.backend.probe(self.device).features
 
-    def admit(self, *specs: ExpertsSpec) -> None:
+    def skip_if_refused(self, *specs: ExpertsSpec) -> None:
         if reasons := [reason for spec in specs for reason in self.backend.refusals(spec, self.device)]:
             raise NotApplicableError(f"refused: {'; '.join(dict.fromkeys(reasons))}")
 
     def layer(self, config: MoEConfig) -> tuple[MoELayer, Tensors]:
-        """A layer with random weights, and those weights as the reference takes them."""
-        self.admit(*experts_specs(config))
-        layer, (given, rounded) = MoELayer(config, self.device, self.backend), self.weights(config)
+        """Return a layer with random weights, and those weights in the form that the reference takes."""
+        self.skip_if_refused(*experts_specs(config))
+        layer, (given, stored) = MoELayer(config, self.device, self.backend), self.weights(config)
         layer.load_weights(**given)
-        return layer, rounded
+        return layer, stored
 
     def weights(self, config: MoEConfig, seed: int = 0) -> tuple[Tensors, Tensors]:
-        """As loaded, and after quantizing. Each expert has a size of its own, so that another's scale shows."""
+        """Return random weights, and the same weights after quantization and dequantization.
+
+        Each expert has a different magnitude, so that using another expert's scale fails.
+        """
         given = random_tensors(config, self.device, seed)
         sizes = torch.linspace(0.6, 1.5, config.num_logical_experts).to(self.device, config.dtype)
         given["gate_up"] *= sizes[:, None, None]
         given["down"] /= sizes[:, None, None]
-        rounded = _as_held(config, given, self.device)
-        if any(config.quantizations) and self.device.type != "cpu":  # a tie may fall the other way, but no more
-            for name, tensor in _as_held(config, given, torch.device("cpu")).items():
-                expect(reference.relative_error(rounded[name], tensor) <= 0.02, f"this device quantizes {name} wrongly")
-        return given, rounded
+        stored = _as_stored(config, given, self.device)
+        if any(config.quantizations) and self.device.type != "cpu":  # only the rounding of ties may differ
+            for name, tensor in _as_stored(config, given, torch.device("cpu")).items():
+                expect(reference.relative_error(stored[name], tensor) <= 0.02, f"this device quantizes {name} wrongly")
+        return given, stored
 
     def inputs(self, config: MoEConfig, tokens: int, seed: int = 0) -> tuple[torch.Tensor, torch.Tensor]:
-        """x and router logits."""
+        """Return random x and router logits."""
         generator = torch.Generator().manual_seed(1000 * seed + tokens)
         x, logits = (
             torch.randn(tokens, width, generator=generator)
@@ -72,34 +75,35 @@ class Subject:
         return x.to(self.device, config.dtype), logits.to(self.device)
 
     def compare(self, layer: MoELayer, weights: Tensors, *counts: int) -> None:
-        """At each number of tokens: from logits, which a backend may fuse, and from routes."""
+        """Compare with the reference at each token count: from logits, which a backend may fuse, and from routes."""
         for tokens in counts:
             x, logits = self.inputs(layer.config, tokens)
             want, before = reference.forward(layer.config, weights, x.cpu(), router_logits=logits.cpu()), x.clone()
             y = layer(x, logits)
             expect_close(layer.config, y, want, f"the output for {tokens} tokens")
-            expect_close(layer.config, layer(x, routes=layer.route(logits)), want, f"that for {tokens} given routes")
+            from_routes = layer(x, routes=layer.route(logits))
+            expect_close(layer.config, from_routes, want, f"the output for {tokens} tokens with given routes")
             expect(torch.equal(x, before), "a call wrote to its input")
-            expect(torch.equal(layer(x, logits), y), f"a second call with {tokens} tokens gave other bits")
+            expect(torch.equal(layer(x, logits), y), f"a second call with {tokens} tokens was not bit-identical")
 
 
-def _as_held(config: MoEConfig, given: Tensors, device: torch.device) -> Tensors:
-    twin = MoELayer(config, device, _PORTABLE)
-    twin.load_weights(**given)
-    return twin.cpu().read_weights()
+def _as_stored(config: MoEConfig, given: Tensors, device: torch.device) -> Tensors:
+    layer = MoELayer(config, device, _PORTABLE)
+    layer.load_weights(**given)
+    return layer.cpu().read_weights()
 
 
-def expect(holds: object, complaint: str) -> None:
-    """Unlike `assert`, this survives `python -O`."""
-    if not holds:
-        raise AssertionError(complaint)
+def expect(condition: object, message: str) -> None:
+    """Raise `AssertionError` unless `condition` is true. Unlike `assert`, this also works under `python -O`."""
+    if not condition:
+        raise AssertionError(message)
 
 
 def expect_close(config: MoEConfig, got: torch.Tensor, want: torch.Tensor, what: str) -> None:
-    """Over all rows, and then row by row, so that one wrong tile is not lost among many right ones."""
+    """Check the error over all rows and then row by row, so that one wrong tile is not hidden by many right ones."""
     expect(got.dtype == config.dtype, f"{what} has dtype {got.dtype}, not {config.dtype}")
     limit, error = reference.tolerance(config), reference.relative_error(got, want)
-    expect(error <= limit, f"{what} is off the reference by {error:.2g} in relative L2; the limit is {limit:.2g}")
+    expect(error <= limit, f"{what} differs from the reference by {error:.2g} in relative L2; the limit is {limit:.2g}")
     if len(want):
         sizes = want.norm(dim=1)
         errors = (got.cpu() - want).norm(dim=1) / sizes.maximum(sizes.mean()).clamp(min=1e-300)

@@ -1,4 +1,4 @@
-"""The kit under pytest, on the backend that `MOE_BACKEND` names or else the one that this machine gets."""
+"""The conformance kit as pytest tests. It runs on the backend in `MOE_BACKEND`, or else on the default one."""
 
 import pytest
 

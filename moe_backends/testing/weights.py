@@ -7,7 +7,7 @@ from moe_backends.config import MoEConfig
 
 
 def random_tensors(config: MoEConfig, device: torch.device, seed: int = 0) -> dict[str, torch.Tensor]:
-    """Values for `expected_tensors` in the layer's dtype, scaled so that unit inputs give unit outputs."""
+    """Return random `expected_tensors` in the layer's dtype, scaled so that unit inputs give unit outputs."""
     generator = torch.Generator(device).manual_seed(seed)
     tensors = {}
     for name, (shape, _) in expected_tensors(config).items():

@@ -60,7 +60,7 @@ def test_check_names_a_failing_case_and_still_writes_its_report(command, monkeyp
     monkeypatch.setattr(PortableExperts, "run", lambda self, weights, batch, routes: torch.zeros_like(batch.x))
     output = command("check", "--backend", "portable", "--device", "cpu", "--junit", tmp_path / "junit.xml", status=1)
     assert "FAILS" in output.out
-    assert "dense: output: the output for 1 tokens is off the reference by 1 " in output.err
+    assert "dense: output: the output for 1 tokens differs from the reference by 1 " in output.err
     assert "<failure" in (tmp_path / "junit.xml").read_text()
     assert "no folder" in command("check", "--junit", tmp_path / "absent/junit.xml", status=1).err
 
