@@ -20,7 +20,7 @@ from safetensors.torch import load_file, save_file
 import moe_backends as mb
 from moe_backends import reference
 from moe_backends.cli.shapes import SHAPES
-from moe_backends.portable.products import cpu_multiplies
+from moe_backends.portable.dense_linear import cpu_has_native_gemm
 
 MODEL, LAYER, TOKENS = "ibm-granite/granite-3.1-1b-a400m-instruct", 12, 2048
 
@@ -90,7 +90,7 @@ def cpu(file: Path) -> None:
     block: Any = GraniteMoeMoE(config).bfloat16()
     block.experts.load_state_dict({"gate_up_proj": weights["gate_up"], "down_proj": weights["down"]})
     next(block.router.parameters()).copy_(weights["router"])
-    print(f"{torch.get_num_threads()} threads, native bf16: {cpu_multiplies(torch.bfloat16)}")
+    print(f"{torch.get_num_threads()} threads, native bf16: {cpu_has_native_gemm(torch.bfloat16)}")
     for tokens in (1, 16, 128, 512):
         batches = x[-max(tokens, 32) :].view(-1, 1, tokens, sizes.hidden_size)
         # Short turns, so that both meet the same noise from other work on the machine.

@@ -1,1 +1,1 @@
-"""The plain-PyTorch backend: any device, with gradients. The default on a CPU."""
+"""The plain-PyTorch backend. It runs on any device, supports autograd, and is the default on a CPU."""

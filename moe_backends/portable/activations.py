@@ -16,7 +16,7 @@ _UNCLAMPED: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
 
 
 def activate(activation: Activation, projected: torch.Tensor, interleaved: bool) -> torch.Tensor:
-    """[rows, parts * I] to [rows, I]."""
+    """Return the activation [rows, I] of `projected`, which is [rows, parts * I]."""
     name, limit = activation.name, activation.limit
     if name == "relu2":
         return projected.relu().square()

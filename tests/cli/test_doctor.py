@@ -68,7 +68,7 @@ def test_a_chip_is_known_by_its_name_without_starting_it_or_else_by_its_version(
         return machine.find_npu().chip.name
 
     assert (family("Ascend910B4", None), family("Ascend910_9599", lambda: 260)) == ("A2", "A5")
-    with pytest.raises(mb.BackendError, match="an Ascend910B, which is of none"):
+    with pytest.raises(mb.BackendError, match="an Ascend910B, which is in none"):
         family("Ascend910B", lambda: 104)
 
 

@@ -60,7 +60,7 @@ def test_each_row_of_a_mixed_batch_gets_its_own_adapter(target, config):
 def test_the_blocked_path_of_other_accelerators(monkeypatch):
     from moe_backends.portable import experts
 
-    monkeypatch.setattr(experts, "looped_sum", experts.blocked_sum)
+    monkeypatch.setattr(experts, "per_expert_sum", experts.batched_sum)
     config = dataclasses.replace(SMALL, router=mb.RouterConfig(weight_on_input=True), quantization="w8a8-int8")
     mixed_adapters(Subject.find("portable", "cpu"), config)
 

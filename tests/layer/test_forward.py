@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 import moe_backends as mb
 from moe_backends import chunks, reference
 from moe_backends.layer.shared_expert import SharedRoutes
+from moe_backends.portable import dense_linear
 from moe_backends.portable import experts as portable_experts
-from moe_backends.portable import products
 from tests.support.cases import ACTIVATIONS, EVERY_OPTION, Target, assert_close, column
 from tests.support.strategies import configs
 
@@ -137,11 +137,11 @@ def test_autocast_changes_nothing(target):
 @given(config=configs(), tokens=st.sampled_from([1, 7, 70]))
 def test_the_portable_path_for_accelerators(config, tokens):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(portable_experts, "looped_sum", portable_experts.blocked_sum)
+        patch.setattr(portable_experts, "per_expert_sum", portable_experts.batched_sum)
         Target("portable", torch.device("cpu")).check(config, tokens)
 
 
 @pytest.mark.parametrize("native", [False, True])
 def test_both_compute_dtypes_on_a_cpu(native, monkeypatch):
-    monkeypatch.setattr(products, "cpu_multiplies", lambda dtype: native)
+    monkeypatch.setattr(dense_linear, "cpu_has_native_gemm", lambda dtype: native)
     Target("portable", torch.device("cpu")).check(dataclasses.replace(EVERY_OPTION, dtype=torch.bfloat16), 20)

@@ -10,7 +10,7 @@ import torch
 import moe_backends as mb
 from moe_backends import reference
 from moe_backends.backend import Batch
-from moe_backends.portable.blocked import blocked_sum
+from moe_backends.portable.batched import batched_sum
 from moe_backends.quantization.formats import FORMATS
 from moe_backends.routes import LocalRoutes
 from moe_backends.testing.weights import random_tensors
@@ -53,7 +53,7 @@ def test_ungated_with_the_weight_on_the_input_on_both_paths(target, quantization
     check(layer, x := target.randn(33, 96))
     routes, bank = layer.route(layer.gates.logits(x)), layer.experts
     local = LocalRoutes(routes.ids, routes.weights)
-    blocked = blocked_sum(bank.runner.spec, bank.weights, x, local, None)
+    blocked = batched_sum(bank.runner.spec, bank.weights, x, local, None)
     assert_close(blocked, bank.runner.run(bank.weights, Batch(x), local), reference.tolerance(config))
 
 

@@ -16,7 +16,7 @@ ACTIVATIONS = [
     "gelu",
     "gelu_tanh",
     "relu2",
-    # Limits that unit-scale values reach, so that a dropped clamp shows.
+    # Limits that unit-scale values reach, so that ignoring the clamp fails.
     mb.Activation("swiglu_clamp_input", limit=0.5),
     mb.Activation("swiglu_clamp_output", limit=0.5),
     mb.Activation("swiglu_oai", limit=0.75, alpha=1.3),
@@ -50,11 +50,13 @@ def assert_close(got, want, limit=None):
 
 @dataclasses.dataclass(frozen=True)
 class Target:
+    """A backend on a device."""
+
     backend: object
     device: torch.device
 
     def layer(self, config, weights=None):
-        """A loaded layer and its weights, random unless given."""
+        """Return a loaded layer and its weights, which are random unless given."""
         weights = random_tensors(config, self.device) if weights is None else weights
         layer = mb.MoELayer(config, self.device, self.backend)
         layer.load_weights(**weights)
@@ -81,7 +83,10 @@ class Target:
         return layer, weights, x
 
     def probe(self, tokens=1, **options):
-        """A layer whose expert e puts e + 1 in column 0 and whose shared expert puts 10 there, and its input."""
+        """Return a layer whose output is easy to predict, with its weights and its input.
+
+        For that input, expert e writes e + 1 to column 0, and the shared expert writes 10.
+        """
         sizes = {"hidden_size": 128, "intermediate_size": 128, "num_logical_experts": 4, "top_k": 2}
         config = mb.MoEConfig(**{**sizes, "dtype": torch.float32, **options})
         weights = {name: torch.zeros(shape) for name, (shape, _) in expected_tensors(config).items()}
@@ -99,7 +104,7 @@ class Target:
 
 
 def with_platform(kernels, **members):
-    """The kernels with some members of their platform replaced."""
+    """Return the Triton backend's target with some members of its platform replaced."""
     backend, platform = copy.copy(kernels.backend), kernels.backend.platform(kernels.device)
     vars(platform).update(members)
     backend.platform = lambda device: platform
@@ -107,6 +112,6 @@ def with_platform(kernels, **members):
 
 
 def column(y):
-    """What the probe's experts wrote; all else must be zero."""
+    """Return column 0 of the output of a `Target.probe` layer, and check that the other columns are zero."""
     assert not y[:, 1:].any()
     return y[:, 0].tolist()

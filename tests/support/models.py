@@ -1,4 +1,4 @@
-"""Small whole models from transformers' own classes, in which every rule of a family matters."""
+"""Small models built from transformers' own classes, sized so that each of a family's rules affects the output."""
 
 import pytest
 import torch
@@ -71,7 +71,7 @@ def small_model(family, **options):
 
 
 def logits(model, **keywords):
-    """Or the last hidden state, of a model with no head."""
+    """Return the logits for fixed tokens, or the last hidden state if the model has no head."""
     tokens = torch.randint(3, 64, (2, 11), generator=torch.Generator().manual_seed(1)).to(model.device)
     with torch.no_grad():
         return model(tokens, use_cache=False, **keywords)[0]

@@ -1,4 +1,4 @@
-"""Running Python afresh."""
+"""Running Python in a subprocess."""
 
 import os
 import subprocess
@@ -6,7 +6,7 @@ import sys
 
 
 def python(*arguments, path=None, cwd=None, check=True, timeout=900, **variables):
-    """`path` goes first on PYTHONPATH. A variable set to None is removed."""
+    """Run Python with these arguments. `path` goes first on PYTHONPATH, and a variable set to None is removed."""
     if path is not None:
         variables["PYTHONPATH"] = os.pathsep.join(filter(None, [str(path), os.environ.get("PYTHONPATH")]))
     environment = {name: value for name, value in (os.environ | variables).items() if value is not None}

@@ -1,4 +1,4 @@
-"""Running a function on real processes, and what tests do there."""
+"""Running a function on several processes, and building parallel layers there."""
 
 import contextlib
 import dataclasses
@@ -64,15 +64,15 @@ class Layout:
         return mesh["experts"], mesh["tensor"]
 
     def every_way(self, **options):
-        """Each dispatcher, with and without sequence parallelism."""
+        """Return a `Parallel` for each dispatcher, with and without sequence parallelism."""
         groups = tuple(self.groups())
         dispatchers = ["all-gather", "all-to-all"][: 1 + (self.experts > 1)]
         ways = [("replicated", False), *((name, False) for name in dispatchers if self.experts > 1)]
         ways += [(name, True) for name in dispatchers if self.tensor > 1]
-        return [mb.Parallel(*groups, name, sequence_parallel=apart, **options) for name, apart in ways]
+        return [mb.Parallel(*groups, name, sequence_parallel=is_split, **options) for name, is_split in ways]
 
     def own_rows(self, parallel, counts):
-        """This rank's rows, and the number of all. Each rank that has tokens of its own takes the next of `counts`."""
+        """Return this rank's rows and the total. Each rank with tokens of its own takes the next entry of `counts`."""
         owner, owners = dist.get_rank(), self.size
         if parallel.dispatch == "replicated":
             owner, owners = 0, 1
@@ -89,7 +89,7 @@ def parallel_layer(target, config, weights, parallel):
 
 @contextlib.contextmanager
 def recording():
-    """Yields a list that gets the name and the arguments of each collective."""
+    """Yield a list to which the name and the arguments of each collective are appended."""
     calls = []
 
     def record(name, real):

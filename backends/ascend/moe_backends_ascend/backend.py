@@ -1,4 +1,4 @@
-"""The Ascend backend's entry point. It loads without torch_npu, which only an NPU needs."""
+"""The Ascend backend's entry point. It can be imported without torch_npu, which is loaded only for an NPU."""
 
 import functools
 from collections.abc import Sequence
@@ -11,9 +11,9 @@ from moe_backends.specs import ExpertsSpec, RouterSpec
 from moe_backends_ascend import machine
 from moe_backends_ascend.chips import Npu
 from moe_backends_ascend.experts import DenseExperts, QuantizedExperts
-from moe_backends_ascend.router import GatingRouter, is_expressible
+from moe_backends_ascend.router import GatingRouter, gating_supports
 
-_MOST_GROUPS, _MOST_COLUMNS = 1024, 65536 - 128  # of one grouped matmul, less what padding may add
+_MAX_GROUPS, _MAX_COLUMNS = 1024, 65536 - 128  # the limits of a grouped matmul, minus what padding may add
 
 
 class AscendBackend:
@@ -34,20 +34,20 @@ class AscendBackend:
     def refusals(self, spec: ExpertsSpec, device: torch.device) -> Sequence[str]:
         chip, quantization, hidden, inner = self.npu().chip, spec.quantization, spec.hidden_size, spec.intermediate_size
         reasons = []
-        if spec.num_local_experts > _MOST_GROUPS:
-            reasons.append(f"a rank may have {_MOST_GROUPS} experts, not {spec.num_local_experts}")
-        if max(hidden, spec.activation.parts * inner) > _MOST_COLUMNS:
-            reasons.append(f"neither hidden_size nor gate and up together may be wider than {_MOST_COLUMNS}")
+        if spec.num_local_experts > _MAX_GROUPS:
+            reasons.append(f"a rank may have at most {_MAX_GROUPS} experts, not {spec.num_local_experts}")
+        if max(hidden, spec.activation.parts * inner) > _MAX_COLUMNS:
+            reasons.append(f"neither hidden_size nor gate and up together may be wider than {_MAX_COLUMNS}")
         if chip.name == "310P" and (hidden % 32 or inner % 16):
-            reasons.append("the 310P needs a hidden_size that is a multiple of 32, and experts a multiple of 16 wide")
-        if quantization and quantization.zero_points and quantization.group_size != "channel" and not chip.mixes_types:
-            reasons.append(f'the {chip.name} takes zero points only with group_size="channel"')
+            reasons.append("the 310P needs hidden_size to be a multiple of 32, and the expert width one of 16")
+        if quantization and quantization.zero_points and quantization.group_size != "channel" and not chip.mixes_dtypes:
+            reasons.append(f'the {chip.name} supports zero points only with group_size="channel"')
         return reasons
 
     def build(self, spec: ExpertsSpec, device: torch.device) -> Experts:
         return (QuantizedExperts if spec.quantization else DenseExperts)(spec, device, self.npu())
 
     def build_router(self, spec: RouterSpec, device: torch.device) -> TopK:
-        if is_expressible(spec):
+        if gating_supports(spec):
             return GatingRouter(spec, self.npu())
         return functools.partial(portable_router.route, spec)

@@ -1,4 +1,4 @@
-"""What each family of chips can do, by the vendor's documents."""
+"""What each family of chips supports, according to the vendor's documentation."""
 
 from collections.abc import Container
 from dataclasses import dataclass
@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 @dataclass(frozen=True)
 class ExchangeLimits:
-    """Of MC2's default algorithm. With `carries_weights`, route weights travel out with the tokens."""
+    """The limits of MC2's default algorithm. With `carries_weights`, dispatch must send the routing weights too."""
 
     ranks: Container[int]
     hidden: range
@@ -19,11 +19,13 @@ class ExchangeLimits:
 
 @dataclass(frozen=True)
 class Chip:
-    """Attributes:
-    product: A pattern for the start of what `get_device_name` gives.
-    versions: What `get_soc_version` gives.
-    skips: Sorting and combining leave out a route whose id is -1.
-    mixes_types: Scales may be float32 beside any 16-bit type, and int4 groups may have zero points.
+    """One family of chips.
+
+    Attributes:
+        product: A regular expression for the start of what `get_device_name` returns.
+        versions: What `get_soc_version` returns.
+        skips_routes: The sort and combine operators leave out a route whose id is -1.
+        mixes_dtypes: Scales may be float32 with any 16-bit dtype, and int4 groups may have zero points.
     """
 
     name: str
@@ -31,8 +33,8 @@ class Chip:
     versions: range
     features: frozenset[str]
     exchange: ExchangeLimits | None
-    skips: bool = True
-    mixes_types: bool = False
+    skips_routes: bool = True
+    mixes_dtypes: bool = False
 
 
 class Npu(NamedTuple):
@@ -54,24 +56,16 @@ _INTEGERS = _DENSE | {
     "renormalize", "scale", "selection_bias",
 }  # fmt: skip
 _MICROSCALED = _INTEGERS | {"quantization=mxfp8", "quantization=w4a4-mxfp4"}
-_A2_RANKS = *range(2, 9), 16, 32, 64, 128, 256
+_A2_EXCHANGE = ExchangeLimits((*range(2, 9), 16, 32, 64, 128, 256), range(32, 7169, 32), 256, carries_weights=True)
+_A3_EXCHANGE = ExchangeLimits(range(2, 769), range(1024, 8193), 512)
+_A5_EXCHANGE = ExchangeLimits(range(2, 1025), range(1024, 8193), 512)
 
 CHIPS = {
     chip.name: chip
     for chip in (
-        Chip("310P", "Ascend310P", range(200, 206), _DENSE, None, skips=False),
-        Chip(
-            "A2", r"Ascend910B\d", range(220, 226), _INTEGERS, ExchangeLimits(_A2_RANKS, range(32, 7169, 32), 256, True)
-        ),
-        Chip("A3", "Ascend910_93", range(250, 256), _INTEGERS, ExchangeLimits(range(2, 769), range(1024, 8193), 512)),
-        Chip(
-            "A5",
-            "Ascend950",
-            range(260, 261),
-            _MICROSCALED,
-            ExchangeLimits(range(2, 1025), range(1024, 8193), 512),
-            True,
-            True,
-        ),
+        Chip("310P", "Ascend310P", range(200, 206), _DENSE, None, skips_routes=False),
+        Chip("A2", r"Ascend910B\d", range(220, 226), _INTEGERS, _A2_EXCHANGE),
+        Chip("A3", "Ascend910_93", range(250, 256), _INTEGERS, _A3_EXCHANGE),
+        Chip("A5", "Ascend950", range(260, 261), _MICROSCALED, _A5_EXCHANGE, mixes_dtypes=True),
     )
 }

@@ -1,4 +1,4 @@
-"""MC2, which sends tokens to their experts' ranks and sorts them there in one operator, as a dispatcher."""
+"""A token dispatcher on MC2, Ascend's fused operators that send tokens to their experts' ranks and sort them there."""
 
 import math
 from typing import Any
@@ -20,11 +20,11 @@ from moe_backends_ascend.pipeline import SortedBatch, slot_of_each_row
 
 
 class FusedExchange:
-    """For `Parallel(expert_group, dispatch=FusedExchange(own_group))`. A batch too long for MC2 goes by all-to-all.
+    """Use it as `Parallel(expert_group, dispatch=FusedExchange(group))`. Batches too long for MC2 use all-to-all.
 
     Args:
-        group: A second process group of the expert group's ranks, since no other collective may use MC2's.
-            All layers may share it.
+        group: A second process group with the same ranks as the expert group, because no other collective may use
+            MC2's group. All layers may share it.
     """
 
     def __init__(self, group: dist.ProcessGroup) -> None:
@@ -56,18 +56,18 @@ def _refusals(spec: DispatchSpec, chip: Chip) -> list[str]:
     limits, experts, ranks, slots = chip.exchange, spec.experts, len(spec.slots), spec.slots[-1].stop
     assert experts is not None
     if limits is None:
-        return ["has no operator"]
+        return ["is not supported, as that chip has no MC2 operators"]
     widths = f"{limits.hidden.start} to {limits.hidden[-1]} in steps of {limits.hidden.step}"
     rules = {
         f"cannot span {ranks} ranks": ranks in limits.ranks,
-        f"needs as many slots on each rank, and {ranks} ranks cannot share {slots}": slots % ranks == 0,
-        f"takes up to {limits.slots} slots": slots <= limits.slots,
-        f"takes a top_k of up to {limits.top_k} and up to the slots": experts.top_k <= min(limits.top_k, slots),
-        f"takes a hidden_size of {widths}": experts.hidden_size in limits.hidden,
-        "takes only bfloat16 and float16": experts.dtype.itemsize == 2,
-        "cannot put a route's weight on the input": not experts.weight_on_input,
+        f"needs equal slots on all ranks, and {ranks} ranks cannot share {slots}": slots % ranks == 0,
+        f"supports up to {limits.slots} slots": slots <= limits.slots,
+        f"needs top_k <= {limits.top_k} and <= the number of slots": experts.top_k <= min(limits.top_k, slots),
+        f"needs a hidden_size of {widths}": experts.hidden_size in limits.hidden,
+        "supports only bfloat16 and float16": experts.dtype.itemsize == 2,
+        "cannot apply the routing weight on the input": not experts.weight_on_input,
     }
-    return [reason for reason, holds in rules.items() if not holds]
+    return [reason for reason, is_met in rules.items() if not is_met]
 
 
 class _Dispatcher:
@@ -75,56 +75,58 @@ class _Dispatcher:
 
     def __init__(self, spec: DispatchSpec, npu: Npu, name: str) -> None:
         assert npu.chip.exchange is not None
-        self.ops, self.limits, self._group, self._long = npu.ops, npu.chip.exchange, Group(spec.group), AllToAll(spec)
-        self.own, self.slots = spec.slots[self._group.rank], spec.slots[-1].stop
-        self.place = name, self._group.size, self._group.rank, self.slots
+        self.ops, self.limits = npu.ops, npu.chip.exchange
+        self._group, self._all_to_all = Group(spec.group), AllToAll(spec)
+        self.local_slots, self.slots = spec.slots[self._group.rank], spec.slots[-1].stop
+        self.group_args = name, self._group.size, self._group.rank, self.slots
 
     def dispatch(self, x: torch.Tensor, routes: PhysicalRoutes, even: bool) -> Exchange:
-        """MC2 masks routes only if every rank has as many tokens, and at least one. So all pad to the longest."""
+        """Pad to the longest rank's batch. MC2 can mask routes only if all ranks have the same, nonzero token count."""
         if routes.adapters is not None:
             raise ValueError('FusedExchange cannot carry adapters. Use dispatch="all-to-all"')
         tokens = len(x) if even else max(self._group.all_gather_counts(len(x), x.device))
         if tokens > self.limits.tokens:
-            return self._long.dispatch(x, routes, even)
+            return self._all_to_all.dispatch(x, routes, even)
         return _Exchange(self, x, routes, max(1, tokens))
 
 
 class _Exchange:
     def __init__(self, dispatcher: _Dispatcher, x: torch.Tensor, routes: PhysicalRoutes, tokens: int) -> None:
-        self._dispatcher, self._count, sides = dispatcher, len(x), (0, 0, 0, tokens - len(x))
-        self._is_stray = (routes.ids == STRAY).any(1, keepdim=True)
-        self._ids, self._weights, self._mask = _distinct(
-            F.pad(routes.ids, sides, value=SKIP), F.pad(routes.weights, sides)
+        self._dispatcher, self._count, padding = dispatcher, len(x), (0, 0, 0, tokens - len(x))
+        self._has_invalid_id = (routes.ids == STRAY).any(1, keepdim=True)
+        self._ids, self._weights, self._mask = _deduplicate(
+            F.pad(routes.ids, padding, value=SKIP), F.pad(routes.weights, padding)
         )
         carried = self._weights if dispatcher.limits.carries_weights else None
         self._rows, _, self._assist, self._counts, self._sent, _, self._carried = (
             dispatcher.ops.npu_moe_distribute_dispatch_v2(
-                F.pad(x, sides), self._ids, *dispatcher.place, x_active_mask=self._mask, expert_scales=carried
+                F.pad(x, padding), self._ids, *dispatcher.group_args, x_active_mask=self._mask, expert_scales=carried
             )
         )
 
     def receive(self, addend: torch.Tensor | None) -> tuple[Batch, PhysicalRoutes]:
-        """Any backend can run these routes. Ascend's takes the counts instead."""
-        self._addend, own, batch = addend, self._dispatcher.own, SortedBatch(self._rows)
+        """Return the sorted rows, with routes that any backend can run. Ascend's uses `SortedBatch.counts` instead."""
+        self._addend, local_slots, batch = addend, self._dispatcher.local_slots, SortedBatch(self._rows)
         batch.counts = self._counts
-        slots = own.start + slot_of_each_row(self._counts, len(self._rows))
-        ids = F.pad(slots.where(slots < own.stop, SKIP)[:, None], (0, self._ids.shape[1] - 1), value=SKIP)
+        slots = local_slots.start + slot_of_each_row(self._counts, len(self._rows))
+        ids = F.pad(slots.where(slots < local_slots.stop, SKIP)[:, None], (0, self._ids.shape[1] - 1), value=SKIP)
         return batch, PhysicalRoutes(ids, torch.ones_like(ids, dtype=torch.float32))
 
     def combine(self, rows: torch.Tensor) -> torch.Tensor:
         dispatcher = self._dispatcher
         total = dispatcher.ops.npu_moe_distribute_combine_v2(
-            rows, self._ids, self._assist, self._sent, self._weights, *dispatcher.place, x_active_mask=self._mask,
+            rows, self._ids, self._assist, self._sent, self._weights, *dispatcher.group_args, x_active_mask=self._mask,
             expand_scales=self._carried if dispatcher.limits.carries_weights else None,
         )  # fmt: skip
-        total = total.where(self._mask.any(1, keepdim=True), 0)[: self._count]  # undefined for a token with no route
-        return sum_terms(total.masked_fill(self._is_stray, math.nan)[None], self._addend)
+        # The operator leaves the output undefined for a token with no route.
+        total = total.where(self._mask.any(1, keepdim=True), 0)[: self._count]
+        return sum_terms(total.masked_fill(self._has_invalid_id, math.nan)[None], self._addend)
 
 
-def _distinct(ids: torch.Tensor, weights: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-    """Ids, weights and a mask. MC2 wants each token's ids in range and distinct, even those that are masked out.
+def _deduplicate(ids: torch.Tensor, weights: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    """Return ids, weights and a mask for MC2, which needs a token's ids to be in range and distinct, even if masked.
 
-    A repeated slot gets the sum of its weights. Routes that are left over name slots that the token does not use.
+    A repeated slot gets the sum of its weights. Masked routes are given slots that the token does not use.
     """
     picks = torch.arange(ids.shape[1], device=ids.device)
     is_same = ids[:, :, None] == ids[:, None, :]

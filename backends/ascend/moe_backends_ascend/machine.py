@@ -1,4 +1,4 @@
-"""Finding torch_npu, the driver and the chip, and saying which of them is missing."""
+"""Finding torch_npu, the driver and the chip, and reporting which of them is missing."""
 
 import importlib
 import importlib.metadata
@@ -16,12 +16,12 @@ DRIVER = Path("/dev/davinci_manager")
 
 def find_npu() -> Npu:
     ops = _torch_npu()
-    # Asking for the version starts the NPU, after which the process cannot fork. Asking for the name does not.
+    # get_soc_version() initializes the NPU, after which the process cannot fork. get_device_name() does not.
     name = ops.npu.get_device_name()
     found = [chip for chip in CHIPS.values() if re.match(chip.product, name)]
     found = found or [chip for chip in CHIPS.values() if ops.npu.get_soc_version() in chip.versions]
     if not found:
-        raise BackendError(f"the NPU is an {name}, which is of none of the families {', '.join(CHIPS)}")
+        raise BackendError(f"the NPU is an {name}, which is in none of the supported families: {', '.join(CHIPS)}")
     return Npu(ops, found[0])
 
 
@@ -40,7 +40,7 @@ def diagnose() -> str:
 def _torch_npu() -> Any:
     try:
         return importlib.import_module("torch_npu")
-    except Exception as error:  # it raises several kinds, from its own checks and from the loader
+    except Exception as error:  # its own checks and the dynamic loader raise several kinds of exception
         cure = "is CANN installed, and its set_env.sh sourced?"
         raise BackendError(
             _missing() or f"torch_npu does not load ({type(error).__name__}: {error}); {cure}"
@@ -48,13 +48,13 @@ def _torch_npu() -> Any:
 
 
 def _missing() -> str:
-    """All that can be seen without importing torch_npu, which may fail in ways that hide the cause."""
-    causes, own = [], _release(torch.__version__)
+    """Return the problems that can be found without importing torch_npu, whose errors may hide the cause."""
+    causes, ours = [], _release(torch.__version__)
     try:
-        if (theirs := _release(importlib.metadata.version("torch_npu"))) != own:
-            causes.append(f"torch_npu {theirs} needs torch {theirs}, not {own}: install the same version of both")
+        if (theirs := _release(importlib.metadata.version("torch_npu"))) != ours:
+            causes.append(f"torch_npu {theirs} needs torch {theirs}, not {ours}: install the same version of both")
     except importlib.metadata.PackageNotFoundError:
-        causes.append(f"torch_npu is not installed: with CANN in place, pip install 'torch_npu=={own}.*'")
+        causes.append(f"torch_npu is not installed: with CANN in place, pip install 'torch_npu=={ours}.*'")
     if not DRIVER.exists():
         causes.append(f"Ascend's driver is missing, as there is no {DRIVER}: install it, or pass it to the container")
     return "; ".join(causes)

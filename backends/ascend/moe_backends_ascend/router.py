@@ -1,4 +1,4 @@
-"""Routing on the gating operator. It is told the logical count alone."""
+"""Routing with `npu_moe_gating_top_k`. The operator is given only the logical expert count."""
 
 import math
 
@@ -8,16 +8,16 @@ from moe_backends.routes import LogicalRoutes
 from moe_backends.specs import RouterSpec
 from moe_backends_ascend.chips import Npu
 
-_MOST_COLUMNS = 2048  # with each group padded to a multiple of 32
+_MAX_COLUMNS = 2048  # with each group padded to a multiple of 32
 
 
-def is_expressible(spec: RouterSpec) -> bool:
-    """For a rule whose features the chip declares.
+def gating_supports(spec: RouterSpec) -> bool:
+    """Return whether the operator can compute this rule, given that the chip declares the rule's features.
 
-    The operator always renormalizes a sigmoid. It also chooses by scores, and a sigmoid makes large logits tie.
+    The operator always renormalizes a sigmoid. It also ranks by score, and a sigmoid makes large logits tie.
     """
     rule, size = spec.rule, spec.num_columns // spec.rule.num_groups
-    fits = size > 2 and -(-size // 32) * 32 * rule.num_groups <= _MOST_COLUMNS
+    fits = size > 2 and -(-size // 32) * 32 * rule.num_groups <= _MAX_COLUMNS
     return fits and (rule.scoring == "softmax" or (rule.renormalize and not rule.chooses_on_logits))
 
 
@@ -29,14 +29,15 @@ class GatingRouter:
 
     def __call__(self, logits: torch.Tensor, bias: torch.Tensor | None) -> LogicalRoutes:
         rule, logits = self._spec.rule, logits.float()
-        # The operator promises nothing for a row with no meaning, not even ids in range.
-        is_good = (logits < math.inf).all(1, keepdim=True) & (logits > -math.inf).any(1, keepdim=True)
+        # For a row with NaN, +inf or only -inf, the operator does not even guarantee ids that are in range.
+        is_valid = (logits < math.inf).all(1, keepdim=True) & (logits > -math.inf).any(1, keepdim=True)
         weights, ids, _ = self._gate(
-            logits.where(is_good, 0), self._spec.top_k, bias=bias, k_group=rule.top_groups, group_count=rule.num_groups,
-            group_select_mode=int(rule.group_score == "top2"), norm_type=int(rule.scoring == "sigmoid"), eps=1e-20,
+            logits.where(is_valid, 0), self._spec.top_k, bias=bias,
+            k_group=rule.top_groups, group_count=rule.num_groups, group_select_mode=int(rule.group_score == "top2"),
+            norm_type=int(rule.scoring == "sigmoid"), eps=1e-20,
         )  # fmt: skip
         if rule.renormalize and rule.scoring == "softmax":
             weights = weights / (weights.sum(1, keepdim=True) + 1e-20)
         if rule.scale != 1:
             weights = weights * rule.scale
-        return LogicalRoutes(ids.long(), weights.where(is_good, math.nan))
+        return LogicalRoutes(ids.long(), weights.where(is_valid, math.nan))

@@ -1,4 +1,4 @@
-"""The Ascend backend on a CPU, over the model of torch_npu."""
+"""The Ascend backend on a CPU, with the CPU model in place of torch_npu."""
 
 import sys
 from unittest import mock

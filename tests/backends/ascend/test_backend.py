@@ -1,4 +1,4 @@
-"""The backend's real code, through the vendor's schemas, on the model of each chip."""
+"""The backend's real code on the CPU model of each chip. Every call is checked against the vendor's schemas."""
 
 import dataclasses
 
@@ -18,14 +18,15 @@ FORMATS = [None, "w8a8-int8", "w4a16", "w4a8", "mxfp8", "w4a4-mxfp4"]
 CPU = Target("portable", torch.device("cpu"))
 
 
-def twins(target, config):
-    """A layer, and its weights as they are once quantized."""
-    twin, weights = CPU.layer(config)
-    return target.layer(config, weights)[0], twin.read_weights()
+def layer_and_weights(target, config):
+    """Return a loaded layer, and its weights after quantization and dequantization."""
+    portable, weights = CPU.layer(config)
+    return target.layer(config, weights)[0], portable.read_weights()
 
 
 def check(target, config, tokens=19):
-    (layer, weights), x = twins(target, config), torch.randn(tokens, config.hidden_size).to(config.dtype)
+    """Compare a layer with the reference. Return the names of the operators that it called."""
+    (layer, weights), x = layer_and_weights(target, config), torch.randn(tokens, config.hidden_size).to(config.dtype)
     target.backend.ops.calls.clear()
     assert_close(layer(x), reference.forward(config, weights, x), reference.tolerance(config))
     return [name.removeprefix("npu_") for name in target.backend.ops.calls]
@@ -67,7 +68,7 @@ def test_the_vendors_operators_do_the_work(ascend, quantization, between):
     [{"num_zero_experts": 2}, {"router": mb.RouterConfig(force_balanced=True)}, {"shared_intermediate_size": 96}],
     ids=["zero experts", "forced balance", "shared"],
 )
-def test_logical_and_physical_counts_stay_apart_in_every_format(ascend, quantization, options):
+def test_logical_and_physical_counts_are_not_confused_in_any_format(ascend, quantization, options):
     check(ascend("A5"), mb.MoEConfig(64, 64, 5, 2, num_redundant_experts=3, quantization=quantization, **options))
 
 
@@ -105,19 +106,19 @@ def test_a_rule_that_gating_cannot_express_gets_the_portable_router(ascend, expe
     assert ("moe_gating_top_k" in check(ascend("A2"), mb.MoEConfig(32, 32, experts, 2, router=rule))) == gated
 
 
-def test_large_logits_are_not_taken_for_a_tie(ascend):
+def test_large_logits_do_not_tie(ascend):
     layer = mb.MoELayer(mb.MoEConfig(32, 32, 4, 2, router=mb.RouterConfig("sigmoid")), "cpu", ascend("A2").backend)
     assert layer.route(torch.tensor([[20.0, 30, 50, 40]])).ids.tolist() == [[2, 3]]
 
 
 @pytest.mark.parametrize(("chip", "dtype"), [("310P", torch.float16), ("A2", torch.float16), ("A2", torch.bfloat16)])
 def test_weights_and_the_shared_expert_join_a_float32_sum(ascend, chip, dtype):
-    """The routed term cancels all but a part in 2^14 of the shared one."""
+    """The routed term cancels the shared expert's output to within about one part in 2^14."""
     layer, _, x = ascend(chip).probe(dtype=dtype, shared_intermediate_size=32)
     assert column(layer(x, routes=CPU.routes([[1, -1]], [[-5 + 2**-12, 3.0]]))) == [2**-11]
 
 
-def test_a_long_batch_goes_in_chunks(ascend, monkeypatch):
+def test_a_long_batch_is_split_into_chunks(ascend, monkeypatch):
     monkeypatch.setattr(chunks, "MAX_TOKENS", 8)
     config = mb.MoEConfig(64, 64, 4, 2, num_zero_experts=1, quantization="w8a8-int8")
     assert check(ascend("A3"), config).count("moe_init_routing_v2") == 3
@@ -130,7 +131,7 @@ def test_a_long_batch_goes_in_chunks(ascend, monkeypatch):
         ("310P", {}, "does not support dtype=bfloat16"),
         ("A5", {"quantization": mb.Quantization("w4a16", group_index=True)}, "does not support group_index"),
         ("A2", {"quantization": mb.Quantization("w4a16", zero_points=True)}, "zero points only with"),
-        ("A2", {"num_redundant_experts": 1021}, "may have 1024 experts, not 1025"),
+        ("A2", {"num_redundant_experts": 1021}, "may have at most 1024 experts, not 1025"),
     ],
 )
 def test_what_a_chip_lacks_is_refused_by_name(ascend, chip, options, reason):

@@ -1,4 +1,4 @@
-"""The CPU model of torch_npu: values worked out by hand, and what the vendor's documents forbid."""
+"""The CPU model of torch_npu, against values worked out from the formulas and the calls that the vendor forbids."""
 
 import sys
 
@@ -9,7 +9,7 @@ import torch.distributed as dist
 from tests.support.npu import Forbidden, modelled
 from tests.support.ranks import run_ranks
 
-HALF, BRAIN, FP8, NAN = torch.float16, torch.bfloat16, torch.float8_e4m3fn, torch.nan
+FP16, BF16, FP8, NAN = torch.float16, torch.bfloat16, torch.float8_e4m3fn, torch.nan
 MX = {"scale_dtype": 293, "per_token_scale_dtype": 293, "output_dtype": torch.float32}
 
 
@@ -17,7 +17,7 @@ def ints(values):
     return torch.tensor(values, dtype=torch.int32)
 
 
-def ones(*shape, dtype=HALF):
+def ones(*shape, dtype=FP16):
     return torch.ones(shape).to(dtype)
 
 
@@ -30,7 +30,7 @@ def gate(chip="A2", x=None, k=2, **options):
 
 
 def route(chip="A2", x=None, ids=None, **options):
-    x = torch.tensor([[1, -4], [0, 0]], dtype=HALF) if x is None else x
+    x = torch.tensor([[1, -4], [0, 0]], dtype=FP16) if x is None else x
     options = {"expert_num": 3, "expert_tokens_num_type": 1, "expert_tokens_num_flag": True} | options
     return modelled(chip).npu_moe_init_routing_v2(x, ints([[2, 0], [1, 2]]) if ids is None else ids, **options)
 
@@ -47,7 +47,7 @@ def w8a8(chip="A2", **options):
 
 
 def int4(depth):
-    """Two experts, each row of which is -4 to 3."""
+    """Return packed weights for two experts, in which every row is -4 to 3."""
     return ints(0x3210FEDC).repeat(2, depth, 1)
 
 
@@ -59,12 +59,12 @@ def w4a16(chip="A2", size=32, **options):
 def w4a8(chip="A2", size=256, **options):
     scale = torch.full((2, 512 // size, 8), 0.5).view(torch.int32).long()
     bias = 8 * 512 * 0.5 * torch.arange(-4, 4).repeat(2, 1)
-    options = {"scale": scale, "bias": bias, "per_token_scale": torch.ones(2) / 256, "output_dtype": HALF} | options
+    options = {"scale": scale, "bias": bias, "per_token_scale": torch.ones(2) / 256, "output_dtype": FP16} | options
     return multiply(chip, ones(2, 512, dtype=torch.int8), int4(512), **options)
 
 
 def mx(chip="A5", dtype=FP8, **options):
-    """Rows of 96 threes, by columns of 96 sixes."""
+    """Multiply rows of 96 threes by columns of 96 sixes."""
     quantize = modelled("A5").npu_dynamic_mx_quant
     (x, x_scale), (weight, scale) = (quantize(t, dst_type=dtype) for t in (3 * ones(2, 96), 6 * ones(2, 4, 96)))
     options = MX | {"scale": scale.transpose(1, 2), "per_token_scale": x_scale} | options
@@ -72,11 +72,11 @@ def mx(chip="A5", dtype=FP8, **options):
 
 
 def unpermute(chip="A2", index=(1, 0), probs=(0.5, 2)):
-    rows = torch.tensor([[1], [10]], dtype=HALF)
+    rows = torch.tensor([[1], [10]], dtype=FP16)
     return modelled(chip).npu_moe_token_unpermute(rows, ints(index), torch.tensor([probs]))
 
 
-def finalize(chip="A2", index=(0, 1, 2, 3), mode=2, dtype=BRAIN):
+def finalize(chip="A2", index=(0, 1, 2, 3), mode=2, dtype=BF16):
     rows = torch.tensor([1, 2, 4, 8], dtype=dtype).view((2, 2, 1) if mode % 2 else (4, 1))
     return modelled(chip).npu_moe_finalize_routing(rows, None, None, None, torch.ones(2, 2), ints(index), None, mode)
 
@@ -88,7 +88,7 @@ def fused(width=128, **options):
     return modelled("A2").npu_dequant_swiglu_quant(x, **options)
 
 
-def test_the_package():
+def test_the_stand_in_module():
     old, new = modelled("310P"), modelled("A5")
     assert (old.npu.get_soc_version(), new.npu.get_soc_version(), new.float8_e8m0fnu) == (202, 260, 293)
     same(new.npu_swiglu(torch.tensor([0.0, 20, 5, 3])), [0, 60])
@@ -140,7 +140,7 @@ def test_sorting_rows():
 
 
 def test_quantizing():
-    npu, x = modelled("A5"), torch.tensor([[0.25, 0.75, 2.5, -7], [0] * 4, [1, NAN, 1, 1]], dtype=HALF)
+    npu, x = modelled("A5"), torch.tensor([[0.25, 0.75, 2.5, -7], [0] * 4, [1, NAN, 1, 1]], dtype=FP16)
     same(npu.npu_dynamic_quant(x)[1], [7 / 127, 0, NAN])
     values, scale = npu.npu_dynamic_mx_quant(x)
     same(values[:2], [[0x20, 0xF4], [0, 0]])
@@ -153,17 +153,17 @@ def test_quantizing():
     same(scale, [20 / 127, NAN])
 
 
-def test_products():
-    weight = ones(2, 4, 16) * torch.tensor([1, 2], dtype=HALF).view(2, 1, 1)
+def test_grouped_matmuls():
+    weight = ones(2, 4, 16) * torch.tensor([1, 2], dtype=FP16).view(2, 1, 1)
     same(multiply(weight=weight, groups=[0, 1], bias=ones(2, 16))[:, 0], [9, NAN])
     same(multiply(weight=weight, groups=[1, 2], group_list_type=0)[:, 0], [4, 8])
     same(multiply(weight=weight[:1], groups=[2], group_list_type=0)[:, 0], [4, 4])
     same(w8a8(output_dtype=torch.int32)[:, 0], [-24, -24])
-    same(w8a8(scale=torch.ones(2, 16) / 2, per_token_scale=torch.tensor([1.0, 2]), output_dtype=HALF)[:, 0], [-12, -24])
+    same(w8a8(scale=torch.ones(2, 16) / 2, per_token_scale=torch.tensor([1.0, 2]), output_dtype=FP16)[:, 0], [-12, -24])
     same(w4a16()[0] / 32, range(-4, 4))
     same(w4a16("A5", antiquant_offset=ones(2, 2, 8))[0] / 32, range(-3, 5))
     along_k = {"weight": int4(3).transpose(1, 2), "antiquant_scale": ones(2, 3)}
-    same(multiply("A5", torch.eye(8, dtype=HALF), groups=[8, 0], **along_k)[:, 0], range(-4, 4))
+    same(multiply("A5", torch.eye(8, dtype=FP16), groups=[8, 0], **along_k)[:, 0], range(-4, 4))
     same(w4a8()[0], range(-4, 4))
     same(w4a8(bias=torch.zeros(2, 8))[0] / -7, range(-4, 4))
     same(mx(), [[1728] * 4] * 2)
@@ -190,11 +190,11 @@ FORBIDDEN = {
     "expert_idx must lie": lambda: route(expert_num=2),
     "lacks quant_mode 3": lambda: route(quant_mode=3),
     "lacks quant_mode 1": lambda: route("310P", quant_mode=1),
-    "not torch.bfloat16": lambda: route("310P", ones(2, 2, dtype=BRAIN)),
+    "not torch.bfloat16": lambda: route("310P", ones(2, 2, dtype=BF16)),
     "not torch.float32": lambda: route("A5", torch.ones(2, 2), quant_mode=3),
     "flag must be True": lambda: route(expert_tokens_num_flag=False),
     "weight must have shape": lambda: multiply(weight=ones(2, 16, 4)),
-    "weight must be torch.bfloat16": lambda: multiply(x=ones(2, 4, dtype=BRAIN)),
+    "weight must be torch.bfloat16": lambda: multiply(x=ones(2, 4, dtype=BF16)),
     "x cannot be transposed": lambda: multiply(x=ones(4, 2).T),
     "group_list must be torch.int64": lambda: multiply(groups=ints([1, 1])),
     "group_list must have shape": lambda: multiply(groups=[1, 1, 0]),
@@ -204,8 +204,8 @@ FORBIDDEN = {
     "below 65536": lambda: multiply(weight=ones(2, 4, 65536)),
     "every row": lambda: multiply("310P", groups=[1, 0]),
     "multiple of 16": lambda: multiply("310P", weight=ones(2, 4, 8)),
-    "output must be torch.bfloat16": lambda: w8a8(scale=torch.ones(2, 16), output_dtype=BRAIN),
-    "output must have shape": lambda: w8a8(scale=torch.ones(16), output_dtype=HALF),
+    "output must be torch.bfloat16": lambda: w8a8(scale=torch.ones(2, 16), output_dtype=BF16),
+    "output must have shape": lambda: w8a8(scale=torch.ones(16), output_dtype=FP16),
     "antiquant_offset is required": lambda: w4a16(antiquant_offset=None),
     "symmetric": lambda: w4a16(antiquant_offset=ones(2, 2, 8)),
     "32, 64, 128 or 256": lambda: w4a16("A5", size=16),
@@ -231,7 +231,7 @@ FORBIDDEN = {
     "index of -1": lambda: unpermute("A5", (1, -1)),
     "multiple of 128": lambda: unpermute("310P"),
     "dst_row must lie": lambda: finalize(index=(0, 1, 2, -1)),
-    "scales must be torch.float16": lambda: finalize(dtype=HALF),
+    "scales must be torch.float16": lambda: finalize(dtype=FP16),
 }
 
 
@@ -245,7 +245,7 @@ def test_the_fused_exchange():
     run_ranks(2, _exchange_on_a_rank)
 
 
-def _exchange(chip="A2", tokens=2, hidden=1024, ids=(0, 3), spoil=None, **options):
+def _exchange(chip="A2", tokens=2, hidden=1024, ids=(0, 3), corrupt=None, **options):
     """Expert e multiplies by e + 1, so with the weights 1 and 10 the experts 0 and 3 multiply by 41."""
     npu, rank = modelled(chip), dist.get_rank()
     place = npu.communicator(dist.group.WORLD), 2, rank, 4
@@ -255,8 +255,8 @@ def _exchange(chip="A2", tokens=2, hidden=1024, ids=(0, 3), spoil=None, **option
     rows, _, assist, counts, ep_counts, _, scales = sent
     assert rows[counts.sum() :].isnan().all()
     rows[: counts.sum()] *= (torch.tensor([1, 2]) + 2 * rank).repeat_interleave(counts)[:, None]
-    if spoil:
-        sent[spoil][-1] += 1
+    if corrupt:
+        sent[corrupt][-1] += 1
     y = npu.npu_moe_distribute_combine_v2(
         rows, ids, assist, ep_counts, weights, *place, expand_scales=scales, **options
     )
@@ -282,7 +282,7 @@ def _exchange_on_a_rank():
         ("uneven", {"tokens": 1 + rank, "global_bs": 4, "x_active_mask": first[: 1 + rank]}),
         ("no 1-D", {"chip": "A3", "comm_alg": "fullmesh_v2", "x_active_mask": first}),
         ("ep_world_size", {"comm_alg": "hierarchy"}),
-        *(("just as it was", {"spoil": output}) for output in (2, 4, 6)),
+        *(("just as it was", {"corrupt": output}) for output in (2, 4, 6)),
     ]
     for rule, options in forbidden:
         with pytest.raises(Forbidden, match=rule):

@@ -22,11 +22,11 @@ CONFIG = mb.MoEConfig(1024, 64, 5, 3, num_redundant_experts=3, num_zero_experts=
 
 
 def compare(target, config, layout, parallel, counts, routes=None):
-    twin, weights = CPU.layer(config)
+    portable, weights = CPU.layer(config)
     layer, (own, total) = parallel_layer(target, config, weights, parallel), layout.own_rows(parallel, counts)
     layer.rebalance(mb.Placement([1, 2, 3, 4, 4, 1, 2, 0], layout.experts))
     x = torch.randn(total, config.hidden_size).to(config.dtype)
-    want = reference.forward(config, twin.read_weights(), x, routes=routes)
+    want = reference.forward(config, portable.read_weights(), x, routes=routes)
     y = layer(x[own], routes=routes and mb.LogicalRoutes(routes.ids[own], routes.weights[own]))
     assert_close(y, want[own], reference.tolerance(config))
     return layer
@@ -78,8 +78,8 @@ def through_mc2(chip):
     layer = compare(target, CONFIG, layout, parallel, [513, 1])
     assert "npu_moe_distribute_dispatch_v2" not in calls
 
-    stray = PhysicalRoutes(torch.tensor([[0, STRAY, 1], [0, 1, 7]]), torch.ones(2, 3))
-    sent = layer.dispatcher.ep.dispatch(torch.ones(2, 1024).bfloat16(), stray, True)
+    invalid = PhysicalRoutes(torch.tensor([[0, STRAY, 1], [0, 1, 7]]), torch.ones(2, 3))
+    sent = layer.dispatcher.ep.dispatch(torch.ones(2, 1024).bfloat16(), invalid, True)
     y = sent.combine(sent.receive(None)[0].x)
     assert (y[0].isnan().all(), y[1].unique().tolist()) == (True, [3])
 
@@ -89,8 +89,8 @@ def test_the_fused_exchange(chip):
     run_ranks(2, through_mc2, chip)
 
 
-def beside_a_tensor_group():
-    """In int8 the tensor ranks hold whole experts, and so fewer than the exchange counts rows for."""
+def with_tensor_parallelism():
+    """In int8 each TP rank holds whole experts, so it has fewer slots than the exchange returns counts for."""
     target, layout = on_model("A3"), Layout(2, 2)
     own = [dist.new_group(ranks) for ranks in ([0, 2], [1, 3])][dist.get_rank() % 2]
     parallel = mb.Parallel(*layout.groups(), fused(target, own))
@@ -98,8 +98,8 @@ def beside_a_tensor_group():
         compare(target, dataclasses.replace(CONFIG, quantization=quantization), layout, parallel, [4, 7])
 
 
-def test_the_fused_exchange_beside_a_tensor_group():
-    run_ranks(4, beside_a_tensor_group)
+def test_the_fused_exchange_with_tensor_parallelism():
+    run_ranks(4, with_tensor_parallelism)
 
 
 def refusals():
@@ -120,5 +120,5 @@ def refusals():
         layer(torch.ones(1, 1024).bfloat16(), adapter_ids=ids)
 
 
-def test_what_the_fused_exchange_cannot_take_is_refused():
+def test_the_fused_exchange_refuses_unsupported_layers():
     run_ranks(2, refusals)

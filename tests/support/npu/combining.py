@@ -1,7 +1,7 @@
-"""Summing each token's rows.
+"""The two operators that sum each token's rows.
 
-Both operators follow the documented formula, so a weight of 0 does not hide a row of NaN. One CANN kernel skips such
-rows, but no page promises it.
+Both follow the documented formula, so a weight of 0 does not hide a row of NaN. One CANN kernel skips such rows, but
+the documentation does not promise it.
 """
 
 import torch
@@ -21,7 +21,7 @@ def token_unpermute(chip, permuted_tokens, sorted_indices, probs, padded_mode, r
     # The 310P is in no table of supported chips, but CANN's page gives its limits and vllm-ascend calls it there.
     require(chip != "310P" or (hidden % 128 == 0 and hidden < 10240), "width must be a multiple of 128 below 10240")
     require(chip != "A5" or rows > 0, "no tensor may be empty")  # it runs finalize_routing's kernel
-    # The page wants distinct rows. For choices that it has given a weight of 0, vllm-ascend relies on more:
+    # The page requires distinct rows. For choices that it has given a weight of 0, vllm-ascend relies on more:
     # it repeats a row, or passes -1 on the A5.
     within("sorted_indices", sorted_indices, -1 if chip == "A5" else 0, rows)
     weighted = sorted_indices[probs.flatten().abs() > 0]
@@ -77,5 +77,5 @@ def finalize_routing(
 
 
 def _pick(rows, index):
-    """[T, k, H] in float32, with zeros for an index of -1."""
+    """Gather rows into float32 [T, k, H], with zeros for an index of -1."""
     return rows[index].float().masked_fill(index[..., None] < 0, 0)

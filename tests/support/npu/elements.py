@@ -1,4 +1,4 @@
-"""Narrow number formats, as the operators round and pack them."""
+"""Low-precision number formats, quantized and packed as the operators do it."""
 
 import torch
 import torch.nn.functional as F
@@ -8,7 +8,7 @@ _INT4_SHIFTS = torch.arange(0, 32, 4, dtype=torch.int32)
 
 
 def pack_int4(values):
-    """Eight values to an int32 along the last axis, the first in the lowest bits."""
+    """Pack eight values into each int32 along the last axis, the first in the lowest bits."""
     return ((values.unflatten(-1, (-1, 8)) & 15) << _INT4_SHIFTS).sum(-1).int()
 
 
@@ -17,7 +17,7 @@ def unpack_int4(packed):
 
 
 def pack_fp4(values):
-    """Two E2M1 values to a byte, the first in the low half. Ties go to the even code."""
+    """Pack two E2M1 values into each byte, the first in the low half. Ties round to the even code."""
     size, midpoints = values.abs().contiguous(), (_E2M1[1:] + _E2M1[:-1]) / 2
     down, up = (torch.bucketize(size, midpoints, right=right) for right in (False, True))
     codes = (torch.where(down % 2 == 0, down, up) + 8 * values.signbit()).to(torch.uint8)
@@ -30,7 +30,7 @@ def unpack_fp4(packed):
 
 
 def per_token(x, dtype=torch.int8):
-    """Values, and a float32 scale for each row."""
+    """Quantize per token. Return the values and a float32 scale for each row."""
     largest = torch.finfo(dtype).max if dtype.is_floating_point else 127
     scale = x.float().abs().amax(-1) / largest
     values = (x.float() / scale[..., None]).nan_to_num(0).clamp(-largest, largest)
@@ -38,7 +38,7 @@ def per_token(x, dtype=torch.int8):
 
 
 def microscaled(x, dtype, round_scale_up=False):
-    """Values, and a scale byte for each block of 32, in pairs: [..., ceil(K / 64), 2]."""
+    """Quantize to MX. Return the values and a scale byte for each block of 32, in pairs: [..., ceil(K / 64), 2]."""
     fp4, size = dtype == torch.float4_e2m1fn_x2, x.shape[-1]
     largest = torch.tensor(6 if fp4 else torch.finfo(dtype).max, dtype=torch.float32)
     blocks = F.pad(x.float(), (0, -size % 64)).unflatten(-1, (-1, 32))
@@ -58,5 +58,5 @@ def powers_of_two(scale):
 
 
 def scaled_by_block(values, scale):
-    """The numbers that [rows, K] values and [rows, ceil(K / 64), 2] scale bytes stand for."""
+    """Dequantize [rows, K] values with [rows, ceil(K / 64), 2] scale bytes."""
     return values * powers_of_two(scale).flatten(-2).repeat_interleave(32, -1)[..., : values.shape[-1]]

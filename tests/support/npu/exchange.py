@@ -7,26 +7,26 @@ import weakref
 import torch
 import torch.distributed as dist
 
-from tests.support.npu.exchange_limits import Terms, check_group, check_rank, needs_scales
+from tests.support.npu.exchange_limits import Settings, check_group, check_rank, needs_scales
 from tests.support.npu.rules import Forbidden, expect, padded, require, undefined
 
 _groups = weakref.WeakValueDictionary()
-_awaiting_combine = {}  # by the ticket that fills assist_info_for_combine
+_awaiting_combine = {}  # keyed by the ticket number that fills assist_info_for_combine
 _tickets = itertools.count(1 << 20)
 
 
 @dataclasses.dataclass(frozen=True)
 class _Dispatch:
     group_ep: str
-    terms: Terms
+    settings: Settings
     capacity: int
     origins: torch.Tensor  # the rank, token and choice of each row received
     active: torch.Tensor
-    handed_back: dict  # by the names of combine's arguments
+    handed_back: dict  # the tensors that combine must get back, keyed by its argument names
 
 
 def communicator(process_group):
-    """The name to pass as `group_ep`. It stands in for HCCL's `get_hccl_comm_name`."""
+    """Return the name to pass as `group_ep`. This stands in for HCCL's `get_hccl_comm_name`."""
     name = f"group_name_{process_group.group_name}"
     _groups[name] = process_group
     return name
@@ -41,8 +41,8 @@ def dispatch(
         call = x, expert_ids, x_active_mask, expert_scales, ep_world_size, moe_expert_num, global_bs, comm_alg
         return *check_rank(chip, *call), x.detach().clone(), expert_ids.clone()
 
-    terms, actives, inputs, ids = zip(*_gather(group_ep, contribution), strict=True)
-    check_group(chip, terms, actives)
+    settings, actives, inputs, ids = zip(*_gather(group_ep, contribution), strict=True)
+    check_group(chip, settings, actives)
     local, top_k = moe_expert_num // ep_world_size, expert_ids.shape[1]
     origins, rows, experts = [], [], []
     for rank, active in enumerate(actives):
@@ -66,7 +66,7 @@ def dispatch(
     kept = opaque | {"expert_ids": expert_ids, "x_active_mask": x_active_mask, "expert_scales": expert_scales}
     kept = {name: tensor if tensor is None else tensor.clone() for name, tensor in kept.items()}
     origins = torch.cat(origins)[order]
-    _awaiting_combine[ticket] = _Dispatch(group_ep, terms[0], capacity, origins, actives[ep_rank_id], kept)
+    _awaiting_combine[ticket] = _Dispatch(group_ep, settings[0], capacity, origins, actives[ep_rank_id], kept)
     assist_info, *others = opaque.values()
     counts = counts if expert_token_nums_type else counts.cumsum(0)
     return padded(torch.cat(rows)[order], capacity), undefined((capacity,), torch.float32), assist_info, counts, *others
@@ -82,12 +82,12 @@ def combine(
     def contribution():
         _check_place(group_ep, ep_world_size, ep_rank_id)
         require(sent and sent.group_ep == group_ep, "assist_info_for_combine must come from a dispatch, and only once")
-        terms = sent.terms
-        require((moe_expert_num, global_bs) == (terms.experts, terms.global_bs), f"dispatch had {terms}")
-        # Combine's own page knows no variants of the full mesh.
-        default = terms.comm_alg.startswith("fullmesh_v") and not comm_alg
-        require(comm_alg == terms.comm_alg or default, f"comm_alg must be dispatch's, {terms.comm_alg!r}")
-        expect("expand_x", expand_x, terms.dtype, (sent.capacity, terms.hidden))
+        settings = sent.settings
+        require((moe_expert_num, global_bs) == (settings.experts, settings.global_bs), f"dispatch had {settings}")
+        # Combine's own page lists no variants of the full mesh.
+        default = settings.comm_alg.startswith("fullmesh_v") and not comm_alg
+        require(comm_alg == settings.comm_alg or default, f"comm_alg must be dispatch's, {settings.comm_alg!r}")
+        expect("expand_x", expand_x, settings.dtype, (sent.capacity, settings.hidden))
         expect("expert_scales", expert_scales, torch.float32, tuple(sent.active.shape))
         _untouched(sent, assist_info_for_combine=assist_info_for_combine, ep_send_counts=ep_send_counts)
         _untouched(sent, expert_ids=expert_ids, x_active_mask=x_active_mask)
@@ -105,7 +105,7 @@ def combine(
     _, token, choice = origins[mine].T
     weighted = rows[mine].float() * expert_scales[token, choice, None]
     total = torch.zeros(len(expert_ids), rows.shape[1]).index_add(0, token, weighted)
-    # Nothing is promised for a token that took no part.
+    # The output is undefined for a token with no active route.
     return total.masked_fill(~sent.active.any(1, keepdim=True), torch.nan).to(expand_x.dtype)
 
 
@@ -124,7 +124,7 @@ def _untouched(sent, **tensors):
 
 
 def _gather(group_ep, contribution):
-    """Every rank's contribution. A rule broken on one rank raises on all, where a device would hang."""
+    """Return every rank's contribution. A rule broken on one rank raises on all, where a real device would hang."""
     require(group_ep in _groups, f"no communicator is named {group_ep!r}")
     group = _groups[group_ep]
     try:

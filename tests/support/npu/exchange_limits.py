@@ -36,8 +36,8 @@ _LIMITS = {
 
 
 @dataclasses.dataclass(frozen=True)
-class Terms:
-    """What must be the same on every rank."""
+class Settings:
+    """The arguments that must be the same on every rank."""
 
     world: int
     experts: int
@@ -49,7 +49,7 @@ class Terms:
 
 
 def check_rank(chip, x, ids, mask, scales, world, experts, global_bs, comm_alg):
-    """The terms of one rank's call, and which of its [T, k] choices take part."""
+    """Check one rank's call. Return its settings, and a [T, k] mask of its active routes."""
     require(comm_alg in _LIMITS[chip], f"comm_alg must be one of {list(_LIMITS[chip])}")
     limits = _LIMITS[chip][comm_alg]
     expect("x", x, HALVES, (None, None))
@@ -72,37 +72,37 @@ def check_rank(chip, x, ids, mask, scales, world, experts, global_bs, comm_alg):
         expect("x_active_mask", mask, torch.bool, (tokens,), (tokens, top_k))
         require(mask.dim() == 2 or (mask[:-1] >= mask[1:]).all(), "in a 1-D x_active_mask every True must come first")
         active = active & mask.reshape(tokens, -1)
-    return Terms(world, experts, global_bs, comm_alg, hidden, top_k, x.dtype), active
+    return Settings(world, experts, global_bs, comm_alg, hidden, top_k, x.dtype), active
 
 
 def needs_scales(chip, comm_alg):
-    """Whether the weights must travel with the rows, from `expert_scales` to `expand_scales`."""
+    """Return whether the weights must be sent with the rows, from `expert_scales` to `expand_scales`."""
     return chip == "A2" or comm_alg == "hierarchy"
 
 
-def check_group(chip, terms, actives):
-    """The rules that span ranks, given each one's terms and active choices."""
-    require(len(set(terms)) == 1, f"the ranks disagree: {terms}")
-    terms, sizes = terms[0], [len(active) for active in actives]
+def check_group(chip, settings, actives):
+    """Check the rules that span ranks, given each rank's settings and active routes."""
+    require(len(set(settings)) == 1, f"the ranks disagree: {settings}")
+    settings, sizes = settings[0], [len(active) for active in actives]
     even = len(set(sizes)) == 1
-    allowed = {max(sizes) * terms.world, *[0] * even}
-    require(terms.global_bs in allowed, f"with {sizes} tokens global_bs must be in {allowed}")
+    allowed = {max(sizes) * settings.world, *[0] * even}
+    require(settings.global_bs in allowed, f"with {sizes} tokens global_bs must be in {allowed}")
     if not even:
-        require(_LIMITS[chip][terms.comm_alg].uneven, f"{terms.comm_alg} needs as many tokens on every rank")
+        require(_LIMITS[chip][settings.comm_alg].uneven, f"{settings.comm_alg} needs equal token counts on all ranks")
         require(all(active.all() for active in actives), "with uneven batches no token may be masked out")
-    needed = _buffer_bytes(chip, terms, max(sizes)) / 2**20
+    needed = _buffer_bytes(chip, settings, max(sizes)) / 2**20
     require(needed <= int(os.environ.get("HCCL_BUFFSIZE", 200)), f"HCCL_BUFFSIZE must be at least {needed:.0f} MB")
 
 
-def _buffer_bytes(chip, terms, tokens):
-    row, local = 2 * terms.hidden, terms.experts // terms.world
+def _buffer_bytes(chip, settings, tokens):
+    row, local = 2 * settings.hidden, settings.experts // settings.world
     if chip != "A2":
-        sent = terms.experts * _aligned(_aligned(row, 32) + 64, 512)
-        return 2 * tokens * (sent + (terms.top_k + 1) * _aligned(row, 512))
-    if terms.comm_alg == "hierarchy":
-        slot = _aligned(tokens * (row + 16 * _aligned(terms.top_k, 8)), 512)
-        return (terms.experts + terms.world // 4) * slot + 8 * 2**20
-    return 2 * tokens * terms.world * min(local, terms.top_k) * row + 4 * 2**20
+        sent = settings.experts * _aligned(_aligned(row, 32) + 64, 512)
+        return 2 * tokens * (sent + (settings.top_k + 1) * _aligned(row, 512))
+    if settings.comm_alg == "hierarchy":
+        slot = _aligned(tokens * (row + 16 * _aligned(settings.top_k, 8)), 512)
+        return (settings.experts + settings.world // 4) * slot + 8 * 2**20
+    return 2 * tokens * settings.world * min(local, settings.top_k) * row + 4 * 2**20
 
 
 def _aligned(size, step):

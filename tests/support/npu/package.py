@@ -1,4 +1,4 @@
-"""The stand-in for the `torch_npu` module, and the way of a call through schema, meta function and model."""
+"""The stand-in for the `torch_npu` module. A call passes the vendor's schema and meta function, and then the model."""
 
 import contextvars
 import functools
@@ -34,7 +34,7 @@ _chip = contextvars.ContextVar("chip")
 
 
 def modelled(chip):
-    """What `import torch_npu` gives on a chip of this family: "310P", "A2", "A3" or "A5"."""
+    """Return a stand-in for `import torch_npu` on a chip of this family: "310P", "A2", "A3" or "A5"."""
     _library()
     soc_version, calls = SOC_VERSIONS[chip], []
     return SimpleNamespace(
@@ -49,7 +49,7 @@ def modelled(chip):
 
 @functools.cache
 def _library():
-    """Defines torch.ops.npu. The cache keeps the library, and with it the definitions, alive."""
+    """Define torch.ops.npu. The cache keeps the library alive, and with it the definitions."""
     library, schemas = torch.library.Library("npu", "FRAGMENT"), wheel.schemas()
     metas = wheel.meta_functions(lambda: SOC_VERSIONS[_chip.get()])
     for name in _OPERATORS:
@@ -91,7 +91,7 @@ def _meta_copy(tensor):
 
 
 def _bind(name, model, arguments, keywords):
-    """The model's arguments. The dispatcher passes none that is at its default."""
+    """Return the model's arguments, filling in the defaults that torch's dispatcher leaves out."""
     known, bound = inspect.signature(model).parameters, {}
     for position, parameter in enumerate(getattr(torch.ops.npu, name).default._schema.arguments):
         default = parameter.default_value

@@ -32,7 +32,7 @@ def gating_top_k(
     weights = scores.gather(1, ids)
     if norm_type:
         weights = weights / (weights.sum(-1, keepdim=True) + eps)
-    # Nothing is promised of NaN. A sort that pads its input may well return the padding's index, again and again.
+    # The result for NaN is undefined. A sort that pads its input may return the padding's index, repeatedly.
     broken = choice.isnan().any(-1, keepdim=True)
     weights, ids = (weights * routed_scaling_factor).masked_fill(broken, torch.nan), ids.masked_fill(broken, experts)
     return weights.to(x.dtype), ids.int(), scores if out_flag else undefined(x.shape, torch.float32)
@@ -52,7 +52,7 @@ def init_routing(
     covered(scale is None, "scale")
     covered(expert_tokens_num_type != 2, "pairs of expert and count")
     require(1 <= expert_num <= 10240, "expert_num must lie in [1, 10240]")
-    # CANN's page lets -1 mark a choice to leave out. The 310P runs an older kernel, of which nothing like it is said.
+    # CANN's page lets -1 mark a choice to leave out. The 310P runs an older kernel, for which that is not documented.
     within("expert_idx", expert_idx, 0 if chip == "310P" else -1, expert_num)
     first, end = active_expert_range or (0, expert_num)
     require(end <= expert_num, "active_expert_range must end within expert_num")
@@ -71,7 +71,7 @@ def init_routing(
         index = torch.full((rows,), -1).scatter(0, order, torch.arange(len(order))).int()
     values, scales = _quantized(x[order // expert_idx.shape[1]], quant_mode)
     if chip == "310P":
-        # The page's own section for this chip: running totals whatever was asked, and the counts in the scales' place.
+        # The page's own section for this chip: always cumulative counts, and the counts in the scales' place.
         # Those are the outputs of aclnnMoeInitRoutingV2, which op-plugin calls with no range and no row_idx_type,
         # and whose totals are int32 in some releases.
         require((first, end) == (0, expert_num) and not row_idx_type, "neither a partial range nor row_idx_type 1")

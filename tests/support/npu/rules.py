@@ -1,4 +1,4 @@
-"""The terms in which the operators' contracts are stated."""
+"""The checks and constants with which the operators' contracts are written."""
 
 import torch
 
@@ -19,7 +19,7 @@ FLOAT8S = torch.float8_e4m3fn, torch.float8_e5m2
 
 
 class Forbidden(RuntimeError):
-    """The vendor's documents rule this call out on this chip."""
+    """The vendor's documentation forbids this call on this chip."""
 
 
 def require(condition, rule):
@@ -38,7 +38,7 @@ def absent(**arguments):
 
 
 def expect(name, tensor, dtypes, *shapes):
-    """`tensor` has one of `dtypes`, and one of `shapes` if any are given. None in a shape stands for any size."""
+    """Require one of `dtypes`, and one of `shapes` if any are given. None in a shape matches any size."""
     dtypes = dtypes if isinstance(dtypes, tuple) else (dtypes,)
     require(tensor is not None, f"{name} is required")
     require(tensor.dtype in dtypes, f"{name} must be {' or '.join(map(str, dtypes))}, not {tensor.dtype}")
@@ -58,13 +58,13 @@ def floats_of(chip):
 
 
 def undefined(shape, dtype):
-    """Memory that an operator never wrote. All ones is NaN in every float type, and 255 is the NaN of an MX scale."""
+    """Return stand-in uninitialized memory. All-ones bits are NaN in every float type, and in an MX scale."""
     byte = 255 if dtype.is_floating_point or dtype == torch.uint8 else 119
     return torch.full((torch.Size(shape).numel() * dtype.itemsize,), byte, dtype=torch.uint8).view(dtype).view(shape)
 
 
 def padded(defined, rows):
-    """`defined`, followed by undefined rows up to `rows` in all."""
+    """Return `defined` followed by undefined rows, `rows` in all."""
     result = undefined((rows, *defined.shape[1:]), defined.dtype)
     result[: len(defined)] = defined
     return result

@@ -57,15 +57,15 @@ def _read(name):
 
 
 def schemas():
-    """The schema of each operator's default overload, by name."""
+    """Return the schema of each operator's default overload, by name."""
     listing = _read("csrc/aten/npu_native_functions_by_codegen.yaml")
     return {name: schema for schema, name in re.findall(r"^[- ] func: ((npu_\w+)\(.*)$", listing, re.MULTILINE)}
 
 
 def meta_functions(get_soc_version):
-    """The vendor's meta function for each operator that has one, by name.
+    """Return the vendor's meta function for each operator that has one, by name.
 
-    Their module runs with imports of its own, so it registers nothing with torch and leaves sys.modules alone.
+    Their module runs with mocked imports, so it registers nothing with torch and leaves sys.modules alone.
     """
     functions = {}
 
@@ -86,7 +86,7 @@ def meta_functions(get_soc_version):
         return stand_ins.get(name) or builtins.__import__(name, *arguments)
 
     module = ast.parse(_read("op_plugin/meta/_meta_registrations.py"))
-    # Its bare calls would enter operators in a global table of torch.fx.
+    # Its top-level calls would register operators in a global table of torch.fx.
     module.body = [statement for statement in module.body if not isinstance(statement, ast.Expr)]
     scope = {"__name__": "npu_meta", "__builtins__": {**vars(builtins), "__import__": load}}
     exec(compile(module, "<torch_npu's meta functions>", "exec"), scope)

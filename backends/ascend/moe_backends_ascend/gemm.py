@@ -1,7 +1,7 @@
-"""Each format's grouped matmul, and the layout that it reads.
+"""The grouped GEMM for each format, and the weight layout that it reads.
 
-A product serves one of an expert's two matrices, N outputs from K inputs. Its tensors are named by a suffix, as in
-`quantization.packing`. All are in the plain ND order and not in tiles, so that one slot can be written in place.
+A GEMM object serves one of an expert's two matrices, with N outputs and K inputs. Its tensors are named by suffix, as
+in `quantization/packing.py`. All use the plain ND layout rather than tiled NZ, so that a slot can be written in place.
 """
 
 import math
@@ -14,36 +14,37 @@ import torch.nn.functional as F
 from moe_backends.quantization.elements import ELEMENTS
 from moe_backends.quantization.packing import Layout, Packed
 from moe_backends.specs import ExpertsSpec
+from moe_backends_ascend.act_quant import GemmInput
 from moe_backends_ascend.chips import Npu
-from moe_backends_ascend.rounding import Rows
 
-_W4A8_GROUP, _W4A8_MOST_DEPTH = 256, 18432
+_W4A8_GROUP, _W4A8_MAX_K = 256, 18432
 
 
 def aligned(size: int) -> int:
-    """Quantized matrices are padded with zeros to this, which meets every operator's rule on widths."""
+    """Round up to a multiple of 64. Quantized matrices are zero-padded to that, which satisfies every operator."""
     return -(-size // 64) * 64
 
 
-class Product:
-    """For dense weights, which stay [N, K] as they are: the operator reads a transposed view without a copy."""
+class GroupedGemm:
+    """The GEMM for dense weights. They stay [N, K], because the operator reads a transposed view without a copy."""
 
     def __init__(self, spec: ExpertsSpec, name: str, npu: Npu) -> None:
         self._dtype, self._matrix, (self._ops, self._chip) = spec.dtype, spec.matrices[name], npu
 
-    def __call__(self, rows: Rows, tensors: Packed, counts: torch.Tensor) -> torch.Tensor:
-        """[R, N] for rows sorted by slot, of which each slot has `counts`. Those past the last are undefined."""
+    def __call__(self, rows: GemmInput, tensors: Packed, counts: torch.Tensor) -> torch.Tensor:
+        """Return [R, N] for R rows that are sorted by slot, `counts` to each. Any further rows are undefined."""
         return self._multiply(rows.values, tensors[""].mT, counts)
 
     def _multiply(self, x: torch.Tensor, weight: torch.Tensor, counts: torch.Tensor, **options: Any) -> torch.Tensor:
         options = {name: [each] if isinstance(each, torch.Tensor) else each for name, each in options.items()}
-        kind = int(len(counts) > 1)  # some releases refuse a single count, which is also a running total
+        # Type 1 is counts and type 0 is cumulative sums. Some releases refuse a single count, which is its own sum.
+        kind = int(len(counts) > 1)
         return self._ops.npu_grouped_matmul(
             [x], [weight], group_list=counts, split_item=2, group_type=0, group_list_type=kind, **options
         )[0]
 
 
-class PackedProduct(Product):
+class QuantizedGemm(GroupedGemm):
     def __init__(self, spec: ExpertsSpec, name: str, npu: Npu) -> None:
         super().__init__(spec, name, npu)
         assert spec.quantization is not None
@@ -54,121 +55,130 @@ class PackedProduct(Product):
         raise NotImplementedError
 
     def pack(self, canonical: Packed) -> Packed:
-        """One expert's matrix as `layouts` says. Floats may still need a cast."""
+        """Return one expert's matrix in the form of `layouts`. Float tensors may still need a cast."""
         raise NotImplementedError
 
     def padded(self, tensor: torch.Tensor, columns: int) -> torch.Tensor:
-        """A tensor with an entry for each row, to [N, columns]. Gate and up are padded one by one."""
+        """Zero-pad a tensor with one row per output to [N, columns]. Gate and up are padded separately."""
         parts, width = self._matrix.parts, self._matrix.width
-        sides = 0, columns - tensor.shape[1], 0, aligned(width) - width
-        return F.pad(tensor.unflatten(0, (parts, width)), sides).flatten(0, 1)
+        padding = 0, columns - tensor.shape[1], 0, aligned(width) - width
+        return F.pad(tensor.unflatten(0, (parts, width)), padding).flatten(0, 1)
 
 
-class Int8(PackedProduct):
-    """`is_raw` leaves the scales to the operator that follows."""
+class W8A8Gemm(QuantizedGemm):
+    """int8 weights and inputs. With `is_unscaled` it returns int32, and the next operator applies the scales."""
 
-    is_raw = False
+    is_unscaled = False
 
     def layouts(self) -> Mapping[str, Layout]:
-        # Before the A5, bfloat16 output takes only a bfloat16 scale.
-        is_narrow = self._dtype == torch.bfloat16 and not (self.is_raw or self._chip.mixes_types)
+        # Before the A5, bfloat16 output requires a bfloat16 scale.
+        needs_bf16_scale = self._dtype == torch.bfloat16 and not (self.is_unscaled or self._chip.mixes_dtypes)
         return {
             "": Layout((self._inputs, self.outputs), torch.int8),
-            "_scale": Layout((self.outputs,), torch.bfloat16 if is_narrow else torch.float32),
+            "_scale": Layout((self.outputs,), torch.bfloat16 if needs_bf16_scale else torch.float32),
         }
 
     def pack(self, canonical: Packed) -> Packed:
         return {"": self.padded(canonical[""], self._inputs).T, "_scale": self.padded(canonical["_scale"], 1)[:, 0]}
 
-    def __call__(self, rows: Rows, tensors: Packed, counts: torch.Tensor) -> torch.Tensor:
-        if self.is_raw:
+    def __call__(self, rows: GemmInput, tensors: Packed, counts: torch.Tensor) -> torch.Tensor:
+        if self.is_unscaled:
             return self._multiply(rows.values, tensors[""], counts, output_dtype=torch.int32)
         scales = {"scale": tensors["_scale"], "per_token_scale": rows.scales}
         return self._multiply(rows.values, tensors[""], counts, **scales, output_dtype=self._dtype)
 
 
-class RawInt8(Int8):
-    is_raw = True
+class UnscaledW8A8Gemm(W8A8Gemm):
+    is_unscaled = True
 
 
-class Int4(PackedProduct):
-    """int4 under 16-bit inputs, where a weight is (value + offset) * scale.
+class W4A16Gemm(QuantizedGemm):
+    """int4 weights with 16-bit inputs. A weight is (value + offset) * scale.
 
-    Groups are cut to a size that every chip takes and that divides K, each piece with its group's scale.
+    Scale groups are split to a size that every chip supports and that divides K. Each part repeats its group's scale.
     """
 
-    def _piece(self) -> int | None:
+    def _op_group_size(self) -> int | None:
         size = self._quantization.group_size
         return math.gcd(size, self._inputs, 256) if isinstance(size, int) else None
 
     def layouts(self) -> Mapping[str, Layout]:
-        piece = self._piece()
-        table = Layout((self._inputs // piece, self.outputs) if piece else (self.outputs,), self._dtype)
+        op_group = self._op_group_size()
+        table = Layout((self._inputs // op_group, self.outputs) if op_group else (self.outputs,), self._dtype)
         return {"": Layout((self._inputs, self.outputs // 8), torch.int32), "_scale": table, "_offset": table}
 
     def pack(self, canonical: Packed) -> Packed:
-        scale = self._by_piece(canonical["_scale"], self._piece())
-        offset = -self._by_piece(canonical["_zero"], self._piece()) if "_zero" in canonical else torch.zeros_like(scale)
+        scale = self._regroup(canonical["_scale"], self._op_group_size())
+        offset = (
+            -self._regroup(canonical["_zero"], self._op_group_size())
+            if "_zero" in canonical
+            else torch.zeros_like(scale)
+        )
         words = self._ops.npu_convert_weight_to_int4pack(self._values(canonical))
         return {"": words, "_scale": scale, "_offset": offset}
 
-    def __call__(self, rows: Rows, tensors: Packed, counts: torch.Tensor) -> torch.Tensor:
+    def __call__(self, rows: GemmInput, tensors: Packed, counts: torch.Tensor) -> torch.Tensor:
         x = rows.values if rows.scales is None else (rows.values * rows.scales[:, None]).to(self._dtype)
         tables = {"antiquant_scale": tensors["_scale"], "antiquant_offset": tensors["_offset"]}
         return self._multiply(x, tensors[""], counts, **tables, output_dtype=self._dtype)
 
     def _values(self, canonical: Packed) -> torch.Tensor:
-        """int32 [K, N]."""
+        """Return the unpacked weights as int32 [K, N]."""
         values = ELEMENTS["int4"].decode(canonical[""])[:, : self._matrix.depth]
         return self.padded(values, self._inputs).T.int().contiguous()
 
-    def _by_piece(self, table: torch.Tensor, piece: int | None) -> torch.Tensor:
-        """float32 [pieces, N], or [N] for None, from [rows, groups]."""
+    def _regroup(self, table: torch.Tensor, op_group: int | None) -> torch.Tensor:
+        """Convert a table [rows, groups] to float32 [K / op_group, N], or to [N] if `op_group` is None."""
         groups = self.padded(table.float(), table.shape[1]).T
-        if piece is None:
+        if op_group is None:
             return groups[0]
-        starts = torch.arange(0, self._inputs, piece, device=table.device)
+        starts = torch.arange(0, self._inputs, op_group, device=table.device)
         return groups[(starts // self._quantization.group_width(self._matrix.depth)).clamp(max=len(groups) - 1)]
 
 
-class Int4ByInt8(Int4):
-    """The operator reads a scale as the low half of an int64. It multiplies by x - 8, which the correction undoes."""
+class W4A8Gemm(W4A16Gemm):
+    """int4 weights with int8 inputs.
 
-    def applies(self) -> bool:
-        size, piece = self._quantization.group_size, self._piece()
-        has_whole_pieces = self._inputs % piece == 0 and not (isinstance(size, int) and size % piece)
-        return has_whole_pieces and self._inputs <= _W4A8_MOST_DEPTH and not self._quantization.zero_points
+    The operator reads a float32 scale from the low half of an int64. It multiplies by x - 8 rather than x, and the
+    `_correction` tensor makes up for that.
+    """
 
-    def _piece(self) -> int:
-        is_whole = self._quantization.group_size == "channel" and not self._chip.mixes_types
-        return self._inputs if is_whole else _W4A8_GROUP
+    def is_supported(self) -> bool:
+        size, op_group = self._quantization.group_size, self._op_group_size()
+        has_whole_groups = self._inputs % op_group == 0 and not (isinstance(size, int) and size % op_group)
+        return has_whole_groups and self._inputs <= _W4A8_MAX_K and not self._quantization.zero_points
+
+    def _op_group_size(self) -> int:
+        is_per_channel = self._quantization.group_size == "channel" and not self._chip.mixes_dtypes
+        return self._inputs if is_per_channel else _W4A8_GROUP
 
     def layouts(self) -> Mapping[str, Layout]:
         return {
             "": super().layouts()[""],
-            "_scale": Layout((self._inputs // self._piece(), 2 * self.outputs), torch.float32),
+            "_scale": Layout((self._inputs // self._op_group_size(), 2 * self.outputs), torch.float32),
             "_correction": Layout((self.outputs,), torch.float32),
         }
 
     def pack(self, canonical: Packed) -> Packed:
-        values, scale = self._values(canonical), self._by_piece(canonical["_scale"], self._piece())
+        values, scale = self._values(canonical), self._regroup(canonical["_scale"], self._op_group_size())
         return {
             "": self._ops.npu_convert_weight_to_int4pack(values),
             "_scale": F.pad(scale[:, :, None], (0, 1)).flatten(1),
             "_correction": 8 * (values.unflatten(0, (len(scale), -1)).sum(1) * scale).sum(0),
         }
 
-    def __call__(self, rows: Rows, tensors: Packed, counts: torch.Tensor) -> torch.Tensor:
+    def __call__(self, rows: GemmInput, tensors: Packed, counts: torch.Tensor) -> torch.Tensor:
         return self._multiply(
             rows.values, tensors[""], counts, scale=tensors["_scale"].view(torch.int64), bias=tensors["_correction"],
             per_token_scale=rows.scales, output_dtype=self._dtype,
         )  # fmt: skip
 
 
-class Microscaled(PackedProduct):
-    """Stored with K last, and passed as transposed views. Scales go in pairs.
+class MxGemm(QuantizedGemm):
+    """MXFP8 and MXFP4. Weights are stored with K last and passed as transposed views. Scales are stored in pairs.
 
-    Gate and up come out in float32. Rounded twice, they would tip some of the next inputs across MX's wide gaps.
+    The gate_up GEMM outputs float32. Rounding to 16 bits first would move some inputs of the down projection to another
+    MX value, and those are far apart.
     """
 
     def __init__(self, spec: ExpertsSpec, name: str, npu: Npu) -> None:
@@ -186,7 +196,7 @@ class Microscaled(PackedProduct):
         scale = self.padded(canonical["_scale"], self._inputs // 32).unflatten(1, (-1, 2))
         return {"": self.padded(canonical[""], self.layouts()[""].shape[1]), "_scale": scale}
 
-    def __call__(self, rows: Rows, tensors: Packed, counts: torch.Tensor) -> torch.Tensor:
+    def __call__(self, rows: GemmInput, tensors: Packed, counts: torch.Tensor) -> torch.Tensor:
         e8m0, e2m1 = self._ops.float8_e8m0fnu, self._ops.float4_e2m1fn_x2
         weight = tensors[""] if self._is_fp4 else tensors[""].view(torch.float8_e4m3fn)
         return self._multiply(
@@ -196,15 +206,18 @@ class Microscaled(PackedProduct):
         )  # fmt: skip
 
 
-def packed_product(spec: ExpertsSpec, name: str, npu: Npu) -> PackedProduct:
-    """The int8 operator for int4 knows few group sizes. Others give the same rounded inputs to the 16-bit one."""
+def quantized_gemm(spec: ExpertsSpec, name: str, npu: Npu) -> QuantizedGemm:
+    """Return the GEMM for the spec's format.
+
+    The W4A8 operator supports few group sizes. With the others, inputs are still quantized but use the W4A16 operator.
+    """
     assert spec.quantization is not None
-    # That operator takes only counts, and so more than one slot.
+    # The W4A8 operator accepts only counts, not cumulative sums, so it needs more than one slot.
     if (
         spec.quantization.name == "w4a8"
         and spec.num_local_experts > 1
-        and (product := Int4ByInt8(spec, name, npu)).applies()
+        and (gemm := W4A8Gemm(spec, name, npu)).is_supported()
     ):
-        return product
-    kinds = {"w8a8-int8": Int8, "w4a16": Int4, "w4a8": Int4, "mxfp8": Microscaled, "w4a4-mxfp4": Microscaled}
+        return gemm
+    kinds = {"w8a8-int8": W8A8Gemm, "w4a16": W4A16Gemm, "w4a8": W4A16Gemm, "mxfp8": MxGemm, "w4a4-mxfp4": MxGemm}
     return kinds[spec.quantization.name](spec, name, npu)

@@ -1,6 +1,6 @@
-"""Each number format of the grouped matmul.
+"""The grouped matmul for each number format.
 
-A format checks its operands and returns N, and a function from an expert and a slice of rows to their product.
+Each function checks its operands. It returns N, and a function that multiplies a slice of rows by one expert.
 """
 
 import torch
@@ -12,7 +12,7 @@ _BYTES = torch.uint8, torch.int8, torch.float8_e8m0fnu, torch.float4_e2m1fn_x2
 
 
 def is_transposed(tensor):
-    """The operator tells by the strides, and then takes packed values to run along K."""
+    """Return whether the strides are transposed. If so, the operator assumes that values are packed along K."""
     return tensor.stride()[-2:] == (1, tensor.shape[-2])
 
 
@@ -77,7 +77,7 @@ def w4a16(chip, x, weight, output, bias=None, antiquant_scale=None, antiquant_of
 
     def multiply(expert, rows):
         shifted = values(expert).unflatten(0, (-1, size)) + offset[expert].float().unsqueeze(-2)
-        # The cube multiplies 16-bit floats, so the weight is rounded to x's dtype on its way there.
+        # The cube (matrix) unit multiplies 16-bit floats, so the dequantized weight is first rounded to x's dtype.
         matrix = (shifted * scale[expert].float().unsqueeze(-2)).flatten(0, 1).to(x.dtype)
         return x[rows].float() @ matrix.float() + bias[expert]
 
@@ -148,7 +148,7 @@ def microscaled(
 
 
 def _packed(weight, depth, packing, unpack):
-    """E, N and a function from an expert to its [K, N] values. Values are packed along the last stored axis."""
+    """Return E, N and a function that unpacks one expert to [K, N]. Values are packed along the last stored axis."""
     transposed = is_transposed(weight)
     held = weight.shape[1] * (packing if transposed else 1)
     require(held == depth, f"x has K = {depth}, but weight of shape {tuple(weight.shape)} has K = {held}")

@@ -1,4 +1,4 @@
-"""Products with quantized weights. An expert is expanded to float32 only for its own product."""
+"""A linear layer on quantized weights. An expert is dequantized to float32 only for the duration of its matmul."""
 
 import torch
 
@@ -8,7 +8,7 @@ from moe_backends.quantization.quantizer import fake_quantize_inputs
 from moe_backends.specs import ExpertsSpec
 
 
-def packed_linear(
+def quantized_linear(
     spec: ExpertsSpec,
     weights: Weights,
     name: str,
@@ -16,9 +16,9 @@ def packed_linear(
     rows: torch.Tensor,
     factors: torch.Tensor | None,
 ) -> torch.Tensor:
-    """rows [n, depth] times the matrix `name` of one slot, or rows [b, n, depth] times those of b slots.
+    """Return the projection `name` in float32: of rows [n, depth] for one slot, or [b, n, depth] for b slots.
 
-    `factors` multiply the rows once they are rounded. The result is float32.
+    `factors` multiply the rows after activation quantization.
     """
     quantization, matrix = spec.quantization, spec.matrices[name]
     assert quantization is not None

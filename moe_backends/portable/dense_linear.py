@@ -1,4 +1,4 @@
-"""Rows times one expert's matrix. On a CPU the compute dtype follows the number of rows."""
+"""A linear layer on one expert's dense weights. On a CPU, the compute dtype depends on the number of rows."""
 
 import functools
 from collections.abc import Callable
@@ -8,17 +8,17 @@ import torch.nn.functional as F
 
 from moe_backends.base.modes import needs_gradients
 
-# Without half-precision instructions, widening an expert to float32 costs about as much as multiplying this
-# many rows by it, and makes each further row several times cheaper.
-_WIDEN_FROM_ROWS = 6
-_WIDENED_ELEMENTS = 2**20
+# Without half-precision instructions, upcasting an expert to float32 costs about as much as multiplying this many
+# rows by it, and makes each further row several times cheaper.
+_UPCAST_MIN_ROWS = 6
+_UPCAST_BUFFER_ELEMENTS = 2**20
 
 
-class Products:
-    """`F.linear`, for the experts of one call. The result may be float32.
+class DenseLinear:
+    """`F.linear` for the experts of one call. The result may be float32.
 
-    Weights are widened piece by piece into one buffer, which stays in cache. A new float32 copy of each expert
-    would cost more in page faults than the product itself.
+    Weights are upcast piece by piece into one reused buffer, which stays in cache. Allocating a float32 copy of each
+    expert would cost more in page faults than the matmul itself.
     """
 
     def __init__(self) -> None:
@@ -26,20 +26,20 @@ class Products:
 
     def __call__(self, rows: torch.Tensor, matrix: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
         count, is_float32 = rows.shape[0], rows.dtype == torch.float32
-        widen = not is_float32 and count >= _WIDEN_FROM_ROWS and not cpu_multiplies(rows.dtype)
-        if not rows.is_cpu or count == 1 or not (is_float32 or widen):
+        upcast = not is_float32 and count >= _UPCAST_MIN_ROWS and not cpu_has_native_gemm(rows.dtype)
+        if not rows.is_cpu or count == 1 or not (is_float32 or upcast):
             return F.linear(rows, matrix, bias)
-        # On AMD processors MKL is up to four times faster with the weights on the left, and with whole vectors
-        # of 8 on the right.
+        # On AMD processors MKL is up to four times faster with the weights as the left operand, and with the right
+        # operand padded to a multiple of 8 columns.
         columns = F.pad(rows, (0, 0, 0, -count % 8 if count > 4 else 0)).float().T
         if is_float32 or needs_gradients(rows, matrix):
             product = matrix.float() @ columns
         else:
-            product = self._widened_product(matrix, columns)
+            product = self._upcast_matmul(matrix, columns)
         return product.T[:count] if bias is None else product.T[:count] + bias
 
-    def _widened_product(self, matrix: torch.Tensor, columns: torch.Tensor) -> torch.Tensor:
-        step = max(1, _WIDENED_ELEMENTS // matrix.shape[1])
+    def _upcast_matmul(self, matrix: torch.Tensor, columns: torch.Tensor) -> torch.Tensor:
+        step = max(1, _UPCAST_BUFFER_ELEMENTS // matrix.shape[1])
         product = columns.new_empty(matrix.shape[0], columns.shape[1])
         for piece, out in zip(matrix.split(step), product.split(step), strict=True):
             if self._buffer is None or self._buffer.numel() < piece.numel():
@@ -50,16 +50,16 @@ class Products:
         return product
 
 
-def matrix_vector(dtype: torch.dtype) -> Callable[[torch.Tensor, torch.Tensor], torch.Tensor]:
-    """The quickest product of a matrix and one vector on this CPU."""
-    if dtype != torch.float32 and cpu_multiplies(dtype):
+def select_gemv(dtype: torch.dtype) -> Callable[[torch.Tensor, torch.Tensor], torch.Tensor]:
+    """Return the fastest matrix-vector product for `dtype` on this CPU."""
+    if dtype != torch.float32 and cpu_has_native_gemm(dtype):
         return lambda matrix, vector: F.linear(vector, matrix)
     return torch.mv
 
 
 @functools.cache
-def cpu_multiplies(dtype: torch.dtype) -> bool:
-    """Whether this CPU has matrix instructions for a half-precision `dtype`, and torch uses them."""
+def cpu_has_native_gemm(dtype: torch.dtype) -> bool:
+    """Return whether this CPU has matmul instructions for the half-precision `dtype`, and torch uses them."""
     if not torch.backends.mkldnn.is_available():
         return False
     if dtype == torch.float16:
