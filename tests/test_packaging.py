@@ -3,6 +3,7 @@
 import json
 import shutil
 import subprocess
+import zipfile
 from pathlib import Path
 
 import pytest
@@ -34,9 +35,24 @@ def check_installing(requirement, folder):
     assert (site / "moe_backends/testing/test_conformance.py").is_file()
 
 
+def files_to_ship(sources):
+    """Return the path in a wheel of every file in the packages: modules, py.typed and the native GEMM's sources."""
+    packages = [sources / "moe_backends", *sources.glob("backends/*/moe_backends_*")]
+    return {
+        path.relative_to(package.parent).as_posix()
+        for package in packages
+        for path in package.rglob("*")
+        if path.is_file() and not path.name.startswith(".")
+    }
+
+
 def test_a_wheel(sources, tmp_path):
+    expected = files_to_ship(sources)
+    assert "moe_backends_cuda/hopper/source/gemm.cu" in expected
     python(*PIP, "wheel", *OFFLINE, "--wheel-dir", tmp_path, sources)
     (wheel,) = tmp_path.glob("*-py3-none-any.whl")
+    with zipfile.ZipFile(wheel) as archive:
+        assert sorted(expected - set(archive.namelist())) == []
     check_installing(wheel, tmp_path)
 
 
