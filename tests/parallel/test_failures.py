@@ -11,6 +11,7 @@ import torch.distributed as dist
 
 import moe_backends as mb
 from moe_backends.parallel import migration, recovery
+from moe_backends.parallel.group import Group
 from tests.support.cases import EVERY_OPTION, Target, assert_close
 from tests.support.ranks import Layout, parallel_layer, recording, run_ranks
 
@@ -25,16 +26,16 @@ def built(parallel, config=EVERY_OPTION):
 
 
 def disagreeing_at_construction():
-    groups, is_odd = tuple(Layout(2, 2).groups()), dist.get_rank() == 3
+    groups, is_outlier = tuple(Layout(2, 2).groups()), dist.get_rank() == 3
     for name, value in [("top_k", 2), ("num_redundant_experts", 0), ("quantization", "w8a16"), ("dtype", torch.half)]:
-        config = dataclasses.replace(EVERY_OPTION, **{name: value}) if is_odd else EVERY_OPTION
+        config = dataclasses.replace(EVERY_OPTION, **{name: value}) if is_outlier else EVERY_OPTION
         with pytest.raises(ValueError, match=f"disagree on {name}: rank 0 has .*, but rank 3 has {value}"):
             mb.MoELayer(config, "cpu", parallel=mb.Parallel(*groups))
     for name, value in [("dispatch", "all-to-all"), ("capacity", 8)]:
         with pytest.raises(ValueError, match=f"disagree on {name}"):
-            mb.MoELayer(EVERY_OPTION, "cpu", parallel=mb.Parallel(*groups, **({name: value} if is_odd else {})))
-    with pytest.raises(RuntimeError, match="unknown backend" if is_odd else r"failed on rank 3: .*unknown backend"):
-        mb.MoELayer(EVERY_OPTION, "cpu", "fast" if is_odd else None, mb.Parallel(*groups))
+            mb.MoELayer(EVERY_OPTION, "cpu", parallel=mb.Parallel(*groups, **({name: value} if is_outlier else {})))
+    with pytest.raises(RuntimeError, match="unknown backend" if is_outlier else r"failed on rank 3: .*unknown backend"):
+        mb.MoELayer(EVERY_OPTION, "cpu", "fast" if is_outlier else None, mb.Parallel(*groups))
     for expert_group, tensor_group in [(groups[0], groups[0]), (dist.group.WORLD, groups[1])]:
         with pytest.raises(ValueError, match="two axes of one grid"):
             mb.MoELayer(EVERY_OPTION, "cpu", parallel=mb.Parallel(expert_group, tensor_group))
@@ -66,18 +67,18 @@ def test_bad_options(options, message):
 
 
 def disagreeing_at_rebalance():
-    parallel, is_odd = mb.Parallel(*Layout(2, 2).groups()), dist.get_rank() == 3
+    parallel, is_outlier = mb.Parallel(*Layout(2, 2).groups()), dist.get_rank() == 3
     (layer, _, x, want), (other, *_) = built(parallel), built(parallel)
     before = layer.placement
     with pytest.raises(ValueError, match="disagree on the placement"):
-        layer.rebalance(before if is_odd else MOVED)
+        layer.rebalance(before if is_outlier else MOVED)
     for twin in (other, copy.deepcopy(layer)):
         with pytest.raises(ValueError, match="disagree on which layer"):
-            (twin if is_odd else layer).rebalance(MOVED)
-    with pytest.raises(ValueError if is_odd else RuntimeError, match="on 1 rank"):
-        layer.rebalance(mb.Placement(MOVED.logical_ids) if is_odd else MOVED)
+            (twin if is_outlier else layer).rebalance(MOVED)
+    with pytest.raises(ValueError if is_outlier else RuntimeError, match="on 1 rank"):
+        layer.rebalance(mb.Placement(MOVED.logical_ids) if is_outlier else MOVED)
     with (
-        mock.patch.object(migration, "PIECE_BYTES", 2**60 if is_odd else 2**10),
+        mock.patch.object(migration, "PIECE_BYTES", 2**60 if is_outlier else 2**10),
         pytest.raises(RuntimeError, match="allocate"),
     ):
         layer.rebalance(MOVED)
@@ -85,7 +86,7 @@ def disagreeing_at_rebalance():
     assert_close(layer(x), want)
 
 
-def test_all_raise_at_a_rebalance_and_the_old_placement_serves_on():
+def test_all_raise_at_a_rebalance_and_keep_the_old_placement():
     run_ranks(4, disagreeing_at_rebalance)
 
 
@@ -103,7 +104,7 @@ def interrupted(failing):
     assert "half moved" in error.value.__notes__[0]
     with pytest.raises(RuntimeError, match=r"gate_up, down.* not loaded"):
         layer(x)
-    assert layer.experts.gate_up[:, 0, 0].isnan().all()  # for a captured graph
+    assert layer.experts.gate_up[:, 0, 0].isnan().all()  # so that a captured graph gives NaN too
     if len(failing) == 2:
         layer.load_weights(**weights)
         assert_close(layer(x), want)
@@ -158,6 +159,49 @@ def test_a_rank_that_raised_alone_is_not_paired_with_another_layers_call(dispatc
     run_ranks(2, carrying_on, dispatch)
 
 
+def call_that_raises(layer, x, point):
+    """Call a layer with a mock that raises at `point`. They are listed in the order in which a call reaches them."""
+    owner, name = {
+        "router": (layer.experts.runner, "route"),
+        "physical ids": (layer.expert_map, "to_physical"),
+        "inside dispatch": (Group, "all_gather"),
+        "shared expert": (layer.shared, "run"),  # the all-gather has been started, but not waited for
+        "local ids": (layer.expert_map, "to_local"),
+        "routed experts": (layer.experts, "run"),
+        "inside combine": (Group, "all_to_all"),
+    }[point]
+    with mock.patch.object(owner, name, side_effect=MemoryError(point)), pytest.raises(MemoryError, match=point):
+        layer(x)
+
+
+def raising_in_one_call(points, is_in_step):
+    # With a capacity, dispatch does not wait for the other rank. The barrier runs on a group that stays in step.
+    group = dist.new_group(timeout=dist.default_pg_timeout / 1800 * 30)
+    layer, _, x, want = built(mb.Parallel(group, dispatch="all-gather", capacity=9))
+    call_that_raises(layer, x, points[dist.get_rank()])
+    if is_in_step:
+        assert_close(layer(x), want)
+    else:
+        with recording() as calls, pytest.raises(RuntimeError, match="out of step"):
+            layer(x)
+        assert not calls
+    dist.barrier()
+
+
+@pytest.mark.parametrize(
+    "points",
+    [("router", "shared expert"), ("router", "inside dispatch"), ("routed experts", "inside combine")],
+    ids=" and ".join,
+)
+def test_ranks_that_raise_at_different_steps_of_one_call_are_out_of_step(points):
+    run_ranks(2, raising_in_one_call, points, False)
+
+
+@pytest.mark.parametrize("points", [("router", "physical ids"), ("local ids", "routed experts")], ids=" and ".join)
+def test_ranks_that_raise_between_the_same_steps_for_different_reasons_carry_on(points):
+    run_ranks(2, raising_in_one_call, points, True)
+
+
 def in_pieces(quantization):
     config = dataclasses.replace(EVERY_OPTION, intermediate_size=256, quantization=quantization)
     layer, _, x, want = built(mb.Parallel(*Layout(2, 2).groups()), config)
@@ -209,5 +253,5 @@ def refusing():
         layer.read_weights()
 
 
-def test_what_one_rank_cannot_give_is_refused():
+def test_gradients_and_whole_weights_are_refused():
     run_ranks(2, refusing)
