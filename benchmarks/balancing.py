@@ -1,4 +1,4 @@
-"""Print how even `balance` makes log-normal loads, and what it moves when they then drift.
+"""Print how well `balance` evens out log-normal loads, and how many experts it moves when the loads then drift.
 
 python -m benchmarks.balancing
 """
@@ -17,13 +17,13 @@ CASES = ((256, 32, 32), (128, 16, 8))  # logical experts, redundant ones, ranks
 
 
 class Step(NamedTuple):
-    excess: float  # the busiest rank's load over the mean, less 1
+    excess: float  # the fraction by which the busiest rank's load exceeds the mean
     moved: float
     seconds: float
 
 
 def steps(experts: int, redundant: int, ranks: int, seed: int) -> Iterator[Step]:
-    """From the default placement for loads of sigma 1, then from that one for the same loads with 5% noise."""
+    """Balance log-normal loads of sigma 1 from the default placement, and then again after adding 5% noise."""
     random = np.random.default_rng(seed)
     load, previous = random.lognormal(0, 1, experts), default_placement(mb.ExpertCounts(experts, redundant), ranks)
     for current in (load, load * random.normal(1, 0.05, experts)):

@@ -1,8 +1,9 @@
-"""One token in bfloat16 without a graph, beside vLLM: the host's work on a call.
+"""Time one bfloat16 token without a CUDA graph, against vLLM. This measures the host overhead of a call.
 
 python -m benchmarks.eager
 
-Needs an NVIDIA GPU and vllm. A host's speed drifts, so a speed-up is the median of each round's, with its quartiles.
+Needs an NVIDIA GPU and vllm. A host's speed drifts, so the speed-up is computed in each round. The table shows the
+median and the quartiles of those.
 """
 
 import argparse

@@ -1,10 +1,10 @@
-"""Time this layer beside its peers over the grid, in one run, and print a CSV row for each.
+"""Time this layer and its peers (vLLM's kernels) over the grid in one run, and print a CSV row for each.
 
     python -m benchmarks.gpu [SHAPE or FORMAT or SHAPE:FORMAT ...] [--logits FILE] > results.csv
     python -m benchmarks.report results.csv
 
 Needs an NVIDIA GPU, the hopper extra, vllm and humming-kernels. Kernels are first compiled by parallel processes.
-The cases of granite-1b run only with the file of `python -m benchmarks.granite route`.
+The granite-1b cases run only with the logits file from `python -m benchmarks.granite route`.
 """
 
 import argparse
@@ -29,7 +29,7 @@ from moe_backends_cuda.hopper.toolchain import find_toolchain
 _KEYS = "shape", "format", "tokens", "layer"
 _FIGURES = "graph_us", "floor_us", "error", "scratch_mib", "own_router_us"
 _LONG_BATCH = 10 * grid.TOKENS[-1]  # measured for memory only
-_WARMING_AT_ONCE = 12  # each holds up to 5 GiB on the card
+_WARM_UP_PROCESSES = 12  # each uses up to 5 GiB of GPU memory
 
 
 def contenders(label: str) -> tuple[Contender, ...]:
@@ -45,10 +45,10 @@ def warm_up(name: str, label: str, contender: int) -> None:
 
 
 def warm_up_all(cases: list[tuple[str, str]]) -> None:
-    """A job that fails only leaves its compiling for later."""
+    """Compile the kernels in parallel processes. If one fails, its kernels are compiled later, on first use."""
     running: list[Any] = []
     for job in ((*case, n) for case in cases for n in range(len(contenders(case[1])))):
-        if len(running) == _WARMING_AT_ONCE:
+        if len(running) == _WARM_UP_PROCESSES:
             ended = connection.wait([process.sentinel for process in running])
             running = [process for process in running if process.sentinel not in ended]
         running.append(multiprocessing.get_context("fork").Process(target=warm_up, args=job))
@@ -59,20 +59,24 @@ def warm_up_all(cases: list[tuple[str, str]]) -> None:
 
 @torch.inference_mode()
 def measure(name: str, label: str, recorded: torch.Tensor | None) -> Iterator[dict[str, object]]:
-    """Our error is from the reference on our quantized weights. A peer rounds its own, so its is from the dense."""
+    """Yield the CSV rows for one case.
+
+    Our error is measured against the reference on our quantized weights. A peer quantizes the weights itself, so its
+    error is measured against the reference on the dense weights.
+    """
     shape, counts = grid.case(name, label)
     dense, weights = dataclasses.replace(shape, quantization=None), grid.weights(shape)
     layers = {build.__name__: build(shape, weights) for build in contenders(label)}
     ours = layers["moe_backends"]
     assert isinstance(ours, MoELayer)
     is_main = shape == dense and name in grid.SHAPES
-    rounded, checked = (ours.read_weights(), 8) if shape.quantization else (weights, 64)
+    dequantized, checked = (ours.read_weights(), 8) if shape.quantization else (weights, 64)
     for tokens in counts:
         batches = grid.inputs(shape, tokens, recorded if name == grid.RECORDED else None)
         x, logits = batches[0]
         graph = grid.in_turns(grid.graph_us, layers, batches)
         for contender, layer in layers.items():
-            config, tensors = (shape, rounded) if layer is ours else (dense, weights)
+            config, tensors = (shape, dequantized) if layer is ours else (dense, weights)
             want = reference.forward(config, tensors, x[:checked], router_logits=logits[:checked], dtype=torch.float32)
             row = {
                 "graph_us": graph[contender],
@@ -92,7 +96,7 @@ def measure(name: str, label: str, recorded: torch.Tensor | None) -> Iterator[di
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("wanted", nargs="*", metavar="CASE", help="all by default")
-    parser.add_argument("--logits", type=Path, help="recorded from granite-1b")
+    parser.add_argument("--logits", type=Path, help="router logits recorded from granite-1b")
     arguments = parser.parse_args()
     recorded = arguments.logits and load_file(arguments.logits)["logits"]
     known = [case for case in (*grid.CASES, *grid.OTHER_CASES) if arguments.logits or case[0] != grid.RECORDED]

@@ -3,9 +3,9 @@
     python -m benchmarks.granite capture TEXT_FILE layer.safetensors [--experts 16]
     python -m benchmarks.granite route TEXT_FILE logits.safetensors      # its router's logits, for benchmarks.gpu
     python -m benchmarks.granite check layer.safetensors      # error against the reference, on the best device
-    python -m benchmarks.granite cpu layer.safetensors        # time beside transformers' grouped_mm
+    python -m benchmarks.granite cpu layer.safetensors        # time against transformers' grouped_mm
 
-The first two download the model. The others need only the file, which can go to a host with no network.
+The first two download the model. The others need only the file, which can be copied to a host with no network.
 """
 
 import argparse
@@ -26,7 +26,7 @@ MODEL, LAYER, TOKENS = "ibm-granite/granite-3.1-1b-a400m-instruct", 12, 2048
 
 
 def _run(text: Path, tokens: int) -> tuple[Any, torch.Tensor]:
-    """The block, and its input for the first `tokens` of the text."""
+    """Return the MoE block, and its input for the first `tokens` tokens of the text."""
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
     ids = AutoTokenizer.from_pretrained(MODEL)(text.read_text(), return_tensors="pt").input_ids[:, :tokens]
@@ -93,7 +93,7 @@ def cpu(file: Path) -> None:
     print(f"{torch.get_num_threads()} threads, native bf16: {cpu_has_native_gemm(torch.bfloat16)}")
     for tokens in (1, 16, 128, 512):
         batches = x[-max(tokens, 32) :].view(-1, 1, tokens, sizes.hidden_size)
-        # Short turns, so that both meet the same noise from other work on the machine.
+        # Alternate in short rounds, so that both see the same noise from other work on the machine.
         rounds = [[_call_ms(module, batches) for module in (layer, block)] for _ in range(101 if tokens == 1 else 21)]
         ours, theirs = torch.tensor(rounds).median(0).values.tolist()
         print(f"{tokens:4} tokens: ours {ours:.2f} ms, grouped_mm {theirs:.2f} ms, {theirs / ours:.2f}x")
@@ -116,7 +116,7 @@ def main() -> None:
         if function in (capture, route):
             command.add_argument("text", type=Path)
         if function is capture:
-            command.add_argument("--experts", type=int, default=32, help="keep the first so many")
+            command.add_argument("--experts", type=int, default=32, help="keep only the first N experts")
         command.add_argument("file", type=Path)
     arguments = vars(parser.parse_args())
     arguments.pop("function")(**arguments)

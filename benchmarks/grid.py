@@ -1,4 +1,4 @@
-"""The benchmark grid, its inputs, its hardware floor and how a cell is timed."""
+"""The benchmark grid: its shapes and inputs, its roofline floor, and how one cell of it is timed."""
 
 import dataclasses
 import functools
@@ -31,7 +31,7 @@ CASES = {
     ("gpt-oss-20b", "mxfp4"): MoEConfig(2880, 2880, 32, 4, quantization="mxfp4"),
 }
 
-# Tiles were not swept on these. `RECORDED` routes as the real model does.
+# The tile configs were not tuned on these shapes. `RECORDED` uses router logits recorded from the real model.
 RECORDED, OTHER_TOKENS = "granite-1b", (3, 48, 300, 3000)
 OTHER_SHAPES = {
     RECORDED: BUILT_IN[RECORDED],
@@ -46,20 +46,20 @@ OTHER_CASES = {
 
 
 def case(name: str, label: str) -> tuple[MoEConfig, tuple[int, ...]]:
-    """Its layer and its token counts."""
+    """Return a case's layer config and token counts."""
     return (OTHER_CASES[name, label], OTHER_TOKENS) if name in OTHER_SHAPES else (CASES[name, label], TOKENS)
 
 
 def weights(shape: MoEConfig) -> dict[str, torch.Tensor]:
-    """Random bf16 gate_up [E, 2I, H] (gate rows first) and down [E, H, I]."""
+    """Return random bf16 gate_up [E, 2I, H] (gate rows first) and down [E, H, I]."""
     e, h, i = shape.num_logical_experts, shape.hidden_size, shape.intermediate_size
     return {"gate_up": _random(e, 2 * i, h).mul_(h**-0.5), "down": _random(e, h, i).mul_(i**-0.5)}
 
 
 def inputs(shape: MoEConfig, tokens: int, recorded: torch.Tensor | None = None) -> Batches:
-    """Several batches that route differently, so that weights are not served from L2.
+    """Return several batches that route differently, so that the weights are not served from L2.
 
-    Logits are random, or else runs of the `recorded` ones.
+    The logits are random, or consecutive rows of `recorded` if that is given.
     """
 
     def logits() -> torch.Tensor:
@@ -72,7 +72,7 @@ def inputs(shape: MoEConfig, tokens: int, recorded: torch.Tensor | None = None) 
 
 @functools.cache
 def ceilings() -> tuple[float, float]:
-    """This card's bytes per second (a 2 GiB copy) and bf16 FLOP per second (an 8192^3 GEMM)."""
+    """Measure this GPU's bytes per second (a 2 GiB copy) and bf16 FLOP per second (an 8192^3 GEMM)."""
     source, square = _random(2**30), _random(8192, 8192)
     target = torch.empty_like(source)
     copy_us, gemm_us = _median_us(lambda: target.copy_(source)), _median_us(lambda: square @ square)
@@ -80,7 +80,7 @@ def ceilings() -> tuple[float, float]:
 
 
 def floor_us(shape: MoEConfig, tokens: int) -> float:
-    """The larger of the time to read the experts hit and the time to do the arithmetic."""
+    """Return the roofline time: the larger of the time to read the active experts and the time for the FLOPs."""
     experts, per_expert = shape.num_logical_experts, 3 * shape.hidden_size * shape.intermediate_size
     hit = experts * (1 - (1 - shape.top_k / experts) ** tokens)
     (spec,) = experts_specs(shape)
@@ -95,7 +95,7 @@ def floor_us(shape: MoEConfig, tokens: int) -> float:
 
 
 def graph_us(layer: Layer, batches: Batches) -> float:
-    """Median time of one call, replaying a CUDA graph of one call per batch."""
+    """Return the median microseconds per call, replaying a CUDA graph with one call per batch."""
     for batch in batches[:2]:
         layer(*batch)
     graph = torch.cuda.CUDAGraph()
@@ -106,12 +106,12 @@ def graph_us(layer: Layer, batches: Batches) -> float:
 
 
 def eager_us(layer: Layer, batches: Batches) -> float:
-    """Median time of one call without a graph: launch overhead counts."""
+    """Return the median microseconds per call without a graph, which includes launch overhead."""
     return _median_us(lambda: [layer(*batch) for batch in batches]) / len(batches)
 
 
 def rounds(timer: Timer, layers: Mapping[str, Layer], batches: Batches, count: int) -> dict[str, list[float]]:
-    """Each layer's time in each round. A card slows as it heats, so no contender always follows the other."""
+    """Return each layer's time in each round. A GPU slows as it heats up, so the order is reversed every round."""
     times = defaultdict(list)
     for turn in range(count):
         for contender in reversed(list(layers)) if turn % 2 else layers:
@@ -120,12 +120,12 @@ def rounds(timer: Timer, layers: Mapping[str, Layer], batches: Batches, count: i
 
 
 def in_turns(timer: Timer, layers: Mapping[str, Layer], batches: Batches) -> dict[str, float]:
-    """Medians of three rounds."""
+    """Return each layer's median time over three rounds."""
     return {contender: statistics.median(times) for contender, times in rounds(timer, layers, batches, 3).items()}
 
 
 def scratch_bytes(layer: Layer, hidden: torch.Tensor, logits: torch.Tensor) -> int:
-    """The most memory that a call holds at once, less its output."""
+    """Return the peak memory of a call, not counting its output."""
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
     output = layer(hidden, logits)

@@ -1,6 +1,6 @@
-"""Each contender as a function from bf16 weights to a layer: (hidden, router logits) -> output.
+"""The layers that are compared. Each function builds one from bf16 weights, as (hidden, router logits) -> output.
 
-Every layer routes by softmax, top-k and renormalisation, with its own router kernel, and quantizes the weights as
+Every layer routes by softmax, top-k and renormalization with its own router kernel, and quantizes the weights as
 `shape.quantization` says.
 """
 
@@ -143,11 +143,11 @@ def vllm_humming(shape: mb.MoEConfig, weights: Dense) -> Layer:
 
 
 def _vllm_router(shape: mb.MoEConfig) -> Callable[[torch.Tensor, torch.Tensor], _Pair]:
-    """Call it before importing anything else of vLLM's."""
+    """Return vLLM's top-k router. It also sets up the environment, so call it before any other vLLM import."""
     os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
     os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
     os.environ.setdefault("VLLM_USE_DEEP_GEMM_E8M0", "0")  # block FP8 checkpoints have float32 scales
-    # Importing vLLM's MoE pulls in its attention package, whose kernels this benchmark has no use for.
+    # Importing vLLM's MoE pulls in its attention package, whose kernels this benchmark does not need.
     for name in ("vllm.vllm_flash_attn", "vllm.vllm_flash_attn.flash_attn_interface"):
         sys.modules.setdefault(name, MagicMock())
     from vllm.model_executor.layers.fused_moe.router.fused_topk_router import fused_topk
@@ -156,7 +156,7 @@ def _vllm_router(shape: mb.MoEConfig) -> Callable[[torch.Tensor, torch.Tensor], 
 
 
 def _each_matrix(quantize: Callable[[torch.Tensor], _Pair], weights: Dense) -> list[_Pair]:
-    """The values and the scales of gate_up, then of down, made one expert at a time."""
+    """Quantize one expert at a time. Return the values and scales of gate_up, and then those of down."""
     matrices = (zip(*map(quantize, weights[name]), strict=True) for name in ("gate_up", "down"))
     return [(torch.stack(values), torch.stack(scales)) for values, scales in matrices]
 

@@ -1,4 +1,4 @@
-"""What adapters cost: a layer's time with several mixed in each batch, over its time with none.
+"""The cost of LoRA: a layer's time with several adapters mixed in each batch, relative to its time with none.
 
 python -m benchmarks.lora [--shape qwen3-30b] [--quantization FORMAT] [--adapters 4] [--rank 16]
 
@@ -22,7 +22,7 @@ _CHECKED = 16  # tokens of each batch
 
 
 def _with_one_a(adapter: mb.lora.LayerAdapter) -> mb.lora.LayerAdapter:
-    """As PEFT trains fused experts."""
+    """Make gate and up share their A, as they do when PEFT trains fused experts."""
     assert adapter.gate is not None
     assert adapter.up is not None
     return dataclasses.replace(adapter, gate=dataclasses.replace(adapter.gate, a=adapter.up.a))
@@ -59,8 +59,8 @@ def main() -> None:
         samples.append([tensor[:_CHECKED].cpu() for tensor in (*batches[0], ids, mixed(*batches[0]))])
 
     x, logits, ids, y = map(torch.cat, zip(*samples, strict=True))
-    held = {name: tensor.cpu() for name, tensor in layer.read_weights().items()}
-    error = reference.relative_error(y, mixed_reference(shape, held, adapters, x, logits, ids))
+    stored = {name: tensor.cpu() for name, tensor in layer.read_weights().items()}
+    error = reference.relative_error(y, mixed_reference(shape, stored, adapters, x, logits, ids))
     print(f"\nThe first {_CHECKED} tokens of each size are off the reference by {error:.1e}.")
 
 

@@ -1,4 +1,4 @@
-"""A model of Qwen3-30B-A3B's dimensions with random weights, beside stock transformers in one run.
+"""Time a model with Qwen3-30B-A3B's dimensions and random weights against stock transformers, in one run.
 
 python -m benchmarks.model [--layers 8]
 """
@@ -30,7 +30,7 @@ def build(layers: int) -> dict[str, Any]:
     with torch.device("cuda"):
         config = transformers.Qwen3MoeConfig(**SIZES, num_hidden_layers=layers)
         stock = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
-    # At the default size attention drowns the tokens' own embeddings, and nearly all then choose the same experts.
+    # With the default init, attention swamps the token embeddings, and nearly all tokens then choose the same experts.
     stock.get_input_embeddings().weight.normal_()
     models = {"stock": stock, "hook": copy.deepcopy(stock), "accelerate": copy.deepcopy(stock)}
     mb.accelerate(models.setdefault("without graphs", copy.deepcopy(stock)), graphs=False)
@@ -40,9 +40,9 @@ def build(layers: int) -> dict[str, Any]:
 
 
 def compare(title: str, calls: Mapping[str, Callable[[], object]], rounds: int) -> None:
-    """They take turns, so that all meet the same clocks. The first two rounds compile and are left out.
+    """Time the calls in alternation, so that all see the same clock speeds. Two warm-up rounds are left out.
 
-    A speed-up is the median of each round's, with its quartiles.
+    The speed-up is computed in each round, and its median and quartiles are printed.
     """
     times: dict[str, list[float]] = {name: [] for name in calls}
     for _ in range(2 + rounds):

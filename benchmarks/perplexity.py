@@ -32,7 +32,7 @@ def layers(model: Any) -> list[mb.MoELayer]:
 
 
 def take_weights(model: Any, accelerated: Any) -> Any:
-    """Give a stock model the other's dequantized experts."""
+    """Load the dequantized experts of `accelerated` into the stock `model`."""
     for decoder, layer in zip(model.model.layers, layers(accelerated), strict=True):
         weights = layer.read_weights()
         decoder.block_sparse_moe.experts.load_state_dict(
@@ -59,12 +59,12 @@ def main() -> None:
     for name in (None, *arguments.formats):
         model = stock_model()
         mb.accelerate(model, name)
-        held = sum(tensor.nbytes for layer in layers(model) for tensor in layer.experts.weights.values())
+        size = sum(tensor.nbytes for layer in layers(model) for tensor in layer.experts.weights.values())
         found = perplexity(model, windows)
         if name is None:
-            dense, held = found, held // 2  # its values are bfloat16
+            dense, size = found, size // 2  # the model runs in float32, but the checkpoint is bfloat16
         change = f"{found / dense - 1:+.1%}" if name else ""
-        print(f"| {f'`{name}`' if name else 'bfloat16'} | {found:.4f} | {change} | {held / 2**20:.0f} |", flush=True)
+        print(f"| {f'`{name}`' if name else 'bfloat16'} | {found:.4f} | {change} | {size / 2**20:.0f} |", flush=True)
         if arguments.beside_stock:
             stock = perplexity(take_weights(stock_model(), model) if name else stock_model(), windows)
             print(f"| the same in transformers | {stock:.4f} | {stock / found - 1:+.1e} | |", flush=True)

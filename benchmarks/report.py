@@ -13,7 +13,7 @@ from benchmarks.grid import OTHER_SHAPES, OTHER_TOKENS, SHAPES, TOKENS
 
 OURS, TRITON = "moe_backends", "vllm_triton"
 _NAMES = {TRITON: "vLLM's Triton", "vllm_deepgemm": "DeepGEMM", "vllm_marlin": "Marlin", "vllm_humming": "Humming"}
-_MOST_ERROR = 0.3  # rounding weights to int4 costs a peer about 0.2, and a miswired layer is off by 1 or more
+_MAX_ERROR = 0.3  # int4 quantization gives a peer about 0.2, and a miswired layer is off by 1 or more
 _BY_TOKENS = [f"{tokens} token{'s' * (tokens > 1)}" for tokens in TOKENS]
 
 
@@ -21,7 +21,7 @@ class Results:
     def __init__(self, lines: Iterable[str]) -> None:
         self._rows = {(r["shape"], r["format"], int(r["tokens"]), r["layer"]): r for r in csv.DictReader(lines)}
         for key, row in self._rows.items():
-            if row["error"] and not float(row["error"]) <= _MOST_ERROR:
+            if row["error"] and not float(row["error"]) <= _MAX_ERROR:
                 raise ValueError(f"{key} has a relative error of {row['error']}, so its time means nothing")
 
     def value(self, shape: str, label: str, tokens: int, layer: str = OURS, column: str = "graph_us") -> float:
@@ -31,7 +31,7 @@ class Results:
         return self.value(shape, label, tokens, peer) / self.value(shape, label, tokens)
 
     def lead(self, shape: str, label: str, tokens: int) -> float:
-        """Over the cell's fastest peer."""
+        """Return our speed-up over the fastest peer in this cell."""
         return min(self.speedup(shape, label, tokens, peer) for peer in self.peers(label))
 
     def shapes(self, label: str, off_grid: bool = False) -> list[str]:
@@ -95,7 +95,7 @@ def memory(results: Results) -> Iterator[str]:
 
 
 def among_ours(results: Results) -> Iterator[str]:
-    """The formats that have no peer, each beside the nearest one of ours."""
+    """Yield a table that compares each format that has no peer with the closest other format of ours."""
     rows = []
     for label in (label for label in results.labels() if not results.peers(label)):
         for shape in results.shapes(label):
@@ -107,8 +107,8 @@ def among_ours(results: Results) -> Iterator[str]:
 
 
 def report(text: str) -> str:
-    card, *lines = text.splitlines()
-    results, parts = Results(lines), [card.removeprefix("# ")]
+    header, *lines = text.splitlines()
+    results, parts = Results(lines), [header.removeprefix("# ")]
     for label in results.labels():
         parts += beside_peers(results, label) if results.peers(label) and results.shapes(label) else ()
     parts += off_the_grid(results)

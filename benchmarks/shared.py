@@ -1,4 +1,4 @@
-"""What a shared expert costs: a layer's time with it, then without it, then with torch's MLP in its place.
+"""The cost of a shared expert: a layer's time with it, without it, and with a plain torch MLP in its place.
 
 python -m benchmarks.shared
 
@@ -24,7 +24,7 @@ SHAPES = {
 
 
 def _with_mlp(routed: grid.Layer, weights: Dense) -> grid.Layer:
-    """As a model's own code adds it, in bfloat16."""
+    """Add the shared expert as a model's own code would, in bfloat16."""
 
     def layer(x: torch.Tensor, logits: torch.Tensor) -> torch.Tensor:
         gate, up = F.linear(x, weights["shared_gate_up"]).chunk(2, 1)

@@ -14,24 +14,24 @@ from moe_backends.routes import PhysicalRoutes
 CONFIG = mb.MoEConfig(7168, 2048, 256, 8, quantization="fp8-block")
 
 
-def token_bytes(config: mb.MoEConfig, rounded: bool) -> int:
-    """Of one token with its routes, on its way to the experts."""
+def token_bytes(config: mb.MoEConfig, quantized: bool) -> int:
+    """Return the bytes that dispatch sends for one token with its routes."""
     quantization, picks = config.quantizations[0], torch.zeros(1, config.top_k)
-    grid = quantization.format.inputs if quantization and rounded else None
+    inputs = quantization.format.inputs if quantization and quantized else None
     return Message(
-        torch.zeros(1, config.hidden_size, dtype=config.dtype), PhysicalRoutes(picks, picks), grid
+        torch.zeros(1, config.hidden_size, dtype=config.dtype), PhysicalRoutes(picks, picks), inputs
     ).rows.nbytes
 
 
 def main() -> None:
     experts, top_k, output = CONFIG.num_logical_experts, CONFIG.top_k, CONFIG.hidden_size * CONFIG.dtype.itemsize
-    plain, rounded = (token_bytes(CONFIG, flag) + output for flag in (False, True))
+    plain, quantized = (token_bytes(CONFIG, flag) + output for flag in (False, True))
     print("| Ranks | Other ranks that a token needs | `replicated` | `all-gather` | `all-to-all` | At fixed capacity |")
     print("| ---: " * 6 + "|")
     for ranks in (8, 16, 32, 64, 128, 256):
         needed = (ranks - 1) * (1 - math.comb(experts - experts // ranks, top_k) / math.comb(experts, top_k))
         summed = 2 * (output if ranks <= 8 else 4 * CONFIG.hidden_size)
-        sizes = (ranks - 1) * summed, (ranks - 1) * plain, needed * rounded, (ranks - 1) * rounded
+        sizes = (ranks - 1) * summed, (ranks - 1) * plain, needed * quantized, (ranks - 1) * quantized
         print(f"| {ranks} | {needed:.1f} | {' | '.join(f'{size / 1024:.0f}' for size in sizes)} |")
 
 

@@ -1,4 +1,4 @@
-"""Generate with Granite's experts divided among the ranks, balancing their load on the way.
+"""Generate text with Granite under expert parallelism, rebalancing the experts as it runs.
 
     torchrun --standalone --nproc-per-node 2 examples/parallel_granite.py "Why is the sky blue?"
 
@@ -54,11 +54,11 @@ def main() -> None:
     arguments = parser.parse_args()
     if "LOCAL_RANK" not in os.environ:
         parser.error("start this with torchrun")
-    has_a_card_each = torch.cuda.device_count() >= int(os.environ["LOCAL_WORLD_SIZE"])
-    device = torch.device(f"cuda:{os.environ['LOCAL_RANK']}" if has_a_card_each else "cpu")
-    if has_a_card_each:
+    has_a_gpu_each = torch.cuda.device_count() >= int(os.environ["LOCAL_WORLD_SIZE"])
+    device = torch.device(f"cuda:{os.environ['LOCAL_RANK']}" if has_a_gpu_each else "cpu")
+    if has_a_gpu_each:
         torch.cuda.set_device(device)
-    dist.init_process_group("nccl" if has_a_card_each else "gloo")
+    dist.init_process_group("nccl" if has_a_gpu_each else "gloo")
     result = generate(arguments.prompt, arguments.max_new_tokens, device)
     if dist.get_rank() == 0:
         print(json.dumps(result))

@@ -1,4 +1,4 @@
-"""A whole backend: dense SwiGLU experts on a CPU, with weights in a layout of its own."""
+"""A complete backend: dense SwiGLU experts on a CPU, with the weights stored in its own (transposed) layout."""
 
 from collections.abc import Mapping, Sequence
 
@@ -19,14 +19,14 @@ class ExampleBackend:
         return Capabilities(frozenset({"dtype=bfloat16", "dtype=float32", "activation=silu"}), "an example")
 
     def refusals(self, spec: ExpertsSpec, device: torch.device) -> Sequence[str]:
-        return [f"hidden_size={spec.hidden_size} is no multiple of 8"] if spec.hidden_size % 8 else []
+        return [f"hidden_size={spec.hidden_size} is not a multiple of 8"] if spec.hidden_size % 8 else []
 
     def build(self, spec: ExpertsSpec, device: torch.device) -> "ExampleExperts":
         return ExampleExperts(spec, device)
 
 
 class ExampleExperts:
-    """Layers of one spec share this object, so all that belongs to an expert must be in `weights`."""
+    """All layers with the same spec share this object, so every expert's state must be in `weights`."""
 
     def __init__(self, spec: ExpertsSpec, device: torch.device) -> None:
         self.spec, self.device = spec, device
@@ -50,5 +50,5 @@ class ExampleExperts:
             gate, up = (x[tokens] @ weights["gate_up"][slot].float()).chunk(2, 1)
             rows = (F.silu(gate) * up) @ weights["down"][slot].float()
             total.index_add_(0, tokens, rows * routes.weights[tokens, picks, None])
-        is_stray = ((routes.ids < SKIP) | (routes.ids >= slots)).any(1, keepdim=True)
-        return total.masked_fill(is_stray, torch.nan).to(self.spec.dtype)
+        has_invalid_id = ((routes.ids < SKIP) | (routes.ids >= slots)).any(1, keepdim=True)
+        return total.masked_fill(has_invalid_id, torch.nan).to(self.spec.dtype)

@@ -17,20 +17,20 @@ from moe_backends.parallel.placement import default_placement, divide
 
 
 @pytest.mark.parametrize("case", CASES, ids=str)
-def test_log_normal_loads_end_even_and_a_drift_moves_little(case):
+def test_log_normal_loads_are_balanced_and_a_drift_moves_few_experts(case):
     for seed in range(20):
         first, second = steps(*case, seed)
         assert max(first.excess, second.excess) <= 0.01
         assert second.moved <= 0.1
 
 
-def test_the_measures():
+def test_rank_loads_and_moved_slots():
     placement = mb.Placement([0, 1, 2, 0, 0], 2)
     assert rank_loads([9, 1, 2], placement).tolist() == [6, 6]
     assert moved_slots(placement, mb.Placement([2, 0, 0, 1, 0], 2)) == 2
 
 
-def test_a_hot_expert_takes_the_spare_slots_and_nothing_else_moves():
+def test_a_hot_expert_takes_the_redundant_slots_and_nothing_else_moves():
     previous = mb.Placement([0, 1, 2, 3, 0, 1], 2)
     assert mb.balance(torch.tensor([1, 1, 100, 1]), previous).logical_ids in [(0, 1, 2, 3, 2, 1), (0, 1, 2, 3, 0, 2)]
 
@@ -79,7 +79,7 @@ def test_groups_stay_within_a_node(redundant, nodes):
         assert mb.balance(load, placement, num_nodes=nodes, num_groups=8) == placement
 
 
-def test_heavy_groups_are_parted():
+def test_heavy_groups_go_to_different_nodes():
     placement = mb.balance([9, 9, 9, 9, 1, 1, 1, 1], mb.Placement(range(8), 2), num_nodes=2, num_groups=4)
     assert rank_loads([9, 9, 9, 9, 1, 1, 1, 1], placement).tolist() == [20, 20]
 
@@ -118,7 +118,7 @@ def test_a_file_of_version_1_opens_and_is_what_is_saved(tmp_path, encoding):
     ("text", "message"),
     [
         (json.dumps(VERSION_1)[:-5], "not valid JSON"),
-        ("{}", "no placement"),
+        ("{}", "is not a placement"),
         (json.dumps(VERSION_1 | {"version": 2}), "version 2"),
         (json.dumps(VERSION_1 | {"logical_ids": [0, 2]}), "expert 1 no slot"),
         (json.dumps(VERSION_1 | {"logical_ids": "01"}), "must be a list"),

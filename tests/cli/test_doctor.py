@@ -1,4 +1,4 @@
-"""`doctor` on made-up machines that lack something."""
+"""`doctor` on simulated machines that lack a driver or a package."""
 
 import json
 import sys
@@ -25,7 +25,7 @@ def why(monkeypatch):
 
 
 def install_torch_npu(folder, version, source):
-    """As the real one, it has torch import it."""
+    """Write a fake torch_npu. Like the real one, it has an entry point that makes torch import it."""
     (metadata := folder / f"torch_npu-{version}.dist-info").mkdir()
     (metadata / "METADATA").write_text(f"Metadata-Version: 2.1\nName: torch_npu\nVersion: {version}\n")
     (metadata / "entry_points.txt").write_text("[torch.backends]\ntorch_npu = torch_npu:_autoload\n")
@@ -61,7 +61,7 @@ def test_each_thing_that_ascend_needs_in_turn(why, monkeypatch, tmp_path):
         assert reason in why("ascend")
 
 
-def test_a_chip_is_known_by_its_name_without_starting_it_or_else_by_its_version(monkeypatch):
+def test_a_chip_is_identified_by_name_without_initializing_it_or_else_by_version(monkeypatch):
     def family(name, get_soc_version):
         npu = SimpleNamespace(get_device_name=lambda: name, get_soc_version=get_soc_version)
         monkeypatch.setitem(sys.modules, "torch_npu", SimpleNamespace(npu=npu))

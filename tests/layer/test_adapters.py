@@ -20,7 +20,7 @@ SMALL = mb.MoEConfig(32, 16, 4, 2, dtype=torch.float32)
 
 
 def one_entry(experts, chosen):
-    """Adds 1 to the first entry of those experts' matrices."""
+    """Return factors that add 1 to the first entry of the chosen experts' matrices."""
     a, b = torch.zeros(experts, 1, 128), torch.zeros(experts, 128, 1)
     a[chosen, 0, 0] = b[chosen, 0, 0] = 1
     return Factors(a, b)
@@ -57,7 +57,7 @@ def test_each_row_of_a_mixed_batch_gets_its_own_adapter(target, config):
     mixed_adapters(Subject.find(target.backend, target.device), config, [9])
 
 
-def test_the_blocked_path_of_other_accelerators(monkeypatch):
+def test_the_portable_backends_batched_path(monkeypatch):
     from moe_backends.portable import experts
 
     monkeypatch.setattr(experts, "per_expert_sum", experts.batched_sum)
@@ -65,12 +65,12 @@ def test_the_blocked_path_of_other_accelerators(monkeypatch):
     mixed_adapters(Subject.find("portable", "cpu"), config)
 
 
-def test_a_long_batch_goes_in_chunks(target, monkeypatch):
+def test_a_long_batch_is_chunked(target, monkeypatch):
     monkeypatch.setattr(chunks, "MAX_TOKENS", 3)
     mixed_adapters(Subject.find(target.backend, target.device), SMALL, [7])
 
 
-def test_adapters_come_and_go_in_place_once_there_is_room():
+def test_adapters_are_added_and_removed_in_place_within_the_reserved_rank():
     (layer, _), x = CPU.layer(SMALL), torch.randn(3, 32)
     base, keys = layer(x), list(layer.state_dict())
     layer.reserve_adapters(40)
@@ -81,7 +81,7 @@ def test_adapters_come_and_go_in_place_once_there_is_room():
     assert addresses == [tensor.data_ptr() for tensor in layer.adapters.buffers()]
     assert (torch.equal(layer(x), base), list(layer.state_dict())) == (True, keys)
     layer.adapters.is_captured = True
-    with pytest.raises(RuntimeError, match="summed rank of 65, and a graph was captured with room for 64"):
+    with pytest.raises(RuntimeError, match="summed rank of 65, but a graph was captured when only 64 was reserved"):
         layer.add_adapter(random_adapter(SMALL, 1))
 
 
@@ -135,7 +135,7 @@ def test_adapters_follow_a_cast_a_copy_the_compiler_and_gradients(target):
     assert_close(copy.deepcopy(layer).half()(x.detach().half(), logits, adapter_ids=ids), want)
 
 
-def test_an_adapter_that_overflows_in_a_cast_spoils_only_its_own_rows(target):
+def test_an_adapter_that_overflows_in_a_cast_affects_only_its_own_rows(target):
     layer, good = target.layer(SMALL)[0], random_adapter(SMALL, 2)
     layer.add_adapter(dataclasses.replace(good, up=Factors(good.up.a, good.up.b * 1e6)))
     layer.add_adapter(good)
@@ -174,7 +174,7 @@ def test_every_dispatcher_and_a_rebalance():
 
 
 @pytest.mark.gpu
-def test_a_captured_graph_sees_adapters_come_and_go():
+def test_a_captured_graph_sees_added_and_removed_adapters():
     config = mb.MoEConfig(256, 128, 8, 2)
     gpu = Target("cuda", torch.device("cuda", 0))
     (layer, weights), x, logits = gpu.layer(config), gpu.randn(9, 256, dtype=config.dtype), gpu.randn(9, 8)

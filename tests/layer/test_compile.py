@@ -17,12 +17,12 @@ def test_layers_of_one_shape_share_one_graph_for_any_token_count(target):
     config, counter = mb.MoEConfig(16, 16, 4, 2, dtype=torch.float32), CompileCounter()
     cases = [target.layer(config, random_tensors(config, target.device, seed)) for seed in range(10)]
     compiled = [torch.compile(layer, backend=counter, fullgraph=True, dynamic=True) for layer, _ in cases]
-    for counts, most_graphs in (((2, 7, 33), 1), ((0, 1), 3)):
+    for counts, max_graphs in (((2, 7, 33), 1), ((0, 1), 3)):
         for tokens in counts:
             x = target.randn(tokens, 16)
             for layer, (_, weights) in zip(compiled, cases, strict=True):
                 assert_close(layer(x), reference.forward(config, weights, x))
-        assert 1 <= counter.frame_count <= most_graphs
+        assert 1 <= counter.frame_count <= max_graphs
 
 
 @pytest.mark.parametrize("config", [EVERY_OPTION, mb.MoEConfig(40, 16, 4, 2, num_zero_experts=2)])

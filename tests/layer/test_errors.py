@@ -109,11 +109,11 @@ def test_a_bad_placement(logical_ids, ranks, message):
         layer.rebalance(mb.Placement(logical_ids, ranks))
 
 
-@pytest.mark.parametrize("stray", [4, 5, 2**32, -2, -7])
+@pytest.mark.parametrize("invalid", [4, 5, 2**32, -2, -7])
 @pytest.mark.parametrize("tokens", [1, 20])
-def test_a_stray_id_that_cannot_raise_spoils_its_own_token_only(target, tokens, stray):
+def test_an_invalid_id_that_cannot_raise_makes_only_its_own_token_nan(target, tokens, invalid):
     layer, _, x = target.probe(tokens, hidden_size=16, intermediate_size=16)
-    routes = target.routes([[0, stray]] + [[0, 3]] * (tokens - 1), [[0.5, 0.5]] * tokens)
+    routes = target.routes([[0, invalid]] + [[0, 3]] * (tokens - 1), [[0.5, 0.5]] * tokens)
     direct = LocalRoutes(routes.ids, routes.weights)
     for local in (direct, layer.expert_map.to_local(layer.expert_map.to_physical(layer.expert_map.normalize(routes)))):
         y = layer.experts.runner.run(layer.experts.weights, Batch(x), local)

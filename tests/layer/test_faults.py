@@ -1,7 +1,7 @@
-"""Small inputs on which other MoE layers have broken.
+"""Small inputs on which other MoE layers have failed.
 
-Most use the probe of `Target.probe`, and then repeat with random weights against the float64 reference.
-Faults of routing, plugins, config files, compiling and graphs are with the other tests of those.
+Most use the layer from `Target.probe`, and then repeat with random weights against the float64 reference. Such inputs
+for routing, plugins, config files, compiling and graphs are in the test files for those topics.
 """
 
 import math
@@ -100,10 +100,10 @@ def test_the_clamp_is_applied(target, name, want, tokens):
 
 @pytest.mark.parametrize("experts", [6, 384])
 @pytest.mark.parametrize("tokens", [1, 2, 4, 5, 8, 9, 32, 33, 64, 65, 512, 513])
-def test_any_expert_count_on_either_side_of_each_switch(target, experts, tokens):
+def test_any_expert_count_on_both_sides_of_each_kernel_threshold(target, experts, tokens):
     layer, _, x = target.probe(tokens, num_logical_experts=experts, top_k=4, **SMALL)
     logits = target.randn(tokens, experts)
-    logits[:, : experts - 20] -= 100 * (experts > 20)  # few busy experts, for the interpreter's sake
+    logits[:, : experts - 20] -= 100 * (experts > 20)  # few active experts, because the interpreter is slow
     routes = reference.route(layer.config, logits.double())
     assert column(layer(x, router_logits=logits)) == pytest.approx(
         (routes.weights * (routes.ids + 1)).sum(1).tolist(), 1e-5

@@ -32,7 +32,7 @@ def test_any_config_matches_the_reference(target, config, tokens, seed):
     seed=st.integers(0, 99),
 )
 def test_any_routes_match_the_reference(target, tokens, skew, dtype, seed):
-    """Skewed, repeated within a token, skipped, and to zero experts."""
+    """The routes are skewed, repeated within a token, skipped, or to zero experts."""
     torch.manual_seed(seed)
     config = mb.MoEConfig(
         32, 16, 7, 3, num_zero_experts=1, num_redundant_experts=1, expert_bias=True, dtype=torch.float32
@@ -83,17 +83,17 @@ def test_a_call_repeats_bit_for_bit(target, tokens):
 
 @pytest.mark.parametrize("tokens", FEW_AND_MANY)
 def test_the_shared_expert_joins_the_sum_before_rounding(target, tokens):
-    """1024 * 1 + 0.25 * 4 is 1024 in bfloat16, which would leave 0 rather than 1."""
+    """In bfloat16, 1024 * 1 + 0.25 * 4 rounds to 1024, so adding the shared -1024 afterwards would give 0, not 1."""
     layer, weights, x = target.probe(tokens, shared_intermediate_size=16, dtype=torch.bfloat16)
     layer.load_weights(shared_down=weights["shared_down"] * -102.4)
     assert column(layer(x, routes=target.routes([[0, 3]] * tokens, [[1024, 0.25]] * tokens))) == [1] * tokens
 
 
 @pytest.mark.parametrize("tokens", [0, 1, 1024, 1025])
-@pytest.mark.parametrize(("turn", "turns"), [(0, 1), (0, 3), (2, 3)])
-def test_the_routes_to_the_shared_expert_whether_kept_or_not(turn, turns, tokens):
-    routes = SharedRoutes(turn, turns, torch.device("meta")).to_empty(device="cpu").half().of(torch.empty(tokens, 4))
-    assert routes.ids.tolist() == [[0 if token % turns == turn else -1] for token in range(tokens)]
+@pytest.mark.parametrize(("offset", "stride"), [(0, 1), (0, 3), (2, 3)])
+def test_the_shared_experts_routes_whether_cached_or_not(offset, stride, tokens):
+    routes = SharedRoutes(offset, stride, torch.device("meta")).to_empty(device="cpu").half().of(torch.empty(tokens, 4))
+    assert routes.ids.tolist() == [[0 if token % stride == offset else -1] for token in range(tokens)]
     assert routes.weights.tolist() == [[1]] * tokens
     assert (routes.ids.dtype, routes.weights.dtype) == (torch.int32, torch.float32)
 

@@ -71,7 +71,7 @@ def test_gradients_move_with_their_experts(target):
     assert torch.equal(layer.experts.down.grad, before[[2, 0, 1]])
 
 
-def test_a_move_that_changes_nothing_keeps_the_backward_pass(target):
+def test_a_no_op_move_keeps_the_autograd_graph(target):
     layer, _, x = target.check(CONFIGS[0], 5)
     y, parameter = layer.requires_grad_()(x).sum(), layer.shared.down
     (want,) = torch.autograd.grad(y, parameter, retain_graph=True)

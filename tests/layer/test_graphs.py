@@ -68,9 +68,9 @@ def test_a_long_prompt_frees_nothing_that_a_graph_uses(gpu):
 
 
 @pytest.mark.parametrize("tokens", [1, 3, 50, 600])
-@pytest.mark.parametrize("shared", [64, 16384], ids=["the branch ends first", "the branch ends last"])
-def test_a_shared_expert_on_a_branch_gives_the_bits_of_an_eager_call(shared, tokens, monkeypatch):
-    """Calls follow each other, so that each takes the memory of the one before and reads its output."""
+@pytest.mark.parametrize("shared", [64, 16384], ids=["the aux stream ends first", "the aux stream ends last"])
+def test_a_shared_expert_on_the_aux_stream_gives_the_bits_of_an_eager_call(shared, tokens, monkeypatch):
+    """The calls are chained, so that each reuses the memory of the previous one and reads its output."""
     config = mb.MoEConfig(512, 256, 64, 8, shared_intermediate_size=shared, shared_expert_gate=True)
     layer, _, x = Target("cuda", torch.device("cuda", 0)).check(config, tokens)
     logits, streams, run_shared = torch.randn(tokens, 64, device="cuda"), [], layer.shared.runner.experts.run
@@ -93,7 +93,7 @@ def test_a_shared_expert_on_a_branch_gives_the_bits_of_an_eager_call(shared, tok
 
 
 @pytest.mark.parametrize("part", ["experts", "shared"])
-def test_an_error_beside_a_branch_leaves_a_capture_that_can_end(part):
+def test_a_capture_can_end_after_an_error_on_either_stream(part):
     layer, _, x = Target("cuda", torch.device("cuda", 0)).check(EVERY_OPTION, 9)
     want, weights = layer(x), getattr(layer, part).weights
     down, weights["down"] = weights["down"], torch.nn.Parameter(weights["down"].cpu(), requires_grad=False)

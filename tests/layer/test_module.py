@@ -21,9 +21,15 @@ def test_routing_stays_float32_under_a_cast(target, dtype):
     layer, weights, x = target.check(EVERY_OPTION, 9)
     torch.nn.Sequential(layer).to(dtype)
     assert layer.config.dtype == layer.experts.down.dtype == layer.shared.down.dtype == dtype
-    assert torch.equal(layer.gates.selection_bias, weights["selection_bias"])
-    assert torch.equal(layer.gates.router, weights["router"])
+    assert torch.equal(layer.router.selection_bias, weights["selection_bias"])
+    assert torch.equal(layer.router.router, weights["router"])
     assert_close(layer(x.to(dtype)), reference.forward(EVERY_OPTION, weights, x.to(dtype)))
+
+
+def test_the_router_and_the_expert_map_keep_their_released_names():
+    layer = mb.MoELayer(EVERY_OPTION, "cpu")
+    assert layer.router is layer.gates
+    assert layer.expert_map is layer.slot_map
 
 
 def test_an_unsupported_cast_changes_nothing(target):

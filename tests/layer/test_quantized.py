@@ -21,12 +21,12 @@ every_format = pytest.mark.parametrize("quantization", QUANTIZATIONS, ids=lambda
 
 @pytest.fixture(params=["cpu", *(pytest.param(name, marks=pytest.mark.gpu) for name in ("portable", "cuda"))])
 def target(request):
-    """The interpreter would be slow here; kernels/test_formats.py has its cases."""
+    """The backend and device. Triton's interpreter would be slow here, so kernels/test_formats.py covers it."""
     is_cpu = request.param == "cpu"
     return Target("portable" if is_cpu else request.param, torch.device("cpu" if is_cpu else "cuda:0"))
 
 
-def odd(quantization, **options):
+def odd_sized(quantization, **options):
     sizes = {"hidden_size": 161, "intermediate_size": 134}
     return dataclasses.replace(EVERY_OPTION, **sizes | options, quantization=quantization)
 
@@ -39,7 +39,7 @@ def check(layer, x):
 @every_format
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
 def test_every_option(target, quantization, dtype):
-    layer, _ = target.layer(odd(quantization, dtype=dtype))
+    layer, _ = target.layer(odd_sized(quantization, dtype=dtype))
     for tokens in (1, 70):
         check(layer, target.randn(tokens, 161, dtype=dtype))
     assert layer(target.randn(0, 161, dtype=dtype)).shape == (0, 161)
@@ -51,18 +51,18 @@ def test_ungated_with_the_weight_on_the_input_on_both_paths(target, quantization
     config = mb.MoEConfig(96, 40, 4, 2, activation="relu2", router=router, quantization=quantization, expert_bias=True)
     layer, _ = target.layer(config := dataclasses.replace(config, dtype=torch.float32))
     check(layer, x := target.randn(33, 96))
-    routes, bank = layer.route(layer.gates.logits(x)), layer.experts
+    routes, experts = layer.route(layer.router.logits(x)), layer.experts
     local = LocalRoutes(routes.ids, routes.weights)
-    blocked = batched_sum(bank.runner.spec, bank.weights, x, local, None)
-    assert_close(blocked, bank.runner.run(bank.weights, Batch(x), local), reference.tolerance(config))
+    batched = batched_sum(experts.runner.spec, experts.weights, x, local, None)
+    assert_close(batched, experts.runner.run(experts.weights, Batch(x), local), reference.tolerance(config))
 
 
 @pytest.mark.parametrize("name", [name for name, known in FORMATS.items() if known.inputs])
-def test_the_tolerance_would_catch_inputs_left_unrounded(target, name):
-    layer, _ = target.layer(config := odd(name))
+def test_the_tolerance_would_catch_unquantized_inputs(target, name):
+    layer, _ = target.layer(config := odd_sized(name))
     x = target.randn(20, 161)
-    unrounded = reference.forward(dataclasses.replace(config, quantization=None), layer.read_weights(), x)
-    assert reference.relative_error(layer(x), unrounded) > 5 * reference.tolerance(config)
+    unquantized = reference.forward(dataclasses.replace(config, quantization=None), layer.read_weights(), x)
+    assert reference.relative_error(layer(x), unquantized) > 5 * reference.tolerance(config)
 
 
 @every_format
@@ -79,7 +79,7 @@ def test_zero_rows_and_zero_experts_give_finite_results(target, quantization):
 
 @every_format
 def test_a_row_does_not_depend_on_its_batch(target, quantization):
-    layer, _ = target.layer(config := odd(quantization))
+    layer, _ = target.layer(config := odd_sized(quantization))
     x = target.randn(64, 161)
     x[1:] *= 1000
     x[2] = torch.nan
@@ -99,7 +99,7 @@ def test_a_partial_last_group_has_a_scale(target):
 
 @every_format
 def test_scales_follow_their_experts_in_place(target, quantization):
-    layer, weights = target.layer(config := odd(quantization))
+    layer, weights = target.layer(config := odd_sized(quantization))
     x = target.randn(20, 161)
     want, addresses = layer(x), [tensor.data_ptr() for tensor in layer.buffers()]
     layer.rebalance(mb.Placement([5, 3, 3, 0, 1, 4, 2, 3]))
@@ -111,7 +111,7 @@ def test_scales_follow_their_experts_in_place(target, quantization):
 
 @every_format
 def test_casts_copies_and_state_dicts_keep_the_packing(target, quantization):
-    layer, _ = target.layer(config := odd(quantization))
+    layer, _ = target.layer(config := odd_sized(quantization))
     x, other = target.randn(9, 161), mb.MoELayer(config, "meta", "portable")
     state = safetensors.torch.load(safetensors.torch.save(layer.state_dict()))
     other.load_state_dict({key: tensor.to(target.device) for key, tensor in state.items()}, assign=True)
@@ -123,7 +123,7 @@ def test_casts_copies_and_state_dicts_keep_the_packing(target, quantization):
 
 @every_format
 def test_a_state_dict_of_an_unloaded_layer_loads_nothing(quantization):
-    layer, other = (mb.MoELayer(odd(quantization), "cpu") for _ in range(2))
+    layer, other = (mb.MoELayer(odd_sized(quantization), "cpu") for _ in range(2))
     other.load_state_dict(layer.state_dict())
     assert not other.read_weights()
 
@@ -131,7 +131,7 @@ def test_a_state_dict_of_an_unloaded_layer_loads_nothing(quantization):
 @pytest.mark.parametrize(("saved", "wanted"), [(None, "w8a8-fp8"), ("w8a8-int8", "w8a8-fp8"), ("w4a16", "mxfp4")])
 def test_a_state_dict_of_another_format_is_refused(saved, wanted):
     with pytest.raises((TypeError, ValueError), match=r"experts\.gate_up"):
-        mb.MoELayer(odd(wanted), "cpu").load_state_dict(mb.MoELayer(odd(saved), "cpu").state_dict())
+        mb.MoELayer(odd_sized(wanted), "cpu").load_state_dict(mb.MoELayer(odd_sized(saved), "cpu").state_dict())
 
 
 @pytest.mark.parametrize(
@@ -143,7 +143,7 @@ def test_a_state_dict_of_another_format_is_refused(saved, wanted):
     ],
 )
 def test_a_weight_that_cannot_be_quantized_changes_nothing(target, name, value, message):
-    layer, weights = target.layer(odd(mb.Quantization("w8a8-fp8", static_activations=True)))
+    layer, weights = target.layer(odd_sized(mb.Quantization("w8a8-fp8", static_activations=True)))
     want = layer(x := target.randn(5, 161))
     weights[name].view(-1)[-1], weights["gate_up"] = value, -weights["gate_up"]
     with pytest.raises(ValueError, match=message):
@@ -153,7 +153,7 @@ def test_a_weight_that_cannot_be_quantized_changes_nothing(target, name, value, 
 
 def test_the_shared_expert_can_have_a_format_of_its_own(target):
     for shared in (None, "w8a8-int8"):
-        layer, weights = target.layer(odd("w4a16", shared_quantization=shared))
+        layer, weights = target.layer(odd_sized("w4a16", shared_quantization=shared))
         assert torch.equal(layer.read_weights()["shared_down"], weights["shared_down"]) == (shared is None)
         check(layer, target.randn(9, 161))
 
@@ -161,13 +161,13 @@ def test_the_shared_expert_can_have_a_format_of_its_own(target):
 @pytest.mark.parametrize("compiled", [False, True])
 @pytest.mark.parametrize("name", ["w4a16", "fp8-block"])
 def test_gradients_pass_through_to_the_input_and_the_router(target, name, compiled):
-    layer, _ = target.layer(config := odd(name))
+    layer, _ = target.layer(config := odd_sized(name))
     layer.requires_grad_()
     x, direction = target.randn(11, 161).requires_grad_(), target.randn(11, 161)
     (torch.compile(layer, fullgraph=True, backend="aot_eager") if compiled else layer)(x).backward(direction)
     exact = {key: t.detach().double().requires_grad_() for key, t in {**layer.read_weights(), "x": x}.items()}
     reference.forward(config, exact, exact["x"]).backward(direction.double())
-    for key, tensor in {"x": x, "router": layer.gates.router}.items():
+    for key, tensor in {"x": x, "router": layer.router.router}.items():
         assert_close(tensor.grad, exact[key].grad, reference.tolerance(config))
 
 
@@ -185,7 +185,7 @@ def test_a_layer_holds_only_its_packed_tensors(name, bits):
 @every_format
 @pytest.mark.parametrize("backend", ["portable", "cuda"])
 def test_a_graph_can_be_captured(quantization, backend):
-    layer, _ = Target(backend, torch.device("cuda", 0)).layer(odd(quantization))
+    layer, _ = Target(backend, torch.device("cuda", 0)).layer(odd_sized(quantization))
     want, graph = layer(x := torch.randn(9, 161, device="cuda")), torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         y = layer(x)

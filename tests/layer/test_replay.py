@@ -1,4 +1,4 @@
-"""Recording routes and taking them again."""
+"""Recording routes and replaying them."""
 
 import pytest
 import torch
@@ -15,7 +15,7 @@ def accelerated(family):
 
 
 @pytest.mark.parametrize("family", ["deepseek_v3", "longcat_flash", "phimoe"])
-def test_replayed_routes_outweigh_a_changed_router(family):
+def test_replayed_routes_override_a_changed_router(family):
     model = accelerated(family)
     want = logits(model)
     with mb.record_routes(model) as routes:
@@ -28,7 +28,7 @@ def test_replayed_routes_outweigh_a_changed_router(family):
         assert torch.equal(logits(model), want)
 
 
-def test_ids_are_logical_and_outlive_a_rebalance(target):
+def test_ids_are_logical_and_survive_a_rebalance(target):
     layer, _, x = target.probe(2, num_redundant_experts=2, top_k=1)
     layer.rebalance(mb.Placement([3, 3, 2, 1, 0, 0]))
     with mb.record_routes(layer) as routes:
@@ -44,18 +44,18 @@ def test_the_ids_of_a_generation_train_the_router_in_one_pass():
     with mb.record_routes(model) as routes:
         tokens = model.generate(prompts, min_new_tokens=3, max_new_tokens=3, do_sample=False)[:, :-1]
     ids = {name: torch.cat([call.ids for call in calls], 1) for name, calls in routes.items()}
-    gates, want = model.model.layers[1].mlp.layer.gates, model(tokens).logits
-    gates.selection_bias.neg_()
+    router, want = model.model.layers[1].mlp.layer.router, model(tokens).logits
+    router.selection_bias.neg_()
     with mb.replay_routes(model, ids):
         got = model(tokens).logits
     assert_close(got, want, 1e-4)
-    assert torch.autograd.grad(got.square().sum(), gates.router)[0].any()
+    assert torch.autograd.grad(got.square().sum(), router.router)[0].any()
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_checkpointing_repeats_the_replayed_routes_or_raises(reentrant):
     model, tokens = accelerated("qwen3_moe").train(), torch.randint(64, (1, 6))
-    gates = model.model.layers[1].mlp.layer.gates
+    router = model.model.layers[1].mlp.layer.router
 
     def loss():
         model.zero_grad()
@@ -66,14 +66,14 @@ def test_checkpointing_repeats_the_replayed_routes_or_raises(reentrant):
     ids = {name: (calls[0].ids + 1) % 16 for name, calls in routes.items()}
     with mb.replay_routes(model, ids):
         loss().backward()
-    want = gates.router.grad
+    want = router.router.grad
     model.gradient_checkpointing_enable({"use_reentrant": reentrant})
     with mb.record_routes(model) as routes:
         loss().backward()
     assert {len(calls) for calls in routes.values()} == {1}
     with mb.replay_routes(model, {name: [each] for name, each in ids.items()}):
         loss().backward()
-    assert_close(gates.router.grad, want)
+    assert_close(router.router.grad, want)
     with (
         pytest.raises(RuntimeError, match="one call in each"),
         mb.replay_routes(model, {n: [i, i] for n, i in ids.items()}),

@@ -22,7 +22,7 @@ def router(target, experts, top_k, bias=None, zero=0, **options):
 
 
 @settings(max_examples=40)
-@given(config=configs(most_groups=9, most_per_group=12), tokens=st.integers(0, 40), seed=st.integers(0, 99))
+@given(config=configs(max_groups=9, max_per_group=12), tokens=st.integers(0, 40), seed=st.integers(0, 99))
 def test_any_rule_matches_the_reference(target, config, tokens, seed):
     torch.manual_seed(seed)
     layer, weights = target.layer(config)

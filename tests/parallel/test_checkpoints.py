@@ -17,7 +17,7 @@ from tests.support.ranks import Layout, run_ranks
 @pytest.fixture
 def folder(tmp_path):
     """A Qwen3-MoE block with a file for each expert."""
-    from tests.support import checkpoints  # the ranks import this module, and have no use for transformers
+    from tests.support import checkpoints  # the ranks import this module, and do not need transformers
 
     tensors = checkpoints.dense_tensors()
     (checkpoints.write(tmp_path, tensors) / "model.safetensors").unlink()
@@ -28,7 +28,7 @@ def folder(tmp_path):
     return tmp_path
 
 
-def reading(folder, quantization):
+def reads_only_its_part(folder, quantization):
     parallel, real, read = mb.Parallel(*Layout(2, 2).groups()), TensorFiles.read, {}
 
     def spy(files, name, *arguments):
@@ -47,10 +47,10 @@ def reading(folder, quantization):
 
 @pytest.mark.parametrize("quantization", [None, "fp8-block"])
 def test_a_rank_reads_only_its_part(folder, quantization):
-    run_ranks(4, reading, folder, quantization)
+    run_ranks(4, reads_only_its_part, folder, quantization)
 
 
-def damaged(folder):
+def damaged_file(folder):
     expected = (RuntimeError, r"failed on rank 1: .*3\.safetensors") if dist.get_rank() == 0 else (ValueError, "trunc")
     with pytest.raises(expected[0], match=expected[1]):
         mb.MoELayer.from_pretrained(folder, device="cpu", parallel=mb.Parallel(dist.group.WORLD))
@@ -58,10 +58,10 @@ def damaged(folder):
 
 def test_a_file_that_only_one_rank_opens_fails_all_if_it_is_damaged(folder):
     (folder / "3.safetensors").write_bytes((folder / "3.safetensors").read_bytes()[:-9])
-    run_ranks(2, damaged, folder)
+    run_ranks(2, damaged_file, folder)
 
 
-def from_two(folders):
+def different_checkpoints(folders):
     with pytest.raises(ValueError, match="disagree on the checkpoint"):
         mb.MoELayer.from_pretrained(folders[dist.get_rank()], device="cpu", parallel=mb.Parallel(dist.group.WORLD))
 
@@ -69,10 +69,14 @@ def from_two(folders):
 def test_ranks_with_different_checkpoints_raise(folder, tmp_path_factory):
     from tests.support import checkpoints
 
-    run_ranks(2, from_two, [folder, checkpoints.write(tmp_path_factory.mktemp("other"), checkpoints.dense_tensors())])
+    run_ranks(
+        2,
+        different_checkpoints,
+        [folder, checkpoints.write(tmp_path_factory.mktemp("other"), checkpoints.dense_tensors())],
+    )
 
 
-def matching(folder):
+def matches_one_rank(folder):
     single = mb.MoELayer.from_pretrained(folder, device="cpu")
     layer = mb.MoELayer.from_pretrained(folder, device="cpu", parallel=mb.Parallel(dist.group.WORLD))
     assert layer.config.quantization.group_index
@@ -91,7 +95,7 @@ def test_a_group_index_that_only_one_ranks_experts_need(tmp_path):
         tensors[f"{module}.qzeros"] = torch.full((depth // 128, rows // 8), 0x77777777, dtype=torch.int32)
         tensors[f"{module}.scales"] = torch.rand(depth // 128, rows).half() / 64
     scheme = {"quant_method": "gptq", "bits": 4, "group_size": 128, "sym": True, "desc_act": True}
-    run_ranks(2, matching, checkpoints.write(tmp_path, tensors, scheme))
+    run_ranks(2, matches_one_rank, checkpoints.write(tmp_path, tensors, scheme))
 
 
 def rebalancing(target, folder):

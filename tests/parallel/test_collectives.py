@@ -1,4 +1,4 @@
-"""What crosses ranks, how often, and in what order."""
+"""The collectives that a call makes: their number, order and size."""
 
 import dataclasses
 from unittest import mock
@@ -18,7 +18,7 @@ from tests.support.cases import EVERY_OPTION, Target, assert_close, column
 from tests.support.ranks import Layout, parallel_layer, recording, run_ranks
 
 CPU = Target("portable", torch.device("cpu"))
-SIZES, TOKENS, OUTPUTS = "all_gather", "all_to_all", "all_to_all"  # of a gather where the counts differ
+SIZES, TOKENS, OUTPUTS = "all_gather", "all_to_all", "all_to_all"  # an all-gather of uneven token counts
 EXPECTED = {
     ("replicated", False, None): ["all_reduce", "all_reduce"],
     ("replicated", False, 4): ["all_reduce", "all_reduce"],
@@ -33,7 +33,7 @@ EXPECTED = {
 }
 
 
-def counted(target):
+def count_collectives(target):
     layout = Layout(2, 2)
     single, weights = target.layer(EVERY_OPTION)
     for parallel in layout.every_way():
@@ -54,13 +54,13 @@ def counted(target):
             assert_close(term, single(x)[own])
 
 
-def test_each_sum_is_made_once_by_the_layer_or_by_the_caller(target):
-    run_ranks(4, counted, target)
+def test_each_reduction_is_done_once_by_the_layer_or_by_the_caller(target):
+    run_ranks(4, count_collectives, target)
 
 
 @pytest.mark.parametrize("first", ["finish", "take"])
 @pytest.mark.parametrize("second", ["finish", "take"])
-def test_a_partial_is_no_tensor_and_is_used_once(first, second):
+def test_a_partial_is_not_a_tensor_and_is_used_once(first, second):
     layer, _, x = CPU.probe()
     partial = layer.partial(x, routes=CPU.routes([[0, 3]], [[0.5, 0.5]]))
     with pytest.raises(TypeError):
@@ -79,17 +79,17 @@ def sent_once(quantization):
         assert_close(layer(x, routes=routes), single(x, routes=routes))
     row = {None: 256, "fp8-block": 128 + 4, "w4a4-mxfp4": 64 + 4, "w4a16": 256}[quantization] + 2 * 8
     assert calls[1][1][3] == [3 * row, row]
-    assert token_bytes(single.config, rounded=True) == row
+    assert token_bytes(single.config, quantized=True) == row
 
 
 @pytest.mark.parametrize("quantization", [None, "fp8-block", "w4a4-mxfp4", "w4a16"])
-def test_a_token_goes_once_to_each_rank_that_needs_it_and_rounded(quantization):
+def test_a_token_is_sent_quantized_and_once_to_each_rank_that_needs_it(quantization):
     run_ranks(2, sent_once, quantization)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
 @pytest.mark.parametrize("grid", dict.fromkeys(known.inputs for known in FORMATS.values() if known.inputs), ids=str)
-def test_rounding_a_token_for_the_journey_changes_nothing(target, grid, dtype):
+def test_quantizing_a_token_before_dispatch_changes_nothing(target, grid, dtype):
     x = (torch.randn(200, 201) * torch.logspace(-3, 3, 200)[:, None]).to(target.device, dtype)
     x[0], x[1, :150], x[2, 7], x[3, 9] = 0, 0, torch.nan, torch.inf
     message = Message(x, PhysicalRoutes(x[:, :3].int(), x[:, :3].float()), grid)
@@ -135,11 +135,11 @@ def spread():
     assert sum(column(term)[0] for term in alone) == 1
 
 
-def test_tokens_take_turns_among_replicas():
+def test_tokens_go_to_replicas_in_round_robin():
     run_ranks(2, spread)
 
 
-class OverBroadcasts:
+class BroadcastDispatcher:
     """A vendor's dispatcher, for ranks with equal numbers of tokens."""
 
     reduce_groups = ()
@@ -148,13 +148,13 @@ class OverBroadcasts:
         self.group = spec.group
 
     def dispatch(self, x, routes, even):
-        def everyones(rows):
+        def gathered(rows):
             parts = [rows.clone() for _ in range(self.group.size())]
             for rank, part in enumerate(parts):
                 dist.broadcast(part, group=self.group, group_src=rank)
             return torch.cat(parts)
 
-        self.arrived = Batch(everyones(x)), PhysicalRoutes(everyones(routes.ids), everyones(routes.weights))
+        self.arrived = Batch(gathered(x)), PhysicalRoutes(gathered(routes.ids), gathered(routes.weights))
         return self
 
     def receive(self, addend):
@@ -169,12 +169,12 @@ class OverBroadcasts:
 def through_a_vendor():
     layout = Layout(2, 2)
     single, weights = CPU.layer(EVERY_OPTION)
-    parallel = mb.Parallel(*layout.groups(), OverBroadcasts, capacity=5)
+    parallel = mb.Parallel(*layout.groups(), BroadcastDispatcher, capacity=5)
     own, total = layout.own_rows(parallel, (5, 2))
     layer, x = parallel_layer(CPU, EVERY_OPTION, weights, parallel), torch.randn(total, 40)
     assert_close(layer(x[own]), single(x)[own])
     assert torch.equal(layer.expert_load(), single.expert_load())
 
 
-def test_a_dispatcher_from_outside():
+def test_a_third_party_dispatcher():
     run_ranks(4, through_a_vendor)

@@ -1,4 +1,4 @@
-"""Inputs on which other layers went wrong across ranks. See `Target.probe` for the weights."""
+"""Inputs on which other MoE layers have failed across ranks. `Target.probe` describes the weights."""
 
 from unittest import mock
 
@@ -17,17 +17,17 @@ def probe(target, parallel, tokens=1, ids=(0, 3), **options):
     return parallel_layer(target, single.config, weights, parallel), x, mb.LogicalRoutes(ids, torch.ones_like(ids) / 2)
 
 
-def near(y, values):
+def assert_column(y, values):
     assert column(y) == pytest.approx(values), (column(y), values)
 
 
 def shared_expert(target, layout):
-    for width in (128, 1):  # cut between the ranks, and whole on each
+    for width in (128, 1):  # sharded across the ranks, and then replicated on each
         layer, x, routes = probe(target, mb.Parallel(*layout.groups()), 5, shared_intermediate_size=width)
-        near(layer(x, routes=routes), [12.5] * 5)
+        assert_column(layer(x, routes=routes), [12.5] * 5)
         term, (group,) = layer.partial(x, routes=routes).take()
         dist.all_reduce(term, group=group)
-        near(term, [12.5] * 5)
+        assert_column(term, [12.5] * 5)
 
 
 @pytest.mark.parametrize("layout", [Layout(1, 2), Layout(4)], ids=str)
@@ -48,7 +48,7 @@ def own_rows_and_empty_ranks(target):
             with recording() as calls:
                 y = layer(x, routes=routes)
             assert (y.shape, len(calls)) == ((tokens, 128), 3)
-            near(y, [want] * tokens)
+            assert_column(y, [want] * tokens)
 
 
 def test_each_rank_gets_its_own_rows_summed_once_even_if_it_has_none(target):
@@ -58,30 +58,30 @@ def test_each_rank_gets_its_own_rows_summed_once_even_if_it_has_none(target):
 def remote_experts(target):
     for parallel in Layout(2).every_way():
         layer, x, routes = probe(target, parallel, ids=(0, -1))
-        near(layer(x, routes=routes), [0.5])
+        assert_column(layer(x, routes=routes), [0.5])
         for tokens in (1, 20, 20):
             layer, x, routes = probe(target, parallel, tokens)
             del [torch.full((size,), torch.nan, device=target.device) for size in (128, 2**12, 2**16)][:]
-            near(layer(x, routes=routes), [2.5] * tokens)
+            assert_column(layer(x, routes=routes), [2.5] * tokens)
     layer, x, routes = probe(target, mb.Parallel(dist.group.WORLD))
-    near(layer.partial(x, routes=routes).take()[0], [(0.5, 2.0)[dist.get_rank()]])
+    assert_column(layer.partial(x, routes=routes).take()[0], [(0.5, 2.0)[dist.get_rank()]])
 
 
 def test_skipped_and_remote_routes_add_nothing(target):
     run_ranks(2, remote_experts, target)
 
 
-def stray_id(target):
+def invalid_id(target):
     for parallel in Layout(2).every_way():
         layer, x, _ = probe(target, parallel, 2, num_zero_experts=1)
         with mock.patch("moe_backends.layer.call.check_id_range"):  # as on an accelerator
             y = layer(x, routes=target.routes([[3, 5], [0, 3]], [[0.5, 0.5]] * 2))
         assert y[0].isnan().all()
-        near(y[1:], [2.5])
+        assert_column(y[1:], [2.5])
 
 
-def test_a_stray_id_spoils_its_own_token_only(target):
-    run_ranks(2, stray_id, target)
+def test_an_invalid_id_makes_only_its_own_token_nan(target):
+    run_ranks(2, invalid_id, target)
 
 
 def partial_group(target):
@@ -103,7 +103,7 @@ def replicas(target):
         assert layer.placement == mb.Placement([0, 1, 2, 3, 0, 1], 2)
         layer.rebalance(mb.Placement([0, 1, 2, 3, 0, 0], 2))
         assert layer.experts.down[:, 0, 0].tolist() == [[1, 2, 3], [4, 1, 1]][dist.get_rank()]
-        near(layer(x, torch.eye(4, device=target.device).repeat(3, 1)), [1, 2, 3, 4] * 3)
+        assert_column(layer(x, torch.eye(4, device=target.device).repeat(3, 1)), [1, 2, 3, 4] * 3)
         with pytest.raises(ValueError, match="router_logits"):
             layer(x, x[:, :6])
 
@@ -119,9 +119,9 @@ def over_capacity(target, layout):
         with pytest.raises(ValueError, match="capacity=4"):
             layer(x, routes=routes)
         assert not layer.expert_load().any()
-        near(layer(x, routes=routes, capacity=5), [2.5] * len(x))
+        assert_column(layer(x, routes=routes, capacity=5), [2.5] * len(x))
 
-    with (  # as under NCCL, where no rank looks at what it receives
+    with (  # as under NCCL, where no rank reads the received ids on the host
         mock.patch("moe_backends.parallel.capacity.is_free_to_read", return_value=False),
         mock.patch("moe_backends.parallel.group.Group.goes_through_host", False),
     ):
@@ -129,7 +129,7 @@ def over_capacity(target, layout):
             with pytest.raises(ValueError, match="5 tokens"):
                 layer(x, routes=routes)
         else:
-            near(layer(x, routes=routes), [2.5])
+            assert_column(layer(x, routes=routes), [2.5])
 
 
 @pytest.mark.parametrize("layout", [Layout(2), Layout(2, 2)], ids=str)

@@ -64,7 +64,7 @@ def test_dense(target, layout):
 
 
 def quantized(quantization, dtype):
-    """Three and a half blocks of 128 wide, with a shared expert of one and a half."""
+    """Return a config whose experts are 3.5 blocks of 128 wide, and whose shared expert is 1.5."""
     return mb.MoEConfig(160, 448, 5, 3, shared_intermediate_size=192, quantization=quantization, dtype=dtype, **EXTRAS)
 
 
@@ -108,11 +108,11 @@ def given_routes(target):
         assert_close(y.nan_to_num(), want[own].nan_to_num())
 
 
-def test_skipped_repeated_and_spoilt_routes(target):
+def test_skipped_repeated_and_nan_routes(target):
     run_ranks(4, given_routes, target)
 
 
-def rounding_per_shard(target):
+def quantizing_per_shard(target):
     config = mb.MoEConfig(64, 128, 2, 1, quantization="w8a8-int8")
     single, weights = target.layer(config)
     layer = parallel_layer(target, config, weights, mb.Parallel(*Layout(1, 2).groups(), round_per_shard=True))
@@ -125,8 +125,8 @@ def rounding_per_shard(target):
     )
 
 
-def test_rounding_per_shard_is_the_sum_of_narrower_layers(target):
-    run_ranks(2, rounding_per_shard, target)
+def test_round_per_shard_gives_the_sum_of_narrower_layers(target):
+    run_ranks(2, quantizing_per_shard, target)
 
 
 def compiled():

@@ -103,7 +103,7 @@ def test_the_argument_beats_the_variable_which_beats_priority(install, monkeypat
     assert mb.MoELayer(CONFIG, "cpu", "good").backend.name == "good"
 
 
-def test_a_backend_asked_for_never_falls_back(install, monkeypatch):
+def test_a_requested_backend_never_falls_back(install, monkeypatch):
     install(good=GOOD)
     with pytest.raises(mb.BackendError, match="does not support activation=swiglu_oai"):
         mb.MoELayer(CLAMPED, "cpu", "good")
@@ -115,7 +115,7 @@ def test_a_backend_asked_for_never_falls_back(install, monkeypatch):
     assert mb.explain(CONFIG, "cpu").chosen is None
 
 
-def test_passing_over_a_devices_own_backend_warns_once(install):
+def test_skipping_a_devices_own_backend_warns_once(install):
     install(good=GOOD)
     with pytest.warns(RuntimeWarning, match=r"not good.*activation=swiglu_oai") as caught:
         names = [mb.MoELayer(CLAMPED, "cpu").backend.name for _ in range(2)]

@@ -21,7 +21,7 @@ LAYOUTS = {
 
 @pytest.mark.parametrize("tokens", [1, 37])
 @pytest.mark.parametrize("interleaved", [False, True])
-def test_weights_are_read_where_they_lie(target, interleaved, tokens):
+def test_weights_of_any_strides_are_read_in_place(target, interleaved, tokens):
     config = mb.MoEConfig(48, 24, 8, 2, activation="swiglu_oai", expert_bias=True)
     weights, x = random_tensors(config, target.device), target.randn(tokens, 48, dtype=config.dtype)
     routes = reference.route(config, target.randn(tokens, 8))

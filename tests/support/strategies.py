@@ -1,4 +1,4 @@
-"""Valid configurations, drawn at random."""
+"""A Hypothesis strategy for valid configs."""
 
 import torch
 from hypothesis import strategies as st
@@ -8,10 +8,10 @@ from tests.support.cases import ACTIVATIONS
 
 
 @st.composite
-def configs(draw, most_groups=5, most_per_group=7):
+def configs(draw, max_groups=5, max_per_group=7):
     flag = lambda: draw(st.booleans())  # noqa: E731
-    groups = draw(st.integers(2, most_groups)) if flag() else 1
-    per_group = draw(st.integers(2 if groups > 1 else 1, most_per_group * (1 if groups > 1 else most_groups)))
+    groups = draw(st.integers(2, max_groups)) if flag() else 1
+    per_group = draw(st.integers(2 if groups > 1 else 1, max_per_group * (1 if groups > 1 else max_groups)))
     top_groups = draw(st.integers(1, groups))
     router = mb.RouterConfig(
         scoring=draw(st.sampled_from(["softmax", "sigmoid", "sqrt_softplus"])),

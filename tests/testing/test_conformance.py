@@ -1,4 +1,4 @@
-"""The conformance kit passes what is right and fails what is not."""
+"""The conformance kit passes correct backends, and fails backends with planted faults."""
 
 import dataclasses
 import json
@@ -79,7 +79,7 @@ class PhysicalIdsReadAsLogical(PortableExperts):
 
 
 class ScaleLeftBehind(PortableExperts):
-    """It keeps a copy of down's scales from loading, where no rebalance reaches."""
+    """Keeps a private copy of down's scales from load time, which a rebalance does not move."""
 
     def load(self, weights, slot, expert):
         super().load(weights, slot, expert)
@@ -121,7 +121,7 @@ class StridesIgnored(PortableExperts):
         return super().run(weights, batch._replace(x=batch.x.as_strided(batch.x.shape, (batch.x.shape[1], 1))), routes)
 
 
-class WeightsNarrowed(PortableExperts):
+class RoutingWeightsDowncast(PortableExperts):
     def run(self, weights, batch, routes):
         return super().run(weights, batch, LocalRoutes(routes.ids, routes.weights.bfloat16().float()))
 
@@ -147,7 +147,7 @@ def failures(backend):
 
 
 @pytest.mark.parametrize("experts", [ZeroOutput, DoubledOutput, GateAndUpSwapped])
-def test_a_gross_fault_fails(experts):
+def test_an_obvious_fault_fails(experts):
     assert {"dense: output", "quantization=w8a8-int8: output"} <= failures(Planted(experts))
 
 
@@ -163,10 +163,10 @@ def test_a_gross_fault_fails(experts):
         (AddendLostWhenQuantized, "quantization=w8a8-int8: shared and zero experts"),
         (LateRoutesDropped, "dense: ten routes"),
         (StridesIgnored, "dense: many tokens"),
-        (WeightsNarrowed, "dtype=bfloat16: float32 sum"),
+        (RoutingWeightsDowncast, "dtype=bfloat16: float32 sum"),
     ],
 )
-def test_a_fault_that_a_plain_call_hides_fails(experts, caught_by):
+def test_a_fault_that_a_plain_call_would_miss_fails(experts, caught_by):
     failed = failures(Planted(experts))
     assert caught_by in failed
     assert not {"dense: output", "quantization=w8a8-int8: output"} & failed
@@ -187,7 +187,7 @@ def test_the_example_package_is_discovered_and_chosen_and_passes(tmp_path):
     assert "| `dtype=float32` | yes (2 passed) |" in matrix.read_text()
     suite = ElementTree.parse(junit).find("testsuite")
     assert (len(suite), suite.get("failures")) == (len(result["cases"]), "0")
-    assert "no multiple of 8" in suite.find("testcase[@name='odd widths']/skipped").get("message")
+    assert "not a multiple of 8" in suite.find("testcase[@name='odd widths']/skipped").get("message")
 
     run = python("-m", "pytest", "--pyargs", "moe_backends.testing", path=site, cwd=tmp_path, MOE_BACKEND="example")
     assert f"{len(suite) - 2} passed, 3 skipped" in run.stdout
