@@ -41,7 +41,7 @@ def forward(
         if quantization is None or quantization.format.inputs is None:
             return rows
         static_scale = get(f"{name}_input_scale", expert) if quantization.static_activations else None
-        exact = round_inputs(quantization.format.inputs, rows.detach().to(config.dtype), static_scale)
+        exact = fake_quantize_inputs(quantization.format.inputs, rows.detach().to(config.dtype), static_scale)
         return exact.to(dtype) + (rows - rows.detach())  # a straight-through estimator
 
     def linear(rows: torch.Tensor, name: str, expert: int | slice = slice(None)) -> torch.Tensor:
@@ -137,7 +137,7 @@ def activate(activation: Activation, projected: torch.Tensor) -> torch.Tensor:
     raise NotImplementedError(activation.name)
 
 
-def round_inputs(args: QuantArgs, rows: torch.Tensor, static_scale: torch.Tensor | None = None) -> torch.Tensor:
+def fake_quantize_inputs(args: QuantArgs, rows: torch.Tensor, static_scale: torch.Tensor | None = None) -> torch.Tensor:
     """Quantize and dequantize a projection's input [rows, depth] group by group, rounding ties to even.
 
     The scales and the result are float32.

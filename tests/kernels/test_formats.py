@@ -53,7 +53,7 @@ def test_inputs_are_rounded_exactly_as_the_reference_says(kernels, grid):
     ].cpu()
     good = got.isfinite().all(1)
     assert (~good).nonzero().flatten().tolist() == [2, 3]
-    assert torch.equal(got[good], reference.round_inputs(grid, rows[good]))
+    assert torch.equal(got[good], reference.fake_quantize_inputs(grid, rows[good]))
 
 
 @every_format

@@ -78,7 +78,7 @@ def test_zero_points_follow_a_skewed_group():
 def test_inputs_are_quantized_exactly_as_the_reference_says(device, args, dtype):
     rows = (torch.randn(64, 200) * torch.logspace(-30, 30, 64)[:, None]).to(dtype).float()
     rows[0], rows[1, :150] = 0, 0
-    assert torch.equal(fake_quantize_inputs(args, rows.to(device)).cpu(), reference.round_inputs(args, rows))
+    assert torch.equal(fake_quantize_inputs(args, rows.to(device)).cpu(), reference.fake_quantize_inputs(args, rows))
 
 
 @pytest.mark.parametrize("args", INPUT_QUANTS, ids=str)
