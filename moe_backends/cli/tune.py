@@ -1,4 +1,4 @@
-"""`tune`: the quickest tiles for a user's shapes on this card."""
+"""The `tune` command, which finds the fastest tiles for a user's shapes on this GPU."""
 
 import dataclasses
 import itertools
@@ -46,7 +46,7 @@ class Result:
 
 def run(request: Request, setup: Setup, as_json: bool) -> None:
     counts = parse_counts(request.tokens) if request.tokens is not None else [2**power for power in range(14)]
-    parts = [part for shape in request.shapes for part in _parts(shape, request, setup)]
+    parts = [part for shape in request.shapes for part in _named_specs(shape, request, setup)]
     results = [result for name, spec in parts for result in _tune(name, spec, counts, setup)]
     if as_json:
         print_json([dataclasses.asdict(result) for result in results])
@@ -61,27 +61,27 @@ def run(request: Request, setup: Setup, as_json: bool) -> None:
 
 
 def specs_of_ranks(config: MoEConfig, request: Request) -> list[ExpertsSpec]:
-    """Each different set of routed or shared experts that some rank holds."""
+    """Return the distinct specs of the routed and shared experts that the ranks hold."""
     options, specs = Parallel(dispatch=request.dispatch, round_per_shard=request.round_per_shard), []
-    for first, second in itertools.product(range(request.expert_ranks), range(request.tensor_ranks)):
-        experts, tensor = Position(first, request.expert_ranks), Position(second, request.tensor_ranks)
+    for ep_rank, tp_rank in itertools.product(range(request.expert_ranks), range(request.tensor_ranks)):
+        experts, tensor = Position(ep_rank, request.expert_ranks), Position(tp_rank, request.tensor_ranks)
         replicated = [experts] if request.dispatch == "replicated" else []
         specs += RankLayout.at(config, options, experts, tensor, replicated).specs(config)
     return list(dict.fromkeys(specs))
 
 
-def _parts(shape: str, request: Request, setup: Setup) -> Iterator[tuple[str, ExpertsSpec]]:
+def _named_specs(shape: str, request: Request, setup: Setup) -> Iterator[tuple[str, ExpertsSpec]]:
     specs = specs_of_ranks(find_shape(shape, setup.dtype, setup.quantization), request)
     for spec in specs:
         yield shape if len(specs) == 1 else f"{shape}, {spec.num_local_experts} of width {spec.intermediate_size}", spec
 
 
 def _tune(name: str, spec: ExpertsSpec, counts: Sequence[int], setup: Setup) -> Iterator[Result]:
-    """The table is saved after each count, so an interrupted run keeps what it found."""
+    """Tune one spec at each token count, saving the table after each so that an interrupted run keeps its results."""
     device = setup.device
     backend = select([spec], device, setup.backend)
     if not isinstance(backend, TritonBackend):
-        raise BackendError(f"backend {backend.name} on {device} has no tiles to tune; cuda and rocm have")
+        raise BackendError(f"backend {backend.name} on {device} has no tiles to tune; only cuda and rocm do")
     from moe_backends.cli import search  # these need Triton
     from moe_backends.kernels.launch import tuning
 
@@ -110,6 +110,7 @@ def _tune(name: str, spec: ExpertsSpec, counts: Sequence[int], setup: Setup) -> 
 
 
 def _entries_to_keep(path: Path) -> dict[int, Any]:
+    """Return an existing table's entries. Move a damaged table aside, and refuse to overwrite a later release's."""
     from moe_backends.kernels.launch.tuning import NewerTableError, read_table
 
     try:

@@ -1,4 +1,4 @@
-"""What every backend on these kernels has in common. It loads without Triton, which only a device needs."""
+"""The base class of the backends that use these kernels. This module must import without Triton installed."""
 
 import re
 from collections.abc import Sequence
@@ -26,9 +26,9 @@ FEATURES = frozenset({
 
 
 class TritonBackend:
-    """A vendor adds a name, `probe` and `platform`."""
+    """A backend on the Triton kernels. A vendor's subclass adds `name`, `probe` and `platform`."""
 
-    device_type: str | None = "cuda"  # a ROCm build of torch calls its devices that too
+    device_type: str | None = "cuda"  # a ROCm build of torch also calls its devices "cuda"
     priority = 10
 
     def refusals(self, spec: ExpertsSpec, device: torch.device) -> Sequence[str]:
@@ -49,6 +49,7 @@ class TritonBackend:
 
 
 def triton_version() -> str:
+    """Return Triton's version, or raise `BackendError` if it is missing or too old."""
     try:
         import triton
     except ImportError as error:

@@ -1,4 +1,4 @@
-"""Experts on the Triton kernels: picks the path for a call and bounds its scratch memory."""
+"""Experts on the Triton kernels: choosing a call's pipeline, and chunking long batches to bound scratch memory."""
 
 import functools
 from collections.abc import Callable
@@ -7,28 +7,29 @@ import torch
 
 from moe_backends.backend import Addend, Batch, CanonicalExperts, RouteAndRun, Routing, Weights
 from moe_backends.chunks import max_chunk_tokens, token_chunks
-from moe_backends.kernels.decode.pipeline import FewTokenPath
-from moe_backends.kernels.grouped.pipeline import GroupedPath
-from moe_backends.kernels.launch.platform import FewTokenTiles, Platform, Problem, Tiles, TileWithdrawnError
-from moe_backends.kernels.launch.strategy import Method
-from moe_backends.kernels.launch.streams import Join, is_captured, on_branch
-from moe_backends.kernels.launch.tuning import Chooser
+from moe_backends.kernels.decode.pipeline import DecodePipeline
+from moe_backends.kernels.grouped.pipeline import GroupedPipeline
+from moe_backends.kernels.launch.platform import Platform, TileUnavailableError
+from moe_backends.kernels.launch.strategy import QuantStrategy
+from moe_backends.kernels.launch.streams import Join, is_captured, on_aux_stream
+from moe_backends.kernels.launch.tiles import DecodeConfig, PipelineConfig, Problem
+from moe_backends.kernels.launch.tuning import TileSelector
 from moe_backends.kernels.projection import projections
 from moe_backends.kernels.routing import TritonRouter
 from moe_backends.routes import LocalRoutes
 from moe_backends.specs import ExpertsSpec, RouterSpec
 
 _Strides = tuple[tuple[int, ...], tuple[int, ...]]
-_Path = FewTokenPath | GroupedPath
+_Pipeline = DecodePipeline | GroupedPipeline
 
 
 class TritonExperts(CanonicalExperts):
     """Implements `backend.Experts` and `backend.FusableExperts`.
 
-    Scratch comes from torch's allocator on each call and nothing is kept between calls, so a captured graph
-    owns all that it writes, and calls on different streams cannot meet.
+    Every call takes its scratch memory from torch's allocator and keeps none. A captured CUDA graph therefore owns all
+    the memory that it writes, and calls on different streams cannot race.
 
-    `choose` takes the place of the platform's rules and of any tuning table.
+    `choose`, if given, replaces both the platform's heuristics and any tuning table.
     """
 
     def __init__(
@@ -36,22 +37,22 @@ class TritonExperts(CanonicalExperts):
         spec: ExpertsSpec,
         device: torch.device,
         platform: Platform,
-        choose: Callable[[Problem], Tiles] | None = None,
+        choose: Callable[[Problem], PipelineConfig] | None = None,
     ) -> None:
         super().__init__(spec, device)
         self._platform = platform
-        self._choose = choose or Chooser(platform)
-        widths = spec.hidden_size + spec.intermediate_size * (2 if spec.quantization else 1)  # and a rounded copy
+        self._choose = choose or TileSelector(platform)
+        widths = spec.hidden_size + spec.intermediate_size * (2 if spec.quantization else 1)  # and a quantized copy
         widths += spec.adapter_columns("gate_up")
         self._bytes_per_token = spec.top_k * widths * spec.dtype.itemsize
-        self._path_for_call = functools.lru_cache(maxsize=4096)(self._choose_path)
-        self._path_for_tiles = functools.cache(self._build_path)
+        self._pipeline_for_call = functools.lru_cache(maxsize=4096)(self._choose_pipeline)
+        self._pipeline_for_tiles = functools.cache(self._build_pipeline)
 
     def run(self, weights: Weights, batch: Batch, routes: LocalRoutes) -> torch.Tensor:
         return self._run(None, weights, batch, LocalRoutes(routes.ids.contiguous(), routes.weights.contiguous()))
 
     def fuse(self, spec: RouterSpec) -> RouteAndRun:
-        return _Fused(self, TritonRouter(spec, self._platform), self._platform.branched_tokens)
+        return _FusedStep(self, TritonRouter(spec, self._platform), self._platform.max_overlap_tokens)
 
     def _run(
         self,
@@ -61,7 +62,7 @@ class TritonExperts(CanonicalExperts):
         routes: LocalRoutes | Routing,
         join: Join | None = None,
     ) -> torch.Tensor:
-        """`join` is called before the addend is read."""
+        """Return the experts' output, [T, H]. `join` is called before the addend is read."""
         x, addend, adapters = batch
         if x.is_cuda and self.device.index != torch.cuda.current_device():
             with torch.cuda.device(self.device):
@@ -77,57 +78,61 @@ class TritonExperts(CanonicalExperts):
         elif self.spec.bias:
             weights = {name: w.contiguous() if w.dim() == 2 else w for name, w in weights.items()}
         gate_up, down = weights["gate_up"], weights["down"]
-        starts = gate_up.data_ptr() | down.data_ptr()
+        addresses = gate_up.data_ptr() | down.data_ptr()
         if self.spec.quantization:
             for tensor in weights.values():
-                starts |= tensor.data_ptr()
-        layout = (gate_up.stride(), down.stride()), starts % 16 == 0
+                addresses |= tensor.data_ptr()
+        layout = (gate_up.stride(), down.stride()), addresses % 16 == 0
         tokens = x.shape[0]
         if tokens <= max_chunk_tokens(self._bytes_per_token):
-            return self._path_for_call(router, tokens, *layout)(weights, batch, routes, None, join)
+            return self._pipeline_for_call(router, tokens, *layout)(weights, batch, routes, None, join)
         if isinstance(routes, Routing):
             assert router is not None
             routes = router.local_routes(routes)
         out = torch.empty_like(x)
         for chunk in token_chunks(tokens, self._bytes_per_token):
             part = batch.rows(chunk)
-            path = self._path_for_call(None, part.x.shape[0], *layout)
-            path(weights, part, LocalRoutes(routes.ids[chunk], routes.weights[chunk]), out[chunk], join)
+            pipeline = self._pipeline_for_call(None, part.x.shape[0], *layout)
+            pipeline(weights, part, LocalRoutes(routes.ids[chunk], routes.weights[chunk]), out[chunk], join)
         return out
 
-    def _choose_path(self, router: TritonRouter | None, tokens: int, strides: _Strides, aligned: bool) -> _Path:
+    def _choose_pipeline(
+        self, router: TritonRouter | None, tokens: int, strides: _Strides, starts_aligned: bool
+    ) -> _Pipeline:
         spec = self.spec
         shapes = spec.tensors["gate_up"], spec.tensors["down"]
-        packed = aligned and all(
-            stride == (rows * depth, depth, 1) and depth * dtype.itemsize % 16 == 0
-            for stride, ((rows, depth), dtype) in zip(strides, shapes, strict=True)
+        aligned = starts_aligned and all(
+            stride == (rows * size_k, size_k, 1) and size_k * dtype.itemsize % 16 == 0
+            for stride, ((rows, size_k), dtype) in zip(strides, shapes, strict=True)
         )
-        method = Method.for_gemm(spec, packed, self._platform.instructions)
-        problem = Problem(spec, tokens, packed, method)
+        strategy = QuantStrategy.for_gemm(spec, aligned, self._platform.instructions)
+        problem = Problem(spec, tokens, aligned, strategy)
         try:
-            return self._path_for_tiles(router, strides, method, self._choose(problem))
-        except TileWithdrawnError:
-            if not isinstance(self._choose, Chooser):
+            return self._pipeline_for_tiles(router, strides, strategy, self._choose(problem))
+        except TileUnavailableError:
+            if not isinstance(self._choose, TileSelector):
                 raise
-            self._choose = Chooser(self._platform)  # the table may name that tile too
-            return self._path_for_tiles(router, strides, method, self._choose(problem))
+            self._choose = TileSelector(self._platform)  # the tuning table may name that tile too
+            return self._pipeline_for_tiles(router, strides, strategy, self._choose(problem))
 
-    def _build_path(self, router: TritonRouter | None, strides: _Strides, method: Method, tiles: Tiles) -> _Path:
+    def _build_pipeline(
+        self, router: TritonRouter | None, strides: _Strides, strategy: QuantStrategy, tiles: PipelineConfig
+    ) -> _Pipeline:
         spec, platform = self.spec, self._platform
-        if isinstance(tiles, FewTokenTiles):
-            method = Method.for_vectors(platform.instructions)
-            (rows, depth), dtype = spec.tensors["down"]
-            return FewTokenPath(
-                projections(spec, strides, method), tiles, router, platform, rows * depth * dtype.itemsize
+        if isinstance(tiles, DecodeConfig):
+            strategy = QuantStrategy.for_gemv(platform.instructions)
+            (rows, size_k), dtype = spec.tensors["down"]
+            return DecodePipeline(
+                projections(spec, strides, strategy), tiles, router, platform, rows * size_k * dtype.itemsize
             )
-        return GroupedPath(projections(spec, strides, method), tiles, router, platform)
+        return GroupedPipeline(projections(spec, strides, strategy), tiles, router, platform)
 
 
-class _Fused:
+class _FusedStep:
     """Implements `backend.RouteAndRun` and `backend.OverlappingStep`."""
 
-    def __init__(self, experts: TritonExperts, router: TritonRouter, branched_tokens: int) -> None:
-        self._run, self._router, self._branched_tokens = experts._run, router, branched_tokens
+    def __init__(self, experts: TritonExperts, router: TritonRouter, max_overlap_tokens: int) -> None:
+        self._run, self._router, self._max_overlap_tokens = experts._run, router, max_overlap_tokens
 
     def __call__(self, weights: Weights, batch: Batch, routing: Routing, join: Join | None = None) -> torch.Tensor:
         if not routing.logits.is_contiguous():
@@ -135,8 +140,8 @@ class _Fused:
         return self._run(self._router, weights, batch, routing, join)
 
     def overlaps(self, x: torch.Tensor) -> bool:
-        return x.shape[0] <= self._branched_tokens and is_captured(x)
+        return x.shape[0] <= self._max_overlap_tokens and is_captured(x)
 
     def run_beside(self, addend: Addend, weights: Weights, batch: Batch, routing: Routing) -> torch.Tensor:
-        with on_branch(lambda: addend(batch.x)) as (pending, join):
+        with on_aux_stream(lambda: addend(batch.x)) as (pending, join):
             return self(weights, batch._replace(addend=pending), routing, join)

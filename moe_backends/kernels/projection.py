@@ -1,4 +1,4 @@
-"""One of an expert's two matrices as the kernels see it, and what follows the product: bias and activation."""
+"""An expert's gate_up or down projection as the kernels see it, and the epilogue's bias and activation."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,96 +9,105 @@ import triton.language as tl
 
 from moe_backends.backend import Weights
 from moe_backends.config import Activation
-from moe_backends.kernels.launch.strategy import Method
-from moe_backends.kernels.quant.activations import Staging
-from moe_backends.kernels.quant.dequant import TABLES, Packing
-from moe_backends.kernels.quant.scales import Rounding
+from moe_backends.kernels.launch.strategy import QuantStrategy
+from moe_backends.kernels.quant.activations import InputPrep
+from moe_backends.kernels.quant.dequant import QPARAM_SUFFIXES, WeightQuant
+from moe_backends.kernels.quant.scales import ActQuant
 from moe_backends.specs import ExpertsSpec
 
 
 @dataclass(frozen=True)
 class Projection:
-    """Weights as [experts, parts * width, depth], with strides in elements, and a contiguous bias for each row.
+    """The compile-time description of one projection.
 
-    Gate and up are the two parts. They lie one after the other, or take turns if `interleaved`.
+    The weights are [experts, parts * size_n, size_k], with strides in elements. The bias is contiguous, with one value
+    for each weight row. In a gated gate_up projection the two parts are gate and up. They are stored as two halves, or
+    as alternating rows if `interleaved`. `activation` is None for the down projection.
     """
 
     experts: int
     parts: int
-    width: int
-    depth: int
+    size_n: int
+    size_k: int
     interleaved: bool
     expert_stride: int
     row_stride: int
-    depth_stride: int
+    k_stride: int
     top_k: int
     weight_on_input: bool
     activation: Activation | None
-    packing: Packing | None
-    rounds_statically: bool
+    weight_quant: WeightQuant | None
+    static_act_quant: bool
     dtype: torch.dtype
     adapter_columns: int
     has_bias: bool
 
     @property
-    def inputs(self) -> Rounding | None:
-        return self.packing.inputs if self.packing else None
+    def act_quant(self) -> ActQuant | None:
+        return self.weight_quant.act_quant if self.weight_quant else None
 
     @property
-    def staging(self) -> Staging | None:
-        """What must be done to the rows before a GEMM reads them."""
-        order = self.packing.order if self.packing else None
-        return Staging(self.depth, self.inputs, order) if self.inputs or order else None
+    def input_prep(self) -> InputPrep | None:
+        """Return how activations are quantized or permuted before this GEMM, or None if it reads them as they are."""
+        permutation = self.weight_quant.permutation if self.weight_quant else None
+        return InputPrep(self.size_k, self.act_quant, permutation) if self.act_quant or permutation else None
 
     @property
-    def inputs_per_entry(self) -> int:
-        """The values in each entry of the rows that a GEMM reads."""
-        return self.inputs.per_byte if self.inputs else 1
+    def act_pack_factor(self) -> int:
+        """Return the number of activation values in each stored element: 2 for packed FP4, otherwise 1."""
+        return self.act_quant.per_byte if self.act_quant else 1
 
     @property
-    def unpacks(self) -> bool:
-        return self.packing is not None and (self.packing.operand is None or self.packing.element == "int4")
+    def unpacks_weights(self) -> bool:
+        """Return whether the weights are unpacked in registers on their way to the MMA."""
+        quant = self.weight_quant
+        return quant is not None and (quant.operand is None or quant.element == "int4")
 
     @property
-    def vector_run(self) -> int:
-        """The values in 16 bytes of a 16-bit or packed row, or fewer if fewer share a scale."""
-        return min(4 * self.packing.per_word, self.packing.run) if self.packing else 8
+    def gemv_chunk(self) -> int:
+        """Return the number of weights in a 16-byte load (8 if dense), or fewer if a scale covers fewer."""
+        return min(4 * self.weight_quant.per_word, self.weight_quant.k_per_scale) if self.weight_quant else 8
 
     @property
-    def stored_type(self) -> tl.dtype:
+    def tl_dtype(self) -> tl.dtype:
         return getattr(tl, str(self.dtype).removeprefix("torch."))
 
     @property
-    def sums_integers(self) -> bool:
-        return self.packing is not None and self.packing.operand == torch.int8 and self.packing.groups == 1
+    def has_int_acc(self) -> bool:
+        quant = self.weight_quant
+        return quant is not None and quant.operand == torch.int8 and quant.num_groups == 1
 
     @property
-    def scales_rows_each_step(self) -> bool:
-        return self.inputs is not None and self.inputs.groups > 1
+    def has_act_groups(self) -> bool:
+        """Return whether an activation row has several scales, which the mainloop must then apply at every step."""
+        return self.act_quant is not None and self.act_quant.num_groups > 1
 
     @property
     def block_scaled(self) -> bool:
-        return self.packing is not None and self.packing.block_scaled
+        return self.weight_quant is not None and self.weight_quant.block_scaled
 
     def tensors(self, weights: Weights) -> tuple[torch.Tensor | None, ...]:
-        """The bias, then the `unpacking.TABLES`."""
-        return tuple(map(weights.get, _COMPANIONS["down" if self.activation is None else "gate_up"]))
+        """Return the bias, then the tensors of `dequant.QPARAM_SUFFIXES`, with None for each one that is absent."""
+        return tuple(map(weights.get, _EXTRA_TENSORS["down" if self.activation is None else "gate_up"]))
 
 
-_COMPANIONS = {name: [name + suffix for suffix in ("_bias", *TABLES)] for name in ("gate_up", "down")}
+_EXTRA_TENSORS = {name: [name + suffix for suffix in ("_bias", *QPARAM_SUFFIXES)] for name in ("gate_up", "down")}
 
 
-def projections(spec: ExpertsSpec, strides: Sequence[tuple[int, ...]], method: Method) -> tuple[Projection, Projection]:
+def projections(
+    spec: ExpertsSpec, strides: Sequence[tuple[int, ...]], strategy: QuantStrategy
+) -> tuple[Projection, Projection]:
+    """Return the gate_up and down projections, given the strides of their weights."""
     is_static = spec.quantization is not None and spec.quantization.static_activations
 
     def project(name: str, strides: tuple[int, ...]) -> Projection:
-        matrix, first = spec.matrices[name], name == "gate_up"
-        expert_stride, row_stride, depth_stride = strides
+        matrix, is_gate_up = spec.matrices[name], name == "gate_up"
+        expert_stride, row_stride, k_stride = strides
         return Projection(
-            spec.num_local_experts, *matrix, spec.interleaved and first,
-            expert_stride, row_stride, depth_stride,
-            spec.top_k, spec.weight_on_input, spec.activation if first else None,
-            Packing.of(spec, matrix, method), is_static, spec.dtype, spec.adapter_columns(name), spec.bias,
+            spec.num_local_experts, *matrix, spec.interleaved and is_gate_up,
+            expert_stride, row_stride, k_stride,
+            spec.top_k, spec.weight_on_input, spec.activation if is_gate_up else None,
+            WeightQuant.of(spec, matrix, strategy), is_static, spec.dtype, spec.adapter_columns(name), spec.bias,
         )  # fmt: skip
 
     return project("gate_up", strides[0]), project("down", strides[1])
@@ -106,46 +115,46 @@ def projections(spec: ExpertsSpec, strides: Sequence[tuple[int, ...]], method: M
 
 @triton.jit
 def weight_rows(
-    first: tl.tensor, COLUMNS: tl.constexpr, P: tl.constexpr, RUNS: tl.constexpr = 1
+    n_start: tl.tensor, BLOCK_N: tl.constexpr, P: tl.constexpr, NUM_BLOCKS: tl.constexpr = 1
 ) -> tuple[tl.tensor, tl.tensor]:
-    """The COLUMNS weight rows behind the outputs from `first` on, in stored order, and which of them exist.
+    """Return the BLOCK_N weight rows for the outputs from `n_start` on, in stored order, and their bounds mask.
 
-    They are one of a program's RUNS of that many.
+    NUM_BLOCKS is the number of such blocks that one program covers.
     """
-    OUTPUTS: tl.constexpr = COLUMNS // P.parts
-    index = tl.arange(0, COLUMNS)
+    OUTPUTS: tl.constexpr = BLOCK_N // P.parts
+    index = tl.arange(0, BLOCK_N)
     if P.parts == 1 or P.interleaved:
-        row = first * P.parts + index
-        exists = within(row, P.parts * P.width, RUNS * COLUMNS)
+        row = n_start * P.parts + index
+        exists = in_bounds(row, P.parts * P.size_n, NUM_BLOCKS * BLOCK_N)
     else:
-        column = first + index % OUTPUTS
-        row = index // OUTPUTS * P.width + column
-        exists = within(column, P.width, RUNS * OUTPUTS)
+        column = n_start + index % OUTPUTS
+        row = index // OUTPUTS * P.size_n + column
+        exists = in_bounds(column, P.size_n, NUM_BLOCKS * OUTPUTS)
     return row, exists
 
 
 @triton.jit
-def within(index: tl.tensor, SIZE: tl.constexpr, STEP: tl.constexpr) -> tl.tensor:
-    """`index < SIZE`, as a constant that compiles away where steps of STEP cannot overrun."""
+def in_bounds(index: tl.tensor, SIZE: tl.constexpr, STEP: tl.constexpr) -> tl.tensor:
+    """Return `index < SIZE`, as a constant that the compiler removes when SIZE is a multiple of STEP."""
     return tl.full(index.shape, True, tl.int1) if tl.constexpr(SIZE) % STEP == 0 else index < SIZE
 
 
 @triton.jit
 def load_bias(bias: tl.tensor, expert: tl.tensor, row: tl.tensor, mask: tl.tensor, P: tl.constexpr) -> tl.tensor:
-    return tl.load(bias + expert.to(tl.int64) * (P.parts * P.width) + row, mask, 0.0).to(tl.float32)
+    return tl.load(bias + expert.to(tl.int64) * (P.parts * P.size_n) + row, mask, 0.0).to(tl.float32)
 
 
 @triton.jit
 def output_factor(slot: tl.tensor, weight: tl.tensor, P: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """Whether a route has an expert here, and the factor on its output: 0 if skipped, NaN for a stray id."""
-    live = (slot >= 0) & (slot < P.experts)
+    """Return whether a route has a local expert, and its output's factor: 0 if skipped, NaN for an invalid id."""
+    valid = (slot >= 0) & (slot < P.experts)
     idle = tl.where(slot == -1, 0.0, float("nan"))
-    return live, tl.where(live, 1.0 if P.weight_on_input else weight, idle)
+    return valid, tl.where(valid, 1.0 if P.weight_on_input else weight, idle)
 
 
 @triton.jit
 def activate(projected: tl.tensor, P: tl.constexpr) -> tl.tensor:
-    """float32 [rows, columns] in the order of `weight_rows`, to [rows, columns / parts]."""
+    """Apply the activation to float32 [M, N], ordered as `weight_rows` gives it. Return [M, N / parts]."""
     A: tl.constexpr = P.activation
     if A.name == "relu2":
         positive = tl.maximum(projected, 0.0, propagate_nan=tl.PropagateNan.ALL)
@@ -157,16 +166,16 @@ def activate(projected: tl.tensor, P: tl.constexpr) -> tl.tensor:
             pairs = tl.permute(tl.reshape(projected, [projected.shape[0], 2, projected.shape[1] // 2]), 0, 2, 1)
         gate, up = tl.split(pairs)
         if A.limit is not None:
-            up = -_at_most(-_at_most(up, A.limit), A.limit)
+            up = -_clamp_max(-_clamp_max(up, A.limit), A.limit)
         if A.name == "silu":
             result = _times_sigmoid(gate, gate) * up
         elif A.name == "swiglu_clamp_input":
-            gate = _at_most(gate, A.limit)
+            gate = _clamp_max(gate, A.limit)
             result = _times_sigmoid(gate, gate) * up
         elif A.name == "swiglu_clamp_output":
-            result = _at_most(_times_sigmoid(gate, gate), A.limit) * up
+            result = _clamp_max(_times_sigmoid(gate, gate), A.limit) * up
         elif A.name == "swiglu_oai":
-            gate = _at_most(gate, A.limit)
+            gate = _clamp_max(gate, A.limit)
             result = _times_sigmoid(gate, gate * A.alpha) * (up + 1.0)
         elif A.name == "gelu":
             result = 0.5 * gate * (1.0 + tl.erf(gate * 0.7071067811865476)) * up
@@ -183,5 +192,5 @@ def _times_sigmoid(value: tl.tensor, argument: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _at_most(value: tl.tensor, LIMIT: tl.constexpr) -> tl.tensor:
+def _clamp_max(value: tl.tensor, LIMIT: tl.constexpr) -> tl.tensor:
     return tl.minimum(value, LIMIT, propagate_nan=tl.PropagateNan.ALL)

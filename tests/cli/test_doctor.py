@@ -11,7 +11,7 @@ import moe_backends as mb
 from moe_backends.runtime import discovery
 from moe_backends_ascend import machine
 from moe_backends_cuda import backend as cuda
-from moe_backends_rocm import card
+from moe_backends_rocm import gpu_info
 from tests.support.processes import python
 
 RELEASE = torch.__version__.partition("+")[0]
@@ -42,9 +42,9 @@ def test_a_missing_amd_driver(why, monkeypatch, tmp_path):
     monkeypatch.setattr(torch.version, "hip", None)
     assert "not built for AMD" in why("rocm")
     monkeypatch.setattr(torch.version, "hip", "7.1")
-    monkeypatch.setattr(card, "DRIVER", tmp_path / "kfd")
+    monkeypatch.setattr(gpu_info, "DRIVER", tmp_path / "kfd")
     assert "AMD's driver is missing" in why("rocm")
-    card.DRIVER.touch()
+    gpu_info.DRIVER.touch()
     assert "HIP_VISIBLE_DEVICES" in why("rocm")
 
 

@@ -1,4 +1,4 @@
-"""Each format through each of the kernels' ways of multiplying it."""
+"""Every format through every `QuantStrategy` and tile."""
 
 import dataclasses
 import itertools
@@ -12,21 +12,21 @@ from moe_backends.cli.shapes import SHAPES
 from moe_backends.quantization.elements import ELEMENTS
 from moe_backends.quantization.formats import FORMATS
 from moe_backends.specs import experts_specs
-from moe_backends_cuda.card import Card
+from moe_backends_cuda.gpu_info import GpuInfo
 from tests.support.cases import QUANTIZATIONS, assert_close, with_platform
 
 pytest.importorskip("triton")
-from moe_backends.kernels.launch.platform import GroupedTiles, MatrixTile, Problem
-from moe_backends.kernels.launch.strategy import Instructions, Method
-from moe_backends.kernels.quant.activations import Stager, Staging
-from moe_backends.kernels.quant.scales import Rounding
+from moe_backends.kernels.launch.strategy import Instructions, QuantStrategy
+from moe_backends.kernels.launch.tiles import GemmConfig, GroupedConfig, Problem
+from moe_backends.kernels.quant.activations import ActQuantKernel, InputPrep
+from moe_backends.kernels.quant.scales import ActQuant
 from moe_backends_cuda.platform import CudaPlatform
 
 every_format = pytest.mark.parametrize("quantization", QUANTIZATIONS, ids=lambda q: q.name)
 
 
 def check(target, config, counts):
-    """Row by row, so that one wrong tile is not lost among many right ones."""
+    """Compare with the reference row by row as well, so that one wrong tile is not lost among many right ones."""
     layer, _ = target.layer(config)
     weights = layer.read_weights()
     for tokens in counts:
@@ -42,18 +42,19 @@ def check(target, config, counts):
             assert all(torch.equal(layer(x, router_logits=logits), y) for _ in range(5)), tokens
 
 
-@pytest.mark.parametrize("grid", dict.fromkeys(known.inputs for known in FORMATS.values() if known.inputs), ids=str)
-def test_inputs_are_rounded_exactly_as_the_reference_says(kernels, grid):
+@pytest.mark.parametrize(
+    "input_args", dict.fromkeys(known.inputs for known in FORMATS.values() if known.inputs), ids=str
+)
+def test_activations_are_quantized_exactly_as_in_the_reference(kernels, input_args):
     rows = (torch.randn(24, 200) * torch.logspace(-30, 30, 24)[:, None]).bfloat16().float()
     rows[0], rows[1, :150], rows[2, 7], rows[3, 9] = 0, 0, torch.nan, torch.inf
-    group = None if grid.group_size == "channel" else grid.group_size
-    rounding = Rounding(grid.element, 200, group, grid.scale == "e8m0", None)
-    got = Stager(Staging(200, rounding, None), kernels.backend.platform(kernels.device))(rows.to(kernels.device))[
-        0
-    ].cpu()
+    group = None if input_args.group_size == "channel" else input_args.group_size
+    act_quant = ActQuant(input_args.element, 200, group, input_args.scale == "e8m0", None)
+    quantize = ActQuantKernel(InputPrep(200, act_quant, None), kernels.backend.platform(kernels.device))
+    got = quantize(rows.to(kernels.device))[0].cpu()
     good = got.isfinite().all(1)
     assert (~good).nonzero().flatten().tolist() == [2, 3]
-    assert torch.equal(got[good], reference.fake_quantize_inputs(grid, rows[good]))
+    assert torch.equal(got[good], reference.fake_quantize_inputs(input_args, rows[good]))
 
 
 @every_format
@@ -73,21 +74,21 @@ def test_odd_widths(kernels, quantization):
 
 
 @pytest.mark.parametrize("name", ["fp8-block", "w8a8-fp8", "mxfp8", "nvfp4"])
-def test_fp8_on_a_card_that_has_none(kernels, name):
+def test_fp8_on_a_gpu_without_fp8_instructions(kernels, name):
     check(with_platform(kernels, instructions=Instructions()), mb.MoEConfig(64, 64, 2, 1, quantization=name), (1, 5))
 
 
 @pytest.mark.parametrize("name", ["fp8-block", "w4a4-mxfp4"])
-@pytest.mark.parametrize("tile", [MatrixTile(16, 256, 128, 4, 2), MatrixTile(16, 128, 128, 4, 2, paired=True)])
-def test_rounding_in_the_first_gemms_last_step(kernels, name, tile):
-    """The last program's second run of columns lies beyond both matrices."""
-    target = with_platform(kernels, tiles=lambda problem: GroupedTiles(tile, tile))
+@pytest.mark.parametrize("tile", [GemmConfig(16, 256, 128, 4, 2), GemmConfig(16, 128, 128, 4, 2, paired_n=True)])
+def test_quantization_in_the_gate_up_epilogue(kernels, name, tile):
+    """The last program's second block of columns is out of bounds in both matrices."""
+    target = with_platform(kernels, tiles=lambda problem: GroupedConfig(tile, tile))
     check(target, mb.MoEConfig(384, 192, 2, 1, quantization=name, expert_bias=True), (9,))
 
 
 @pytest.mark.parametrize("name", ["fp8-block", "w8a16", "w4a16", "mxfp4", "nvfp4"])
-def test_tall_tiles_in_float16(kernels, name):
-    """Rows of three scales, so that every other one starts within a word."""
+def test_a_large_block_m_in_float16(kernels, name):
+    """Each row has three scales, so every other row's scales start in the middle of a word."""
     check(kernels, mb.MoEConfig(384, 96, 1, 1, quantization=name, dtype=torch.float16), (170,))
 
 
@@ -102,24 +103,24 @@ def test_scales_that_do_not_start_on_a_word(kernels):
 
 
 def choices(config, platform):
-    """A token count for each tile that a layer can get."""
+    """Return a token count for each tile that a layer can get."""
     (spec,), counts = experts_specs(config), {}
-    method = Method.for_gemm(spec, True, platform.instructions)
+    strategy = QuantStrategy.for_gemm(spec, True, platform.instructions)
     for per_expert in (0, 2.9, 7.9, 17, 19.5, 45, 90, 168, 300):
         tokens = max(1, int(per_expert * spec.num_local_experts / spec.top_k))
-        tiles = platform.tiles(Problem(spec, tokens, True, method))
+        tiles = platform.tiles(Problem(spec, tokens, True, strategy))
         counts |= {tile: counts.get(tile, tokens) for tile in [("gate_up", tiles.gate_up), ("down", tiles.down)]}
     return counts
 
 
 @every_format
-def test_vector_tiles_give_every_thread_a_load(quantization):
-    bits, platform = ELEMENTS[quantization.format.weights.element].bits, CudaPlatform(Card.of("Hopper", (9, 0)))
+def test_gemv_tiles_give_every_thread_a_16_byte_load(quantization):
+    bits, platform = ELEMENTS[quantization.format.weights.element].bits, CudaPlatform(GpuInfo.of("Hopper", (9, 0)))
     for hidden, inner, top_k in itertools.product((64, 4096), (32, 256, 512, 768, 2048, 8192), range(1, 11)):
         (spec,) = experts_specs(mb.MoEConfig(hidden, inner, 16, top_k, quantization=quantization))
         tiles = platform.tiles(Problem(spec, 1, True))
-        for tile in () if isinstance(tiles, GroupedTiles) else (tiles.gate_up, tiles.down):
-            assert tile.routes * tile.depth * bits >= tile.warps * 32 * 128, tile
+        for tile in () if isinstance(tiles, GroupedConfig) else (tiles.gate_up, tiles.down):
+            assert tile.block_routes * tile.block_k * bits >= tile.num_warps * 32 * 128, tile
 
 
 LARGE_SHAPES = {
@@ -134,7 +135,7 @@ LARGE_SHAPES = {
 
 
 def to_check(quantization, platform):
-    """Each tile with the first of those shapes that gets it."""
+    """Map each tile to the first of `LARGE_SHAPES` that gets it, and to a token count."""
     found = {}
     for name, shape in LARGE_SHAPES.items():
         for tile, tokens in choices(dataclasses.replace(shape, quantization=quantization), platform).items():
@@ -153,8 +154,8 @@ def test_each_choice_on_a_large_shape(kernels, shape, quantization):
 
 
 @every_format
-def test_those_shapes_get_every_tile_that_real_models_do(quantization):
-    platform = CudaPlatform(Card.of("Hopper", (9, 0)))
+def test_the_large_shapes_get_every_tile_that_real_models_do(quantization):
+    platform = CudaPlatform(GpuInfo.of("Hopper", (9, 0)))
     for shape in SHAPES.values():
         shipped = choices(dataclasses.replace(shape, quantization=quantization), platform)
         assert shipped.keys() <= to_check(quantization, platform).keys()

@@ -1,4 +1,4 @@
-"""The interpreter, once repaired, treats bfloat16 as a GPU does. On a GPU the same test checks the claim."""
+"""The patched interpreter treats bfloat16 as a GPU does. On a GPU, the same test checks the expected values."""
 
 import pytest
 import torch

@@ -10,7 +10,7 @@ pytestmark = pytest.mark.gpu
 
 
 def probe(experts, hidden, inner, tokens, dtype):
-    """As `Target.probe`, made on the GPU and with no second copy."""
+    """Return x and weights like `Target.probe`'s, built directly on the GPU to avoid a second copy."""
     gate_up, down = (
         torch.zeros(experts, *shape, dtype=dtype, device="cuda") for shape in [(2 * inner, hidden), (hidden, inner)]
     )

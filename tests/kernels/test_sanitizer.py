@@ -1,4 +1,4 @@
-"""compute-sanitizer over small odd shapes, on every kernel and both ways of reading weights."""
+"""compute-sanitizer over small odd shapes, on every kernel, with and without TMA."""
 
 import dataclasses
 import os
@@ -52,7 +52,7 @@ def overrun():
 
 
 def sanitize(tool, call):
-    ours = "regex=^_(route|stage|rank|scatter|presort|shrink|combine|gate_up|down)$|grouped_gemm$"
+    ours = "regex=^_(route|act_quant|rank|scatter|presort|shrink|combine|gate_up|down)$|grouped_gemm$"
     command = [SANITIZER, "--tool", tool, "--error-exitcode", "1", "--kernel-name", ours]
     if tool == "memcheck":  # cuda.bindings asks the driver for functions that it may lack
         command += ["--report-api-errors", "no"]

@@ -16,26 +16,26 @@ from moe_backends_cuda.hopper.presorting import Presorter
 )
 def test_the_schedule_covers_each_route_once_with_its_own_expert(kernels, shape, routes, skew, seed):
     torch.manual_seed(seed)
-    experts, rows, block = shape
+    experts, block_m, block = shape
     ids = (skew * torch.randn(experts + 2)).softmax(0).multinomial(routes, replacement=True) - 1  # -1 to experts
-    sort = Sorter(experts, rows, block, None, kernels.backend.platform(kernels.device))
+    sort = Sorter(experts, block_m, block, None, kernels.backend.platform(kernels.device))
     schedule, _ = sort(ids.to(kernels.device), kernels.randn(routes, 1))
     assert schedule.counters.tolist() == [0, 0]
-    order, covered = schedule.order.cpu(), []
+    sorted_token_ids, covered = schedule.sorted_token_ids.cpu(), []
     for tile, (expert, first_tile, start, end) in enumerate(schedule.tiles.tolist()):
         if end:
-            start += (tile - first_tile) * rows
-            members = order[start : min(start + rows, end)]
+            start += (tile - first_tile) * block_m
+            members = sorted_token_ids[start : min(start + block_m, end)]
             assert set(ids[members].tolist()) == {expert}
             covered += members.tolist()
     assert sorted(covered) == [route for route, expert in enumerate(ids.tolist()) if 0 <= expert < experts]
 
 
-@pytest.mark.parametrize(("depth", "groups"), [(32, 1), (416, 4), (288, 0)])
-def test_presorting_copies_each_routes_token(kernels, depth, groups):
+@pytest.mark.parametrize(("size_k", "groups"), [(32, 1), (416, 4), (288, 0)])
+def test_presorting_copies_each_routes_token(kernels, size_k, groups):
     platform, ids = kernels.backend.platform(kernels.device), torch.randint(-1, 3, (500, 2), device=kernels.device)
-    x, scales = kernels.randn(500, depth, dtype=torch.bfloat16), kernels.randn(500, groups) if groups else None
+    x, scales = kernels.randn(500, size_k, dtype=torch.bfloat16), kernels.randn(500, groups) if groups else None
     schedule, _ = Sorter(3, 8, 2048, None, platform)(ids, x)
-    tokens = schedule.order[: (ids >= 0).sum()] // 2
-    for got, source in zip(Presorter(2, 8, depth, groups, platform)((x, scales), schedule), (x, scales), strict=True):
+    tokens = schedule.sorted_token_ids[: (ids >= 0).sum()] // 2
+    for got, source in zip(Presorter(2, 8, size_k, groups, platform)((x, scales), schedule), (x, scales), strict=True):
         assert got is None if source is None else torch.equal(got[: len(tokens)], source[tokens])

@@ -17,7 +17,7 @@ from moe_backends.cli.shapes import SHAPES
 from moe_backends.parallel.options import DISPATCHERS
 from moe_backends.quantization.formats import FORMATS
 from moe_backends.specs import experts_specs
-from moe_backends_cuda.card import Card
+from moe_backends_cuda.gpu_info import GpuInfo
 from tests.support.cases import Target
 from tests.support.hopper import problem_of
 from tests.support.ranks import Layout, run_ranks
@@ -26,7 +26,9 @@ pytest.importorskip("triton")
 from moe_backends.cli import search
 from moe_backends.kernels import experts
 from moe_backends.kernels.launch import tuning
-from moe_backends.kernels.launch.platform import FewTokenTiles, GroupedTiles, MatrixTile, TileWithdrawnError
+from moe_backends.kernels.launch.platform import TileUnavailableError
+from moe_backends.kernels.launch.tiles import DecodeConfig, GemmConfig, GroupedConfig
+from moe_backends_cuda.hopper.plan import HopperGemmConfig
 from moe_backends_cuda.platform import CudaPlatform
 
 CONFIG = mb.MoEConfig(64, 32, 4, 2, dtype=torch.float32)
@@ -46,19 +48,19 @@ def path(kernels):
 
 @pytest.fixture
 def used(monkeypatch):
-    """The tiles of each path that is built."""
-    built, build = [], experts.TritonExperts._build_path
-    monkeypatch.setattr(experts.TritonExperts, "_build_path", lambda *args: built.append(args[-1]) or build(*args))
+    """Return a list that receives the tiles of each pipeline that is built."""
+    built, build = [], experts.TritonExperts._build_pipeline
+    monkeypatch.setattr(experts.TritonExperts, "_build_pipeline", lambda *args: built.append(args[-1]) or build(*args))
     return built
 
 
 @pytest.fixture
 def run(kernels, monkeypatch, capsys):
-    """Tunes by a clock on which taller tiles are quicker."""
+    """Return a function that runs `tune` with a mock timer on which a larger `block_m` is faster."""
 
     def clock(calls, device):
         tiles = calls[0].args[0]
-        return 1000 / tiles.down.rows if isinstance(tiles, GroupedTiles) else 1000
+        return 1000 / tiles.down.block_m if isinstance(tiles, GroupedConfig) else 1000
 
     def run(tokens, tensor_ranks=1, expert_ranks=1):
         setup = Setup(None, kernels.device, kernels.backend, None)
@@ -69,20 +71,20 @@ def run(kernels, monkeypatch, capsys):
     return run
 
 
-def rows_in_a_new_layer(kernels, used, tokens):
-    """The layer's output is checked too."""
+def block_m_of_a_new_layer(kernels, used, tokens):
+    """Return the `block_m` that a new layer uses, after checking its output."""
     Target(copy.copy(kernels.backend), kernels.device).check(CONFIG, tokens)
-    return used[-1].down.rows
+    return used[-1].down.block_m
 
 
-def test_a_layer_picks_up_what_was_quickest_near_its_batch(kernels, used, run, path):
-    assert rows_in_a_new_layer(kernels, used, 20) == 16
+def test_a_layer_picks_up_the_fastest_tiles_near_its_batch_size(kernels, used, run, path):
+    assert block_m_of_a_new_layer(kernels, used, 20) == 16
     (result,) = run("20")
     assert (result["default_us"], result["tuned_us"], result["table"]) == (1000 / 16, 1000 / 32, str(path))
-    assert [rows_in_a_new_layer(kernels, used, tokens) for tokens in (20, 15, 29, 12)] == [32, 32, 32, 16]
+    assert [block_m_of_a_new_layer(kernels, used, tokens) for tokens in (20, 15, 29, 12)] == [32, 32, 32, 16]
 
 
-def test_a_second_run_keeps_the_first_and_notes_where_the_rules_stand(run, path):
+def test_a_second_run_keeps_the_first_and_stores_null_where_the_defaults_win(run, path):
     run("20")
     run("40")
     assert {routes: tiles and tiles["down"]["rows"] for routes, tiles in tuning.read_table(path).items()} == {
@@ -91,10 +93,10 @@ def test_a_second_run_keeps_the_first_and_notes_where_the_rules_stand(run, path)
     }
 
 
-def test_a_rank_gets_the_table_for_its_share(kernels, run):
+def test_a_rank_gets_the_table_for_its_shard(kernels, run):
     run("20", tensor_ranks=2, expert_ranks=4)
     problem = problem_of(CONFIG, 20, intermediate_size=16, num_local_experts=1, local_route_fraction=0.25)
-    assert tuning.Chooser(kernels.backend.platform(kernels.device))(problem).down.rows == 32
+    assert tuning.TileSelector(kernels.backend.platform(kernels.device))(problem).down.block_m == 32
     with pytest.raises(ValueError, match="5 ranks for 4 slots"):
         run("20", expert_ranks=5)
 
@@ -106,7 +108,7 @@ def tuned_specs_are_the_ranks_own():
         config = mb.MoEConfig(128, 384, 5, 2, shared_intermediate_size=512, quantization=name)
         layer = mb.MoELayer(config, "cpu", parallel=mb.Parallel(*groups, dispatch, round_per_shard=rounds))
         held = [None] * layout.size
-        torch.distributed.all_gather_object(held, [bank.runner.spec for bank in (layer.experts, layer.shared)])
+        torch.distributed.all_gather_object(held, [module.runner.spec for module in (layer.experts, layer.shared)])
         tuned = tune.specs_of_ranks(config, tune.Request([], None, 2, 2, dispatch, rounds))
         assert set(tuned) == {spec for specs in held for spec in specs}
 
@@ -115,31 +117,34 @@ def test_the_shapes_that_are_tuned_are_those_of_real_ranks():
     run_ranks(4, tuned_specs_are_the_ranks_own)
 
 
-def test_experts_with_different_menus_have_different_tables():
-    platform, by_tensor = CudaPlatform(Card.of("card", (9, 0))), mb.Quantization("w8a8-fp8", group_size="tensor")
+def test_experts_with_different_candidates_have_different_tables():
+    platform, by_tensor = CudaPlatform(GpuInfo.of("card", (9, 0))), mb.Quantization("w8a8-fp8", group_size="tensor")
     changes = [{}, {"interleaved": True}, {"top_k": 1}, {"quantization": by_tensor}]
     changes += [{"quantization": mb.Quantization(name)} for name in FORMATS]
     assert len({tuning.table_path(dataclasses.replace(SPEC, **c), platform) for c in changes}) == len(changes)
 
 
-def test_a_withdrawn_tile_is_left_out_of_the_search_and_the_table(kernels, used, run, monkeypatch):
-    kind, withdrawn = type(kernels.backend.platform(kernels.device)), []
-    rules = kind.tiles
+def test_an_unavailable_tile_is_left_out_of_the_search_and_the_table(kernels, used, run, monkeypatch):
+    platform, failed = kernels.backend.platform(kernels.device), []
 
-    def own_gemm(self, projection, tile, staging):
-        if tile.rows == 32:
-            withdrawn.append(tile)
-            raise TileWithdrawnError
+    class FailingProvider(type(platform)):
+        def native_gemm(self, projection, tile, input_prep):
+            if tile.block_m == 32:
+                failed.append(tile)
+                raise TileUnavailableError
+
+        def tiles(self, problem):
+            return super().tiles(dataclasses.replace(problem, tokens=20) if failed else problem)
+
+        def alternatives(self, problem):  # a Hopper GPU would otherwise still offer the tile here
+            return ()
 
     run("20")
-    monkeypatch.setattr(kind, "own_gemm", own_gemm)
-    monkeypatch.setattr(kind, "alternatives", lambda self, p: ())  # or a Hopper card would still offer it there
-    monkeypatch.setattr(
-        kind, "tiles", lambda self, p: rules(self, dataclasses.replace(p, tokens=20) if withdrawn else p)
-    )
+    platform.__class__ = FailingProvider
+    monkeypatch.setattr(type(kernels.backend), "platform", lambda self, device: platform)
     with pytest.warns(UserWarning, match="not offered here"):
-        assert rows_in_a_new_layer(kernels, used, 20) == 16
-    withdrawn.clear()
+        assert block_m_of_a_new_layer(kernels, used, 20) == 16
+    failed.clear()
     assert run("20")[0]["tuned_us"] == 1000 / 16
 
 
@@ -157,7 +162,7 @@ def test_a_damaged_table_is_ignored_with_a_warning(kernels, used, path, text):
     path.parent.mkdir(parents=True)
     path.write_bytes(text)
     with pytest.warns(UserWarning, match=f"ignoring .*{path.name}"):
-        assert rows_in_a_new_layer(kernels, used, 20) == 16
+        assert block_m_of_a_new_layer(kernels, used, 20) == 16
 
 
 def test_tuning_loses_no_file(run, path):
@@ -183,13 +188,13 @@ def test_a_backend_with_no_tiles_says_so():
         tune.run(tune.Request(["tiny"], "4", 1, 1), Setup.parse(None, "cpu", None), as_json=False)
 
 
-def test_vector_tiles_never_serve_a_long_batch():
-    platform, problem = CudaPlatform(Card.of("card", (9, 0))), problem_of(SHAPES["olmoe"], 1)
-    vectors = platform.tiles(problem)
-    assert isinstance(vectors, FewTokenTiles)
-    tuning.write_table(tuning.table_path(problem.spec, platform), dict.fromkeys((64, 8000), tuning.record(vectors)))
-    assert tuning.Chooser(platform)(dataclasses.replace(problem, tokens=8)) == vectors
-    assert isinstance(tuning.Chooser(platform)(dataclasses.replace(problem, tokens=1000)), GroupedTiles)
+def test_gemv_tiles_never_serve_a_long_batch():
+    platform, problem = CudaPlatform(GpuInfo.of("card", (9, 0))), problem_of(SHAPES["olmoe"], 1)
+    decode = platform.tiles(problem)
+    assert isinstance(decode, DecodeConfig)
+    tuning.write_table(tuning.table_path(problem.spec, platform), dict.fromkeys((64, 8000), tuning.record(decode)))
+    assert tuning.TileSelector(platform)(dataclasses.replace(problem, tokens=8)) == decode
+    assert isinstance(tuning.TileSelector(platform)(dataclasses.replace(problem, tokens=1000)), GroupedConfig)
 
 
 def test_a_table_of_version_1_still_opens(tmp_path):
@@ -199,11 +204,16 @@ def test_a_table_of_version_1_still_opens(tmp_path):
     entries = {"128": {"kind": "GroupedTiles", "gate_up": tile, "down": tile}, "256": None}
     path.write_text(json.dumps({"version": 1, "tiles_by_routes": entries}))
     with warnings.catch_warnings(action="error"):
-        found = tuning.Chooser(CudaPlatform(Card.of("NVIDIA A card", (9, 0))))(problem_of(SHAPES["olmoe"], 16))
-    assert found == GroupedTiles(*[MatrixTile(32, 128, 128, 4, 3, described=True)] * 2)
+        found = tuning.TileSelector(CudaPlatform(GpuInfo.of("NVIDIA A card", (9, 0))))(problem_of(SHAPES["olmoe"], 16))
+    assert found == GroupedConfig(*[GemmConfig(32, 128, 128, 4, 3, use_tma=True)] * 2)
 
 
-def test_an_amd_card_is_tuned_and_reads_its_table(rocm, monkeypatch, used):
+def test_fields_that_no_heuristic_sets_keep_their_stored_names():
+    tile = HopperGemmConfig(64, 128, 128, loader_warps=1)
+    assert tuning.record(tile) == {"kind": "HopperTile", "rows": 64, "columns": 128, "depth": 128, "loaders": 1}
+
+
+def test_an_amd_gpu_is_tuned_and_reads_its_table(rocm, monkeypatch, used):
     target = rocm("gfx90a")
     platform, problem = target.backend.platform(target.device), problem_of(CONFIG, 20)
     default = platform.tiles(problem)

@@ -1,4 +1,4 @@
-"""Unpacking whole words gives every code's exact value, in the order that the rows are given."""
+"""Unpacking whole words gives every code's exact value, in the order into which the activations are permuted."""
 
 import pytest
 import torch
@@ -15,25 +15,29 @@ ROWS = 16
 
 
 @triton.jit
-def _unpack(packed, zeros, want, got, reordered, ELEMENT: tl.constexpr, ORDER: tl.constexpr, DEPTH: tl.constexpr):
+def _unpack(
+    packed, zeros, want, got, permuted, ELEMENT: tl.constexpr, PERMUTATION: tl.constexpr, BLOCK_K: tl.constexpr
+):
     TYPE: tl.constexpr = got.dtype.element_ty
     row = tl.arange(0, 16)[:, None]
-    place, column = row * 16 + tl.arange(0, 16)[None, :], row * DEPTH + tl.arange(0, DEPTH)[None, :]
-    block, nought, expected = tl.load(packed + place), tl.program_id(0), tl.load(want + column)
+    offset, column = row * 16 + tl.arange(0, 16)[None, :], row * BLOCK_K + tl.arange(0, BLOCK_K)[None, :]
+    block, opaque_zero, expected = tl.load(packed + offset), tl.program_id(0), tl.load(want + column)
     points = None
     if zeros is not None:
-        points = tl.load(zeros + place)
-    if ORDER is None:
-        values = unpack.to_float32(block, nought, ELEMENT) * unpack.unit(ELEMENT, tl.float16)
+        points = tl.load(zeros + offset)
+    if PERMUTATION is None:
+        values = unpack.to_float32(block, opaque_zero, ELEMENT) * unpack.exponent_bias_factor(ELEMENT, tl.float16)
     else:
-        expected = unpack.reorder(expected, ORDER)
+        expected = unpack.permute_k(expected, PERMUTATION)
         if tl.int8 == TYPE:
-            values = unpack.as_operand(unpack.to_bytes(block, points, nought), ORDER)
+            values = unpack.as_operand(unpack.to_bytes(block, points, opaque_zero), PERMUTATION)
         else:
-            values = unpack.to_floats(block, points, nought, ELEMENT, TYPE)
-            values = unpack.as_operand(values * tl.full([1], unpack.unit(ELEMENT, TYPE), TYPE), ORDER)
+            values = unpack.to_floats(block, points, opaque_zero, ELEMENT, TYPE)
+            values = unpack.as_operand(
+                values * tl.full([1], unpack.exponent_bias_factor(ELEMENT, TYPE), TYPE), PERMUTATION
+            )
     tl.store(got + column, values)
-    tl.store(reordered + column, expected)
+    tl.store(permuted + column, expected)
 
 
 CASES = [
@@ -46,7 +50,7 @@ CASES = [
 
 @pytest.mark.parametrize(("name", "dtype", "with_zeros"), CASES, ids=str)
 @pytest.mark.parametrize("threads", [1, 4])
-def test_every_byte_in_every_place(kernels, name, dtype, with_zeros, threads):
+def test_every_byte_at_every_offset(kernels, name, dtype, with_zeros, threads):
     element = ELEMENTS[name]
     per_word, per_register = 32 // element.bits, 4 // dtype.itemsize
     codes = torch.stack([torch.randperm(256) for _ in range(4)], 1).to(torch.uint8).view(ROWS, 64)
@@ -56,10 +60,10 @@ def test_every_byte_in_every_place(kernels, name, dtype, with_zeros, threads):
     if with_zeros:
         zeros = torch.randint(int(element.min), int(element.max) + 1, (ROWS, 16), dtype=torch.int8)
         want, zeros = want - zeros.repeat_interleave(per_word, 1), zeros.to(kernels.device)
-    order = unpack.Order(per_word // per_register, per_register, threads) if per_register > 1 else None
+    permutation = unpack.KPermutation(per_word // per_register, per_register, threads) if per_register > 1 else None
     want = want.to(kernels.device)
-    got, reordered = torch.empty_like(want, dtype=dtype), torch.empty_like(want)
+    got, permuted = torch.empty_like(want, dtype=dtype), torch.empty_like(want)
     packed = codes.view(torch.int32).to(kernels.device)
-    _unpack[(1,)](packed, zeros, want, got, reordered, name, order, want.shape[1])
-    assert torch.equal(got.float(), reordered)
-    assert torch.equal(reordered.sort().values, want.sort().values)
+    _unpack[(1,)](packed, zeros, want, got, permuted, name, permutation, want.shape[1])
+    assert torch.equal(got.float(), permuted)
+    assert torch.equal(permuted.sort().values, want.sort().values)

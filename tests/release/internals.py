@@ -4,6 +4,7 @@ The imports are inside the functions, so that only the tuning tests need Triton.
 """
 
 import dataclasses
+from types import SimpleNamespace
 
 
 def command_line_app():
@@ -13,30 +14,30 @@ def command_line_app():
 
 
 def tuning_module():
-    """Returns the module that has `Chooser` and `record`, and for writing `menu`, `table_path` and `write_table`."""
+    """Returns a namespace with `Chooser` and `record`, and for writing `menu`, `table_path` and `write_table`."""
     from moe_backends.kernels.launch import tuning
 
-    return tuning
+    return SimpleNamespace(**vars(tuning), Chooser=tuning.TileSelector, menu=tuning.candidates)
 
 
 def make_platform(kind, name, capability=None):
     """Returns the platform of a GPU that need not be present."""
-    from moe_backends_cuda.card import Card
+    from moe_backends_cuda.gpu_info import GpuInfo
     from moe_backends_cuda.hopper.platform import HopperPlatform
     from moe_backends_cuda.platform import CudaPlatform
-    from moe_backends_rocm.card import CARDS
+    from moe_backends_rocm.gpu_info import GPUS
     from moe_backends_rocm.platform import RocmPlatform
 
     if kind == "rocm":
-        return RocmPlatform(CARDS[name])
-    return {"cuda": CudaPlatform, "hopper": HopperPlatform}[kind](Card.of(name, tuple(capability)))
+        return RocmPlatform(GPUS[name])
+    return {"cuda": CudaPlatform, "hopper": HopperPlatform}[kind](GpuInfo.of(name, tuple(capability)))
 
 
 def make_problem(platform, config, interleaved, tokens):
     """Returns the description of a call, with aligned weights, for which tiles are chosen."""
-    from moe_backends.kernels.launch.platform import Problem
-    from moe_backends.kernels.launch.strategy import Method
+    from moe_backends.kernels.launch.strategy import QuantStrategy
+    from moe_backends.kernels.launch.tiles import Problem
     from moe_backends.specs import experts_specs
 
     spec = dataclasses.replace(experts_specs(config)[0], interleaved=interleaved)
-    return Problem(spec, tokens, True, Method.for_gemm(spec, True, platform.instructions))
+    return Problem(spec, tokens, True, QuantStrategy.for_gemm(spec, True, platform.instructions))

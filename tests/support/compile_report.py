@@ -1,4 +1,4 @@
-"""Compile the CUDA backend for a card and print what each kernel uses, as JSON.
+"""Compile the CUDA backend for an architecture and print what each kernel uses, as JSON.
 
 This runs in a process of its own, because Triton cannot compile once it has been imported to interpret.
 """
@@ -14,16 +14,16 @@ from triton.backends.compiler import GPUTarget
 import moe_backends as mb
 from moe_backends.cli.shapes import SHAPES
 from moe_backends.quantization.formats import FORMATS
-from moe_backends_cuda.card import Card
+from moe_backends_cuda.gpu_info import GpuInfo
 from moe_backends_cuda.platform import CudaPlatform
 from tests.support.cases import EVERY_OPTION
 from tests.support.machine_code import (
     converted_constants,
     overwritten_operands,
-    product_loops,
     scattered_reductions,
     shared_bytes_stored,
     stack_bytes,
+    wgmma_loops,
 )
 from tests.support.offline import compile_cases
 
@@ -67,9 +67,9 @@ INSTRUCTIONS = r"mma\.sync|wgmma|tcgen05\.mma|cp\.async\.bulk|griddepcontrol\.wa
 
 
 def report(architecture, cases):
-    platform = CudaPlatform(Card.of("offline", divmod(architecture, 10)))
+    platform = CudaPlatform(GpuInfo.of("offline", divmod(architecture, 10)))
     for kernel, facts in compile_cases(platform, GPUTarget("cuda", architecture, 32), cases):
-        loops = product_loops(kernel) if "wgmma" in kernel.asm["ptx"] else []
+        loops = wgmma_loops(kernel) if "wgmma" in kernel.asm["ptx"] else []
         yield facts | {
             "shared": kernel.metadata.shared,
             "stack": stack_bytes(kernel),

@@ -1,4 +1,4 @@
-"""Small odd layers that between them take every branch of the native GEMM, and the plans that they compile."""
+"""Small odd-shaped layers that together take every branch of the native GEMM, and the plans that they compile."""
 
 import dataclasses
 
@@ -14,28 +14,28 @@ from moe_backends_cuda.backend import CudaBackend
 from tests.support.cases import Target, with_platform
 
 pytest.importorskip("triton")
-from moe_backends.kernels.launch.platform import Problem
-from moe_backends.kernels.launch.strategy import Instructions, Method
+from moe_backends.kernels.launch.strategy import Instructions, QuantStrategy
+from moe_backends.kernels.launch.tiles import Problem
 from moe_backends.kernels.projection import projections
 from moe_backends_cuda.hopper.plan import Plan
 from moe_backends_cuda.hopper.tiles import offered_tiles
 
 needs_hopper = pytest.mark.skipif(
     not torch.cuda.is_available() or "and the native GEMM" not in CudaBackend().probe(torch.device("cuda", 0)).summary,
-    reason="needs a Hopper card and the hopper extra",
+    reason="needs a Hopper GPU and the hopper extra",
 )
 
 
 def problem_of(config, tokens=1, **changes):
     spec = dataclasses.replace(experts_specs(config)[0], **changes)
-    return Problem(spec, tokens, True, Method.for_gemm(spec, True, Instructions(torch.float8_e4m3fn)))
+    return Problem(spec, tokens, True, QuantStrategy.for_gemm(spec, True, Instructions(torch.float8_e4m3fn)))
 
 
 def plans(problem, tiles):
     spec = problem.spec
-    strides = [(rows * depth, depth, 1) for (rows, depth), _ in (spec.tensors["gate_up"], spec.tensors["down"])]
-    gate_up, down = projections(spec, strides, problem.method)
-    return Plan(gate_up, tiles.gate_up, None if spec.adapter_rank else down.staging), Plan(down, tiles.down, None)
+    strides = [(rows * size_k, size_k, 1) for (rows, size_k), _ in (spec.tensors["gate_up"], spec.tensors["down"])]
+    gate_up, down = projections(spec, strides, problem.strategy)
+    return Plan(gate_up, tiles.gate_up, None if spec.adapter_rank else down.input_prep), Plan(down, tiles.down, None)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,10 +56,10 @@ class Case:
         return offered_tiles(self.problem)
 
     def subject(self, index):
-        """With the tiles of that `index` at any number of tokens."""
+        """Return a subject that uses `self.tiles[index]` at any number of tokens."""
         tiles, gpu = self.tiles[index], Target(CudaBackend(), torch.device("cuda", 0))
         rules = gpu.backend.platform(gpu.device).tiles
-        target = with_platform(gpu, tiles=lambda problem: tiles if problem.packed else rules(problem))
+        target = with_platform(gpu, tiles=lambda problem: tiles if problem.aligned else rules(problem))
         return Subject(target.backend, target.device)
 
     def check(self, index, counts):

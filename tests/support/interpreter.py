@@ -15,12 +15,12 @@ from triton.runtime import interpreter
 
 from moe_backends.backend import Capabilities
 from moe_backends.kernels.backend import FEATURES
-from moe_backends.kernels.launch.platform import no_fence
+from moe_backends.kernels.launch.platform import no_pdl_wait
 from moe_backends_cuda.backend import CudaBackend
-from moe_backends_cuda.card import Card
+from moe_backends_cuda.gpu_info import GpuInfo
 from moe_backends_cuda.platform import CudaPlatform
 from moe_backends_rocm.backend import RocmBackend
-from moe_backends_rocm.card import CARDS
+from moe_backends_rocm.gpu_info import GPUS
 from moe_backends_rocm.platform import RocmPlatform
 
 FP8 = {tl.float8e4nv.name: torch.float8_e4m3fn, tl.float8e4b8.name: torch.float8_e4m3fnuz}
@@ -28,7 +28,7 @@ E2M1 = np.array([sign * size for sign in (1, -1) for size in (0, 0.5, 1, 1.5, 2,
 
 
 class InterpretedBackend(CudaBackend):
-    """The real kernels with a Hopper card's tiles."""
+    """The real kernels with a Hopper GPU's tiles."""
 
     name = "interpreted"
     device_type = "cpu"
@@ -37,29 +37,29 @@ class InterpretedBackend(CudaBackend):
         return Capabilities(FEATURES, "Triton's interpreter")
 
     def platform(self, device):
-        platform = CudaPlatform(Card.of("interpreted", (9, 0)))
-        platform.fence, platform.prefetch = no_fence, None
+        platform = CudaPlatform(GpuInfo.of("interpreted", (9, 0)))
+        platform.pdl_wait, platform.prefetch = no_pdl_wait, None
         return platform
 
 
 class InterpretedRocm(RocmBackend):
-    """The real kernels with an AMD card's tiles and types."""
+    """The real kernels with an AMD GPU's tiles and types."""
 
     device_type = "cpu"
 
     def __init__(self, target):
-        self.name, self.card = f"interpreted-{target}", CARDS[target]
+        self.name, self.gpu = f"interpreted-{target}", GPUS[target]
 
     def probe(self, device):
         return Capabilities(FEATURES, "Triton's interpreter")
 
     def platform(self, device):
-        return RocmPlatform(self.card)
+        return RocmPlatform(self.gpu)
 
 
-def _expand_mx(handle, scales, depth_axis):
-    """float32 with the depth last."""
-    values = np.moveaxis(_widen(handle).data, depth_axis, 1)
+def _dequantize_mx(handle, scales, k_axis):
+    """Return MX values as float32, with K as the last axis."""
+    values = np.moveaxis(_widen(handle).data, k_axis, 1)
     if values.dtype == np.uint8:
         values = E2M1[np.stack([values & 15, values >> 4], 2)].reshape(len(values), -1)
     return values * torch.from_numpy(np.array(scales.data)).view(torch.float8_e8m0fnu).float().numpy().repeat(32, 1)
@@ -108,7 +108,7 @@ def repair():
         return interpreter.TensorHandle((first * second + addend).astype(np.float32), tl.float32)
 
     def dot_scaled(self, left, left_scales, _left_format, right, right_scales, *rest):
-        product = _expand_mx(left, left_scales, 1) @ _expand_mx(right, right_scales, 0).T
+        product = _dequantize_mx(left, left_scales, 1) @ _dequantize_mx(right, right_scales, 0).T
         return interpreter.TensorHandle(product + rest[-1].data, tl.float32)
 
     def patch_tensor(tensor, scope):

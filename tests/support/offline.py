@@ -1,7 +1,7 @@
-"""The Triton backends compiling for a card that is not there.
+"""Compiling the Triton backends for a GPU that is not present.
 
-A stand-in driver names the target, and each launch only compiles. Tensors live on the meta device, so real
-model shapes cost no memory, and Triton specialises each kernel just as it would for a real call.
+A mock driver names the target, and each launch only compiles. Tensors are on the meta device, so real model shapes cost
+no memory, and Triton specializes each kernel just as it would for a real call.
 """
 
 import contextlib
@@ -30,7 +30,7 @@ class OfflineBackend(TritonBackend):
 
 @contextlib.contextmanager
 def compiling_for(target):
-    """Yields a list that receives the compiled kernel of every launch."""
+    """Yield a list that receives the compiled kernel of every launch."""
     compiled = []
     driver = SimpleNamespace(
         get_current_target=lambda: target,
@@ -49,7 +49,7 @@ def compiling_for(target):
 
 
 def compile_cases(platform, target, cases):
-    """A case is a config, token counts and perhaps a rank of adapters. Yields each kernel with facts that name it."""
+    """Yield each compiled kernel and a dict describing it. A case is (config, token counts[, adapter rank])."""
     backend = OfflineBackend(platform)
     for config, counts, *adapter_rank in cases:
         layer = mb.MoELayer(config, "meta", backend)

@@ -1,4 +1,4 @@
-"""The CUDA backend's entry point. It loads without Triton, which only a CUDA device needs."""
+"""The CUDA backend's entry point. This module must import without Triton installed."""
 
 from typing import TYPE_CHECKING
 
@@ -6,7 +6,7 @@ import torch
 
 from moe_backends.backend import BackendError, Capabilities
 from moe_backends.kernels.backend import FEATURES, TritonBackend, triton_version
-from moe_backends_cuda.card import Card, find_card, has_driver
+from moe_backends_cuda.gpu_info import GpuInfo, find_gpu, has_driver
 from moe_backends_cuda.hopper.toolchain import ToolchainError, find_toolchain
 
 if TYPE_CHECKING:
@@ -19,34 +19,36 @@ class CudaBackend(TritonBackend):
     def diagnose(self) -> str:
         if torch.version.cuda is None:
             return f"torch {torch.__version__} is not built for NVIDIA GPUs"
-        if not has_driver():
+        if (is_loaded := has_driver()) is None:
+            return "torch finds no GPU; check nvidia-smi and CUDA_VISIBLE_DEVICES, or install nvidia-ml-py to learn why"
+        if not is_loaded:
             return "NVIDIA's driver is missing; install it, or start the container with --gpus all"
         return "NVIDIA's driver shows no GPU; check nvidia-smi and CUDA_VISIBLE_DEVICES"
 
     def probe(self, device: torch.device) -> Capabilities:
         if torch.version.cuda is None:
             raise BackendError(self.diagnose())
-        version, card = triton_version(), find_card(device)
-        major, minor = card.capability
+        version, gpu = triton_version(), find_gpu(device)
+        major, minor = gpu.capability
         if major < 8:
-            raise BackendError(f"{card.name} has compute capability {major}.{minor}; the kernels need 8.0 or later")
-        kernels = f"Triton {version} kernels on {card.name} (sm_{major}{minor})"
-        if obstacle := _hopper_obstacle(card):
-            return Capabilities(FEATURES, f"{kernels}; no native GEMM, because {obstacle}")
+            raise BackendError(f"{gpu.name} has compute capability {major}.{minor}; the kernels need 8.0 or later")
+        kernels = f"Triton {version} kernels on {gpu.name} (sm_{major}{minor})"
+        if reason := _why_no_native_gemm(gpu):
+            return Capabilities(FEATURES, f"{kernels}; no native GEMM, because {reason}")
         return Capabilities(FEATURES, f"{kernels}, and the native GEMM ({find_toolchain()})")
 
     def platform(self, device: torch.device) -> "Platform":
         from moe_backends_cuda.platform import CudaPlatform
 
-        if _hopper_obstacle(card := find_card(device)):
-            return CudaPlatform(card)
+        if _why_no_native_gemm(gpu := find_gpu(device)):
+            return CudaPlatform(gpu)
         from moe_backends_cuda.hopper.platform import HopperPlatform
 
-        return HopperPlatform(card)
+        return HopperPlatform(gpu)
 
 
-def _hopper_obstacle(card: Card) -> str | None:
-    if card.capability != (9, 0):
+def _why_no_native_gemm(gpu: GpuInfo) -> str | None:
+    if gpu.capability != (9, 0):
         return "it is for sm_90 only"
     try:
         find_toolchain()

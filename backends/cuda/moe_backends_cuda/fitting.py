@@ -1,13 +1,20 @@
-"""Cutting a tile down to a card's shared memory."""
+"""Shrinking a tile to fit a GPU's shared memory."""
 
 from dataclasses import replace
 
-from moe_backends.kernels.launch.platform import MatrixTile
-from moe_backends_cuda.card import Card
+from moe_backends.kernels.launch.tiles import GemmConfig
+from moe_backends_cuda.gpu_info import GpuInfo
 
 
-def fit(card: Card, tile: MatrixTile, bytes_per_depth: float) -> MatrixTile:
-    """`bytes_per_depth` is what a stage holds of both operands for each unit of depth."""
-    while tile.stages * tile.depth * bytes_per_depth + 1024 > card.shared_memory:
-        tile = replace(tile, stages=tile.stages - 1) if tile.stages > 3 else replace(tile, depth=tile.depth // 2)
+def fit_shared_memory(gpu: GpuInfo, tile: GemmConfig, bytes_per_k: float) -> GemmConfig:
+    """Return the tile with fewer stages, down to three, and then a smaller `block_k`, until it fits.
+
+    `bytes_per_k` is the size of both operands in one stage, divided by `block_k`.
+    """
+    while tile.num_stages * tile.block_k * bytes_per_k + 1024 > gpu.shared_memory:
+        tile = (
+            replace(tile, num_stages=tile.num_stages - 1)
+            if tile.num_stages > 3
+            else replace(tile, block_k=tile.block_k // 2)
+        )
     return tile

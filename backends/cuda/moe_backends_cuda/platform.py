@@ -1,4 +1,4 @@
-"""NVIDIA's side of the shared kernels: dependent launch and TMA, from Hopper on."""
+"""The `Platform` of NVIDIA GPUs. From Hopper on, it adds programmatic dependent launch (PDL) and TMA."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -8,28 +8,26 @@ import triton
 import triton.language as tl
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from moe_backends.kernels.grouped.gemm import Gemm
-from moe_backends.kernels.launch.platform import MatrixTile, Problem, Tiles, no_fence
+from moe_backends.kernels.launch.platform import no_pdl_wait
 from moe_backends.kernels.launch.strategy import Instructions
-from moe_backends.kernels.projection import Projection
-from moe_backends.kernels.quant.activations import Staging
-from moe_backends_cuda.card import Card
+from moe_backends.kernels.launch.tiles import PipelineConfig, Problem
+from moe_backends_cuda.gpu_info import GpuInfo
 from moe_backends_cuda.tiles import choose_tiles
 
 
 @triton.jit
-def _dependent_launch_fence() -> None:
-    """Wait until the kernel before has finished.
+def _pdl_wait() -> None:
+    """Wait until the previous kernel has finished.
 
-    Every program waits before it reads or writes, so the order is that of a plain stream, with shorter gaps.
-    None lets the next kernel in before it ends: programs that only wait would take room from those that work.
+    Every program waits before it reads or writes, so the ordering is that of a plain stream, with shorter gaps between
+    kernels. No kernel triggers its dependents early, because their waiting programs would take SMs from working ones.
     """
     tl.extra.cuda.gdc_wait()
 
 
 @triton.jit
 def _prefetch(pointer: tl.tensor, size: tl.tensor) -> None:
-    """Both must be multiples of 16 bytes."""
+    """Start to fetch `size` bytes at `pointer` into L2. Both must be multiples of 16."""
     tl.inline_asm_elementwise(
         "{ .reg .pred first; mov.u32 $0, %tid.x; setp.eq.u32 first, $0, 0; "
         "@first cp.async.bulk.prefetch.L2.global [$1], $2; }",
@@ -38,26 +36,23 @@ def _prefetch(pointer: tl.tensor, size: tl.tensor) -> None:
 
 
 class CudaPlatform:
-    """Implements `kernels.platform.Platform`."""
+    """Implements `kernels.launch.platform.Platform`."""
 
-    def __init__(self, card: Card) -> None:
-        self.card, self.name = card, card.name
-        overlaps = card.capability >= (9, 0)
-        self.options: Mapping[str, Any] = {"launch_pdl": overlaps, "enable_fp_fusion": True}
-        self.fence = _dependent_launch_fence if overlaps else no_fence
-        self.prefetch = _prefetch if overlaps else None
-        self.instructions = Instructions(torch.float8_e4m3fn if card.capability >= (8, 9) else None)
-        self.has_short_offsets = False
-        self.branched_tokens = 2048  # at 1024 an H200 gains 5% to 10%, and at 8192 nothing
+    def __init__(self, gpu: GpuInfo) -> None:
+        self.gpu, self.name = gpu, gpu.name
+        has_pdl = gpu.capability >= (9, 0)
+        self.options: Mapping[str, Any] = {"launch_pdl": has_pdl, "enable_fp_fusion": True}
+        self.pdl_wait = _pdl_wait if has_pdl else no_pdl_wait
+        self.prefetch = _prefetch if has_pdl else None
+        self.instructions = Instructions(torch.float8_e4m3fn if gpu.capability >= (8, 9) else None)
+        self.has_32bit_offsets = False
+        self.max_overlap_tokens = 2048  # an H200 gains 5% to 10% at 1024 tokens, and nothing at 8192
 
-    def tiles(self, problem: Problem) -> Tiles:
-        return choose_tiles(problem, self.card)
+    def tiles(self, problem: Problem) -> PipelineConfig:
+        return choose_tiles(problem, self.gpu)
 
-    def alternatives(self, problem: Problem) -> Iterable[Tiles]:
+    def alternatives(self, problem: Problem) -> Iterable[PipelineConfig]:
         return ()
 
-    def own_gemm(self, projection: Projection, tile: MatrixTile, staging: Staging | None) -> Gemm | None:
-        return None
-
-    def describe(self, tensor: torch.Tensor, block: Sequence[int]) -> TensorDescriptor:
+    def make_tensor_descriptor(self, tensor: torch.Tensor, block: Sequence[int]) -> TensorDescriptor:
         return TensorDescriptor.from_tensor(tensor, list(block))

@@ -1,84 +1,88 @@
-"""Tile sizes for any shape and card, from the expected rows per expert and the card's shared memory.
+"""Tile heuristics for any shape and NVIDIA GPU, from the expected rows per expert and the GPU's shared memory.
 
-The rules come from sweeps on Hopper. Other cards get the same ones, cut down to fit.
+The heuristics come from sweeps on Hopper. Other GPUs get the same tiles, shrunk to fit.
 """
 
 from dataclasses import replace
 
-from moe_backends.kernels.launch.launcher import ceil_div, padded
-from moe_backends.kernels.launch.platform import FewTokenTiles, GroupedTiles, MatrixTile, Problem, VectorTile
+from moe_backends.kernels.launch.launcher import ceil_div, next_power_of_2
+from moe_backends.kernels.launch.tiles import DecodeConfig, GemmConfig, GemvConfig, GroupedConfig, Problem
 from moe_backends_cuda import format_tiles
-from moe_backends_cuda.card import Card
-from moe_backends_cuda.fitting import fit
+from moe_backends_cuda.fitting import fit_shared_memory
+from moe_backends_cuda.gpu_info import GpuInfo
 
-_WARP_LOAD = 256  # 16-bit values that a warp fetches with one instruction
-_NARROW = 2048  # wider experts gain nothing from hints to the cache
-_PREFETCHED = 4 * 2**20  # bytes for each token: about what memory could deliver between the launches
-_MOST_UNROLLED = 8  # copies of a matrix-vector product in one kernel; many more spill, and take minutes to compile
+_WARP_LOAD = 256  # the 16-bit values that a warp loads with one instruction
+_MAX_CACHE_HINT_WIDTH = 2048  # wider experts gain nothing from cache hints
+_PREFETCH_BYTES = 4 * 2**20  # per token: about what memory can deliver between the two launches
+_MAX_UNROLLED = 8  # the max GEMVs unrolled in one kernel; many more spill, and take minutes to compile
 
 
-def choose_tiles(problem: Problem, card: Card) -> GroupedTiles | FewTokenTiles:
+def choose_tiles(problem: Problem, gpu: GpuInfo) -> GroupedConfig | DecodeConfig:
     spec, quantization = problem.spec, problem.spec.quantization
-    if problem.suits_vectors:
-        tiles = format_tiles.few_token_tiles(problem, quantization, card) if quantization else _few_token_tiles(problem)
-        if spec.top_k <= _MOST_UNROLLED * tiles.down.routes:
-            return _streamed(tiles, problem) if card.is_hopper and spec.intermediate_size <= _NARROW else tiles
+    if problem.suits_gemv:
+        tiles = format_tiles.decode_tiles(problem, quantization, gpu) if quantization else _decode_tiles(problem)
+        if spec.top_k <= _MAX_UNROLLED * tiles.down.block_routes:
+            hints_help = gpu.is_hopper and spec.intermediate_size <= _MAX_CACHE_HINT_WIDTH
+            return _with_cache_hints(tiles, problem) if hints_help else tiles
     if quantization:
-        return format_tiles.grouped_tiles(problem, quantization, card)
+        return format_tiles.grouped_tiles(problem, quantization, gpu)
     hidden, inner = spec.hidden_size, spec.intermediate_size
-    gate_up = _matrix_tile(problem, card, spec.activation.parts * inner, hidden)
-    down = _matrix_tile(problem, card, hidden, inner)
-    if not card.is_data_centre or not problem.packed or spec.dtype.itemsize == 4:
-        return GroupedTiles(gate_up, down)
-    return GroupedTiles(
-        replace(gate_up, described=not spec.interleaved),
-        replace(down, described=True, described_source=down.rows == 128),
+    gate_up = _gemm_tile(problem, gpu, spec.activation.parts * inner, hidden)
+    down = _gemm_tile(problem, gpu, hidden, inner)
+    if not gpu.is_datacenter or not problem.aligned or spec.dtype.itemsize == 4:
+        return GroupedConfig(gate_up, down)
+    return GroupedConfig(
+        replace(gate_up, use_tma=not spec.interleaved), replace(down, use_tma=True, use_tma_a=down.block_m == 128)
     )
 
 
-def _streamed(tiles: FewTokenTiles, problem: Problem) -> FewTokenTiles:
-    gate_up, down = (replace(tile, streams=True) for tile in (tiles.gate_up, tiles.down))
-    return FewTokenTiles(gate_up, down, _PREFETCHED // problem.spec.top_k)
+def _with_cache_hints(tiles: DecodeConfig, problem: Problem) -> DecodeConfig:
+    gate_up, down = (replace(tile, evict_first=True) for tile in (tiles.gate_up, tiles.down))
+    return DecodeConfig(gate_up, down, _PREFETCH_BYTES // problem.spec.top_k)
 
 
-def _matrix_tile(problem: Problem, card: Card, width: int, depth: int) -> MatrixTile:
-    tile, itemsize = _preferred(problem, card, depth), problem.spec.dtype.itemsize
-    narrowest = 32 if tile.rows < 64 else 64
+def _gemm_tile(problem: Problem, gpu: GpuInfo, size_n: int, size_k: int) -> GemmConfig:
+    tile, itemsize = _preferred_tile(problem, gpu, size_k), problem.spec.dtype.itemsize
+    min_block_n = 32 if tile.block_m < 64 else 64
     while (
-        tile.columns > narrowest and problem.programs(tile.rows, ceil_div(width, tile.columns)) < card.enough_programs
+        tile.block_n > min_block_n
+        and problem.num_programs(tile.block_m, ceil_div(size_n, tile.block_n)) < gpu.min_programs
     ):
-        tile = replace(tile, columns=tile.columns // 2, depth=tile.depth * (2 if tile.rows < 128 else 1))
+        tile = replace(tile, block_n=tile.block_n // 2, block_k=tile.block_k * (2 if tile.block_m < 128 else 1))
     # Weights that cannot be loaded 16 bytes at a time need a register for each address.
-    deepest = 32 if itemsize == 4 else 256 if problem.packed else 64 if depth % 8 == 0 else 16
-    tile = replace(tile, depth=max(16, min(tile.depth, deepest, padded(depth))))
-    return fit(card, tile, (tile.rows + tile.columns) * itemsize)
+    max_block_k = 32 if itemsize == 4 else 256 if problem.aligned else 64 if size_k % 8 == 0 else 16
+    tile = replace(tile, block_k=max(16, min(tile.block_k, max_block_k, next_power_of_2(size_k))))
+    return fit_shared_memory(gpu, tile, (tile.block_m + tile.block_n) * itemsize)
 
 
-def _preferred(problem: Problem, card: Card, depth: int) -> MatrixTile:
-    """Enough rows that a typical expert needs one tile, and its weights are read once."""
+def _preferred_tile(problem: Problem, gpu: GpuInfo, size_k: int) -> GemmConfig:
+    """Return a tile with enough rows that a typical expert needs only one, so that its weights are read once."""
     spec, per_expert = problem.spec, problem.rows_per_expert
     if spec.dtype.itemsize == 4:  # no tensor cores
-        return MatrixTile(16 if per_expert <= 16 else 32, 64, 32, 4, 3)
+        return GemmConfig(16 if per_expert <= 16 else 32, 64, 32, 4, 3)
     if per_expert <= 8:
-        return MatrixTile(16, 64, 256, 4, 3) if depth >= 2048 else MatrixTile(16, 128, 128, 4, 3)
+        return GemmConfig(16, 64, 256, 4, 3) if size_k >= 2048 else GemmConfig(16, 128, 128, 4, 3)
     if per_expert <= 20:
-        return MatrixTile(32, 128, 128, 4, 3)
-    if per_expert <= 48 or problem.programs(128, ceil_div(spec.intermediate_size, 64)) < card.enough_programs:
-        return MatrixTile(64, 128, 64, 4, 4 if depth >= 2048 else 3)
-    if not card.is_data_centre or not problem.packed:  # addresses and operands need the registers
-        return MatrixTile(128, 128, 64, 8, 4, halve=True)
-    if depth <= 512:  # storing is most of the work, and two small programs on a multiprocessor overlap it
-        return MatrixTile(128, 128, 32, 4, 4, halve=True)
-    return MatrixTile(128, 256, 64, 8, 4, halve=True)
+        return GemmConfig(32, 128, 128, 4, 3)
+    if per_expert <= 48 or problem.num_programs(128, ceil_div(spec.intermediate_size, 64)) < gpu.min_programs:
+        return GemmConfig(64, 128, 64, 4, 4 if size_k >= 2048 else 3)
+    if not gpu.is_datacenter or not problem.aligned:  # addresses and operands need the registers
+        return GemmConfig(128, 128, 64, 8, 4, halve_m=True)
+    if size_k <= 512:  # the epilogue dominates, and two small programs on an SM overlap it
+        return GemmConfig(128, 128, 32, 4, 4, halve_m=True)
+    return GemmConfig(128, 256, 64, 8, 4, halve_m=True)
 
 
-def _few_token_tiles(problem: Problem) -> FewTokenTiles:
-    """Many small programs with several loads in flight in each thread. One warp routes with no barrier."""
+def _decode_tiles(problem: Problem) -> DecodeConfig:
+    """Return tiles for many small programs with several loads in flight per thread.
+
+    The gate_up tile has one warp, so its fused routing needs no barrier.
+    """
     spec = problem.spec
-    gate_up = VectorTile(1, max(8, min(padded(spec.hidden_size), 512)), 1, unroll=4)
+    gate_up = GemvConfig(1, max(8, min(next_power_of_2(spec.hidden_size), 512)), 1, unroll=4)
     routes, inner = min(2, spec.top_k), spec.intermediate_size
     if inner > 2048:
-        return FewTokenTiles(gate_up, VectorTile(2, 1024, 4, routes, unroll=4))
-    depth = max(8, min(padded(inner), _WARP_LOAD))
-    warps = ceil_div(routes * depth, _WARP_LOAD)
-    return FewTokenTiles(gate_up, VectorTile(2, depth, warps, routes, unroll=min(4, ceil_div(inner, depth))))
+        return DecodeConfig(gate_up, GemvConfig(2, 1024, 4, routes, unroll=4))
+    block_k = max(8, min(next_power_of_2(inner), _WARP_LOAD))
+    num_warps = ceil_div(routes * block_k, _WARP_LOAD)
+    return DecodeConfig(gate_up, GemvConfig(2, block_k, num_warps, routes, unroll=min(4, ceil_div(inner, block_k))))

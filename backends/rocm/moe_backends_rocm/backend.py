@@ -1,4 +1,4 @@
-"""The ROCm backend's entry point. It loads without Triton, which only a GPU needs."""
+"""The ROCm backend's entry point. This module must import without Triton installed."""
 
 import os
 from typing import TYPE_CHECKING
@@ -7,7 +7,7 @@ import torch
 
 from moe_backends.backend import BackendError, Capabilities
 from moe_backends.kernels.backend import FEATURES, TritonBackend, triton_version
-from moe_backends_rocm import card
+from moe_backends_rocm import gpu_info
 
 if TYPE_CHECKING:
     from moe_backends.kernels.launch.platform import Platform
@@ -19,24 +19,24 @@ class RocmBackend(TritonBackend):
     def diagnose(self) -> str:
         if torch.version.hip is None:
             return f"torch {torch.__version__} is not built for AMD GPUs"
-        if not card.DRIVER.exists():
+        if not gpu_info.DRIVER.exists():
             return (
-                f"AMD's driver is missing, as there is no {card.DRIVER}; install amdgpu, "
+                f"AMD's driver is missing, as there is no {gpu_info.DRIVER}; install amdgpu, "
                 "or start the container with --device /dev/kfd --device /dev/dri"
             )
-        if not os.access(card.DRIVER, os.R_OK | os.W_OK):
-            return f"this user may not open {card.DRIVER}; join the groups render and video"
+        if not os.access(gpu_info.DRIVER, os.R_OK | os.W_OK):
+            return f"this user may not open {gpu_info.DRIVER}; join the groups render and video"
         return "AMD's driver shows no GPU; check amd-smi, HIP_VISIBLE_DEVICES and ROCR_VISIBLE_DEVICES"
 
     def probe(self, device: torch.device) -> Capabilities:
         if torch.version.hip is None:
             raise BackendError(self.diagnose())
-        version, target = triton_version(), card.find_target(device)
-        if target not in card.CARDS:
-            raise BackendError(f"the GPU is a {target}; the kernels have tiles for {', '.join(card.CARDS)}")
-        return Capabilities(FEATURES, f"Triton {version} kernels on {target} ({card.CARDS[target].products})")
+        version, target = triton_version(), gpu_info.find_target(device)
+        if target not in gpu_info.GPUS:
+            raise BackendError(f"the GPU is a {target}; the kernels have tiles for {', '.join(gpu_info.GPUS)}")
+        return Capabilities(FEATURES, f"Triton {version} kernels on {target} ({gpu_info.GPUS[target].products})")
 
     def platform(self, device: torch.device) -> "Platform":
         from moe_backends_rocm.platform import RocmPlatform
 
-        return RocmPlatform(card.CARDS[card.find_target(device)])
+        return RocmPlatform(gpu_info.GPUS[gpu_info.find_target(device)])

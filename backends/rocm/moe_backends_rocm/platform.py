@@ -1,44 +1,39 @@
-"""AMD's side of the shared kernels."""
+"""The `Platform` of AMD GPUs."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
 
-from moe_backends.kernels.grouped.gemm import Gemm
-from moe_backends.kernels.launch.platform import MatrixTile, Problem, Tiles, no_fence
+from moe_backends.kernels.launch.platform import no_pdl_wait
 from moe_backends.kernels.launch.strategy import Instructions
-from moe_backends.kernels.projection import Projection
-from moe_backends.kernels.quant.activations import Staging
-from moe_backends_rocm.card import Card
+from moe_backends.kernels.launch.tiles import PipelineConfig, Problem
+from moe_backends_rocm.gpu_info import GpuInfo
 from moe_backends_rocm.tiles import choose_tiles
 
 
 class RocmPlatform:
-    """Implements `kernels.platform.Platform`."""
+    """Implements `kernels.launch.platform.Platform`."""
 
-    def __init__(self, card: Card) -> None:
-        self.card, self.name = card, card.target
-        # The 16 x 16 instructions, which most of vLLM's tunings for MI300 choose. Before gfx950 one takes only 8 bytes
-        # from a thread, so two share each read of LDS.
+    def __init__(self, gpu: GpuInfo) -> None:
+        self.gpu, self.name = gpu, gpu.target
+        # Use the 16 x 16 MFMA instructions, as most of vLLM's tuned configs for MI300 do. Before gfx950 an MFMA takes
+        # only 8 bytes from each thread, so two of them share each LDS read.
         self.options: Mapping[str, Any] = {
             "matrix_instr_nonkdim": 16,
-            "kpack": 1 if card.target == "gfx950" else 2,
+            "kpack": 1 if gpu.target == "gfx950" else 2,
             "enable_fp_fusion": True,
         }
-        self.fence, self.prefetch = no_fence, None
-        self.instructions = Instructions(card.fp8, card.has_mx, interleaved_words=1, has_bfloat16_math=False)
-        self.has_short_offsets = True
-        self.branched_tokens = 0  # a graph's branches have not been timed on these cards
+        self.pdl_wait, self.prefetch = no_pdl_wait, None
+        self.instructions = Instructions(gpu.fp8, gpu.has_mx, unpack_threads=1, has_bfloat16_math=False)
+        self.has_32bit_offsets = True
+        self.max_overlap_tokens = 0  # overlapping streams in a graph has not been timed on these GPUs
 
-    def tiles(self, problem: Problem) -> Tiles:
-        return choose_tiles(problem, self.card)
+    def tiles(self, problem: Problem) -> PipelineConfig:
+        return choose_tiles(problem, self.gpu)
 
-    def alternatives(self, problem: Problem) -> Iterable[Tiles]:
+    def alternatives(self, problem: Problem) -> Iterable[PipelineConfig]:
         return ()
 
-    def own_gemm(self, projection: Projection, tile: MatrixTile, staging: Staging | None) -> Gemm | None:
-        return None
-
-    def describe(self, tensor: torch.Tensor, block: Sequence[int]) -> Any:
-        raise TypeError(f"{self.card.target} has no tensor descriptors")
+    def make_tensor_descriptor(self, tensor: torch.Tensor, block: Sequence[int]) -> Any:
+        raise TypeError(f"{self.gpu.target} has no tensor descriptors")

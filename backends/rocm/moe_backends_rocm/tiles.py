@@ -1,30 +1,27 @@
-"""Tile sizes from the expected rows per expert, the card's LDS and waves of 64 lanes.
+"""Tile heuristics for AMD GPUs, from the expected rows per expert, the LDS size and wavefronts of 64 lanes.
 
-They are known to compile with no spill and to fit. None has been timed.
+These tiles are known to fit and to compile without spills. None has been timed.
 """
 
 import math
 from dataclasses import replace
 
-from moe_backends.kernels.launch.launcher import ceil_div, padded
-from moe_backends.kernels.launch.platform import FewTokenTiles, GroupedTiles, MatrixTile, Problem, VectorTile
+from moe_backends.kernels.launch.launcher import ceil_div, next_power_of_2
+from moe_backends.kernels.launch.tiles import DecodeConfig, GemmConfig, GemvConfig, GroupedConfig, Problem
 from moe_backends.quantization.elements import ELEMENTS
 from moe_backends.quantization.packing import Matrix
-from moe_backends_rocm.card import Card
+from moe_backends_rocm.gpu_info import GpuInfo
 
-_STAGES = 2  # a third needs more LDS than it hides latency
-_LANES = 64
-_WAVE_BITS = _LANES * 128  # what a wave fetches with one instruction
-_MOST_UNROLLED = 4  # copies of a matrix-vector product in one kernel
+_NUM_STAGES = 2  # a third stage costs more LDS than the latency that it hides is worth
+_WARP_SIZE = 64
+_WAVE_BITS = _WARP_SIZE * 128  # the bits that a wavefront loads with one instruction
+_MAX_UNROLLED = 4  # the max number of unrolled GEMVs in one kernel
 
 
-def choose_tiles(problem: Problem, card: Card) -> GroupedTiles | FewTokenTiles:
-    if (
-        problem.suits_vectors
-        and problem.spec.top_k <= _MOST_UNROLLED * (tiles := _few_token_tiles(problem)).down.routes
-    ):
+def choose_tiles(problem: Problem, gpu: GpuInfo) -> GroupedConfig | DecodeConfig:
+    if problem.suits_gemv and problem.spec.top_k <= _MAX_UNROLLED * (tiles := _decode_tiles(problem)).down.block_routes:
         return tiles
-    return GroupedTiles(*(_matrix_tile(problem, card, matrix) for matrix in problem.spec.matrices.values()))
+    return GroupedConfig(*(_gemm_tile(problem, gpu, matrix) for matrix in problem.spec.matrices.values()))
 
 
 def _weight_bits(problem: Problem) -> int:
@@ -32,39 +29,45 @@ def _weight_bits(problem: Problem) -> int:
     return ELEMENTS[quantization.format.weights.element].bits if quantization else 8 * problem.spec.dtype.itemsize
 
 
-def _matrix_tile(problem: Problem, card: Card, matrix: Matrix) -> MatrixTile:
-    spec, method, bits = problem.spec, problem.method, _weight_bits(problem)
-    rows = next((rows for rows, most in ((16, 8), (32, 20), (64, 96)) if problem.rows_per_expert <= most), 128)
-    if spec.adapter_rank and method.operand:  # the update needs registers too
-        rows = min(rows, 64)
-    is_whole = spec.quantization is None or method.block_scaled or (method.operand is not None and bits == 8)
-    if not problem.packed or not (is_whole or method.by_words) or spec.dtype.itemsize == 4:
-        return MatrixTile(
-            min(rows, 32), 64, 32, 4, _STAGES, lanes=_LANES
-        )  # a register for each address, or for each value
+def _gemm_tile(problem: Problem, gpu: GpuInfo, matrix: Matrix) -> GemmConfig:
+    spec, strategy, bits = problem.spec, problem.strategy, _weight_bits(problem)
+    block_m = next(
+        (block_m for block_m, max_rows in ((16, 8), (32, 20), (64, 96)) if problem.rows_per_expert <= max_rows), 128
+    )
+    if spec.adapter_rank and strategy.operand:  # the LoRA update needs registers too
+        block_m = min(block_m, 64)
+    needs_no_unpacking = (
+        spec.quantization is None or strategy.block_scaled or (strategy.operand is not None and bits == 8)
+    )
+    if not problem.aligned or not (needs_no_unpacking or strategy.unpack_threads) or spec.dtype.itemsize == 4:
+        # These loads need a register for each address or each value, so the tile must be small.
+        return GemmConfig(min(block_m, 32), 64, 32, 4, _NUM_STAGES, warp_size=_WARP_SIZE)
 
-    columns = 128
-    if problem.programs(rows, ceil_div(matrix.parts * matrix.width, columns)) < card.enough_programs:
-        columns = 64
-    row_bits = 16 if method.operand is None or spec.quantization.static_activations else 8  # type: ignore[union-attr]
-    depth = (2048 if rows <= 32 else 1024) // row_bits
-    if spec.quantization and method.operand and not method.block_scaled:
+    block_n = 128
+    if problem.num_programs(block_m, ceil_div(matrix.parts * matrix.width, block_n)) < gpu.min_programs:
+        block_n = 64
+    row_bits = 16 if strategy.operand is None or spec.quantization.static_activations else 8  # type: ignore[union-attr]
+    block_k = (2048 if block_m <= 32 else 1024) // row_bits
+    if spec.quantization and strategy.operand and not strategy.block_scaled:
         group = spec.quantization.group_width(matrix.depth)
-        depth = math.gcd(depth, group) if group < matrix.depth else depth  # a step is in one group
-    depth = max(128 if method.block_scaled else 32, min(depth, padded(matrix.depth)))
-    tile = MatrixTile(rows, columns, depth, 8 if rows == columns == 128 else 4, _STAGES, lanes=_LANES)
-    while tile.stages * tile.depth * (tile.rows * row_bits + tile.columns * bits) > 8 * card.lds:
-        tile = replace(tile, depth=tile.depth // 2)
+        # A step must stay within one scale group.
+        block_k = math.gcd(block_k, group) if group < matrix.depth else block_k
+    block_k = max(128 if strategy.block_scaled else 32, min(block_k, next_power_of_2(matrix.depth)))
+    tile = GemmConfig(
+        block_m, block_n, block_k, 8 if block_m == block_n == 128 else 4, _NUM_STAGES, warp_size=_WARP_SIZE
+    )
+    while tile.num_stages * tile.block_k * (tile.block_m * row_bits + tile.block_n * bits) > 8 * gpu.lds:
+        tile = replace(tile, block_k=tile.block_k // 2)
     return tile
 
 
-def _few_token_tiles(problem: Problem) -> FewTokenTiles:
-    """One wave to a program where the rows allow it, so that no sum needs a barrier."""
+def _decode_tiles(problem: Problem) -> DecodeConfig:
+    """Return GEMV tiles with one wavefront per program where the rows allow it, so that no sum needs a barrier."""
     spec, load = problem.spec, _WAVE_BITS // _weight_bits(problem)
-    columns = 2  # more take so many registers that few waves share a compute unit
+    block_n = 2  # more would take so many registers that few wavefronts could share a compute unit
     is_w4a8 = spec.quantization is not None and spec.quantization.name == "w4a8"  # it would spill scalar registers
-    gate_up = VectorTile(1 if is_w4a8 else columns, max(load, 512), 1)
-    depth = max(256, min(padded(spec.intermediate_size), load))
-    routes = min(padded(spec.top_k), max(2, load // depth))
-    depth = max(depth, load // routes)  # as `VectorTile` asks
-    return FewTokenTiles(gate_up, VectorTile(columns, depth, ceil_div(routes * depth, load), routes))
+    gate_up = GemvConfig(1 if is_w4a8 else block_n, max(load, 512), 1)
+    block_k = max(256, min(next_power_of_2(spec.intermediate_size), load))
+    routes = min(next_power_of_2(spec.top_k), max(2, load // block_k))
+    block_k = max(block_k, load // routes)  # gives every thread a 16-byte load
+    return DecodeConfig(gate_up, GemvConfig(block_n, block_k, ceil_div(routes * block_k, load), routes))

@@ -1,1 +1,1 @@
-"""The pipeline for one to four tokens: two matrix-vector kernels."""
+"""The pipeline for one to four tokens: two GEMV kernels."""

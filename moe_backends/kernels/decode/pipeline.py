@@ -1,7 +1,7 @@
-"""The path for very few tokens: two launches from logits to output, with no sort and no tensor cores.
+"""The pipeline for very few tokens: two launches from logits to output, with no sort and no tensor cores.
 
-With about one row per expert the work is reading weights. Thin matrix-vector programs keep every
-multiprocessor loading, where a GEMM would have too few tiles to fill the device.
+With about one row per expert, the time goes to reading weights. Many small GEMV programs keep every SM loading, whereas
+a GEMM would have too few tiles to fill the device.
 """
 
 import torch
@@ -9,21 +9,25 @@ import triton
 import triton.language as tl
 
 from moe_backends.backend import Batch, Routing, Weights
-from moe_backends.kernels.decode.gemv import matrix_vector
+from moe_backends.kernels.decode.gemv import gemv
 from moe_backends.kernels.launch.launcher import Launcher, ceil_div
-from moe_backends.kernels.launch.platform import FewTokenTiles, Platform
+from moe_backends.kernels.launch.platform import Platform
 from moe_backends.kernels.launch.streams import Join
+from moe_backends.kernels.launch.tiles import DecodeConfig
 from moe_backends.kernels.projection import Projection, activate, load_bias, output_factor, weight_rows
 from moe_backends.kernels.routing import TritonRouter, nth_slot, rank_rows, store_routes, tag_slots
 from moe_backends.routes import LocalRoutes
 
-_MOST_COLUMNS_REDONE = 1024  # a wider row of logits does not fit one warp's registers
+_MAX_FUSED_ROUTER_COLUMNS = 1024  # a wider row of logits does not fit one warp's registers
 
 
 @triton.jit
-def _routes_behind(activated: tl.tensor, routes: tl.tensor, WIDTH: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """Ids and weights that share the activated rows' allocation, since the host takes microseconds over each."""
-    ids = (activated + routes * ((WIDTH + 1) // 2 * 2)).to(tl.pointer_type(tl.int32))
+def _route_buffers(activated: tl.tensor, routes: tl.tensor, SIZE_N: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """Return pointers to the ids and weights that follow the activations in one allocation.
+
+    Each separate allocation would cost the host microseconds.
+    """
+    ids = (activated + routes * ((SIZE_N + 1) // 2 * 2)).to(tl.pointer_type(tl.int32))
     return ids, (ids + routes).to(tl.pointer_type(tl.float32))
 
 
@@ -50,27 +54,27 @@ def _gate_up(
     TILE: tl.constexpr,
     C: tl.constexpr,
     DOWN_BYTES: tl.constexpr,
-    AHEAD: tl.constexpr,
+    PREFETCH_BYTES: tl.constexpr,
     PREFETCH: tl.constexpr,
-    FENCE: tl.constexpr,
+    PDL_WAIT: tl.constexpr,
 ) -> None:
-    """x [T, H] to activated out [T * K, I]. One program per route and block of columns.
+    """Project and activate x [T, H] into out [T * K, I]. There is one program per route and block of columns.
 
-    Given `logits`, each program finds its own expert, which costs less than waiting for a routing kernel. The
-    grid then starts with T more programs, which write the routes behind `out` for the second launch.
+    Given `logits`, each program finds its own expert, which is faster than waiting for a routing kernel. The grid then
+    starts with T extra programs, which write the routes to `_route_buffers` for the second launch.
     """
-    FENCE()
+    PDL_WAIT()
     program = tl.program_id(0) if logits is None else tl.program_id(0) - tokens
     route = program % (tokens * P.top_k)
-    first = program // (tokens * P.top_k) * TILE.columns
+    n_start = program // (tokens * P.top_k) * TILE.block_n
     token = route // P.top_k
     if logits is not None:
-        # Both kinds of program rank by the same instructions, so that they cannot round a near tie apart.
-        own = tl.zeros([1, 1], tl.int32) + tl.where(program < 0, tl.program_id(0), token)
-        tagged, ranked = tag_slots(slots, C), rank_rows(logits, selection_bias, own, C)
+        # Both kinds of program rank with the same instructions, so that they cannot disagree on a near tie.
+        ranked_token = tl.zeros([1, 1], tl.int32) + tl.where(program < 0, tl.program_id(0), token)
+        tagged, ranked = tag_slots(slots, C), rank_rows(logits, selection_bias, ranked_token, C)
         if program < 0:
-            chosen, scores = _routes_behind(out, tokens * P.top_k, P.width)
-            store_routes(ranked, logits, slots, load, chosen, scores, own, own < tokens, C)
+            chosen, scores = _route_buffers(out, tokens * P.top_k, P.size_n)
+            store_routes(ranked, logits, slots, load, chosen, scores, ranked_token, ranked_token < tokens, C)
             return
         slot = nth_slot(ranked, tagged, route % P.top_k)
     else:
@@ -78,23 +82,23 @@ def _gate_up(
 
     if (slot >= 0) & (slot < P.experts):
         one = tl.zeros([1, 1, 1], tl.int32)
-        tables = (scale, zero, global_scale, group_index, input_scale)
-        runs = matrix_vector(x + token * P.depth + one, weight, tables, slot + one, one == 0, first, P, TILE)
-        total = tl.sum(runs, 2)
-        if down is not None:  # memory would be idle between the launches
-            SHARE: tl.constexpr = (AHEAD * TILE.columns // P.width // 128 + 1) * 128
-            start = first // TILE.columns * SHARE
-            if start < AHEAD:
+        qparams = (scale, zero, global_scale, group_index, input_scale)
+        chunk_sums = gemv(x + token * P.size_k + one, weight, qparams, slot + one, one == 0, n_start, P, TILE)
+        acc = tl.sum(chunk_sums, 2)
+        if down is not None:  # prefetch, as memory would otherwise be idle between the launches
+            PROGRAM_BYTES: tl.constexpr = (PREFETCH_BYTES * TILE.block_n // P.size_n // 128 + 1) * 128
+            start = n_start // TILE.block_n * PROGRAM_BYTES
+            if start < PREFETCH_BYTES:
                 matrix = down.to(tl.pointer_type(tl.uint8)) + slot.to(tl.int64) * DOWN_BYTES
-                PREFETCH(matrix + start, tl.minimum(SHARE, AHEAD - start))
+                PREFETCH(matrix + start, tl.minimum(PROGRAM_BYTES, PREFETCH_BYTES - start))
         if P.weight_on_input:
-            total *= tl.load(route_weights + route)
+            acc *= tl.load(route_weights + route)
         if bias is not None:
-            row, exists = weight_rows(first, TILE.columns * P.parts, P)
-            total += load_bias(bias, slot, row, exists, P)[None, :]
-        column = first + tl.arange(0, TILE.columns)[None, :]
-        activated = activate(total, P).to(out.dtype.element_ty)
-        tl.store(out + route * P.width + column, activated, column < P.width)
+            row, exists = weight_rows(n_start, TILE.block_n * P.parts, P)
+            acc += load_bias(bias, slot, row, exists, P)[None, :]
+        column = n_start + tl.arange(0, TILE.block_n)[None, :]
+        activated = activate(acc, P).to(out.dtype.element_ty)
+        tl.store(out + route * P.size_n + column, activated, column < P.size_n)
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -114,65 +118,65 @@ def _down(
     tokens: tl.tensor,
     P: tl.constexpr,
     TILE: tl.constexpr,
-    FENCE: tl.constexpr,
+    PDL_WAIT: tl.constexpr,
 ) -> None:
-    """activated [T * K, I] to out [T, H]. One program per token and block of columns sums all K routes."""
-    FENCE()
-    COLUMNS: tl.constexpr = TILE.columns
-    ROUTES: tl.constexpr = TILE.routes
+    """Project activated [T * K, I] into out [T, H]. A program sums all K routes of one token and block of columns."""
+    PDL_WAIT()
+    BLOCK_N: tl.constexpr = TILE.block_n
+    BLOCK_ROUTES: tl.constexpr = TILE.block_routes
     TOP_K: tl.constexpr = P.top_k
-    RUNS: tl.constexpr = TILE.depth // P.vector_run
+    CHUNKS: tl.constexpr = TILE.block_k // P.gemv_chunk
     if ids is None:
-        ids, route_weights = _routes_behind(activated, tokens * P.top_k, P.depth)
+        ids, route_weights = _route_buffers(activated, tokens * P.top_k, P.size_k)
     token = tl.program_id(0) % tokens
-    first = tl.program_id(0) // tokens * COLUMNS
-    column, exists = weight_rows(first, COLUMNS, P)
-    total = tl.zeros([ROUTES, COLUMNS, RUNS], tl.float32)
-    biases = tl.zeros([ROUTES, COLUMNS, 1], tl.float32)
-    tables = (scale, zero, global_scale, group_index, input_scale)
-    for first_pick in tl.static_range(0, TOP_K, ROUTES):
-        pick = first_pick + tl.arange(0, ROUTES)[:, None, None]
+    n_start = tl.program_id(0) // tokens * BLOCK_N
+    column, exists = weight_rows(n_start, BLOCK_N, P)
+    acc = tl.zeros([BLOCK_ROUTES, BLOCK_N, CHUNKS], tl.float32)
+    biases = tl.zeros([BLOCK_ROUTES, BLOCK_N, 1], tl.float32)
+    qparams = (scale, zero, global_scale, group_index, input_scale)
+    for first_pick in tl.static_range(0, TOP_K, BLOCK_ROUTES):
+        pick = first_pick + tl.arange(0, BLOCK_ROUTES)[:, None, None]
         route = token * P.top_k + pick
         slot = tl.load(ids + route, pick < P.top_k, -1)
-        live, factor = output_factor(slot, tl.load(route_weights + route, pick < P.top_k, 0.0), P)
-        total += factor * matrix_vector(activated + route * P.depth, weight, tables, slot, live, first, P, TILE)
+        valid, factor = output_factor(slot, tl.load(route_weights + route, pick < P.top_k, 0.0), P)
+        acc += factor * gemv(activated + route * P.size_k, weight, qparams, slot, valid, n_start, P, TILE)
         if bias is not None:
-            biases += factor * load_bias(bias, slot, column[None, :, None], live & exists[None, :, None], P)
-    result = tl.sum(tl.sum(total, 0), 1)
+            biases += factor * load_bias(bias, slot, column[None, :, None], valid & exists[None, :, None], P)
+    result = tl.sum(tl.sum(acc, 0), 1)
     if bias is not None:
         result += tl.sum(tl.sum(biases, 2), 0)
     if addend is not None:
-        result += tl.load(addend + token * P.width + column, exists, 0.0).to(tl.float32)
-    tl.store(out + token * P.width + column, result.to(out.dtype.element_ty), exists)
+        result += tl.load(addend + token * P.size_n + column, exists, 0.0).to(tl.float32)
+    tl.store(out + token * P.size_n + column, result.to(out.dtype.element_ty), exists)
 
 
-class FewTokenPath:
+class DecodePipeline:
     def __init__(
         self,
         projections: tuple[Projection, Projection],
-        tiles: FewTokenTiles,
+        tiles: DecodeConfig,
         router: TritonRouter | None,
         platform: Platform,
         down_bytes: int,
     ) -> None:
-        """`down_bytes` are those of one expert's matrix."""
+        """`down_bytes` is the size of one expert's down matrix."""
         gate_up, down = projections
-        self._router, self._projections, self._prefetches = (
-            router,
-            projections,
-            bool(tiles.prefetched and platform.prefetch),
+        self._router, self._projections = router, projections
+        self._prefetches = bool(tiles.prefetch_bytes and platform.prefetch)
+        self._gate_up_programs = gate_up.top_k * ceil_div(gate_up.size_n, tiles.gate_up.block_n)
+        self._down_programs = ceil_div(down.size_n, tiles.down.block_n)
+        self._scratch = gate_up.top_k * (gate_up.size_n + 5)  # elements per token, including `_route_buffers`
+        router_params = router.params if router else None
+        # With `weight_on_input`, each program would need its route's weight as well as its id.
+        self._routes_separately = gate_up.weight_on_input or (
+            router_params and router_params.num_columns > _MAX_FUSED_ROUTER_COLUMNS
         )
-        self._gate_up_programs = gate_up.top_k * ceil_div(gate_up.width, tiles.gate_up.columns)
-        self._down_programs = ceil_div(down.width, tiles.down.columns)
-        self._scratch = gate_up.top_k * (gate_up.width + 5)  # for each token, with room for `_routes_behind`
-        choice = router.choice if router else None
-        # With the weight on the input, each program would need a weight too, not only an id.
-        self._routes_first = gate_up.weight_on_input or (choice and choice.columns > _MOST_COLUMNS_REDONE)
+        prefetch_bytes = min(tiles.prefetch_bytes // 16 * 16, down_bytes)
         self._gate_up = Launcher(
-            _gate_up, platform, gate_up, tiles.gate_up, choice,
-            down_bytes, min(tiles.prefetched // 16 * 16, down_bytes), platform.prefetch, num_warps=tiles.gate_up.warps,
+            _gate_up, platform, gate_up, tiles.gate_up, router_params,
+            down_bytes, prefetch_bytes, platform.prefetch, num_warps=tiles.gate_up.num_warps,
         )  # fmt: skip
-        self._down = Launcher(_down, platform, down, tiles.down, num_warps=tiles.down.warps)
+        self._down = Launcher(_down, platform, down, tiles.down, num_warps=tiles.down.num_warps)
 
     def __call__(
         self, weights: Weights, batch: Batch, routes: LocalRoutes | Routing, out: torch.Tensor | None, join: Join | None
@@ -180,7 +184,7 @@ class FewTokenPath:
         x, (gate_up, down) = batch.x, self._projections
         tokens, matrix = x.shape[0], weights["down"]
         programs = tokens * self._gate_up_programs
-        if self._routes_first and isinstance(routes, Routing):
+        if self._routes_separately and isinstance(routes, Routing):
             assert self._router is not None
             routes = self._router.local_routes(routes)
         given: tuple[torch.Tensor | None, ...]
@@ -189,9 +193,9 @@ class FewTokenPath:
             given, routing, programs = (None, None), routes, programs + tokens
         else:
             given, routing = (routes.ids, routes.weights), (None, None, None, None)
-        activated, ahead = x.new_empty(tokens * self._scratch), matrix if self._prefetches else None
+        activated, to_prefetch = x.new_empty(tokens * self._scratch), matrix if self._prefetches else None
         self._gate_up(
-            programs, x, weights["gate_up"], *gate_up.tensors(weights), ahead, activated, *given, *routing, tokens
+            programs, x, weights["gate_up"], *gate_up.tensors(weights), to_prefetch, activated, *given, *routing, tokens
         )
         out = torch.empty_like(x) if out is None else out
         if join:

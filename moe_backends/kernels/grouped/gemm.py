@@ -1,6 +1,6 @@
-"""The grouped GEMM behind both projections, with the gather, the activation and the scatter fused in."""
+"""The grouped GEMM of both projections, with the gather, the activation and the scatter fused in."""
 
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
 import torch
 import triton
@@ -8,101 +8,104 @@ import triton.language as tl
 
 from moe_backends.backend import Weights
 from moe_backends.kernels.grouped import mainloop
-from moe_backends.kernels.grouped.lora import Update, expand
+from moe_backends.kernels.grouped.lora import LoraOperands, lora_expand
 from moe_backends.kernels.grouped.sort import Schedule
 from moe_backends.kernels.launch.launcher import Launcher, ceil_div
-from moe_backends.kernels.launch.platform import MatrixTile, Platform
-from moe_backends.kernels.projection import Projection, activate, load_bias, weight_rows, within
-from moe_backends.kernels.quant.activations import Rows, Stager, Staging, store_staged
+from moe_backends.kernels.launch.platform import Platform
+from moe_backends.kernels.launch.tiles import GemmConfig
+from moe_backends.kernels.projection import Projection, activate, in_bounds, load_bias, weight_rows
+from moe_backends.kernels.quant.activations import Activations, ActQuantKernel, InputPrep, store_prepared
 
 
 @triton.jit
-def _results(
-    total: tl.tensor,
+def _epilogue(
+    acc: tl.tensor,
     row_scales: tl.tensor | None,
     factors: tl.tensor | None,
     bias: tl.tensor | None,
-    update: tl.tuple,
+    lora: tl.tuple,
     matrix: tl.tuple,
     P: tl.constexpr,
     TILE: tl.constexpr,
 ) -> tl.tensor:
-    """One of a program's sums to [rows, outputs] in the layer's type."""
-    COLUMNS: tl.constexpr = TILE.columns
-    _weight, _tables, expert, first = matrix
-    total = mainloop.finish(total, row_scales, matrix, P, TILE)
+    """Return an accumulator as [M, outputs] in the layer's dtype: scales, LoRA, route weight, bias, then activation."""
+    BLOCK_N: tl.constexpr = TILE.block_n
+    _weight, _qparams, expert, n_start = matrix
+    acc = mainloop.finish(acc, row_scales, matrix, P, TILE)
     if P.adapter_columns > 0:
-        total = expand(total, update, matrix, P, TILE)
+        acc = lora_expand(acc, lora, matrix, P, TILE)
     if factors is not None:
-        total *= factors[:, None]
+        acc *= factors[:, None]
     if bias is not None:
-        row, exists = weight_rows(first, COLUMNS, P, 2 if TILE.paired else 1)
-        total += load_bias(bias, expert, row, exists, P)[None, :]
-    return (total if P.activation is None else activate(total, P)).to(P.stored_type)
+        row, exists = weight_rows(n_start, BLOCK_N, P, 2 if TILE.paired_n else 1)
+        acc += load_bias(bias, expert, row, exists, P)[None, :]
+    return (acc if P.activation is None else activate(acc, P)).to(P.tl_dtype)
 
 
 @triton.jit
-def _multiply(
+def _compute_tile(
     pointers: tl.tuple,
     expert: tl.tensor,
     start: tl.tensor,
     end: tl.tensor,
-    first: tl.tensor,
-    ROWS: tl.constexpr,
+    n_start: tl.tensor,
+    BLOCK_M: tl.constexpr,
     P: tl.constexpr,
     TILE: tl.constexpr,
-    S: tl.constexpr,
+    PREP: tl.constexpr,
 ) -> None:
-    """Sorted rows from `start`, up to `end` or ROWS of them, times the weights of the outputs from `first` on."""
-    source, source_scales, described, weight, bias, tables, shrunk, b, route_weights, out, out_scales, order = pointers
-    OUTPUTS: tl.constexpr = TILE.columns // P.parts
-    position = start + tl.arange(0, ROWS)
-    live = position < end
-    route = tl.load(order + position, live, 0)
-    if P.activation is not None:  # tokens in, sorted rows out
-        source_row, out_row = route // P.top_k, position
-    else:  # sorted rows in, routes out
-        source_row, out_row = position, route
-    ENTRIES: tl.constexpr = P.depth // P.inputs_per_entry
-    STEP: tl.constexpr = TILE.depth // P.inputs_per_entry
-    source_rows = source + source_row[:, None].to(tl.int64) * ENTRIES
+    """Compute and store one tile: up to BLOCK_M sorted rows in [start, end), for the outputs from `n_start` on."""
+    a, a_scales, a_desc, weight, bias, qparams, shrunk, lora_b, route_weights, out, out_scales, sorted_token_ids = (
+        pointers
+    )
+    OUTPUTS: tl.constexpr = TILE.block_n // P.parts
+    position = start + tl.arange(0, BLOCK_M)
+    valid = position < end
+    route = tl.load(sorted_token_ids + position, valid, 0)
+    if P.activation is not None:  # gate_up gathers tokens and writes sorted rows
+        a_row, out_row = route // P.top_k, position
+    else:  # down reads sorted rows and scatters them by route
+        a_row, out_row = position, route
+    STORED_K: tl.constexpr = P.size_k // P.act_pack_factor
+    STORED_BLOCK_K: tl.constexpr = TILE.block_k // P.act_pack_factor
+    a_rows = a + a_row[:, None].to(tl.int64) * STORED_K
 
     row_scales = None
-    if source_scales is not None:
-        row_scales = source_scales + tl.where(live, source_row, 0).to(tl.int64) * P.inputs.groups
-    matrix, neighbour = (weight, tables, expert, first), (weight, tables, expert, first + OUTPUTS)
-    total, second = mainloop.start(ROWS, P, TILE), mainloop.start(ROWS, P, TILE)
-    for k in range(0, P.depth, TILE.depth):
-        if TILE.described_source and TILE.rows == ROWS:
-            rows = described.load([start, k])  # rows past `end` may hold anything, and are not stored
+    if a_scales is not None:
+        row_scales = a_scales + tl.where(valid, a_row, 0).to(tl.int64) * P.act_quant.num_groups
+    matrix, next_matrix = (weight, qparams, expert, n_start), (weight, qparams, expert, n_start + OUTPUTS)
+    acc, next_acc = mainloop.init(BLOCK_M, P, TILE), mainloop.init(BLOCK_M, P, TILE)
+    for k in range(0, P.size_k, TILE.block_k):
+        if TILE.use_tma_a and TILE.block_m == BLOCK_M:
+            rows = a_desc.load([start, k])  # rows past `end` may hold anything, and are not stored
         else:
-            depth = k // P.inputs_per_entry + tl.arange(0, STEP)[None, :]
-            rows = tl.load(source_rows + depth, live[:, None] & within(depth, ENTRIES, STEP), 0.0)
-        total = mainloop.step(total, rows, row_scales, matrix, k, P, TILE)
-        if TILE.paired:
-            second = mainloop.step(second, rows, row_scales, neighbour, k, P, TILE)
+            k_offsets = k // P.act_pack_factor + tl.arange(0, STORED_BLOCK_K)[None, :]
+            rows = tl.load(a_rows + k_offsets, valid[:, None] & in_bounds(k_offsets, STORED_K, STORED_BLOCK_K), 0.0)
+        acc = mainloop.step(acc, rows, row_scales, matrix, k, P, TILE)
+        if TILE.paired_n:
+            next_acc = mainloop.step(next_acc, rows, row_scales, next_matrix, k, P, TILE)
 
     factors = None
     if route_weights is not None:
-        factors = tl.load(route_weights + route, live, 0.0)
-    update = (shrunk, b, position, live)
-    result = _results(total, row_scales, factors, bias, update, matrix, P, TILE)
-    if TILE.paired:
-        both = tl.join(result, _results(second, row_scales, factors, bias, update, neighbour, P, TILE))
-        result = tl.reshape(tl.permute(both, 0, 2, 1), [ROWS, 2 * OUTPUTS])
-    if S is None:
-        column = first + tl.arange(0, result.shape[1])[None, :]
-        mask = live[:, None] & within(column, P.width, result.shape[1])
-        tl.store(out + out_row[:, None].to(tl.int64) * P.width + column, result, mask)
+        factors = tl.load(route_weights + route, valid, 0.0)
+    lora = (shrunk, lora_b, position, valid)
+    result = _epilogue(acc, row_scales, factors, bias, lora, matrix, P, TILE)
+    if TILE.paired_n:
+        both = tl.join(result, _epilogue(next_acc, row_scales, factors, bias, lora, next_matrix, P, TILE))
+        result = tl.reshape(tl.permute(both, 0, 2, 1), [BLOCK_M, 2 * OUTPUTS])
+    if PREP is None:
+        column = n_start + tl.arange(0, result.shape[1])[None, :]
+        mask = valid[:, None] & in_bounds(column, P.size_n, result.shape[1])
+        tl.store(out + out_row[:, None].to(tl.int64) * P.size_n + column, result, mask)
     else:
-        store_staged(result, out, out_scales, out_row[:, None], live[:, None], first, S)
+        store_prepared(result, out, out_scales, out_row[:, None], valid[:, None], n_start, PREP)
 
 
 @triton.jit
 def _grouped_gemm(
-    source: tl.tensor,
-    source_scales: tl.tensor | None,
-    described: tl.tensor | None,
+    a: tl.tensor,
+    a_scales: tl.tensor | None,
+    a_desc: tl.tensor | None,
     weight: tl.tensor,
     bias: tl.tensor | None,
     scale: tl.tensor | None,
@@ -111,111 +114,135 @@ def _grouped_gemm(
     group_index: tl.tensor | None,
     input_scale: tl.tensor | None,
     shrunk: tl.tensor | None,
-    b: tl.tensor | None,
+    lora_b: tl.tensor | None,
     route_weights: tl.tensor | None,
     out: tl.tensor,
     out_scales: tl.tensor | None,
-    order: tl.tensor,
+    sorted_token_ids: tl.tensor,
     tiles: tl.tensor,
     P: tl.constexpr,
     TILE: tl.constexpr,
-    S: tl.constexpr,
-    ACROSS: tl.constexpr,
-    FENCE: tl.constexpr,
+    PREP: tl.constexpr,
+    GRID_N: tl.constexpr,
+    PDL_WAIT: tl.constexpr,
 ) -> None:
-    """source [rows, depth] times each row's expert, to out [routes, width].
+    """Multiply each row of `a` [rows, size_k] by its expert's weights, into `out` [routes, size_n].
 
-    The grid is ACROSS programs for each entry of `Schedule.tiles`. It is sized for the worst routing, so counts
-    never visit the host; a spare program reads its entry and leaves.
+    The grid has GRID_N programs for each entry of `Schedule.tiles`. It is sized for the worst-case routing, which
+    avoids a host sync on the counts. A program whose entry is unused exits at once. PREP is the next GEMM's
+    `InputPrep`, if the epilogue applies it.
     """
-    FENCE()
-    entry = tiles + tl.program_id(0) // ACROSS * 4
+    PDL_WAIT()
+    entry = tiles + tl.program_id(0) // GRID_N * 4
     expert, first_tile, start, end = (tl.load(entry), tl.load(entry + 1), tl.load(entry + 2), tl.load(entry + 3))
     if end > 0:
-        band_tiles = (end - start + (TILE.rows - 1)) // TILE.rows
-        in_band = tl.program_id(0) - first_tile * ACROSS
-        start += in_band % band_tiles * TILE.rows
-        first = in_band // band_tiles * (TILE.span // P.parts)
-        tables = (scale, zero, global_scale, group_index, input_scale)
+        band_tiles = (end - start + (TILE.block_m - 1)) // TILE.block_m
+        in_band = tl.program_id(0) - first_tile * GRID_N
+        start += in_band % band_tiles * TILE.block_m
+        n_start = in_band // band_tiles * (TILE.total_n // P.parts)
+        qparams = (scale, zero, global_scale, group_index, input_scale)
         pointers = (
-            source,
-            source_scales,
-            described,
+            a,
+            a_scales,
+            a_desc,
             weight,
             bias,
-            tables,
+            qparams,
             shrunk,
-            b,
+            lora_b,
             route_weights,
             out,
             out_scales,
-            order,
+            sorted_token_ids,
         )
-        if TILE.halve and end - start <= TILE.rows // 2:
-            _multiply(pointers, expert, start, end, first, TILE.rows // 2, P, TILE, S)
+        if TILE.halve_m and end - start <= TILE.block_m // 2:
+            _compute_tile(pointers, expert, start, end, n_start, TILE.block_m // 2, P, TILE, PREP)
         else:
-            _multiply(pointers, expert, start, end, first, TILE.rows, P, TILE, S)
+            _compute_tile(pointers, expert, start, end, n_start, TILE.block_m, P, TILE, PREP)
 
 
 class Gemm(Protocol):
+    """A grouped GEMM for one projection and one tile config."""
+
     def __call__(
         self,
-        rows: Rows,
+        rows: Activations,
         weights: Weights,
         schedule: Schedule,
-        update: Update,
+        lora: LoraOperands,
         route_weights: torch.Tensor | None = None,
-    ) -> Rows:
-        """`route_weights` scale the rows. The result is staged for the next product."""
+    ) -> Activations:
+        """Return the projection's output, prepared as the next GEMM's input. `route_weights` scale the input rows."""
 
 
-def build_gemm(projection: Projection, tile: MatrixTile, staging: Staging | None, platform: Platform) -> Gemm:
-    return platform.own_gemm(projection, tile, staging) or GroupedGemm(projection, tile, staging, platform)
+@runtime_checkable
+class GemmProvider(Protocol):
+    """Optional: a `Platform` that has a GEMM kernel of its own."""
+
+    def native_gemm(self, projection: Projection, tile: GemmConfig, input_prep: InputPrep | None) -> Gemm | None:
+        """Return the vendor's kernel for this tile, or None to use `GroupedGemm`.
+
+        Raise `TileUnavailableError` if the kernel cannot be built.
+        """
+
+
+def build_gemm(projection: Projection, tile: GemmConfig, input_prep: InputPrep | None, platform: Platform) -> Gemm:
+    """Return the platform's native GEMM for this tile if it has one, and the Triton GEMM otherwise."""
+    native = platform.native_gemm(projection, tile, input_prep) if isinstance(platform, GemmProvider) else None
+    return native or GroupedGemm(projection, tile, input_prep, platform)
 
 
 class GroupedGemm:
-    """`staging` is that of the next product's input. It is done here where a tile holds whole groups."""
+    """Implements `Gemm` in Triton.
 
-    def __init__(self, projection: Projection, tile: MatrixTile, staging: Staging | None, platform: Platform) -> None:
+    `input_prep` is that of the next GEMM. The epilogue applies it if a tile holds whole scale groups, and a separate
+    kernel does otherwise.
+    """
+
+    def __init__(
+        self, projection: Projection, tile: GemmConfig, input_prep: InputPrep | None, platform: Platform
+    ) -> None:
         self._projection, self._tile, self._platform = projection, tile, platform
-        outputs = tile.span // projection.parts
-        self._across = ceil_div(projection.width, outputs)
-        self._fused = staging if staging and staging.least_columns <= outputs else None
-        self._stage = Stager(staging, platform) if staging and not self._fused else None
+        outputs = tile.total_n // projection.parts
+        self._grid_n = ceil_div(projection.size_n, outputs)
+        self._fused_prep = input_prep if input_prep and input_prep.min_block_k <= outputs else None
+        self._separate_prep = ActQuantKernel(input_prep, platform) if input_prep and not self._fused_prep else None
         self._launch = Launcher(
-            _grouped_gemm, platform, projection, tile, self._fused, self._across,
-            num_warps=tile.warps, num_stages=tile.stages,
+            _grouped_gemm, platform, projection, tile, self._fused_prep, self._grid_n,
+            num_warps=tile.num_warps, num_stages=tile.num_stages,
         )  # fmt: skip
 
     def __call__(
         self,
-        rows: Rows,
+        rows: Activations,
         weights: Weights,
         schedule: Schedule,
-        update: Update,
+        lora: LoraOperands,
         route_weights: torch.Tensor | None = None,
-    ) -> Rows:
-        projection, tile, source = self._projection, self._tile, rows[0]
+    ) -> Activations:
+        projection, tile, a = self._projection, self._tile, rows[0]
         weight = self._operand(weights["down" if projection.activation is None else "gate_up"])
-        described = self._platform.describe(source, [tile.rows, tile.depth]) if tile.described_source else None
-        routes = schedule.order.shape[0]
-        if self._fused:
-            out = self._fused.allocate(source, routes, projection.dtype)
+        a_desc = self._platform.make_tensor_descriptor(a, [tile.block_m, tile.block_k]) if tile.use_tma_a else None
+        routes = schedule.sorted_token_ids.shape[0]
+        if self._fused_prep:
+            out = self._fused_prep.allocate(a, routes, projection.dtype)
         else:
-            out = source.new_empty((routes, projection.width), dtype=projection.dtype), None
-        programs, tensors = schedule.tiles.shape[0] * self._across, projection.tensors(weights)
-        self._launch(programs, *rows, described, weight, *tensors, *update, route_weights, *out, *schedule[:2])
-        return self._stage(out[0]) if self._stage else out
+            out = a.new_empty((routes, projection.size_n), dtype=projection.dtype), None
+        programs, tensors = schedule.tiles.shape[0] * self._grid_n, projection.tensors(weights)
+        self._launch(programs, *rows, a_desc, weight, *tensors, *lora, route_weights, *out, *schedule[:2])
+        return self._separate_prep(out[0]) if self._separate_prep else out
 
     def _operand(self, weight: torch.Tensor) -> object:
-        projection, tile, packing = self._projection, self._tile, self._projection.packing
-        depth = tile.depth
-        if packing and packing.order:
-            weight, depth = weight.view(torch.int32), depth // packing.per_word
-        elif packing and packing.operand and packing.element == "e4m3":
-            weight = weight.view(packing.operand)
-        if not tile.described:
+        projection, tile, weight_quant = self._projection, self._tile, self._projection.weight_quant
+        block_k = tile.block_k
+        if weight_quant and weight_quant.permutation:
+            weight, block_k = weight.view(torch.int32), block_k // weight_quant.per_word
+        elif weight_quant and weight_quant.operand and weight_quant.element == "e4m3":
+            weight = weight.view(weight_quant.operand)
+        if not tile.use_tma:
             return weight
-        # As [experts * parts, width, depth], one load fetches gate and up together.
-        parts = weight.view(-1, projection.width, weight.shape[2])
-        return self._platform.describe(parts, [projection.parts, tile.columns // projection.parts, depth])
+        # Viewing the weights as [experts * parts, size_n, size_k] lets one load fetch both gate and up.
+        parts = weight.view(-1, projection.size_n, weight.shape[2])
+        return self._platform.make_tensor_descriptor(
+            parts, [projection.parts, tile.block_n // projection.parts, block_k]
+        )

@@ -1,283 +1,294 @@
-"""One step of a GEMM along its depth, for each way of holding the weights, and what is left to do after the last.
+"""The grouped GEMM's mainloop: one step along K for each `QuantStrategy`, and the scales that are applied afterwards.
 
-`matrix` is the weight, its `tables`, the expert and the first output. `source_scales` points at each row's scales.
+`matrix` is a tuple of the weight, its `qparams`, the expert and the first output column. `a_scales` points at each
+activation row's scales. `Q` is a `WeightQuant`.
 """
 
 import triton
 import triton.language as tl
 
-from moe_backends.kernels.projection import weight_rows, within
+from moe_backends.kernels.projection import in_bounds, weight_rows
 from moe_backends.kernels.quant import unpack
 from moe_backends.kernels.quant.dequant import (
     load_codes,
-    load_expanded,
+    load_dequantized,
     load_global,
     load_scales,
     load_words,
     load_zeros,
-    spread,
+    repeat_columns,
 )
-from moe_backends.kernels.quant.scales import divide_by_static, nearest, to_operand
+from moe_backends.kernels.quant.scales import divide_by_static, round_to_element, to_operand
 
 
 @triton.jit
-def start(ROWS: tl.constexpr, P: tl.constexpr, TILE: tl.constexpr) -> tl.tensor:
-    """Zeros for one of a program's sums, which `step` keeps in the type that they come in.
+def init(BLOCK_M: tl.constexpr, P: tl.constexpr, TILE: tl.constexpr) -> tl.tensor:
+    """Return a zeroed accumulator. `step` returns it in the same dtype.
 
-    On Hopper a product runs on while the next step begins, and reads a computed left operand from registers.
-    Triton 3.6 lets that next step overwrite them. It does wait for a product whose result is used, so there the
-    sum is carried as the bits of another type, which costs nothing else.
+    On Hopper a wgmma is still running when the next step begins, and it reads a computed left operand from registers.
+    Triton 3.6 lets the next step overwrite those registers. Triton does wait for a wgmma whose result is used, so in
+    that case the accumulator is bitcast to another dtype between steps. That forces the wait and costs nothing else.
     """
-    COLUMNS: tl.constexpr = TILE.columns
-    WAITS: tl.constexpr = P.unpacks if TILE.swapped else P.rounds_statically
-    TYPE: tl.constexpr = tl.int32 if P.sums_integers != WAITS else tl.float32
-    return tl.zeros([COLUMNS, ROWS] if TILE.swapped else [ROWS, COLUMNS], TYPE)
+    BLOCK_N: tl.constexpr = TILE.block_n
+    FORCES_WAIT: tl.constexpr = P.unpacks_weights if TILE.swap_ab else P.static_act_quant
+    TYPE: tl.constexpr = tl.int32 if P.has_int_acc != FORCES_WAIT else tl.float32
+    return tl.zeros([BLOCK_N, BLOCK_M] if TILE.swap_ab else [BLOCK_M, BLOCK_N], TYPE)
 
 
 @triton.jit
 def step(
     carried: tl.tensor,
     rows: tl.tensor,
-    source_scales: tl.tensor | None,
+    a_scales: tl.tensor | None,
     matrix: tl.tuple,
     k: tl.tensor,
     P: tl.constexpr,
     TILE: tl.constexpr,
 ) -> tl.tensor:
-    total = _summed(carried, P)
-    if P.rounds_statically:
-        _weight, tables, expert, _first = matrix
-        scaled = divide_by_static(rows.to(tl.float32), tl.load(tables[4] + expert))
-        rows = nearest(scaled, "e4m3").to(rows.dtype) if P.packing.operand is None else scaled
-    if P.packing is None:
-        total = _dot(rows, _load_whole(matrix, k, P, TILE), total, TILE)
+    """Return the accumulator plus the product of `rows` and the weights' `block_k` columns from `k` on."""
+    acc = _as_acc(carried, P)
+    if P.static_act_quant:
+        _weight, qparams, expert, _n_start = matrix
+        scaled = divide_by_static(rows.to(tl.float32), tl.load(qparams[4] + expert))
+        rows = round_to_element(scaled, "e4m3").to(rows.dtype) if P.weight_quant.operand is None else scaled
+    if P.weight_quant is None:
+        acc = _dot(rows, _load_direct(matrix, k, P, TILE), acc, TILE)
     elif P.block_scaled:
-        total = _block_scaled_step(total, rows, source_scales, matrix, k, P, TILE)
-    elif P.packing.operand is None:
-        total = _dot(rows, tl.trans(_expand(matrix, k, P, TILE)), total, TILE)
+        acc = _block_scaled_step(acc, rows, a_scales, matrix, k, P, TILE)
+    elif P.weight_quant.operand is None:
+        acc = _dot(rows, tl.trans(_dequantize(matrix, k, P, TILE)), acc, TILE)
     else:
-        total = _native_step(total, rows, source_scales, matrix, k, P, TILE)
-    return total.to(carried.dtype, bitcast=True)
+        acc = _step_8bit(acc, rows, a_scales, matrix, k, P, TILE)
+    return acc.to(carried.dtype, bitcast=True)
 
 
 @triton.jit
 def finish(
-    carried: tl.tensor, source_scales: tl.tensor | None, matrix: tl.tuple, P: tl.constexpr, TILE: tl.constexpr
+    carried: tl.tensor, a_scales: tl.tensor | None, matrix: tl.tuple, P: tl.constexpr, TILE: tl.constexpr
 ) -> tl.tensor:
-    """float32 [rows, columns], with every scale applied."""
-    _weight, tables, expert, _first = matrix
-    total = _summed(carried, P).to(tl.float32)
-    if TILE.swapped:
-        total = tl.trans(total)
-    if P.packing is not None and not P.block_scaled:
-        row, exists = _rows(matrix, P, TILE)
-        if P.packing.operand is not None or P.packing.order is not None:
-            if P.packing.groups == 1:
-                total *= load_scales(tables, expert, row, exists, 0, P).to(tl.float32)[None, :]
-            if tables[2] is not None:
-                total *= load_global(tables, expert, row, exists, P)[None, :]
-        if P.packing.is_fnuz:
-            total *= 4.0
-        if P.rounds_statically:
-            total *= tl.load(tables[4] + expert)
-        if source_scales is not None and not P.scales_rows_each_step:
-            total *= tl.load(source_scales)[:, None]
-    return total
+    """Return the accumulator as float32 [M, N], with every remaining scale applied."""
+    _weight, qparams, expert, _n_start = matrix
+    acc = _as_acc(carried, P).to(tl.float32)
+    if TILE.swap_ab:
+        acc = tl.trans(acc)
+    if P.weight_quant is not None and not P.block_scaled:
+        row, exists = _weight_rows(matrix, P, TILE)
+        if P.weight_quant.operand is not None or P.weight_quant.permutation is not None:
+            if P.weight_quant.num_groups == 1:
+                acc *= load_scales(qparams, expert, row, exists, 0, P).to(tl.float32)[None, :]
+            if qparams[2] is not None:
+                acc *= load_global(qparams, expert, row, exists, P)[None, :]
+        if P.weight_quant.is_fnuz:
+            acc *= 4.0
+        if P.static_act_quant:
+            acc *= tl.load(qparams[4] + expert)
+        if a_scales is not None and not P.has_act_groups:
+            acc *= tl.load(a_scales)[:, None]
+    return acc
 
 
 @triton.jit
-def _summed(carried: tl.tensor, P: tl.constexpr) -> tl.tensor:
-    return carried.to(tl.int32 if P.sums_integers else tl.float32, bitcast=True)
+def _as_acc(carried: tl.tensor, P: tl.constexpr) -> tl.tensor:
+    return carried.to(tl.int32 if P.has_int_acc else tl.float32, bitcast=True)
 
 
 @triton.jit
-def _rows(matrix: tl.tuple, P: tl.constexpr, TILE: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    COLUMNS: tl.constexpr = TILE.columns
-    return weight_rows(matrix[3], COLUMNS, P, 2 if TILE.paired else 1)
+def _weight_rows(matrix: tl.tuple, P: tl.constexpr, TILE: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    BLOCK_N: tl.constexpr = TILE.block_n
+    return weight_rows(matrix[3], BLOCK_N, P, 2 if TILE.paired_n else 1)
 
 
 @triton.jit
-def _dot(rows: tl.tensor, block: tl.tensor, total: tl.tensor, TILE: tl.constexpr) -> tl.tensor:
-    """`total` plus [rows, depth] times [depth, columns], or the transpose of that if the tile is swapped."""
-    if TILE.swapped:
-        total = tl.dot(tl.trans(block), tl.trans(rows), total, input_precision="ieee", out_dtype=total.dtype)
+def _dot(rows: tl.tensor, block: tl.tensor, acc: tl.tensor, TILE: tl.constexpr) -> tl.tensor:
+    """Return `acc + rows @ block` for [M, K] and [K, N]. With `swap_ab`, `acc` and the result are transposed."""
+    if TILE.swap_ab:
+        acc = tl.dot(tl.trans(block), tl.trans(rows), acc, input_precision="ieee", out_dtype=acc.dtype)
     else:
-        total = tl.dot(rows, block, total, input_precision="ieee", out_dtype=total.dtype)
-    return total
+        acc = tl.dot(rows, block, acc, input_precision="ieee", out_dtype=acc.dtype)
+    return acc
 
 
 @triton.jit
-def _load_whole(matrix: tl.tuple, k: tl.tensor, P: tl.constexpr, TILE: tl.constexpr) -> tl.tensor:
-    """[entries, columns] of weights that need no unpacking."""
-    weight, _tables, expert, first = matrix
-    COLUMNS: tl.constexpr = TILE.columns
-    DEPTH: tl.constexpr = TILE.depth // P.inputs_per_entry
-    k //= P.inputs_per_entry
-    if TILE.described:
-        block = tl.trans(tl.reshape(weight.load([expert * P.parts, first, k]), [COLUMNS, DEPTH]))
+def _load_direct(matrix: tl.tuple, k: tl.tensor, P: tl.constexpr, TILE: tl.constexpr) -> tl.tensor:
+    """Return a [K, N] block of weights that need no unpacking. K counts stored elements."""
+    weight, _qparams, expert, n_start = matrix
+    BLOCK_N: tl.constexpr = TILE.block_n
+    BLOCK_K: tl.constexpr = TILE.block_k // P.act_pack_factor
+    k //= P.act_pack_factor
+    if TILE.use_tma:
+        block = tl.trans(tl.reshape(weight.load([expert * P.parts, n_start, k]), [BLOCK_N, BLOCK_K]))
     else:
-        row, exists = _rows(matrix, P, TILE)
-        depth = k + tl.arange(0, DEPTH)[:, None]
+        row, exists = _weight_rows(matrix, P, TILE)
+        k_offsets = k + tl.arange(0, BLOCK_K)[:, None]
         rows = weight + expert.to(tl.int64) * P.expert_stride + row[None, :].to(tl.int64) * P.row_stride
-        mask = exists[None, :] & within(depth, P.depth // P.inputs_per_entry, DEPTH)
-        block = tl.load(rows + depth.to(tl.int64) * P.depth_stride, mask, 0.0)
+        mask = exists[None, :] & in_bounds(k_offsets, P.size_k // P.act_pack_factor, BLOCK_K)
+        block = tl.load(rows + k_offsets.to(tl.int64) * P.k_stride, mask, 0.0)
     return block
 
 
 @triton.jit
 def _load_words(matrix: tl.tuple, k: tl.tensor, P: tl.constexpr, TILE: tl.constexpr) -> tl.tensor:
-    """[columns, words]. Load them after their scales: the last load decides which thread gets what."""
-    weight, _tables, expert, first = matrix
-    COLUMNS: tl.constexpr = TILE.columns
-    DEPTH: tl.constexpr = TILE.depth
-    WORDS: tl.constexpr = DEPTH // P.packing.per_word
-    if TILE.described:
-        block = tl.reshape(weight.load([expert * P.parts, first, k // P.packing.per_word]), [COLUMNS, WORDS])
+    """Return packed weights [N, words]. Call it after loading their scales, as the last load sets the thread layout."""
+    weight, _qparams, expert, n_start = matrix
+    BLOCK_N: tl.constexpr = TILE.block_n
+    BLOCK_K: tl.constexpr = TILE.block_k
+    WORDS: tl.constexpr = BLOCK_K // P.weight_quant.per_word
+    if TILE.use_tma:
+        block = tl.reshape(weight.load([expert * P.parts, n_start, k // P.weight_quant.per_word]), [BLOCK_N, WORDS])
     else:
-        row, exists = _rows(matrix, P, TILE)
-        block = load_words(weight, expert, row[:, None], exists[:, None], k, DEPTH, P)
+        row, exists = _weight_rows(matrix, P, TILE)
+        block = load_words(weight, expert, row[:, None], exists[:, None], k, BLOCK_K, P)
     return block
 
 
 @triton.jit
-def _by_word(load: tl.constexpr, matrix: tl.tuple, k: tl.tensor, P: tl.constexpr, TILE: tl.constexpr) -> tl.tensor:
-    """[columns, words]: the scale or the zero point of each word."""
-    _weight, tables, expert, _first = matrix
-    Q: tl.constexpr = P.packing
+def _load_per_word(
+    load: tl.constexpr, matrix: tl.tuple, k: tl.tensor, P: tl.constexpr, TILE: tl.constexpr
+) -> tl.tensor:
+    """Return the scale or the zero point of each word, [N, words]."""
+    _weight, qparams, expert, _n_start = matrix
+    Q: tl.constexpr = P.weight_quant
     # With fewer entries than threads, Triton would send the whole unpacked block through shared memory.
-    RUN: tl.constexpr = min(Q.run, TILE.depth, TILE.depth * TILE.columns // (TILE.lanes * TILE.warps))
-    WORDS: tl.constexpr = TILE.depth // Q.per_word
-    row, exists = _rows(matrix, P, TILE)
-    run = k // RUN + tl.arange(0, TILE.depth // RUN)[None, :]
-    group = run if Q.group == RUN else run * RUN // Q.group
-    return spread(load(tables, expert, row[:, None], exists[:, None], group, P, True), WORDS)
+    K_PER_SCALE: tl.constexpr = min(
+        Q.k_per_scale, TILE.block_k, TILE.block_k * TILE.block_n // (TILE.warp_size * TILE.num_warps)
+    )
+    WORDS: tl.constexpr = TILE.block_k // Q.per_word
+    row, exists = _weight_rows(matrix, P, TILE)
+    scale_index = k // K_PER_SCALE + tl.arange(0, TILE.block_k // K_PER_SCALE)[None, :]
+    group = scale_index if Q.group_size == K_PER_SCALE else scale_index * K_PER_SCALE // Q.group_size
+    return repeat_columns(load(qparams, expert, row[:, None], exists[:, None], group, P, True), WORDS)
 
 
 @triton.jit
-def _expand(matrix: tl.tuple, k: tl.tensor, P: tl.constexpr, TILE: tl.constexpr) -> tl.tensor:
-    """[columns, depth] in the layer's type. Each weight is rounded once."""
-    weight, tables, expert, _first = matrix
-    Q: tl.constexpr = P.packing
-    TYPE: tl.constexpr = P.stored_type
-    DEPTH: tl.constexpr = TILE.depth
-    row, exists = _rows(matrix, P, TILE)
-    if Q.order is None:
-        block = _narrow(load_expanded(weight, tables, expert, row[:, None], exists[:, None], k, DEPTH, P), P)
+def _dequantize(matrix: tl.tuple, k: tl.tensor, P: tl.constexpr, TILE: tl.constexpr) -> tl.tensor:
+    """Return weights [N, K] in the layer's dtype. Each weight is rounded only once."""
+    weight, qparams, expert, _n_start = matrix
+    Q: tl.constexpr = P.weight_quant
+    TYPE: tl.constexpr = P.tl_dtype
+    BLOCK_K: tl.constexpr = TILE.block_k
+    row, exists = _weight_rows(matrix, P, TILE)
+    if Q.permutation is None:
+        block = _to_layer_dtype(
+            load_dequantized(weight, qparams, expert, row[:, None], exists[:, None], k, BLOCK_K, P), P
+        )
     else:
         ELEMENT: tl.constexpr = Q.element
-        ORDER: tl.constexpr = Q.order
+        PERMUTATION: tl.constexpr = Q.permutation
         zeros = None
-        if tables[1] is not None:
-            zeros = _by_word(load_zeros, matrix, k, P, TILE)
-        if Q.groups > 1:
-            scale = _by_word(load_scales, matrix, k, P, TILE)[:, :, None, None]
-        UNPACKED: tl.constexpr = tl.float16 if Q.widens else TYPE
+        if qparams[1] is not None:
+            zeros = _load_per_word(load_zeros, matrix, k, P, TILE)
+        if Q.num_groups > 1:
+            scale = _load_per_word(load_scales, matrix, k, P, TILE)[:, :, None, None]
+        UNPACKED: tl.constexpr = tl.float16 if Q.emulates_bfloat16 else TYPE
         values = unpack.to_floats(_load_words(matrix, k, P, TILE), zeros, expert >> 31, ELEMENT, UNPACKED)
-        values *= tl.full([1], unpack.unit(ELEMENT, UNPACKED), UNPACKED)
-        # Scaled after `as_operand`, the block would take a turn through shared memory.
-        if Q.groups > 1:
+        values *= tl.full([1], unpack.exponent_bias_factor(ELEMENT, UNPACKED), UNPACKED)
+        # Scale before `as_operand`. Scaling after it would send the block through shared memory.
+        if Q.num_groups > 1:
             if Q.scale == "e4m3":
                 scale = scale.to(tl.float32).to(UNPACKED)
-            if scale.dtype == TYPE and not Q.widens:
+            if scale.dtype == TYPE and not Q.emulates_bfloat16:
                 values *= scale
             else:
                 values = values.to(tl.float32) * scale.to(tl.float32)
-        block = unpack.as_operand(_narrow(values, P), ORDER)
+        block = unpack.as_operand(_to_layer_dtype(values, P), PERMUTATION)
     return block
 
 
 @triton.jit
-def _narrow(values: tl.tensor, P: tl.constexpr) -> tl.tensor:
-    """To the layer's type. Where that takes software, a cast would test each value for NaN, with a register apiece."""
-    if P.packing.widens:
+def _to_layer_dtype(values: tl.tensor, P: tl.constexpr) -> tl.tensor:
+    """Cast to the layer's dtype.
+
+    Where bfloat16 is emulated this rounds by hand, because a cast would spend a register per value on a NaN check.
+    """
+    if P.weight_quant.emulates_bfloat16:
         bits = values.to(tl.float32).to(tl.int32, bitcast=True)
-        if P.packing.scale == "float" or P.packing.order is None:  # others are exact
+        if P.weight_quant.scale == "float" or P.weight_quant.permutation is None:  # the other cases are exact
             bits += 0x7FFF + (bits >> 16 & 1)
         values = (bits >> 16).to(tl.int16).to(tl.bfloat16, bitcast=True)
-    return values.to(P.stored_type)
+    return values.to(P.tl_dtype)
 
 
 @triton.jit
 def _load_int4(matrix: tl.tuple, k: tl.tensor, P: tl.constexpr, TILE: tl.constexpr) -> tl.tensor:
-    """int8 [columns, depth], within one group."""
-    weight, tables, expert, _first = matrix
-    Q: tl.constexpr = P.packing
-    if Q.order is None:
-        DEPTH: tl.constexpr = TILE.depth
-        row, exists = _rows(matrix, P, TILE)
-        block = load_codes(weight, expert, row[:, None], exists[:, None], k, DEPTH, P).to(tl.int8) - 8
-        if tables[1] is not None:
-            block -= load_zeros(tables, expert, row, exists, k // Q.group, P)[:, None]
+    """Return int4 weights as int8 [N, K], minus their zero points. The block must be within one scale group."""
+    weight, qparams, expert, _n_start = matrix
+    Q: tl.constexpr = P.weight_quant
+    if Q.permutation is None:
+        BLOCK_K: tl.constexpr = TILE.block_k
+        row, exists = _weight_rows(matrix, P, TILE)
+        block = load_codes(weight, expert, row[:, None], exists[:, None], k, BLOCK_K, P).to(tl.int8) - 8
+        if qparams[1] is not None:
+            block -= load_zeros(qparams, expert, row, exists, k // Q.group_size, P)[:, None]
     else:
-        ORDER: tl.constexpr = Q.order
+        PERMUTATION: tl.constexpr = Q.permutation
         zeros = None
-        if tables[1] is not None:
-            zeros = _by_word(load_zeros, matrix, k, P, TILE)
-        block = unpack.as_operand(unpack.to_bytes(_load_words(matrix, k, P, TILE), zeros, expert >> 31), ORDER)
+        if qparams[1] is not None:
+            zeros = _load_per_word(load_zeros, matrix, k, P, TILE)
+        block = unpack.as_operand(unpack.to_bytes(_load_words(matrix, k, P, TILE), zeros, expert >> 31), PERMUTATION)
     return block
 
 
 @triton.jit
 def _column_scales(matrix: tl.tuple, group: tl.tensor, P: tl.constexpr, TILE: tl.constexpr) -> tl.tensor:
-    """float32 [columns]."""
-    _weight, tables, expert, first = matrix
-    OUTPUTS: tl.constexpr = TILE.columns // P.parts
-    if P.packing.block_rows % OUTPUTS == 0:  # one number for each part, which leaves one operation for each sum
-        exists = first < P.width
-        scale = load_scales(tables, expert, first, exists, group, P)
-        last = load_scales(tables, expert, (P.parts - 1) * P.width + first, exists, group, P)
-        scale = tl.where(tl.arange(0, TILE.columns) < OUTPUTS, scale, last)
+    """Return the float32 weight scales [N] of `group`."""
+    _weight, qparams, expert, n_start = matrix
+    OUTPUTS: tl.constexpr = TILE.block_n // P.parts
+    if P.weight_quant.block_rows % OUTPUTS == 0:  # one scale per part leaves one operation per accumulator value
+        exists = n_start < P.size_n
+        scale = load_scales(qparams, expert, n_start, exists, group, P)
+        last = load_scales(qparams, expert, (P.parts - 1) * P.size_n + n_start, exists, group, P)
+        scale = tl.where(tl.arange(0, TILE.block_n) < OUTPUTS, scale, last)
     else:
-        row, exists = _rows(matrix, P, TILE)
-        scale = load_scales(tables, expert, row, exists, group, P)
+        row, exists = _weight_rows(matrix, P, TILE)
+        scale = load_scales(qparams, expert, row, exists, group, P)
     return scale.to(tl.float32)
 
 
 @triton.jit
-def _native_step(
-    total: tl.tensor,
+def _step_8bit(
+    acc: tl.tensor,
     rows: tl.tensor,
-    source_scales: tl.tensor | None,
+    a_scales: tl.tensor | None,
     matrix: tl.tuple,
     k: tl.tensor,
     P: tl.constexpr,
     TILE: tl.constexpr,
 ) -> tl.tensor:
-    """8-bit operands. A step lies within one group, so the scales can wait until after its product."""
-    Q: tl.constexpr = P.packing
-    tl.static_assert(TILE.depth <= Q.run)
-    block = tl.trans(_load_int4(matrix, k, P, TILE)) if Q.element == "int4" else _load_whole(matrix, k, P, TILE)
-    if Q.groups == 1:
-        total = _dot(to_operand(rows, block.dtype) if P.rounds_statically else rows, block, total, TILE)
-    else:  # the scales are loaded first, so that they arrive while the product runs
-        scale = tl.expand_dims(_column_scales(matrix, k // Q.group, P, TILE), 1 if TILE.swapped else 0)
-        if P.scales_rows_each_step:
-            scale *= tl.expand_dims(tl.load(source_scales + k // Q.group), 0 if TILE.swapped else 1)
-        nothing = tl.zeros(total.shape, tl.int32 if Q.element == "int4" else tl.float32)
-        total += _dot(rows, block, nothing, TILE).to(tl.float32) * scale
-    return total
+    """Run a step on 8-bit operands. A step is within one scale group, so the scales are applied after its MMA."""
+    Q: tl.constexpr = P.weight_quant
+    tl.static_assert(TILE.block_k <= Q.k_per_scale)
+    block = tl.trans(_load_int4(matrix, k, P, TILE)) if Q.element == "int4" else _load_direct(matrix, k, P, TILE)
+    if Q.num_groups == 1:
+        acc = _dot(to_operand(rows, block.dtype) if P.static_act_quant else rows, block, acc, TILE)
+    else:  # the scales are loaded first, so that they arrive while the MMA runs
+        scale = tl.expand_dims(_column_scales(matrix, k // Q.group_size, P, TILE), 1 if TILE.swap_ab else 0)
+        if P.has_act_groups:
+            scale *= tl.expand_dims(tl.load(a_scales + k // Q.group_size), 0 if TILE.swap_ab else 1)
+        zero_acc = tl.zeros(acc.shape, tl.int32 if Q.element == "int4" else tl.float32)
+        acc += _dot(rows, block, zero_acc, TILE).to(tl.float32) * scale
+    return acc
 
 
 @triton.jit
 def _block_scaled_step(
-    total: tl.tensor,
+    acc: tl.tensor,
     rows: tl.tensor,
-    source_scales: tl.tensor,
+    a_scales: tl.tensor,
     matrix: tl.tuple,
     k: tl.tensor,
     P: tl.constexpr,
     TILE: tl.constexpr,
 ) -> tl.tensor:
-    """MX on both sides, as it is stored."""
-    _weight, tables, expert, _first = matrix
-    Q: tl.constexpr = P.packing
+    """Run a step with a block-scaled MMA, which takes both MX operands as they are stored."""
+    _weight, qparams, expert, _n_start = matrix
+    Q: tl.constexpr = P.weight_quant
     ELEMENT: tl.constexpr = tl.constexpr(Q.element)  # Triton 3.6's interpreter takes no plain string
-    BLOCKS: tl.constexpr = TILE.depth // 32
-    tl.static_assert(not TILE.swapped)
-    row, exists = _rows(matrix, P, TILE)
+    BLOCKS: tl.constexpr = TILE.block_k // 32
+    tl.static_assert(not TILE.swap_ab)
+    row, exists = _weight_rows(matrix, P, TILE)
     group = k // 32 + tl.arange(0, BLOCKS)[None, :]
-    is_inside = within(group, Q.groups, BLOCKS)
-    table = tables[0] + expert.to(tl.int64) * (P.parts * P.width * Q.groups)
-    scales = tl.load(table + row[:, None] * Q.groups + group, exists[:, None] & is_inside, 0)
-    row_scales = tl.load(source_scales[:, None] + group, is_inside, 0)
-    return tl.dot_scaled(rows, row_scales, ELEMENT, _load_whole(matrix, k, P, TILE), scales, ELEMENT, total)
+    is_inside = in_bounds(group, Q.num_groups, BLOCKS)
+    table = qparams[0] + expert.to(tl.int64) * (P.parts * P.size_n * Q.num_groups)
+    scales = tl.load(table + row[:, None] * Q.num_groups + group, exists[:, None] & is_inside, 0)
+    row_scales = tl.load(a_scales[:, None] + group, is_inside, 0)
+    return tl.dot_scaled(rows, row_scales, ELEMENT, _load_direct(matrix, k, P, TILE), scales, ELEMENT, acc)

@@ -1,39 +1,41 @@
-"""The path for many tokens: sort the routes by expert, two grouped GEMMs, combine."""
+"""The pipeline for many tokens: sort the routes by expert, run two grouped GEMMs, and combine."""
 
 import torch
 
 from moe_backends.backend import Batch, Routing, Weights
 from moe_backends.kernels.grouped.combine import Combiner
 from moe_backends.kernels.grouped.gemm import build_gemm
-from moe_backends.kernels.grouped.lora import Shrinker, Update
+from moe_backends.kernels.grouped.lora import LoraOperands, LoraShrink
 from moe_backends.kernels.grouped.sort import Schedule, Sorter
-from moe_backends.kernels.launch.platform import GroupedTiles, Platform
+from moe_backends.kernels.launch.platform import Platform
 from moe_backends.kernels.launch.streams import Join
+from moe_backends.kernels.launch.tiles import GroupedConfig
 from moe_backends.kernels.projection import Projection
-from moe_backends.kernels.quant.activations import Stager
+from moe_backends.kernels.quant.activations import ActQuantKernel
 from moe_backends.kernels.routing import TritonRouter
 from moe_backends.routes import LocalRoutes
 
 _SMALL_SORT, _LARGE_SORT = 256, 2048  # routes per program
 
 
-class GroupedPath:
+class GroupedPipeline:
     def __init__(
         self,
         projections: tuple[Projection, Projection],
-        tiles: GroupedTiles,
+        tiles: GroupedConfig,
         router: TritonRouter | None,
         platform: Platform,
     ) -> None:
         gate_up, down = projections
         self._router, self._weight_on_input = router, gate_up.weight_on_input
-        self._small_sort = Sorter(gate_up.experts, tiles.gate_up.rows, _SMALL_SORT, gate_up.staging, platform)
-        self._large_sort = Sorter(gate_up.experts, tiles.gate_up.rows, _LARGE_SORT, gate_up.staging, platform)
-        self._shrinkers, self._stage, staging = None, None, down.staging
-        if gate_up.adapter_columns:  # down's adapters want the activated rows as they are, so staging must wait
-            self._shrinkers = Shrinker(gate_up, tiles.gate_up, platform), Shrinker(down, tiles.down, platform)
-            self._stage, staging = staging and Stager(staging, platform), None
-        self._gate_up = build_gemm(gate_up, tiles.gate_up, staging, platform)
+        self._small_sort = Sorter(gate_up.experts, tiles.gate_up.block_m, _SMALL_SORT, gate_up.input_prep, platform)
+        self._large_sort = Sorter(gate_up.experts, tiles.gate_up.block_m, _LARGE_SORT, gate_up.input_prep, platform)
+        self._shrinkers, self._separate_prep, input_prep = None, None, down.input_prep
+        # The down projection's adapters read the unprepared activations, so the gate_up GEMM cannot prepare them.
+        if gate_up.adapter_columns:
+            self._shrinkers = LoraShrink(gate_up, tiles.gate_up, platform), LoraShrink(down, tiles.down, platform)
+            self._separate_prep, input_prep = input_prep and ActQuantKernel(input_prep, platform), None
+        self._gate_up = build_gemm(gate_up, tiles.gate_up, input_prep, platform)
         self._down = build_gemm(down, tiles.down, None, platform)
         self._combine = Combiner(down, platform)
 
@@ -46,18 +48,22 @@ class GroupedPath:
         sort = self._small_sort if routes.ids.numel() <= _SMALL_SORT else self._large_sort
         schedule, rows = sort(routes.ids, batch.x)
         input_weights = routes.weights if self._weight_on_input else None
-        rows = self._gate_up(rows, weights, schedule, self._update(0, batch.x, weights, batch, schedule), input_weights)
-        update = self._update(1, rows[0], weights, batch, schedule)
-        rows = self._stage(rows[0]) if self._stage else rows
-        rows = self._down(rows, weights, schedule, update)
-        if out is None:  # allocated last, it can take the memory of the activated rows
+        rows = self._gate_up(
+            rows, weights, schedule, self._lora_operands(0, batch.x, weights, batch, schedule), input_weights
+        )
+        lora = self._lora_operands(1, rows[0], weights, batch, schedule)
+        rows = self._separate_prep(rows[0]) if self._separate_prep else rows
+        rows = self._down(rows, weights, schedule, lora)
+        if out is None:  # allocating it last lets it reuse the intermediate activations' memory
             out = torch.empty_like(batch.x)
         if join:
             join()
         self._combine(rows[0], routes, batch.addend, out)
         return out
 
-    def _update(self, index: int, rows: torch.Tensor, weights: Weights, batch: Batch, schedule: Schedule) -> Update:
+    def _lora_operands(
+        self, index: int, rows: torch.Tensor, weights: Weights, batch: Batch, schedule: Schedule
+    ) -> LoraOperands:
         if self._shrinkers is None or batch.adapters is None:
             return None, None
         return self._shrinkers[index](rows, weights, batch.adapters, schedule)

@@ -1,1 +1,1 @@
-"""What runs on the host: the launcher, the platform protocol, tiles, tuning tables and streams."""
+"""The kernels' host side: the launcher, the platform protocol, tile configs, tuning tables and streams."""

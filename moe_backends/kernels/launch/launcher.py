@@ -1,4 +1,4 @@
-"""Launching a kernel with little work on the host."""
+"""Launching a Triton kernel with low host overhead."""
 
 from collections.abc import Callable
 from typing import Any
@@ -10,19 +10,18 @@ from moe_backends.kernels.launch.platform import Platform
 
 
 class Launcher:
-    """A kernel on one device with its compile-time arguments bound. The platform's fence is passed last.
+    """A kernel on one device with its compile-time arguments bound. The platform's `pdl_wait` is passed last.
 
-    `kernel[grid](...)` spends tens of microseconds finding the compiled code again on each call. Here sizes and
-    strides are compile-time arguments, and kernels mark their integers `do_not_specialize`, so the only things
-    left that select the code are each tensor's dtype and whether it starts on 16 bytes, and on some platforms
-    whether it is small.
+    `kernel[grid](...)` spends tens of microseconds on every call looking up the compiled code. Here sizes and strides
+    are compile-time arguments, and kernels mark their integers `do_not_specialize`. The cache key is therefore only
+    each tensor's dtype, its 16-byte alignment and, on some platforms, whether its storage is under 2 GiB.
     """
 
     def __init__(self, kernel: Any, platform: Platform, *constants: object, **options: int) -> None:
         self._kernel = kernel
-        self._constants = (*constants, platform.fence)
+        self._constants = (*constants, platform.pdl_wait)
         self._options = {**platform.options, **options}
-        self._has_short_offsets = platform.has_short_offsets
+        self._has_32bit_offsets = platform.has_32bit_offsets
         self._compiled: dict[tuple[object, ...], Any] = {}
 
     def __call__(self, programs: int, *arguments: object) -> None:
@@ -30,16 +29,16 @@ class Launcher:
         variant: list[object] = []
         for argument in arguments:
             if argument is not None and isinstance(argument, torch.Tensor):
-                # Given a tensor, Triton would ask the driver about it. One off the device still gets that check.
+                # Passing the address saves Triton a driver query. A CPU tensor has its own key, so Triton checks it.
                 values.append(address := argument.data_ptr())
                 variant.append((argument.dtype, argument.is_cuda, address % 16 == 0))
             else:
                 values.append(argument)
                 variant.append(argument is None)
-        if self._has_short_offsets:
+        if self._has_32bit_offsets:
             variant += [a.untyped_storage().nbytes() < 2**31 for a in arguments if isinstance(a, torch.Tensor)]
         compiled = self._compiled.get(key := tuple(variant))
-        if compiled is None or _is_profiled():  # always so in Triton's interpreter, which compiles nothing
+        if compiled is None or _is_profiled():  # Triton's interpreter compiles nothing, so it always takes this branch
             kernel = self._kernel[(programs,)](*arguments, *self._constants, **self._options)
             self._compiled[key] = kernel and _bind(kernel, self._constants)
         else:
@@ -47,7 +46,7 @@ class Launcher:
 
 
 def _bind(kernel: Any, constants: tuple[object, ...]) -> Callable[[int, list[object]], None]:
-    """A launch on the current device's current stream, as Triton makes it less the hooks for its profilers."""
+    """Return a function that launches on this device's current stream as Triton does, but without profiler hooks."""
     driver, run = triton.runtime.driver.active, kernel.run
     device, current_stream = driver.get_current_device(), driver.get_current_stream
     fixed = kernel.function, kernel.packed_metadata, None, None, None
@@ -60,10 +59,10 @@ def _is_profiled() -> bool:
 
 
 def ceil_div(total: int, step: int) -> int:
-    """As `triton.cdiv`, which takes microseconds on the host."""
+    """Return `triton.cdiv(total, step)` without its microseconds of host overhead."""
     return -(-total // step)
 
 
-def padded(size: int) -> int:
-    """The next power of two, as block shapes must be."""
+def next_power_of_2(size: int) -> int:
+    """Return the smallest power of two that is at least `size`, as Triton's block shapes must be."""
     return 1 << (size - 1).bit_length()

@@ -1,6 +1,6 @@
-"""A second branch in a CUDA graph, for work that the device can do meanwhile.
+"""An auxiliary stream on which the shared expert overlaps the routed experts inside a CUDA graph.
 
-Only a capture gets one. In an eager call the host would take longer over the streams than the device would gain.
+It is used only during capture. In an eager call, switching streams costs the host more than the device gains.
 """
 
 import contextlib
@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 import torch
 
 Join = Callable[[], None]
-"""Makes the current stream wait for a branch."""
+"""Makes the current stream wait for the auxiliary stream."""
 
 
 def is_captured(x: torch.Tensor) -> bool:
@@ -18,23 +18,27 @@ def is_captured(x: torch.Tensor) -> bool:
 
 
 @contextlib.contextmanager
-def on_branch(work: Callable[[], torch.Tensor]) -> Iterator[tuple[torch.Tensor, Join]]:
-    """Yields the result of `work`, which may be read from the join until the block ends."""
+def on_aux_stream(work: Callable[[], torch.Tensor]) -> Iterator[tuple[torch.Tensor, Join]]:
+    """Run `work` on the auxiliary stream, and yield its result and a `Join`.
+
+    The result may be read only after the join, and only until the `with` block ends.
+    """
     main = torch.cuda.current_stream()
-    branch = _branch_of(main)
-    branch.wait_stream(main)
+    aux_stream = _aux_stream_for(main)
+    aux_stream.wait_stream(main)
     try:
-        with torch.cuda.stream(branch):
+        with torch.cuda.stream(aux_stream):
             result = work().contiguous()
-        yield result, functools.partial(main.wait_stream, branch)
+        yield result, functools.partial(main.wait_stream, aux_stream)
     except BaseException:
-        main.wait_stream(branch)  # or the capture could not be ended, and its error would hide this one
+        main.wait_stream(aux_stream)  # or ending the capture would fail and hide this error
         raise
-    # The result's memory goes back to the branch. Torch may deal that stream to others, who must not overtake a reader.
-    branch.wait_stream(main)
+    # The result's memory returns to the auxiliary stream's pool. Torch may give that stream to other code, which must
+    # not reuse the memory while the main stream still reads it.
+    aux_stream.wait_stream(main)
 
 
 @functools.cache
-def _branch_of(main: torch.cuda.Stream) -> torch.cuda.Stream:
-    """Of high priority, since its few programs would otherwise queue behind the routed experts' many."""
+def _aux_stream_for(main: torch.cuda.Stream) -> torch.cuda.Stream:
+    """Return a high-priority stream, so that its few programs do not queue behind the routed experts' many."""
     return torch.cuda.Stream(main.device, priority=-1)

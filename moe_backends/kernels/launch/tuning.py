@@ -1,6 +1,6 @@
-"""Tuning tables: for one card and one shape of experts, the tiles that were quickest at some batch sizes.
+"""Tuning tables: the tiles that were fastest at some batch sizes, for one GPU model and one shape of experts.
 
-A table only picks from the `menu`, so no file can make a kernel wrong.
+A table can only select among the `candidates`, so no file can make a kernel compute a wrong result.
 """
 
 import dataclasses
@@ -13,46 +13,80 @@ from pathlib import Path
 from typing import Any
 
 from moe_backends.base.storage import CACHE_VARIABLE, cache_folder, write_atomically
-from moe_backends.kernels.launch.platform import FewTokenTiles, GroupedTiles, Platform, Problem, Tiles
+from moe_backends.kernels.launch.platform import Platform
+from moe_backends.kernels.launch.tiles import DecodeConfig, GroupedConfig, PipelineConfig, Problem
 from moe_backends.specs import ExpertsSpec
 
 VERSION = 1
-_REACH = 1.5  # an entry serves batches up to this many times larger or smaller
-_MOST_VECTOR_TOKENS = 8
+_MAX_BATCH_RATIO = 1.5  # an entry serves batches up to this many times larger or smaller
+_MAX_GEMV_TOKENS = 8
 
-Entries = Mapping[int, Any]  # by live routes: tiles as `record` gives them, or None where the rules were as quick
+Entries = Mapping[int, Any]  # by the number of local routes: a `record`, or None where the default tiles were as fast
+
+# The names that tables of version 1 use for classes and fields. A name that is not listed is stored as it is.
+_STORED_NAMES = {
+    "GroupedConfig": "GroupedTiles",
+    "DecodeConfig": "FewTokenTiles",
+    "GemmConfig": "MatrixTile",
+    "GemvConfig": "VectorTile",
+    "HopperGemmConfig": "HopperTile",
+    "block_m": "rows",
+    "block_n": "columns",
+    "block_k": "depth",
+    "num_warps": "warps",
+    "num_stages": "stages",
+    "halve_m": "halve",
+    "use_tma": "described",
+    "use_tma_a": "described_source",
+    "swap_ab": "swapped",
+    "paired_n": "paired",
+    "warp_size": "lanes",
+    "block_routes": "routes",
+    "evict_first": "streams",
+    "prefetch_bytes": "prefetched",
+    "m_granularity": "grain",
+    "loader_warps": "loaders",
+    "blocks_per_sm": "resident",
+}
 
 
 class NewerTableError(ValueError):
-    pass
+    """A table was written by a later release."""
 
 
-def menu(problem: Problem, platform: Platform) -> list[Tiles]:
-    """What the platform gives these experts at any batch size, and every other pairing of those tiles."""
+def candidates(problem: Problem, platform: Platform) -> list[PipelineConfig]:
+    """Return the tiles that the platform offers these experts at any batch size, in every valid gate_up/down pair."""
     routes_per_token = problem.spec.top_k * problem.spec.local_route_fraction
     counts = {1} | {math.ceil(2 ** (half / 2) / routes_per_token) for half in range(40)}
     problems = [dataclasses.replace(problem, tokens=tokens) for tokens in sorted(counts)]
     found = dict.fromkeys(tiles for p in problems for tiles in (platform.tiles(p), *platform.alternatives(p)))
-    grouped = [tiles for tiles in found if isinstance(tiles, GroupedTiles)]
-    pairs = [GroupedTiles(a.gate_up, b.down) for a in grouped for b in grouped if a.gate_up.rows == b.down.rows]
-    return [*(tiles for tiles in found if isinstance(tiles, FewTokenTiles)), *dict.fromkeys(pairs)]
+    grouped = [tiles for tiles in found if isinstance(tiles, GroupedConfig)]
+    pairs = [GroupedConfig(a.gate_up, b.down) for a in grouped for b in grouped if a.gate_up.block_m == b.down.block_m]
+    return [*(tiles for tiles in found if isinstance(tiles, DecodeConfig)), *dict.fromkeys(pairs)]
 
 
-def suits(tiles: Tiles, problem: Problem) -> bool:
-    """Whether they could be the quickest."""
-    if isinstance(tiles, FewTokenTiles):
-        return problem.tokens <= _MOST_VECTOR_TOKENS
-    return min(problem.rows_per_expert / 2, 64) <= tiles.gate_up.rows <= max(8 * problem.rows_per_expert, 64)
+def is_plausible(tiles: PipelineConfig, problem: Problem) -> bool:
+    """Return whether these tiles could be the fastest at this batch size."""
+    if isinstance(tiles, DecodeConfig):
+        return problem.tokens <= _MAX_GEMV_TOKENS
+    return min(problem.rows_per_expert / 2, 64) <= tiles.gate_up.block_m <= max(8 * problem.rows_per_expert, 64)
 
 
-def record(tiles: Tiles) -> dict[str, Any]:
-    """Fields at their defaults are left out, so that a tile can gain one and old tables still name it."""
+def record(tiles: PipelineConfig) -> dict[str, Any]:
+    """Return the tiles as a table stores them. A table is read by comparing its entries with the candidates' records.
+
+    Fields at their defaults are omitted, so that old tables still match after a config gains a field.
+    """
+
+    def stored(name: str) -> str:
+        return _STORED_NAMES.get(name, name)
 
     def fields(value: Any) -> Any:
         if not dataclasses.is_dataclass(value):
             return value
         pairs = ((field, getattr(value, field.name)) for field in dataclasses.fields(value))
-        return {"kind": type(value).__name__} | {f.name: fields(given) for f, given in pairs if given != f.default}
+        changed = {stored(field.name): fields(given) for field, given in pairs if given != field.default}
+        return {"kind": stored(type(value).__name__)} | changed
 
     return fields(tiles)
 
@@ -70,7 +104,10 @@ def table_path(spec: ExpertsSpec, platform: Platform) -> Path:
 
 
 def read_table(path: Path) -> Entries:
-    """Empty if there is none. Raises `OSError` if it cannot be read, and `ValueError` if it cannot be used."""
+    """Return a table's entries, which are empty if the file does not exist.
+
+    Raise `OSError` if it cannot be read, and `ValueError` if it is damaged or from a later release.
+    """
     try:
         table = json.loads(path.read_bytes())
     except (FileNotFoundError, NotADirectoryError):
@@ -82,7 +119,7 @@ def read_table(path: Path) -> Entries:
             raise NewerTableError(f"it has version {version}, and this release reads up to {VERSION}")
         case {"version": 1, "tiles_by_routes": dict(entries)} if all(map(_is_entry, entries.items())):
             return {int(routes): tiles for routes, tiles in entries.items()}
-    raise ValueError("it is damaged: it needs a version, and tiles by numbers of routes")
+    raise ValueError("it is damaged: it needs a version, and tiles_by_routes must map route counts to tiles")
 
 
 def write_table(path: Path, entries: Entries) -> None:
@@ -92,40 +129,40 @@ def write_table(path: Path, entries: Entries) -> None:
         write_atomically(path, json.dumps(table, indent=1).encode() + b"\n")
     except OSError as error:
         raise OSError(
-            f"cannot write {path} ({error.strerror or error}); {CACHE_VARIABLE} names another folder"
+            f"cannot write {path} ({error.strerror or error}); set {CACHE_VARIABLE} to a writable folder"
         ) from error
 
 
-class Chooser:
-    """The tiles for one spec's calls: from its table, which is read once, or else by the platform's rules."""
+class TileSelector:
+    """Chooses tiles for one spec's calls: from its tuning table, read once, or else by the platform's heuristics."""
 
     def __init__(self, platform: Platform) -> None:
         self._platform = platform
-        self._tuned: dict[int, Tiles | None] | None = None
+        self._tuned: dict[int, PipelineConfig | None] | None = None
 
-    def __call__(self, problem: Problem) -> Tiles:
+    def __call__(self, problem: Problem) -> PipelineConfig:
         return self._from_table(problem) or self._platform.tiles(problem)
 
-    def _from_table(self, problem: Problem) -> Tiles | None:
-        if not problem.packed or problem.spec.adapter_rank:
+    def _from_table(self, problem: Problem) -> PipelineConfig | None:
+        if not problem.aligned or problem.spec.adapter_rank:
             return None
         if self._tuned is None:
             self._tuned = self._read(problem)
-        distances = {routes: abs(math.log(routes / max(1, problem.live_routes))) for routes in self._tuned}
+        distances = {routes: abs(math.log(routes / max(1, problem.num_local_routes))) for routes in self._tuned}
         nearest = min(distances, key=distances.__getitem__, default=None)
-        if nearest is None or distances[nearest] > math.log(_REACH):
+        if nearest is None or distances[nearest] > math.log(_MAX_BATCH_RATIO):
             return None
         tiles = self._tuned[nearest]
-        return None if isinstance(tiles, FewTokenTiles) and not suits(tiles, problem) else tiles
+        return None if isinstance(tiles, DecodeConfig) and not is_plausible(tiles, problem) else tiles
 
-    def _read(self, problem: Problem) -> dict[int, Tiles | None]:
+    def _read(self, problem: Problem) -> dict[int, PipelineConfig | None]:
         path = table_path(problem.spec, self._platform)
         try:
             entries = read_table(path)
         except (OSError, ValueError) as error:
             warnings.warn(f"ignoring the tuning table {path}: {error}", stacklevel=1)
             return {}
-        offered = [(record(tiles), tiles) for tiles in menu(problem, self._platform)] if entries else []
+        offered = [(record(tiles), tiles) for tiles in candidates(problem, self._platform)] if entries else []
         tuned = {routes: next((t for name, t in offered if name == entry), None) for routes, entry in entries.items()}
         if any(tuned[routes] is None and entry is not None for routes, entry in entries.items()):
             warnings.warn(f"ignoring tiles in {path} that are not offered here; run `moe-backends tune`", stacklevel=1)

@@ -1,4 +1,7 @@
-"""Storing rows as a quantized GEMM reads them: rounded, reordered or both. Other kernels do it as a step."""
+"""Preparing a quantized GEMM's input: quantizing activations, permuting them along K, or both.
+
+The sort kernel and the gate_up GEMM's epilogue fuse this step where they can.
+"""
 
 from dataclasses import dataclass
 
@@ -6,140 +9,148 @@ import torch
 import triton
 import triton.language as tl
 
-from moe_backends.kernels.launch.launcher import Launcher, ceil_div, padded
+from moe_backends.kernels.launch.launcher import Launcher, ceil_div, next_power_of_2
 from moe_backends.kernels.launch.platform import Platform
-from moe_backends.kernels.quant.scales import Rounding, nearest, pack_e2m1, scale_groups, to_operand
-from moe_backends.kernels.quant.unpack import Order, reorder
+from moe_backends.kernels.quant.scales import ActQuant, pack_e2m1, round_to_element, scale_groups, to_operand
+from moe_backends.kernels.quant.unpack import KPermutation, permute_k
 
-Rows = tuple[torch.Tensor, torch.Tensor | None]  # values, and their scales if those are kept apart
-
-
-@dataclass(frozen=True)
-class Staging:
-    """What is done to rows of `depth` values."""
-
-    depth: int
-    rounding: Rounding | None
-    order: Order | None
-
-    @property
-    def least_columns(self) -> int:
-        """The fewest that one program can stage."""
-        group = (self.rounding.group or padded(self.depth)) if self.rounding else 1
-        return max(group, self.order.period if self.order else 1)
-
-    @property
-    def stored_depth(self) -> int:
-        return self.depth // (self.rounding.per_byte if self.rounding else 1)
-
-    def allocate(self, like: torch.Tensor, rows: int, dtype: torch.dtype) -> Rows:
-        rounding = self.rounding
-        if rounding is None or rounding.storage is None:
-            return like.new_empty((rows, self.depth), dtype=dtype), None
-        scales = like.new_empty((rows, rounding.groups), dtype=torch.uint8 if rounding.power_of_two else torch.float32)
-        return like.new_empty((rows, self.stored_depth), dtype=rounding.storage), scales
+Activations = tuple[torch.Tensor, torch.Tensor | None]  # the values, and their scales if those are stored separately
 
 
 @dataclass(frozen=True)
-class Pass:
-    """Staging rows that are in memory, with a program for each `rows` by `columns`."""
+class InputPrep:
+    """The quantization and permutation to apply to rows of `size_k` activations."""
 
-    staging: Staging
-    rows: int
-    columns: int
-    across: int
+    size_k: int
+    act_quant: ActQuant | None
+    permutation: KPermutation | None
+
+    @property
+    def min_block_k(self) -> int:
+        """Return the fewest columns that one program can prepare: a whole scale group and permutation period."""
+        group = (self.act_quant.group_size or next_power_of_2(self.size_k)) if self.act_quant else 1
+        return max(group, self.permutation.period if self.permutation else 1)
+
+    @property
+    def stored_k(self) -> int:
+        return self.size_k // (self.act_quant.per_byte if self.act_quant else 1)
+
+    def allocate(self, like: torch.Tensor, rows: int, dtype: torch.dtype) -> Activations:
+        act_quant = self.act_quant
+        if act_quant is None or act_quant.storage is None:
+            return like.new_empty((rows, self.size_k), dtype=dtype), None
+        scales = like.new_empty(
+            (rows, act_quant.num_groups), dtype=torch.uint8 if act_quant.power_of_two else torch.float32
+        )
+        return like.new_empty((rows, self.stored_k), dtype=act_quant.storage), scales
+
+
+@dataclass(frozen=True)
+class PrepGrid:
+    """The grid that prepares activations in global memory, with one program for each [block_m, block_k] block."""
+
+    input_prep: InputPrep
+    block_m: int
+    block_k: int
+    grid_k: int
 
     @classmethod
-    def of(cls, staging: Staging, values: int) -> "Pass":
-        """With about this many `values` to a program."""
-        columns = max(staging.least_columns, min(padded(staging.depth), 256))
-        return cls(staging, max(1, values // columns), columns, ceil_div(staging.depth, columns))
+    def of(cls, input_prep: InputPrep, values: int) -> "PrepGrid":
+        """Return a grid that gives each program about this many `values`."""
+        block_k = max(input_prep.min_block_k, min(next_power_of_2(input_prep.size_k), 256))
+        return cls(input_prep, max(1, values // block_k), block_k, ceil_div(input_prep.size_k, block_k))
 
-    def programs(self, count: int) -> int:
-        return ceil_div(count, self.rows) * self.across
+    def num_programs(self, count: int) -> int:
+        return ceil_div(count, self.block_m) * self.grid_k
 
 
 @triton.jit
-def store_staged(
+def store_prepared(
     values: tl.tensor,
     out: tl.tensor,
     scales: tl.tensor | None,
     row: tl.tensor,
-    live: tl.tensor,
-    first: tl.tensor,
-    S: tl.constexpr,
+    valid: tl.tensor,
+    k_start: tl.tensor,
+    PREP: tl.constexpr,
 ) -> None:
-    """[rows, columns] in the layer's type, from column `first` on. `row` and `live` are [rows, 1]."""
-    R: tl.constexpr = S.rounding
-    COLUMNS: tl.constexpr = values.shape[1]
-    column = first + tl.arange(0, COLUMNS)[None, :]
-    if R is not None:
-        ELEMENT: tl.constexpr = R.element
-        if tl.constexpr(S.depth) % COLUMNS != 0:
-            values = tl.where(column < S.depth, values, 0.0)
-        rounded, scale = scale_groups(values.to(tl.float32), R)
+    """Quantize, permute and store a block [M, K] in the layer's dtype, whose first column is `k_start`.
+
+    `row` and `valid` are [M, 1].
+    """
+    ACT: tl.constexpr = PREP.act_quant
+    BLOCK_K: tl.constexpr = values.shape[1]
+    column = k_start + tl.arange(0, BLOCK_K)[None, :]
+    if ACT is not None:
+        ELEMENT: tl.constexpr = ACT.element
+        if tl.constexpr(PREP.size_k) % BLOCK_K != 0:
+            values = tl.where(column < PREP.size_k, values, 0.0)
+        quantized, scale = scale_groups(values.to(tl.float32), ACT)
         if scales is None:
-            rounded = nearest(rounded, ELEMENT) * scale
+            quantized = round_to_element(quantized, ELEMENT) * scale
         else:
             GROUPS: tl.constexpr = scale.shape[1]
-            group = first // COLUMNS * GROUPS + tl.arange(0, GROUPS)[None, :]
+            group = k_start // BLOCK_K * GROUPS + tl.arange(0, GROUPS)[None, :]
             scale = tl.reshape(scale, [scale.shape[0], GROUPS])
-            if R.power_of_two:
+            if ACT.power_of_two:
                 scale = (scale.to(tl.int32, bitcast=True) >> 23).to(tl.uint8)
-            tl.store(scales + row.to(tl.int64) * R.groups + group, scale, live & (group < R.groups))
-            if ELEMENT != "e4m3" or R.power_of_two:  # the cast to FP8 rounds by itself, but need not saturate
-                rounded = nearest(rounded, ELEMENT)
-        values = tl.reshape(rounded, values.shape)
-        if R.per_byte == 2:
-            values, column = pack_e2m1(values), first // 2 + tl.arange(0, COLUMNS // 2)[None, :]
+            tl.store(scales + row.to(tl.int64) * ACT.num_groups + group, scale, valid & (group < ACT.num_groups))
+            if ELEMENT != "e4m3" or ACT.power_of_two:  # the cast to FP8 rounds, but may not saturate
+                quantized = round_to_element(quantized, ELEMENT)
+        values = tl.reshape(quantized, values.shape)
+        if ACT.per_byte == 2:
+            values, column = pack_e2m1(values), k_start // 2 + tl.arange(0, BLOCK_K // 2)[None, :]
         else:
             values = to_operand(values, out.dtype.element_ty)
-    if S.order is not None:
-        ORDER: tl.constexpr = S.order
-        values = reorder(values, ORDER)
-    tl.store(out + row.to(tl.int64) * S.stored_depth + column, values, live & (column < S.stored_depth))
+    if PREP.permutation is not None:
+        PERMUTATION: tl.constexpr = PREP.permutation
+        values = permute_k(values, PERMUTATION)
+    tl.store(out + row.to(tl.int64) * PREP.stored_k + column, values, valid & (column < PREP.stored_k))
 
 
 @triton.jit
-def stage(
+def prepare_block(
     source: tl.tensor,
     out: tl.tensor,
     scales: tl.tensor | None,
     count: tl.tensor,
     program: tl.tensor,
-    PASS: tl.constexpr,
+    GRID: tl.constexpr,
 ) -> None:
-    """One program's share of source [count, depth], to out and scales."""
-    S: tl.constexpr = PASS.staging
-    row = program // PASS.across * PASS.rows + tl.arange(0, PASS.rows)[:, None]
-    first = program % PASS.across * PASS.columns
-    column = first + tl.arange(0, PASS.columns)[None, :]
-    values = tl.load(source + row.to(tl.int64) * S.depth + column, (row < count) & (column < S.depth), 0.0)
-    store_staged(values, out, scales, row, row < count, first, S)
+    """Prepare one program's block of source [count, size_k], and write it to `out` and `scales`."""
+    PREP: tl.constexpr = GRID.input_prep
+    row = program // GRID.grid_k * GRID.block_m + tl.arange(0, GRID.block_m)[:, None]
+    k_start = program % GRID.grid_k * GRID.block_k
+    column = k_start + tl.arange(0, GRID.block_k)[None, :]
+    values = tl.load(source + row.to(tl.int64) * PREP.size_k + column, (row < count) & (column < PREP.size_k), 0.0)
+    store_prepared(values, out, scales, row, row < count, k_start, PREP)
 
 
 @triton.jit(do_not_specialize=["count"])
-def _stage(
+def _act_quant(
     source: tl.tensor,
     out: tl.tensor,
     scales: tl.tensor | None,
     count: tl.tensor,
-    PASS: tl.constexpr,
-    FENCE: tl.constexpr,
+    GRID: tl.constexpr,
+    PDL_WAIT: tl.constexpr,
 ) -> None:
-    FENCE()
-    stage(source, out, scales, count, tl.program_id(0), PASS)
+    PDL_WAIT()
+    prepare_block(source, out, scales, count, tl.program_id(0), GRID)
 
 
-class Stager:
-    """A launch of its own, for rows whose groups no program of the kernel before holds whole."""
+class ActQuantKernel:
+    """A separate kernel for an `InputPrep` that the previous GEMM's epilogue cannot apply.
 
-    def __init__(self, staging: Staging, platform: Platform) -> None:
-        self._pass = Pass.of(staging, 2048)
-        self._launch = Launcher(_stage, platform, self._pass, num_warps=min(16, max(4, self._pass.columns // 1024)))
+    It is needed when a scale group is wider than that GEMM's tile, or when adapters read the unprepared activations.
+    """
 
-    def __call__(self, rows: torch.Tensor) -> Rows:
+    def __init__(self, input_prep: InputPrep, platform: Platform) -> None:
+        self._grid = PrepGrid.of(input_prep, 2048)
+        self._launch = Launcher(_act_quant, platform, self._grid, num_warps=min(16, max(4, self._grid.block_k // 1024)))
+
+    def __call__(self, rows: torch.Tensor) -> Activations:
         count = rows.shape[0]
-        staged = self._pass.staging.allocate(rows, count, rows.dtype)
-        self._launch(self._pass.programs(count), rows, *staged, count)
-        return staged
+        prepared = self._grid.input_prep.allocate(rows, count, rows.dtype)
+        self._launch(self._grid.num_programs(count), rows, *prepared, count)
+        return prepared

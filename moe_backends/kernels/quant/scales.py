@@ -1,4 +1,4 @@
-"""Rounding activations to a format's grid."""
+"""Computing activation scales, and quantizing activations with them. `ACT` is an `ActQuant`."""
 
 from dataclasses import dataclass
 
@@ -10,24 +10,24 @@ from moe_backends.kernels.launch.launcher import ceil_div
 
 
 @dataclass(frozen=True)
-class Rounding:
-    """How rows of `depth` values are rounded.
+class ActQuant:
+    """The dynamic quantization of rows of `size_k` activations.
 
     Attributes:
-        group: Values that share a scale; None for the whole row.
-        storage: The type that the rounded values are kept in, beside their scales: e8m0 bytes if those are
-            powers of two, or else float32. With None they are multiplied out again.
+        group_size: The number of values that share a scale, or None for one scale per row.
+        storage: The dtype of the quantized values. Their scales are stored separately, as e8m0 bytes if `power_of_two`
+            and as float32 otherwise. With None, the values are dequantized again at once (fake quantization).
     """
 
     element: str
-    depth: int
-    group: int | None
+    size_k: int
+    group_size: int | None
     power_of_two: bool
     storage: torch.dtype | None
 
     @property
-    def groups(self) -> int:
-        return ceil_div(self.depth, self.group or self.depth)
+    def num_groups(self) -> int:
+        return ceil_div(self.size_k, self.group_size or self.size_k)
 
     @property
     def per_byte(self) -> int:
@@ -35,10 +35,13 @@ class Rounding:
 
 
 @triton.jit
-def nearest(scaled: tl.tensor, ELEMENT: tl.constexpr) -> tl.tensor:
-    """float32 to the element's nearest value, ties to even, by adding a number whose last bit is one gap."""
-    MOST: tl.constexpr = 127.0 if ELEMENT == "int8" else 448.0 if ELEMENT == "e4m3" else 6.0
-    scaled = tl.clamp(scaled, -MOST, MOST, propagate_nan=tl.PropagateNan.ALL)
+def round_to_element(scaled: tl.tensor, ELEMENT: tl.constexpr) -> tl.tensor:
+    """Return float32 values clamped and rounded to the nearest ELEMENT, with ties to even.
+
+    It adds and subtracts a number whose last bit equals the spacing between ELEMENT's values.
+    """
+    MAX: tl.constexpr = 127.0 if ELEMENT == "int8" else 448.0 if ELEMENT == "e4m3" else 6.0
+    scaled = tl.clamp(scaled, -MAX, MAX, propagate_nan=tl.PropagateNan.ALL)
     if ELEMENT == "int8":
         shift = 1.5 * 2**23
     else:
@@ -51,13 +54,13 @@ def nearest(scaled: tl.tensor, ELEMENT: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def to_operand(scaled: tl.tensor, TYPE: tl.constexpr) -> tl.tensor:
-    """A cast of values within TYPE's range. FNUZ gets the byte that e4m3fn would have, which there is worth half."""
+    """Cast values within TYPE's range to TYPE. FNUZ gets the e4m3fn byte, which it reads as half the value."""
     return (scaled * 0.5 if tl.float8e4b8 == TYPE else scaled).to(TYPE)
 
 
 @triton.jit
 def pack_e2m1(values: tl.tensor) -> tl.tensor:
-    """[n, columns] of `nearest` values to bytes [n, columns / 2], the even column in the low half."""
+    """Pack rounded values [n, columns] into bytes [n, columns / 2], with the even column in the low nibble."""
     size = tl.abs(values)
     codes = tl.minimum(tl.minimum(2 * size, size + 2), size * 0.5 + 4).to(tl.int32) | tl.where(values < 0, 8, 0)
     low, high = tl.split(tl.reshape(codes, [codes.shape[0], codes.shape[1] // 2, 2]))
@@ -71,24 +74,27 @@ def _power_below(values: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def magnitudes(values: tl.tensor) -> tl.tensor:
-    """float32 to integers in the order of their sizes, with NaN above all."""
+    """Return integers that sort like the absolute values of float32 `values`, with NaN above all others."""
     return values.to(tl.int32, bitcast=True) & 0x7FFFFFFF
 
 
 @triton.jit
-def scale_for(largest: tl.tensor, R: tl.constexpr) -> tl.tensor:
-    """From the highest of a group's `magnitudes`. A scale that is not finite is what carries a NaN through integers."""
-    largest = largest.to(tl.float32, bitcast=True)
-    if R.power_of_two:
-        scale = _power_below(largest) * (2**-8 if R.element == "e4m3" else 2**-2)
+def scale_for(amax: tl.tensor, ACT: tl.constexpr) -> tl.tensor:
+    """Return a group's scale, given the max of its `magnitudes`.
+
+    Integer values cannot hold NaN, so a non-finite scale is what propagates it.
+    """
+    amax = amax.to(tl.float32, bitcast=True)
+    if ACT.power_of_two:
+        scale = _power_below(amax) * (2**-8 if ACT.element == "e4m3" else 2**-2)
     else:
-        scale = divide(largest, tl.full([1], 127.0 if R.element == "int8" else 448.0, tl.float32))
+        scale = divide(amax, tl.full([1], 127.0 if ACT.element == "int8" else 448.0, tl.float32))
     return tl.maximum(scale, 2.0**-126, propagate_nan=tl.PropagateNan.ALL)
 
 
 @triton.jit
 def divide(values: tl.tensor, scale: tl.tensor) -> tl.tensor:
-    """The nearest float32 to each quotient, so that ties round as on a CPU, at a fraction of `tl.div_rn`'s cost."""
+    """Return the correctly rounded float32 quotients, so that ties round as on a CPU, faster than `tl.div_rn`."""
     reciprocal = 1.0 / scale
     quotient = values * reciprocal
     return tl.fma(tl.fma(quotient, -scale, values), reciprocal, quotient)  # the remainder is exact
@@ -96,23 +102,23 @@ def divide(values: tl.tensor, scale: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def divide_by_static(values: tl.tensor, scale: tl.tensor) -> tl.tensor:
-    """As `divide`, within e4m3's range, for a scale that the values may far exceed."""
+    """Return `divide(values, scale)` clamped to e4m3's range, since values may far exceed a static scale."""
     return divide(tl.clamp(values, -448.0 * scale, 448.0 * scale, propagate_nan=tl.PropagateNan.ALL), scale)
 
 
 @triton.jit
-def scale_groups(values: tl.tensor, R: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """float32 [n, whole groups] to [n, groups, size] over their scales, and those scales as [n, groups, 1]."""
-    SIZE: tl.constexpr = values.shape[1] if R.group is None else R.group
+def scale_groups(values: tl.tensor, ACT: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """Return float32 [n, groups * size] divided by its scales, as [n, groups, size], and the scales [n, groups, 1]."""
+    SIZE: tl.constexpr = values.shape[1] if ACT.group_size is None else ACT.group_size
     groups = tl.reshape(values, [values.shape[0], values.shape[1] // SIZE, SIZE])
-    scale = scale_for(tl.max(magnitudes(groups), 2, keep_dims=True), R)
-    return divide_by_dynamic(groups, scale, R), scale
+    scale = scale_for(tl.max(magnitudes(groups), 2, keep_dims=True), ACT)
+    return divide_by_dynamic(groups, scale, ACT), scale
 
 
 @triton.jit
-def divide_by_dynamic(values: tl.tensor, scale: tl.tensor, R: tl.constexpr) -> tl.tensor:
-    """As `divide`, for a scale from `scale_for`."""
-    if R.power_of_two:  # negating its exponent inverts it
+def divide_by_dynamic(values: tl.tensor, scale: tl.tensor, ACT: tl.constexpr) -> tl.tensor:
+    """Return `divide(values, scale)` for a scale from `scale_for`."""
+    if ACT.power_of_two:  # negating its exponent inverts it
         scaled = values * (0x7F000000 - scale.to(tl.int32, bitcast=True)).to(tl.float32, bitcast=True)
     else:
         scaled = divide(values, scale)

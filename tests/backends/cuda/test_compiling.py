@@ -1,5 +1,6 @@
 """The shipped tiles compile for each architecture, fit it, and use its matrix instructions."""
 
+import ast
 import importlib
 import json
 import pkgutil
@@ -8,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from moe_backends.quantization.formats import FORMATS
-from moe_backends_cuda.card import Card
+from moe_backends_cuda.gpu_info import GpuInfo
 from tests.support.processes import python
 
 pytest.importorskip("triton")
@@ -28,7 +29,7 @@ def compiled(architecture, scope):
     [(80, "mma.sync"), (89, "mma.sync"), (90, "wgmma"), (100, "tcgen05.mma"), (120, "mma.sync")],
 )
 def test_every_kernel_compiles_and_fits(architecture, instruction):
-    kernels, card = compiled(architecture, "dense"), Card.of("offline", divmod(architecture, 10))
+    kernels, gpu = compiled(architecture, "dense"), GpuInfo.of("offline", divmod(architecture, 10))
     assert {kernel["kernel"] for kernel in kernels} == {
         "_route",
         "_rank",
@@ -40,7 +41,7 @@ def test_every_kernel_compiles_and_fits(architecture, instruction):
     }
     for kernel in kernels:
         instructions = kernel["instructions"]
-        assert kernel["shared"] <= card.shared_memory, kernel
+        assert kernel["shared"] <= gpu.shared_memory, kernel
         assert kernel["stack"] == 0, kernel
         assert not kernel["scattered"], kernel
         assert ".tf32" not in instructions, kernel
@@ -55,13 +56,13 @@ def test_formats_compile_fit_and_use_8_bit_instructions_where_there_are_any(arch
     kernels = compiled(architecture, "formats")
     assert kernels
     for kernel in kernels:
-        assert kernel["shared"] <= Card.of("offline", divmod(architecture, 10)).shared_memory, kernel
+        assert kernel["shared"] <= GpuInfo.of("offline", divmod(architecture, 10)).shared_memory, kernel
         assert kernel["stack"] == 0, kernel
         assert not kernel["overwritten"], kernel
         assert not kernel["converted_constants"], kernel
         assert not kernel["scattered"], kernel
         assert kernel["stored_in_loop"] <= 4, kernel  # a scale may pass through shared memory, but no weight
-        if kernel["kernel"] == "_grouped_gemm" and architecture < 100:  # from there on types are in a descriptor
+        if kernel["kernel"] == "_grouped_gemm" and architecture < 100:  # from sm_100 on, the types are in a descriptor
             assert (".s8.s8" in kernel["instructions"]) == (kernel["format"] in ("w8a8-int8", "w4a8")), kernel
             if kernel["tokens"] == 8192:  # Hopper's FP8 needs tiles of 64 rows
                 is_fp8 = kernel["format"] == "fp8-block" and architecture == 90
@@ -74,7 +75,7 @@ def test_adapters_compile_and_fit_in_every_format(architecture):
     kernels = compiled(architecture, "adapters")
     assert {kernel["format"] for kernel in kernels if kernel["kernel"] == "_shrink"} == {None, *FORMATS}
     for kernel in kernels:
-        assert kernel["shared"] <= Card.of("offline", divmod(architecture, 10)).shared_memory, kernel
+        assert kernel["shared"] <= GpuInfo.of("offline", divmod(architecture, 10)).shared_memory, kernel
         assert not any(kernel[fault] for fault in ("overwritten", "converted_constants", "scattered")), kernel
 
 
@@ -92,7 +93,19 @@ def test_a_reduction_over_scattered_lanes_is_noticed():
 
 
 def test_no_kernel_reads_a_global_constant():
-    """Triton 3.6 hashes one into a key or not by the order of first use, so other processes would compile again."""
+    """Whether Triton 3.6 hashes a global depends on the order of first use, so other processes would recompile."""
     for module in pkgutil.walk_packages(kernels_package.__path__, "moe_backends.kernels."):
         members = vars(importlib.import_module(module.name))
         assert not [name for name, value in members.items() if isinstance(value, triton.language.constexpr)]
+
+
+def test_do_not_specialize_names_real_parameters():
+    """Triton ignores an unknown name, and `Launcher` would then reuse code that was specialized for one value."""
+    checked = 0
+    for path in Path(kernels_package.__path__[0]).rglob("*.py"):
+        for function in (node for node in ast.parse(path.read_text()).body if isinstance(node, ast.FunctionDef)):
+            for keyword in (each for call in function.decorator_list for each in getattr(call, "keywords", ())):
+                if keyword.arg == "do_not_specialize":
+                    assert set(ast.literal_eval(keyword.value)) <= {arg.arg for arg in function.args.args}, path
+                    checked += 1
+    assert checked

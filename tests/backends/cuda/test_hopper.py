@@ -1,4 +1,4 @@
-"""The native GEMM on a Hopper card."""
+"""The native GEMM on a Hopper GPU."""
 
 import dataclasses
 from concurrent.futures import ThreadPoolExecutor
@@ -19,7 +19,7 @@ LARGE = mb.MoEConfig(1024, 512, 64, 8)
 
 def every_tile(cases):
     return [
-        pytest.param(case, index, id=f"{name}, {tiles.down.rows} rows{', presorted' * tiles.gate_up.presorted}")
+        pytest.param(case, index, id=f"{name}, {tiles.down.block_m} rows{', presorted' * tiles.gate_up.presorted}")
         for name, case in cases.items()
         for index, tiles in enumerate(case.tiles)
     ]

@@ -1,4 +1,4 @@
-"""The native GEMM without a card: it compiles, its tiles fit, and its cache survives crowds and crashes."""
+"""The native GEMM without a GPU: it compiles, its tiles fit, and its cache survives concurrent use and crashes."""
 
 import dataclasses
 import multiprocessing
@@ -14,7 +14,7 @@ import moe_backends as mb
 from moe_backends.cli.shapes import SHAPES
 from moe_backends.quantization.formats import FORMATS
 from moe_backends_cuda import backend
-from moe_backends_cuda.card import Card
+from moe_backends_cuda.gpu_info import GpuInfo
 from moe_backends_cuda.hopper import toolchain
 from moe_backends_cuda.hopper.cache import cubin
 from tests.support.hopper import CASES, Case, offered_tiles, plans, problem_of
@@ -42,20 +42,18 @@ COMPILED = {
 def check_compiled(plan):
     kernel = SimpleNamespace(asm={"cubin": toolchain.find_toolchain().compile(plan.header)})
     code = disassemble(kernel)
-    products, waits = len(re.findall(r"\b[HQI]GMMA\.", code)), code.count("WARPGROUP.DEPBAR")
+    mmas, waits = len(re.findall(r"\b[HQI]GMMA\.", code)), code.count("WARPGROUP.DEPBAR")
     assert "UTMALDG" in code
-    assert "ACQBULK" in code, "it does not wait for the kernel before"
-    assert 0 < 2 * waits <= products, "ptxas waits after each product"
+    assert "ACQBULK" in code, "it does not wait for the previous kernel"
+    assert 0 < 2 * waits <= mmas, "ptxas waits after each wgmma"
     return stack_bytes(kernel)
 
 
 @pytest.mark.parametrize("name", COMPILED)
 def test_it_compiles_with_no_spill(name):
     case = COMPILED[name]
-    assert [check_compiled(plan) for plan in plans(case.problem, case.tiles[-1 if name == "w8a8-int8" else -2])] == [
-        0,
-        0,
-    ]
+    tiles = case.tiles[-1 if name == "w8a8-int8" else -2]
+    assert [check_compiled(plan) for plan in plans(case.problem, tiles)] == [0, 0]
 
 
 @pytest.mark.exhaustive
@@ -66,7 +64,7 @@ def test_every_branch_compiles(name):
             check_compiled(plan)
 
 
-def test_every_offered_tile_has_room_for_a_ring():
+def test_every_offered_tile_fits_at_least_two_stages():
     configs = [case.config for case in CASES.values()]
     configs += [dataclasses.replace(shape, quantization=name) for shape in SHAPES.values() for name in (None, *FORMATS)]
     configs.append(
@@ -74,8 +72,8 @@ def test_every_offered_tile_has_room_for_a_ring():
     )
     for problem in map(problem_of, configs):
         for plan in (plan for tiles in offered_tiles(problem) for plan in plans(problem, tiles)):
-            assert plan.stages >= 2, plan
-            assert (plan.shared_bytes + 1024) * plan.tile.resident <= 228 * 1024, plan
+            assert plan.num_stages >= 2, plan
+            assert (plan.shared_bytes + 1024) * plan.tile.blocks_per_sm <= 228 * 1024, plan
 
 
 @pytest.mark.parametrize(
@@ -92,10 +90,10 @@ def test_every_offered_tile_has_room_for_a_ring():
     ],
     ids=str,
 )
-def test_what_it_has_no_loop_for_is_left_to_triton(changes):
+def test_experts_without_a_native_mainloop_use_triton(changes):
     problem = problem_of(SHAPES["qwen3-30b"], 1024)
     assert choose_tiles(problem)
-    assert not choose_tiles(dataclasses.replace(problem, packed=False))
+    assert not choose_tiles(dataclasses.replace(problem, aligned=False))
     assert not choose_tiles(problem_of(dataclasses.replace(SHAPES["qwen3-30b"], **changes), 1024))
 
 
@@ -107,9 +105,9 @@ def test_what_it_has_no_loop_for_is_left_to_triton(changes):
         ((8, 0), True, "no native GEMM, because it is for sm_90 only"),
     ],
 )
-def test_the_backend_says_which_kernels_a_card_gets(monkeypatch, capability, has_headers, words):
+def test_the_backend_says_which_kernels_a_gpu_gets(monkeypatch, capability, has_headers, words):
     monkeypatch.setattr(torch.version, "cuda", "13.0")
-    monkeypatch.setattr(backend, "find_card", lambda device: Card.of("a card", capability))
+    monkeypatch.setattr(backend, "find_gpu", lambda device: GpuInfo.of("a card", capability))
     monkeypatch.setattr(backend, "find_toolchain", toolchain.find_toolchain.__wrapped__)
     if not has_headers:
         monkeypatch.setattr(toolchain.importlib.util, "find_spec", lambda name: None)
@@ -120,11 +118,11 @@ def test_the_backend_says_which_kernels_a_card_gets(monkeypatch, capability, has
 
 @pytest.mark.parametrize(
     ("name", "tokens", "kind"),
-    [("w4a16", 1, "VectorTile"), ("w4a16", 2, "HopperTile"), (None, 2, "VectorTile"), (None, 8192, "MatrixTile")],
+    [("w4a16", 1, "GemvConfig"), ("w4a16", 2, "HopperGemmConfig"), (None, 2, "GemvConfig"), (None, 8192, "GemmConfig")],
 )
 def test_wide_experts_get_the_kernel_that_suits_the_batch(name, tokens, kind):
     problem = problem_of(dataclasses.replace(SHAPES["mixtral-8x7b"], quantization=name), tokens)
-    tiles = HopperPlatform(Card.of("a card", (9, 0))).tiles(problem)
+    tiles = HopperPlatform(GpuInfo.of("a card", (9, 0))).tiles(problem)
     assert type(tiles.down).__name__ == kind
 
 

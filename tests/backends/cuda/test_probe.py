@@ -1,13 +1,16 @@
 """The CUDA backend identifies a GPU through NVML, without creating a CUDA context. NVML is mocked."""
 
+import sys
 from types import SimpleNamespace
 from unittest import mock
 
+import pynvml
 import pytest
 import torch
 
 import moe_backends as mb
-from moe_backends_cuda import card
+from moe_backends.runtime.discovery import select
+from moe_backends_cuda import gpu_info
 from moe_backends_cuda.backend import CudaBackend
 
 GPU = torch.device("cuda", 0)
@@ -15,28 +18,27 @@ A100, L4, H200, T4 = ("NVIDIA A100", 8, 0), ("NVIDIA L4", 8, 9), ("NVIDIA H200",
 
 
 def mock_nvml(monkeypatch, gpus, failing):
-    """Only this function knows the binding. `gpus` is None without a driver, and `failing` names a call that fails."""
-
-    def write(references, values):
-        for reference, value in zip(references, values, strict=True):
-            getattr(reference, "_obj", reference).value = value
-        return 0
-
+    """`gpus` is None without a driver. `failing` names a call that fails, or is "import" if pynvml is missing."""
     calls = {
-        "nvmlInit_v2": lambda: 0,
-        "nvmlDeviceGetCount_v2": lambda count: write([count], [len(gpus)]),
-        "nvmlDeviceGetHandleByIndex_v2": lambda index, handle: write([handle], [index + 1]),
-        "nvmlDeviceGetName": lambda handle, name, size: write([name], [gpus[handle.value - 1][0].encode()]),
-        "nvmlDeviceGetCudaComputeCapability": lambda handle, *version: write(version, gpus[handle.value - 1][1:]),
+        "nvmlInit": lambda: None,
+        "nvmlDeviceGetCount": lambda: len(gpus),
+        "nvmlDeviceGetHandleByIndex": lambda index: gpus[index],
+        "nvmlDeviceGetName": lambda handle: handle[0],
+        "nvmlDeviceGetCudaComputeCapability": lambda handle: handle[1:],
     }
-    calls |= {name: lambda *arguments: 999 for name in calls if name.removesuffix("_v2") == failing}
-    load = mock.Mock(return_value=SimpleNamespace(**calls), side_effect=OSError if gpus is None else None)
-    monkeypatch.setattr(card, "ctypes", SimpleNamespace(**vars(card.ctypes) | {"CDLL": load}))
+    if gpus is None:
+        calls["nvmlInit"] = mock.Mock(side_effect=pynvml.NVMLError(pynvml.NVML_ERROR_LIBRARY_NOT_FOUND))
+    if failing == "import":
+        monkeypatch.setitem(sys.modules, "pynvml", None)
+    elif failing:
+        calls[failing] = mock.Mock(side_effect=pynvml.NVMLError(pynvml.NVML_ERROR_UNKNOWN))
+    for name, call in calls.items():
+        monkeypatch.setattr(pynvml, name, call)
 
 
 @pytest.fixture
 def machine(monkeypatch):
-    """Sets up the GPUs that NVML shows, and returns the mock of the torch call that would create a context."""
+    """Return a function that sets NVML's GPUs, and returns a mock of the torch call that would create a context."""
     properties = SimpleNamespace(name="from torch", major=8, minor=6, shared_memory_per_block_optin=1234)
     ask_torch = mock.Mock(return_value=properties)
     monkeypatch.setattr(torch.version, "cuda", "13.0")
@@ -51,7 +53,7 @@ def machine(monkeypatch):
 
 
 def found():
-    gpu = card.find_card(GPU)
+    gpu = gpu_info.find_gpu(GPU)
     return gpu.name, *gpu.capability, gpu.shared_memory
 
 
@@ -67,7 +69,7 @@ def test_identical_gpus_are_identified_without_a_context(machine, gpu, kibibytes
     [
         ([A100, L4], None), ([], None), (None, None), ([A100], "nvmlInit"), ([A100], "nvmlDeviceGetCount"),
         ([A100], "nvmlDeviceGetHandleByIndex"), ([A100], "nvmlDeviceGetName"),
-        ([A100], "nvmlDeviceGetCudaComputeCapability"),
+        ([A100], "nvmlDeviceGetCudaComputeCapability"), ([A100], "import"),
     ],
 )  # fmt: skip
 def test_torch_is_asked_when_nvml_cannot_tell(machine, gpus, failing):
@@ -88,6 +90,14 @@ def test_the_probe_names_a_supported_gpu(machine):
     ask_torch.assert_not_called()
 
 
+@pytest.mark.parametrize("failing", ["import", "nvmlInit"])
+def test_the_cuda_backend_is_selected_without_nvml(machine, failing):
+    pytest.importorskip("triton")
+    machine([A100], failing)
+    backend = select((), GPU, None)
+    assert (backend.name, backend.platform(GPU).name) == ("cuda", "from torch")
+
+
 def test_the_probe_refuses_an_old_gpu(machine):
     pytest.importorskip("triton")
     machine([T4])
@@ -97,7 +107,12 @@ def test_the_probe_refuses_an_old_gpu(machine):
 
 @pytest.mark.parametrize(
     ("gpus", "failing", "cause"),
-    [(None, None, "driver is missing"), ([A100], "nvmlInit", "driver is missing"), ([], None, "shows no GPU")],
+    [
+        (None, None, "driver is missing"),
+        ([A100], "nvmlInit", "driver is missing"),
+        ([], None, "shows no GPU"),
+        ([A100], "import", "install nvidia-ml-py"),
+    ],
 )
 def test_the_diagnosis_tells_a_missing_driver_from_a_missing_gpu(machine, gpus, failing, cause):
     machine(gpus, failing)

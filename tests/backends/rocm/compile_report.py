@@ -11,10 +11,10 @@ from triton.backends.compiler import GPUTarget
 
 import moe_backends as mb
 from moe_backends.cli.shapes import SHAPES
-from moe_backends.kernels.launch.platform import Problem
-from moe_backends.kernels.launch.strategy import Method
+from moe_backends.kernels.launch.strategy import QuantStrategy
+from moe_backends.kernels.launch.tiles import Problem
 from moe_backends.specs import experts_specs
-from moe_backends_rocm.card import CARDS
+from moe_backends_rocm.gpu_info import GPUS
 from moe_backends_rocm.platform import RocmPlatform
 from tests.support.cases import QUANTIZATIONS
 from tests.support.compile_report import ADAPTER_CASES, CASES, EVERY_ADAPTER_CASE
@@ -27,12 +27,12 @@ SPILLS = r"\.(?:[sv]gpr_spill_count|private_segment_fixed_size):\s+(\d+)"
 
 
 def shipped(platform, exhaustive):
-    """Calls of real models that between them use each format and each tile, or each pair of those if `exhaustive`."""
+    """Yield calls of real models that together use every format and every tile, or every pairing if `exhaustive`."""
     seen = set()
     for shape, tokens, quantization in itertools.product(SHAPES.values(), TOKENS, [None, *QUANTIZATIONS]):
         config = dataclasses.replace(shape, quantization=quantization, shared_intermediate_size=0)
         (spec,) = experts_specs(config)
-        tiles = platform.tiles(Problem(spec, tokens, True, Method.for_gemm(spec, True, platform.instructions)))
+        tiles = platform.tiles(Problem(spec, tokens, True, QuantStrategy.for_gemm(spec, True, platform.instructions)))
         if exhaustive:
             uses = {(quantization, name, tile) for name, tile in vars(tiles).items()}
         else:
@@ -43,7 +43,7 @@ def shipped(platform, exhaustive):
 
 
 def report(target, exhaustive):
-    platform = RocmPlatform(CARDS[target])
+    platform = RocmPlatform(GPUS[target])
     cases = [*shipped(platform, exhaustive), *ADAPTER_CASES, *((config, counts[-1:]) for config, counts in CASES[4:7])]
     if exhaustive:
         cases += CASES + EVERY_ADAPTER_CASE
@@ -56,7 +56,7 @@ def report(target, exhaustive):
             "threads": 64 * kernel.metadata.num_warps,
             "spills": [int(count) for count in re.findall(SPILLS, code)],
             "scattered": scattered_reductions(kernel.asm["ttgir"]),
-            "products": sorted(set(re.findall(r"v_mfma_\w+", code))),
+            "mfmas": sorted(set(re.findall(r"v_mfma_\w+", code))),
             "element_codes": sorted(set(re.findall(r"\b(?:cbsz|blgp):\d", code))),
         }
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from moe_backends.quantization.formats import FORMATS
-from moe_backends_rocm.card import CARDS
+from moe_backends_rocm.gpu_info import GPUS
 from tests.support.processes import python
 
 pytest.importorskip("triton")
@@ -16,8 +16,8 @@ DENSE = {"torch.bfloat16": r"f32_16x16x\d+_?bf16(_1k)?", "torch.float16": r"f32_
 FP8 = {"gfx942": "f32_16x16x32_fp8_fp8", "gfx950": "f32_16x16x(32_fp8_fp8|128_f8f6f4)"}
 
 
-def product_for(target, kernel):
-    """An emulated type uses matrix instructions too, so their names are matched whole."""
+def expected_mfma(target, kernel):
+    """Return a pattern for the whole MFMA name, because an emulated type also uses some MFMA."""
     name, has_whole_blocks = kernel["format"], kernel["hidden"] % 32 == 0
     if kernel["dtype"] == "torch.float32":
         return "f32_16x16x4_?f32"
@@ -31,26 +31,24 @@ def product_for(target, kernel):
 
 
 @pytest.mark.parametrize("scope", ["shipped", pytest.param("exhaustive", marks=pytest.mark.exhaustive)])
-@pytest.mark.parametrize("target", CARDS)
+@pytest.mark.parametrize("target", GPUS)
 def test_every_kernel_compiles_and_fits(target, scope):
     arguments = "-m", "tests.backends.rocm.compile_report", target, scope
     kernels = json.loads(python(*arguments, cwd=Path(__file__).parents[3], timeout=3600, TRITON_INTERPRET=None).stdout)
-    names = {"_route", "_rank", "_scatter", "_stage", "_grouped_gemm", "_combine", "_gate_up", "_down", "_shrink"}
+    names = {"_route", "_rank", "_scatter", "_act_quant", "_grouped_gemm", "_combine", "_gate_up", "_down", "_shrink"}
     assert {kernel["kernel"] for kernel in kernels} == names
-    assert {kernel["format"] for kernel in kernels if kernel["products"]} == {None, *FORMATS}
+    assert {kernel["format"] for kernel in kernels if kernel["mfmas"]} == {None, *FORMATS}
     for kernel in kernels:
-        assert kernel["lds"] <= CARDS[target].lds, kernel  # the compiler leaves that check to the launch
+        assert kernel["lds"] <= GPUS[target].lds, kernel  # the compiler leaves that check to the launch
         assert kernel["threads"] <= 1024, kernel
         assert kernel["spills"] == [0, 0, 0], kernel
         assert not kernel["scattered"], kernel
-        assert bool(kernel["products"]) == (kernel["kernel"] in ("_grouped_gemm", "_shrink")), kernel
-        own = {
-            product for product in kernel["products"] if re.fullmatch(f"v_mfma_{product_for(target, kernel)}", product)
-        }
-        assert own or kernel["kernel"] != "_grouped_gemm", kernel
-        for product in kernel["products"]:
-            assert product in own or (
-                kernel["adapters"] and re.fullmatch(f"v_mfma_{DENSE[kernel['dtype']]}", product)
+        assert bool(kernel["mfmas"]) == (kernel["kernel"] in ("_grouped_gemm", "_shrink")), kernel
+        expected = {mfma for mfma in kernel["mfmas"] if re.fullmatch(f"v_mfma_{expected_mfma(target, kernel)}", mfma)}
+        assert expected or kernel["kernel"] != "_grouped_gemm", kernel
+        for mfma in kernel["mfmas"]:
+            assert mfma in expected or (
+                kernel["adapters"] and re.fullmatch(f"v_mfma_{DENSE[kernel['dtype']]}", mfma)
             ), kernel
-            if "f8f6f4" in product:  # its operands are e4m3 unless these fields say otherwise
+            if "f8f6f4" in mfma:  # its operands are e4m3 unless these fields say otherwise
                 assert kernel["element_codes"] == ["blgp:4", "cbsz:4"] * (kernel["format"] == "w4a4-mxfp4"), kernel

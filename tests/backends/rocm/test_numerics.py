@@ -1,4 +1,4 @@
-"""The ROCm backend's tiles, types and methods against the reference."""
+"""The ROCm backend's tiles, types and quantization strategies against the reference."""
 
 import pytest
 import torch
@@ -10,13 +10,13 @@ from moe_backends.specs import experts_specs
 from moe_backends.testing.cases import cases_for
 from moe_backends.testing.checks import MODEL_SIZE, MODEL_TOKENS
 from moe_backends.testing.subject import Subject
-from moe_backends_rocm.card import CARDS
+from moe_backends_rocm.gpu_info import GPUS
 from tests.support.cases import QUANTIZATIONS, Target, assert_close, column, with_platform
 from tests.testing.test_conformance import NEED_A_DEVICE
 
 pytest.importorskip("triton")
-from moe_backends.kernels.launch.platform import GroupedTiles, MatrixTile, Problem
-from moe_backends.kernels.launch.strategy import Method
+from moe_backends.kernels.launch.strategy import QuantStrategy
+from moe_backends.kernels.launch.tiles import GemmConfig, GroupedConfig, Problem
 from moe_backends_rocm.platform import RocmPlatform
 from tests.kernels.test_formats import check
 
@@ -32,8 +32,8 @@ def targets_for(quantization):
 def kit():
     for case in cases_for(FEATURES):
         for target in targets_for(case.config.quantization):
-            is_quick = case.title in ("bad rows", "a clamp")  # most take ten seconds each
-            marks = () if is_quick else pytest.mark.exhaustive
+            is_fast = case.title in ("bad rows", "a clamp")  # most take ten seconds each
+            marks = () if is_fast else pytest.mark.exhaustive
             yield pytest.param(target, case, id=f"{target} {case.name}", marks=marks)
 
 
@@ -63,15 +63,15 @@ def test_one_token(rocm, quantization):
 
 
 @pytest.mark.parametrize(("target", "name"), [("gfx942", "fp8-block"), ("gfx950", "mxfp8"), ("gfx950", "w4a4-mxfp4")])
-def test_rounding_in_the_first_gemms_last_step(rocm, target, name):
-    tile = MatrixTile(32, 256, 128, 4, 2)
-    target = with_platform(rocm(target), tiles=lambda problem: GroupedTiles(tile, tile))
+def test_quantization_in_the_gate_up_epilogue(rocm, target, name):
+    tile = GemmConfig(32, 256, 128, 4, 2)
+    target = with_platform(rocm(target), tiles=lambda problem: GroupedConfig(tile, tile))
     check(target, mb.MoEConfig(384, 192, 2, 1, quantization=name, dtype=torch.float16), (9,))
 
 
 @pytest.mark.parametrize("way", ["loaded", "restored", "assigned"])
 def test_fnuz_loses_nothing_however_often_weights_are_loaded(rocm, way):
-    """-0, 1 and 448, whose bytes FNUZ reads as NaN, 0.5 and 224."""
+    """The weights are -0, 1 and 448, whose bytes FNUZ reads as NaN, 0.5 and 224."""
     options = {"quantization": "w8a8-fp8", "dtype": torch.bfloat16, "top_k": 1, "num_logical_experts": 3}
     target = rocm("gfx942")
     layer, _, x = target.probe(6, **options)
@@ -98,14 +98,14 @@ def test_fnuz_gives_the_answer_of_e4m3fn(rocm):
     assert_close(layers[0](x), layers[1](x), 1e-30)
 
 
-@pytest.mark.parametrize("target", CARDS)
-def test_on_a_card_the_kit_reaches_the_wide_tiles_of_every_height(target):
-    platform = RocmPlatform(CARDS[target])
+@pytest.mark.parametrize("target", GPUS)
+def test_the_kits_model_size_reaches_the_widest_tile_of_every_block_m(target):
+    platform = RocmPlatform(GPUS[target])
     for name in (None, *FORMATS):
         (spec,) = experts_specs(mb.MoEConfig(**MODEL_SIZE, quantization=name))
-        method = Method.for_gemm(spec, True, platform.instructions)
-        tiles = [platform.tiles(Problem(spec, tokens, True, method)).down for tokens in MODEL_TOKENS]
-        assert [(tile.rows, tile.columns) for tile in tiles] == [(16, 128), (32, 128), (64, 128), (128, 128)]
+        strategy = QuantStrategy.for_gemm(spec, True, platform.instructions)
+        tiles = [platform.tiles(Problem(spec, tokens, True, strategy)).down for tokens in MODEL_TOKENS]
+        assert [(tile.block_m, tile.block_n) for tile in tiles] == [(16, 128), (32, 128), (64, 128), (128, 128)]
 
 
 def test_a_state_dict_with_fp8_nan_is_refused():

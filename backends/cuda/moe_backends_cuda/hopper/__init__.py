@@ -1,1 +1,1 @@
-"""The grouped GEMM for sm_90, in CUDA C++ on CUTLASS. `source/gemm.cu` is its outline."""
+"""The native grouped GEMM for sm_90, in CUDA C++ on CUTLASS. Start reading at `source/gemm.cu`."""

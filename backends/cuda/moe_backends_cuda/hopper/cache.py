@@ -1,7 +1,8 @@
-"""Compiled kernels on disk.
+"""The on-disk cache of compiled kernels.
 
-An entry is a SHA-256 and then the cubin that it is of. It appears by a rename, and one that does not match is compiled
-again. There are no locks for a killed process to leave behind: processes that miss at once each compile the same bytes.
+An entry is a cubin preceded by its SHA-256. It is written by an atomic rename, and is recompiled if the checksum does
+not match. There are no locks that a killed process could leave behind: processes that miss at the same time each
+compile the same bytes.
 """
 
 import hashlib
@@ -14,6 +15,7 @@ _DIGEST = hashlib.sha256().digest_size
 
 
 def cubin(toolchain: Toolchain, header: str) -> bytes:
+    """Return the cubin for this `plan.h`, compiling it on a cache miss."""
     path = cache_folder() / "kernels" / f"{toolchain.key(header)}.bin"
     try:
         entry = path.read_bytes()

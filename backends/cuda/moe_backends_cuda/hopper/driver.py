@@ -19,7 +19,7 @@ _SWIZZLES = {
 
 
 class Kernel:
-    """On the current device. It stays loaded."""
+    """A cubin that is loaded on the current device. It is never unloaded."""
 
     def __init__(self, cubin: bytes, threads: int, shared_bytes: int) -> None:
         self._device, self._threads, self._shared_bytes = torch.cuda.current_device(), threads, shared_bytes
@@ -28,14 +28,14 @@ class Kernel:
                 _checked(driver.cuCtxSetCurrent(_checked(driver.cuDevicePrimaryCtxRetain(self._device))))
             module = _checked(driver.cuModuleLoadData(cubin))
             self._function = _checked(driver.cuModuleGetFunction(module, b"grouped_gemm"))
-            most_shared = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-            _checked(driver.cuFuncSetAttribute(self._function, most_shared, shared_bytes))
+            max_shared = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+            _checked(driver.cuFuncSetAttribute(self._function, max_shared, shared_bytes))
         except RuntimeError as error:
             raise ToolchainError(f"the kernel did not load: {error}") from error
         self.multiprocessors: int = torch.cuda.get_device_properties(self._device).multi_processor_count
 
     def __call__(self, blocks: int, maps: bytes, words: Sequence[int]) -> None:
-        """On the current stream. `maps` are the kernel's two `Maps`, and `words` its `Arguments`."""
+        """Launch on the current stream. `maps` holds the kernel's two `Maps`, and `words` its `Arguments`."""
         packed = ctypes.create_string_buffer(maps + struct.pack(f"{len(words)}Q", *words))
         start = ctypes.addressof(packed)
         pointers = (ctypes.c_void_p * 3)(start, start + 2 * MAP_BYTES, start + 4 * MAP_BYTES)
@@ -46,7 +46,10 @@ class Kernel:
 
 @functools.lru_cache(maxsize=4096)
 def tensor_map(address: int, sizes: tuple[int, ...], strides: tuple[int, ...], box: tuple[int, ...]) -> bytes:
-    """Of bytes, innermost dimension first. It holds no more than its arguments, so it cannot go stale."""
+    """Return a TMA descriptor of a byte tensor, with dimensions innermost first.
+
+    It depends only on the arguments, so a cached one cannot go stale.
+    """
     encoded = _checked(
         driver.cuTensorMapEncodeTiled(
             driver.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT8,
@@ -67,7 +70,7 @@ def tensor_map(address: int, sizes: tuple[int, ...], strides: tuple[int, ...], b
 
 @functools.lru_cache(maxsize=4096)
 def _config(blocks: int, threads: int, shared_bytes: int, stream: int) -> Any:
-    """A dependent launch, as the Triton kernels' are."""
+    """Return a launch config with programmatic dependent launch, which the Triton kernels also use."""
     overlap = driver.CUlaunchAttribute()
     overlap.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
     overlap.value.programmaticStreamSerializationAllowed = 1
@@ -81,5 +84,5 @@ def _config(blocks: int, threads: int, shared_bytes: int, stream: int) -> Any:
 
 def _checked(result: tuple[Any, ...]) -> Any:
     if result[0]:
-        raise RuntimeError(f"NVIDIA's driver answered {result[0].name}")
+        raise RuntimeError(f"NVIDIA's driver returned {result[0].name}")
     return result[-1]

@@ -1,18 +1,18 @@
-"""The kernel as one step of the grouped path."""
+"""The native kernel as a GEMM of the grouped pipeline."""
 
 import functools
 
 import torch
 
 from moe_backends.backend import Weights
-from moe_backends.kernels.grouped.lora import Update
+from moe_backends.kernels.grouped.lora import LoraOperands
 from moe_backends.kernels.grouped.sort import Schedule
 from moe_backends.kernels.launch.launcher import ceil_div
 from moe_backends.kernels.launch.platform import Platform
-from moe_backends.kernels.quant.activations import Rows, Stager
+from moe_backends.kernels.quant.activations import Activations, ActQuantKernel
 from moe_backends_cuda.hopper.cache import cubin
 from moe_backends_cuda.hopper.driver import MAP_BYTES, Kernel, tensor_map
-from moe_backends_cuda.hopper.plan import LINE, SHARE, Plan
+from moe_backends_cuda.hopper.plan import CONSUMER_N, LINE, Plan
 from moe_backends_cuda.hopper.presorting import Presorter
 from moe_backends_cuda.hopper.toolchain import find_toolchain
 
@@ -25,54 +25,56 @@ def _load(plan: Plan, device: int) -> Kernel:
 
 
 class HopperGemm:
-    """Implements `kernels.gemm.Gemm`."""
+    """Implements `kernels.grouped.gemm.Gemm`."""
 
     def __init__(self, plan: Plan, platform: Platform) -> None:
         self._plan, self._projection = plan, (projection := plan.projection)
         self._name, self._gathers = "down" if projection.activation is None else "gate_up", plan.gathers
         self._presort = None
         if projection.activation is not None and not plan.gathers:
-            groups = projection.inputs.groups if projection.inputs else 0
-            self._presort = Presorter(projection.top_k, plan.tile.rows, projection.depth, groups, platform)
-        self._fused = plan.staging if plan.stored != "plain" else None
-        self._stage = Stager(plan.staging, platform) if plan.staging and not self._fused else None
-        self._across, self._step_bytes = ceil_div(plan.projection.width, plan.outputs), plan.weight_bytes
+            groups = projection.act_quant.num_groups if projection.act_quant else 0
+            self._presort = Presorter(projection.top_k, plan.tile.block_m, projection.size_k, groups, platform)
+        self._fused_prep = plan.input_prep if plan.stored != "plain" else None
+        self._separate_prep = (
+            ActQuantKernel(plan.input_prep, platform) if plan.input_prep and not self._fused_prep else None
+        )
+        self._grid_n, self._step_bytes = ceil_div(plan.projection.size_n, plan.outputs), plan.weight_bytes
         self._dtypes = *plan.dtypes, None, projection.dtype
         self._kernel = _load(plan, torch.cuda.current_device())
 
     def __call__(
         self,
-        rows: Rows,
+        rows: Activations,
         weights: Weights,
         schedule: Schedule,
-        update: Update,
+        lora: LoraOperands,
         route_weights: torch.Tensor | None = None,
-    ) -> Rows:
-        projection, (shrunk, factors) = self._projection, update
-        source, source_scales = self._presort(rows, schedule) if self._presort else rows
-        if source.data_ptr() % 16:
-            source = source.clone()
-        routes, most_tiles = schedule.order.shape[0], schedule.tiles.shape[0]
-        if self._fused:
-            out = self._fused.allocate(source, routes, projection.dtype)
+    ) -> Activations:
+        projection, (shrunk, lora_b) = self._projection, lora
+        a, a_scales = self._presort(rows, schedule) if self._presort else rows
+        if a.data_ptr() % 16:
+            a = a.clone()
+        routes, max_tiles = schedule.sorted_token_ids.shape[0], schedule.tiles.shape[0]
+        if self._fused_prep:
+            out = self._fused_prep.allocate(a, routes, projection.dtype)
         else:
-            out = source.new_empty((routes, projection.width), dtype=projection.dtype), None
+            out = a.new_empty((routes, projection.size_n), dtype=projection.dtype), None
         bias, scales, zeros, *_ = projection.tensors(weights)
-        tensors = source, source_scales, bias, scales, zeros, route_weights, *out, *schedule
-        self._check(weights[self._name], bias, scales, zeros, factors)
-        product = self._describe(weights[self._name]) + (_NO_MAP if self._gathers else self._describe_rows(source))
-        update_maps = 2 * _NO_MAP
-        if shrunk is not None and factors is not None:
-            update_maps = self._describe(factors) + self._describe_rows(shrunk)
+        tensors = a, a_scales, bias, scales, zeros, route_weights, *out, *schedule
+        self._check(weights[self._name], bias, scales, zeros, lora_b)
+        gemm_maps = self._weight_map(weights[self._name]) + (_NO_MAP if self._gathers else self._activation_map(a))
+        lora_maps = 2 * _NO_MAP
+        if shrunk is not None and lora_b is not None:
+            lora_maps = self._weight_map(lora_b) + self._activation_map(shrunk)
         self._kernel(
-            min(most_tiles * self._across, self._kernel.multiprocessors * self._plan.tile.resident),
-            product + update_maps,
-            [*(0 if tensor is None else tensor.data_ptr() for tensor in tensors), most_tiles],
+            min(max_tiles * self._grid_n, self._kernel.multiprocessors * self._plan.tile.blocks_per_sm),
+            gemm_maps + lora_maps,
+            [*(0 if tensor is None else tensor.data_ptr() for tensor in tensors), max_tiles],
         )
-        return self._stage(out[0]) if self._stage else out
+        return self._separate_prep(out[0]) if self._separate_prep else out
 
     def _check(self, *tensors: torch.Tensor | None) -> None:
-        """The kernel is given bare addresses, so it would misread a tensor that had been replaced."""
+        """Check devices and dtypes. The kernel takes raw addresses, so it would misread a tensor that was replaced."""
         for tensor, dtype in zip(tensors, self._dtypes, strict=True):
             if tensor is None:
                 continue
@@ -81,14 +83,17 @@ class HopperGemm:
             if tensor.dtype != dtype and (dtype or tensor.itemsize != 1):
                 raise ValueError(f"a tensor of {self._name} has become {tensor.dtype}; cast the whole layer with .to()")
 
-    def _describe(self, matrix: torch.Tensor) -> bytes:
-        """Contiguous [experts, parts * width, any] as [experts, parts, width, bytes], so one load gets gate and up."""
+    def _weight_map(self, matrix: torch.Tensor) -> bytes:
+        """Return the TMA descriptor of contiguous weights [experts, parts * size_n, any].
+
+        It views them as [experts, parts, size_n, bytes], so that one load fetches both gate and up.
+        """
         projection, row = self._projection, matrix.shape[2] * matrix.itemsize
-        parts, width = projection.parts, projection.width
+        parts, width = projection.parts, projection.size_n
         strides = (parts * row, row) if projection.interleaved else (row, width * row)
-        sizes, box = (row, width, parts, projection.experts), (self._step_bytes, SHARE // parts, parts, 1)
+        sizes, box = (row, width, parts, projection.experts), (self._step_bytes, CONSUMER_N // parts, parts, 1)
         return tensor_map(matrix.data_ptr(), sizes, (*strides, parts * width * row), box)
 
-    def _describe_rows(self, rows: torch.Tensor) -> bytes:
+    def _activation_map(self, rows: torch.Tensor) -> bytes:
         row = rows.shape[1] * rows.itemsize
         return tensor_map(rows.data_ptr(), (row, rows.shape[0]), (row,), (LINE, self._plan.tile.box_rows))

@@ -1,4 +1,4 @@
-"""Which products the kernel can do, and the constants that it is compiled with for one."""
+"""Which experts the native kernel supports, and the constants with which it is compiled for one projection."""
 
 import math
 from dataclasses import dataclass
@@ -6,14 +6,14 @@ from dataclasses import dataclass
 import torch
 
 from moe_backends.kernels.launch.launcher import ceil_div
-from moe_backends.kernels.launch.platform import MatrixTile
+from moe_backends.kernels.launch.tiles import GemmConfig
 from moe_backends.kernels.projection import Projection
-from moe_backends.kernels.quant.activations import Staging
+from moe_backends.kernels.quant.activations import InputPrep
 from moe_backends.specs import ExpertsSpec
 
-SHARE = 128  # rows of the weights for each consumer
-LINE = 128  # bytes that are swizzled together
-_SHARED_MEMORY, _RESERVED = 228 * 1024, 1024  # of a multiprocessor, and by the driver for each block
+CONSUMER_N = 128  # the weight rows of each consumer warpgroup
+LINE = 128  # the bytes in one swizzled line of shared memory
+_SHARED_MEMORY, _RESERVED = 228 * 1024, 1024  # the bytes of an SM, and those that the driver reserves per block
 _QUEUE_BYTES = 16 * 24
 _TYPES = {
     torch.bfloat16: "cutlass::bfloat16_t",
@@ -24,64 +24,67 @@ _TYPES = {
 
 
 @dataclass(frozen=True)
-class HopperTile(MatrixTile):
-    """`columns` are 128 for each consumer, `warps` those that load and store, and `stages` the most to use.
+class HopperGemmConfig(GemmConfig):
+    """A tile of the native kernel.
+
+    `block_n` is 128 for each consumer warpgroup. `num_warps` counts only the loader and storer warps. `num_stages` is
+    an upper bound, which `Plan.num_stages` lowers to fit.
 
     Attributes:
-        grain: A tile with fewer rows uses the smallest instruction that is a multiple of this.
-        loaders: How many of `warps` load.
-        resident: Blocks that share a multiprocessor.
-        presorted: For gate and up: the tokens are first copied into sorted order.
+        m_granularity: A partial tile uses the smallest wgmma that covers its rows and is a multiple of this.
+        loader_warps: How many of `num_warps` load. The others store.
+        blocks_per_sm: The number of thread blocks that share an SM.
+        presorted: For gate_up only: copy the tokens into sorted order first, instead of gathering them.
     """
 
-    warps: int = 4
-    stages: int = 12
-    grain: int = 16
-    loaders: int = 2
-    resident: int = 1
+    num_warps: int = 4
+    num_stages: int = 12
+    m_granularity: int = 16
+    loader_warps: int = 2
+    blocks_per_sm: int = 1
     presorted: bool = False
 
     @property
     def box_rows(self) -> int:
-        """Rows that are in order are loaded this many at a time."""
-        return min(32, self.rows // 2)
+        """Return the number of sorted rows in one TMA load."""
+        return min(32, self.block_m // 2)
 
 
-def product_of(spec: ExpertsSpec) -> str | None:
-    """The kernel's loop for these experts, if it has one."""
+def mainloop_for(spec: ExpertsSpec) -> str | None:
+    """Return the name of the kernel's mainloop for these experts, or None if it has none."""
     quantization = spec.quantization
     if spec.dtype.itemsize != 2 or spec.hidden_size % 32 or spec.intermediate_size % 32:
         return None
     if quantization is None:
-        return "whole"
+        return "direct"
     if quantization.static_activations or quantization.group_index or spec.interleaved:
         return None
     if quantization.name == "fp8-block":
-        return "blocks"
-    if quantization.name == "w8a8-int8":  # FP8 instructions sum too coarsely to take a whole row
-        return "whole"
+        return "blockwise"
+    if quantization.name == "w8a8-int8":  # not w8a8-fp8, as an FP8 wgmma accumulates too coarsely for a whole row
+        return "direct"
     if quantization.name in ("mxfp4", "w4a4-mxfp4"):
-        return "unpacked" if spec.dtype == torch.bfloat16 else None
+        return "mixed_input" if spec.dtype == torch.bfloat16 else None
     if quantization.name == "w4a16" and quantization.scale_dtype == spec.dtype:
         groups = [quantization.group_width(matrix.depth) for matrix in spec.matrices.values()]
-        return "unpacked" if all(group & (group - 1) == 0 for group in groups) else None
+        return "mixed_input" if all(group & (group - 1) == 0 for group in groups) else None
     return None
 
 
 @dataclass(frozen=True)
 class Plan:
-    """`staging` is that of the next product's input."""
+    """One instantiation of the kernel. `input_prep` is that of the next GEMM."""
 
     projection: Projection
-    tile: HopperTile
-    staging: Staging | None
+    tile: HopperGemmConfig
+    input_prep: InputPrep | None
 
     @property
-    def product(self) -> str:
-        packing = self.projection.packing
-        if packing is None:
-            return "whole"
-        return "unpacked" if packing.order else "blocks" if packing.block_rows > 1 else "whole"
+    def mainloop(self) -> str:
+        weight_quant = self.projection.weight_quant
+        if weight_quant is None:
+            return "direct"
+        return "mixed_input" if weight_quant.permutation else "blockwise" if weight_quant.block_rows > 1 else "direct"
 
     @property
     def gathers(self) -> bool:
@@ -89,70 +92,85 @@ class Plan:
 
     @property
     def outputs(self) -> int:
-        return self.tile.columns // self.projection.parts
+        return self.tile.block_n // self.projection.parts
 
     @property
     def stored(self) -> str:
-        """What the storers do to the results. If it is "plain", any staging is left to another launch."""
-        rounding, order = (self.staging.rounding, self.staging.order) if self.staging else (None, None)
-        if order and not rounding:
-            return "reordered"
-        is_block_fp8 = rounding and rounding.storage == torch.float8_e4m3fn and rounding.group == 128
+        """Return the format that the storer warps write. With "plain", a separate kernel applies any `input_prep`."""
+        act_quant, permutation = (
+            (self.input_prep.act_quant, self.input_prep.permutation) if self.input_prep else (None, None)
+        )
+        if permutation and not act_quant:
+            return "permuted"
+        is_block_fp8 = act_quant and act_quant.storage == torch.float8_e4m3fn and act_quant.group_size == 128
         return "e4m3" if is_block_fp8 and self.outputs % 128 == 0 else "plain"
 
     @property
     def dtypes(self) -> tuple[torch.dtype | None, ...]:
-        """As the kernel reads the weights, the bias and the scales. None stands for any type of one byte."""
-        packing, dtype = self.projection.packing, self.projection.dtype
-        scales = (
-            torch.float32 if self.product != "unpacked" else dtype if packing and packing.element == "int4" else None
-        )
-        return None if packing else dtype, dtype, scales
+        """Return the dtypes in which the kernel reads the weights, bias and scales. None means any one-byte dtype."""
+        weight_quant, dtype = self.projection.weight_quant, self.projection.dtype
+        scales: torch.dtype | None = torch.float32
+        if self.mainloop == "mixed_input":
+            scales = dtype if weight_quant and weight_quant.element == "int4" else None
+        return None if weight_quant else dtype, dtype, scales
 
     @property
     def threads(self) -> int:
-        return self.tile.columns + 32 * self.tile.warps
+        return self.tile.block_n + 32 * self.tile.num_warps
 
     @property
     def weight_bytes(self) -> int:
-        """Of a row, in a step."""
-        return self.tile.depth // 2 if self.product == "unpacked" else LINE
+        """Return the bytes of one weight row in one stage."""
+        return self.tile.block_k // 2 if self.mainloop == "mixed_input" else LINE
 
     @property
-    def stages(self) -> int:
-        room = _SHARED_MEMORY // self.tile.resident - _RESERVED - self._fixed_bytes
-        return min(self.tile.stages, room // self._stage_bytes)
+    def num_stages(self) -> int:
+        available = _SHARED_MEMORY // self.tile.blocks_per_sm - _RESERVED - self._fixed_bytes
+        return min(self.tile.num_stages, available // self._stage_bytes)
 
     @property
     def shared_bytes(self) -> int:
-        return self._fixed_bytes + self.stages * self._stage_bytes
+        return self._fixed_bytes + self.num_stages * self._stage_bytes
 
     @property
     def header(self) -> str:
-        """The text of `plan.h`."""
-        projection, tile, packing = self.projection, self.tile, self.projection.packing
+        """Return the text of `plan.h`."""
+        projection, tile, weight_quant = self.projection, self.tile, self.projection.weight_quant
         activation, (consumer_registers, helper_registers) = projection.activation, self._registers
         limit, alpha = (activation.limit, activation.alpha) if activation else (None, None)
         integers = {
-            "PARTS": projection.parts, "WIDTH": projection.width, "DEPTH": projection.depth, "TOP_K": projection.top_k,
-            "GROUP": packing.group if packing else projection.depth, "GROUPS": packing.groups if packing else 1,
-            "ADAPTER_COLUMNS": projection.adapter_columns, "BOX_ROWS": tile.box_rows,
-            "ROWS": tile.rows, "GRAIN": tile.grain, "STEP": tile.depth, "STAGES": self.stages,
-            "CONSUMERS": tile.columns // SHARE, "LOADERS": tile.loaders, "STORERS": tile.warps - tile.loaders,
-            "RESIDENT": tile.resident, "CONSUMER_REGISTERS": consumer_registers, "HELPER_REGISTERS": helper_registers,
-            "TABLE_WORDS": self._table_words, "SHARED_BYTES": self.shared_bytes,
-        }  # fmt: skip
+            "PARTS": projection.parts,
+            "SIZE_N": projection.size_n,
+            "SIZE_K": projection.size_k,
+            "TOP_K": projection.top_k,
+            "GROUP_SIZE": weight_quant.group_size if weight_quant else projection.size_k,
+            "NUM_GROUPS": weight_quant.num_groups if weight_quant else 1,
+            "ADAPTER_COLUMNS": projection.adapter_columns,
+            "BOX_ROWS": tile.box_rows,
+            "BLOCK_M": tile.block_m,
+            "M_GRANULARITY": tile.m_granularity,
+            "BLOCK_K": tile.block_k,
+            "NUM_STAGES": self.num_stages,
+            "CONSUMERS": tile.block_n // CONSUMER_N,
+            "LOADER_WARPS": tile.loader_warps,
+            "STORER_WARPS": tile.num_warps - tile.loader_warps,
+            "BLOCKS_PER_SM": tile.blocks_per_sm,
+            "CONSUMER_REGISTERS": consumer_registers,
+            "HELPER_REGISTERS": helper_registers,
+            "TABLE_WORDS": self._table_words,
+            "SHARED_BYTES": self.shared_bytes,
+        }
         flags = {
             "GATHERS": self.gathers,
             "INTERLEAVED": projection.interleaved,
             "WEIGHT_ON_INPUT": projection.weight_on_input and activation is not None,
             "HAS_BIAS": projection.has_bias,
-            "HAS_ZEROS": packing is not None and packing.has_zeros,
+            "HAS_ZEROS": weight_quant is not None and weight_quant.has_zeros,
             "HAS_LIMIT": limit is not None,
         }
         choices = {
-            "Product": self.product,
-            "Element": packing.element if packing and packing.order else "plain",
+            "Mainloop": self.mainloop,
+            "Element": weight_quant.element if weight_quant and weight_quant.permutation else "plain",
             "Activation": activation.name if activation else "none",
             "Stored": self.stored,
         }
@@ -168,40 +186,42 @@ class Plan:
 
     @property
     def _operand(self) -> torch.dtype:
-        packing = self.projection.packing
-        return (packing and packing.operand) or self.projection.dtype
+        weight_quant = self.projection.weight_quant
+        return (weight_quant and weight_quant.operand) or self.projection.dtype
 
     @property
     def _table_words(self) -> int:
-        """As `tables.cuh`, which checks it."""
-        packing, tile = self.projection.packing, self.tile
-        if packing is None or self.product != "unpacked":
-            return (tile.rows if packing else 0) + 4
+        """Return the words of scales and zero points in one stage. `tables.cuh` asserts that they are enough."""
+        weight_quant, tile = self.projection.weight_quant, self.tile
+        if weight_quant is None or self.mainloop != "mixed_input":
+            return (tile.block_m if weight_quant else 0) + 4
 
         def words(itemsize: int) -> int:
-            size = ceil_div(tile.depth, packing.group) * itemsize
-            return ceil_div(size + 4 - math.gcd(4, size, packing.groups * itemsize), 4)
+            size = ceil_div(tile.block_k, weight_quant.group_size) * itemsize
+            return ceil_div(size + 4 - math.gcd(4, size, weight_quant.num_groups * itemsize), 4)
 
-        return tile.columns * (words(1 if packing.scale == "e8m0" else 2) + (words(1) if packing.has_zeros else 0))
+        return tile.block_n * (
+            words(1 if weight_quant.scale == "e8m0" else 2) + (words(1) if weight_quant.has_zeros else 0)
+        )
 
     @property
     def _stage_bytes(self) -> int:
-        rows = self.tile.rows * self.tile.depth * self._operand.itemsize
-        return self.tile.columns * self.weight_bytes + rows + 4 * self._table_words + 16
+        rows = self.tile.block_m * self.tile.block_k * self._operand.itemsize
+        return self.tile.block_n * self.weight_bytes + rows + 4 * self._table_words + 16
 
     @property
     def _fixed_bytes(self) -> int:
-        return self.tile.rows * self.outputs * self.projection.dtype.itemsize + _QUEUE_BYTES + 16
+        return self.tile.block_m * self.outputs * self.projection.dtype.itemsize + _QUEUE_BYTES + 16
 
     @property
     def _registers(self) -> tuple[int, int]:
-        """Of a consumer's thread and a helper's, or zeros where an equal share is enough."""
-        share = 2**16 // (self.threads * self.tile.resident) // 8 * 8
-        needed = min(self.tile.rows + (48 if self.product == "whole" else 88), 216)
-        if share >= needed - 16 or self.tile.warps != 4:
+        """Return the registers per consumer thread and per loader or storer thread, or zeros to split evenly."""
+        equal_share = 2**16 // (self.threads * self.tile.blocks_per_sm) // 8 * 8
+        needed = min(self.tile.block_m + (48 if self.mainloop == "direct" else 88), 216)
+        if equal_share >= needed - 16 or self.tile.num_warps != 4:
             return 0, 0
-        consumers = self.tile.columns // SHARE
-        return needed, share * (consumers + 1) - needed * consumers
+        consumers = self.tile.block_n // CONSUMER_N
+        return needed, equal_share * (consumers + 1) - needed * consumers
 
 
 def _literal(value: float | None) -> str:

@@ -1,4 +1,4 @@
-"""A sorted copy of the tokens. It pays for wide experts, whose many tiles then load it by TMA and gather nothing."""
+"""Copying the tokens into sorted order. It pays off for wide experts, whose many tiles then use TMA, not gathers."""
 
 import torch
 import triton
@@ -7,18 +7,18 @@ import triton.language as tl
 from moe_backends.kernels.grouped.sort import Schedule
 from moe_backends.kernels.launch.launcher import Launcher, ceil_div
 from moe_backends.kernels.launch.platform import Platform
-from moe_backends.kernels.quant.activations import Rows
+from moe_backends.kernels.quant.activations import Activations
 
-_COLUMNS, _SCALES = 128, 4  # for each program
+_BLOCK_K, _BLOCK_SCALES = 128, 4  # the columns and the scales that each program copies
 
 
 @triton.jit
 def _copy(
-    source: tl.tensor, out: tl.tensor, rows: tl.tuple, part: tl.tensor, WIDTH: tl.constexpr, COLUMNS: tl.constexpr
+    source: tl.tensor, out: tl.tensor, rows: tl.tuple, part: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr
 ) -> None:
-    token, position, live = rows
-    column = part * COLUMNS + tl.arange(0, COLUMNS)[None, :]
-    mask = live & (column < WIDTH)
+    token, position, valid = rows
+    column = part * BLOCK + tl.arange(0, BLOCK)[None, :]
+    mask = valid & (column < WIDTH)
     tl.store(out + position * WIDTH + column, tl.load(source + token * WIDTH + column, mask), mask)
 
 
@@ -28,38 +28,40 @@ def _presort(
     scales: tl.tensor | None,
     out: tl.tensor,
     out_scales: tl.tensor | None,
-    order: tl.tensor,
+    sorted_token_ids: tl.tensor,
     tiles: tl.tensor,
     TOP_K: tl.constexpr,
-    ROWS: tl.constexpr,
-    DEPTH: tl.constexpr,
-    GROUPS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-    SCALES: tl.constexpr,
-    FENCE: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    SIZE_K: tl.constexpr,
+    NUM_GROUPS: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    BLOCK_SCALES: tl.constexpr,
+    PDL_WAIT: tl.constexpr,
 ) -> None:
-    """source [T, DEPTH] and scales [T, GROUPS] to a row for each route. One program per tile and COLUMNS."""
-    FENCE()
-    ACROSS: tl.constexpr = (DEPTH + COLUMNS - 1) // COLUMNS
-    tile, part = tl.program_id(0) // ACROSS, tl.program_id(0) % ACROSS
+    """Copy source [T, SIZE_K] and scales [T, NUM_GROUPS] to one row per route, with a program per tile and BLOCK_K."""
+    PDL_WAIT()
+    GRID_K: tl.constexpr = (SIZE_K + BLOCK_K - 1) // BLOCK_K
+    tile, part = tl.program_id(0) // GRID_K, tl.program_id(0) % GRID_K
     first_tile, start, end = tl.load(tiles + tile * 4 + 1), tl.load(tiles + tile * 4 + 2), tl.load(tiles + tile * 4 + 3)
-    position = start + (tile - first_tile) * ROWS + tl.arange(0, ROWS)[:, None]
-    live = position < end
-    rows = ((tl.load(order + position, live, 0) // TOP_K).to(tl.int64), position.to(tl.int64), live)
-    _copy(source, out, rows, part, DEPTH, COLUMNS)
+    position = start + (tile - first_tile) * BLOCK_M + tl.arange(0, BLOCK_M)[:, None]
+    valid = position < end
+    rows = ((tl.load(sorted_token_ids + position, valid, 0) // TOP_K).to(tl.int64), position.to(tl.int64), valid)
+    _copy(source, out, rows, part, SIZE_K, BLOCK_K)
     if scales is not None:
-        _copy(scales, out_scales, rows, part, GROUPS, SCALES)
+        _copy(scales, out_scales, rows, part, NUM_GROUPS, BLOCK_SCALES)
 
 
 class Presorter:
-    def __init__(self, top_k: int, tile_rows: int, depth: int, groups: int, platform: Platform) -> None:
-        self._across = ceil_div(depth, _COLUMNS)
-        self._launch = Launcher(_presort, platform, top_k, tile_rows, depth, groups, _COLUMNS, _SCALES, num_warps=4)
+    def __init__(self, top_k: int, block_m: int, size_k: int, num_groups: int, platform: Platform) -> None:
+        self._grid_k = ceil_div(size_k, _BLOCK_K)
+        self._launch = Launcher(
+            _presort, platform, top_k, block_m, size_k, num_groups, _BLOCK_K, _BLOCK_SCALES, num_warps=4
+        )
 
-    def __call__(self, rows: Rows, schedule: Schedule) -> Rows:
-        (source, scales), routes = rows, schedule.order.shape[0]
+    def __call__(self, rows: Activations, schedule: Schedule) -> Activations:
+        (source, scales), routes = rows, schedule.sorted_token_ids.shape[0]
         out = _for_each_route(source, routes), None if scales is None else _for_each_route(scales, routes)
-        self._launch(schedule.tiles.shape[0] * self._across, *rows, *out, schedule.order, schedule.tiles)
+        self._launch(schedule.tiles.shape[0] * self._grid_k, *rows, *out, schedule.sorted_token_ids, schedule.tiles)
         return out
 
 

@@ -10,7 +10,7 @@ from typing import Any
 
 _SOURCE = Path(__file__).with_name("source")
 _INSTALL = 'install the "hopper" extra'
-_LEAST_NVRTC, _LEAST_CUTLASS = (12, 6), (4, 2, 0)
+_MIN_NVRTC, _MIN_CUTLASS = (12, 6), (4, 2, 0)
 _OPTIONS = "-arch=sm_90a", "-std=c++17", "-default-device", "-DNDEBUG"
 
 
@@ -28,11 +28,11 @@ class Toolchain:
         return f"CUTLASS {_dotted(self.cutlass)}, NVRTC {_dotted(self.nvrtc)}"
 
     def key(self, header: str) -> str:
-        """A name for the kernel, its sources, and the compiler and CUTLASS that build it."""
+        """Return a cache key that covers `plan.h`, the sources, the options, and the versions of NVRTC and CUTLASS."""
         return hashlib.sha256(repr((self.nvrtc, self.cutlass, _OPTIONS, _sources(), header)).encode()).hexdigest()
 
     def compile(self, header: str) -> bytes:
-        """The cubin of the kernel whose `plan.h` is `header`."""
+        """Return the cubin of the kernel whose `plan.h` is `header`."""
         from cuda.bindings import nvrtc
 
         files = {name.encode(): text.encode() for name, text in (*_sources(), ("plan.h", header))}
@@ -53,7 +53,7 @@ class Toolchain:
 
 @functools.cache
 def find_toolchain() -> Toolchain:
-    """Raises `ToolchainError`, which says what is missing."""
+    """Return the installed toolchain, or raise a `ToolchainError` that says what is missing."""
     cutlass, cutlass_version = _cutlass()
     try:
         from cuda.bindings import nvrtc
@@ -62,8 +62,8 @@ def find_toolchain() -> Toolchain:
         version = tuple(nvrtc.nvrtcVersion()[1:])
     except (ImportError, RuntimeError, OSError) as error:
         raise ToolchainError(f"NVRTC cannot be loaded ({str(error).splitlines()[0]}); {_INSTALL}") from error
-    if version < _LEAST_NVRTC:
-        raise ToolchainError(f"NVRTC {_dotted(version)} is older than {_dotted(_LEAST_NVRTC)}")
+    if version < _MIN_NVRTC:
+        raise ToolchainError(f"NVRTC {_dotted(version)} is older than {_dotted(_MIN_NVRTC)}")
     includes = [cutlass]
     for library in ("cudart", "cccl"):
         if (found := find_nvidia_header_directory(library)) is None:
@@ -74,14 +74,14 @@ def find_toolchain() -> Toolchain:
 
 
 def _cutlass() -> tuple[str, tuple[int, ...]]:
-    """The package is only located: importing it is slow, and has effects."""
+    """Return CUTLASS's include folder and version, without importing it, which is slow and has side effects."""
     package = importlib.util.find_spec("cutlass_library")
     for folder in (package and package.submodule_search_locations) or ():
         include = Path(folder, "source", "include")
         if (file := include / "cutlass" / "version.h").is_file():
             version = tuple(map(int, re.findall(r"#define CUTLASS_(?:MAJOR|MINOR|PATCH) (\d+)", file.read_text())))
-            if version < _LEAST_CUTLASS:
-                raise ToolchainError(f"CUTLASS {_dotted(version)} is older than {_dotted(_LEAST_CUTLASS)}; {_INSTALL}")
+            if version < _MIN_CUTLASS:
+                raise ToolchainError(f"CUTLASS {_dotted(version)} is older than {_dotted(_MIN_CUTLASS)}; {_INSTALL}")
             return str(include), version
     raise ToolchainError(f"CUTLASS's headers are missing; {_INSTALL}")
 

@@ -1,48 +1,48 @@
-// What the warps of a block share: the kernel's arguments, its shared memory and the barriers on it.
+// What a thread block's warps share: the kernel's arguments, its shared memory and its barriers.
 #pragma once
 
 #include <cutlass/arch/barrier.h>
 #include <cutlass/numeric_types.h>
 
-enum class Product { whole, blocks, unpacked };
+enum class Mainloop { direct, blockwise, mixed_input };
 enum class Element { plain, int4, e2m1 };
 enum class Activation { none, relu2, silu, swiglu_clamp_input, swiglu_clamp_output, swiglu_oai, gelu, gelu_tanh };
-enum class Stored { plain, reordered, e4m3 };
+enum class Stored { plain, permuted, e4m3 };
 
 #include "plan.h"  // the types and constants of `plan.Plan.header`
 
-// A call would put the sums on the stack, and make every product wait for the one before.
+// A real call would put the accumulators on the stack, and serialize the wgmmas.
 #define INLINE __forceinline__
 
 constexpr int ceil_div(int total, int step) { return (total + step - 1) / step; }
 
-constexpr bool IS_FIRST = ACTIVATION != Activation::none;  // it writes sorted rows, and the second a row for each route
-constexpr bool SWAPPED = PRODUCT != Product::blocks;       // the weights are the left operand
-constexpr int LINE = 128;                                  // bytes that are swizzled together
-constexpr int SHARE = 128;                                 // rows of the weights for each consumer, in two halves
-constexpr int SPAN = CONSUMERS * SHARE;
-constexpr int OUTPUTS = SPAN / PARTS;
-constexpr int ACROSS = ceil_div(WIDTH, OUTPUTS);
-constexpr int STEPS = ceil_div(DEPTH, STEP);
-constexpr int LINES = STEP * sizeof(Operand) / LINE;
-constexpr int WEIGHT_BYTES = ELEMENT == Element::plain ? LINE : STEP / 2;  // of a row, in a step
-constexpr int ADAPTER_STEP = WEIGHT_BYTES / sizeof(Value);
-constexpr int ADAPTER_STEPS = ceil_div(ADAPTER_COLUMNS, ADAPTER_STEP);
+constexpr bool IS_GATE_UP = ACTIVATION != Activation::none;  // gate_up writes sorted rows, and down scatters by route
+constexpr bool SWAP_AB = MAINLOOP != Mainloop::blockwise;    // the weights are the left operand
+constexpr int LINE = 128;                                    // the bytes in one swizzled line of shared memory
+constexpr int CONSUMER_N = 128;                              // the weight rows of each consumer, in two halves
+constexpr int BLOCK_N = CONSUMERS * CONSUMER_N;
+constexpr int OUTPUTS = BLOCK_N / PARTS;
+constexpr int GRID_N = ceil_div(SIZE_N, OUTPUTS);
+constexpr int K_STEPS = ceil_div(SIZE_K, BLOCK_K);
+constexpr int LINES = BLOCK_K * sizeof(Operand) / LINE;
+constexpr int WEIGHT_BYTES = ELEMENT == Element::plain ? LINE : BLOCK_K / 2;  // per weight row and stage
+constexpr int ADAPTER_BLOCK_K = WEIGHT_BYTES / sizeof(Value);
+constexpr int ADAPTER_STEPS = ceil_div(ADAPTER_COLUMNS, ADAPTER_BLOCK_K);
 
-// The stages keep the dispatcher within STAGES + 4 jobs of the storers, so the queue needs no barrier for its reuse.
+// The pipeline keeps the scheduler within NUM_STAGES + 4 jobs of the storers, so reusing a queue slot needs no barrier.
 constexpr int QUEUE = 16;
-static_assert(STAGES >= 2 && STAGES + 4 <= QUEUE);
+static_assert(NUM_STAGES >= 2 && NUM_STAGES + 4 <= QUEUE);
 
 struct alignas(64) TensorMap {
   uint8_t opaque[128];
 };
 
-// The two sides of a product.
+// The TMA descriptors of a GEMM's two operands.
 struct Maps {
   TensorMap weights, rows;
 };
 
-// In the order of `HopperGemm.__call__`.
+// `HopperGemm.__call__` packs the fields in this order.
 struct Arguments {
   const uint8_t* source;
   const float* source_scales;
@@ -52,38 +52,38 @@ struct Arguments {
   const float* route_weights;
   uint8_t* out;
   float* out_scales;
-  const int* order;
+  const int* sorted_token_ids;
   const int4* tiles;
   uint32_t* counters;
-  int most_tiles;
+  int max_tiles;
 };
 
 using Barrier = cutlass::arch::ClusterTransactionBarrier;
 
 struct Shared {
-  uint8_t weights[STAGES][CONSUMERS][SHARE * WEIGHT_BYTES];
-  uint8_t rows[STAGES][LINES][ROWS * LINE];
-  uint8_t results[ROWS * OUTPUTS * sizeof(Value)];
+  uint8_t weights[NUM_STAGES][CONSUMERS][CONSUMER_N * WEIGHT_BYTES];
+  uint8_t rows[NUM_STAGES][LINES][BLOCK_M * LINE];
+  uint8_t results[BLOCK_M * OUTPUTS * sizeof(Value)];
   int4 jobs[QUEUE];
-  uint32_t tables[STAGES][TABLE_WORDS];
-  Barrier announced[QUEUE];             // from the dispatcher to all
-  Barrier full[STAGES], empty[STAGES];  // between loaders and consumers
-  Barrier finished, drained;            // between consumers and storers
+  uint32_t tables[NUM_STAGES][TABLE_WORDS];
+  Barrier published[QUEUE];                     // from the scheduler to all warps
+  Barrier full[NUM_STAGES], empty[NUM_STAGES];  // between loaders and consumers
+  Barrier finished, drained;                    // between consumers and storers
 
-  // The place of 16 bytes of a row of `results`.
+  // Return the swizzled address of a 16-byte chunk of a row of `results`.
   uint4* result(int row, int chunk) {
     return reinterpret_cast<uint4*>(results) + row * (OUTPUTS / 8) + (chunk ^ (row & 7));
   }
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES);
 
-// A place in the ring of stages.
-struct Cursor {
+// A position in the ring of stages.
+struct PipelineState {
   int stage = 0;
   uint32_t phase = 0;
 
   void advance() {
-    if (++stage == STAGES) {
+    if (++stage == NUM_STAGES) {
       stage = 0;
       phase ^= 1;
     }

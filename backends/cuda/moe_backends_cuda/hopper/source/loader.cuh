@@ -1,24 +1,24 @@
-// The warps that fill the stages: by TMA, but for tokens, which may be anywhere and need asynchronous copies.
+// The producer warps, which fill the stages. They use TMA for everything contiguous, and cp.async to gather tokens.
 //
-// A stage may hold anything past a job's rows. That reaches no result but those rows' own, which are not stored.
+// A stage may hold garbage past a job's last row. It affects only those rows' own results, which are not stored.
 #pragma once
 
 #include <cute/arch/copy_sm90_tma.hpp>
 
-#include "dispatcher.cuh"
+#include "scheduler.cuh"
 #include "tables.cuh"
 
-// Copy 16 bytes, or clear them.
+// Copy 16 bytes, or write zeros if they do not exist.
 INLINE void copy_chunk(uint32_t to, const void* from, bool exists) {
   asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(exists ? 16 : 0));
 }
 
 class Loader {
-  static constexpr int SWEEP = 4 * LOADERS;  // rows that the loaders copy a line of with one instruction each
-  static constexpr int SWEEPS = ROWS / SWEEP, HELD = ceil_div(SWEEPS, 8);
-  static constexpr int ROW_BYTES = DEPTH * sizeof(Operand), STEP_BYTES = LINES * LINE;
+  static constexpr int SWEEP = 4 * LOADER_WARPS;  // the rows that the loader warps cover with one cp.async each
+  static constexpr int SWEEPS = BLOCK_M / SWEEP, HELD = ceil_div(SWEEPS, 8);
+  static constexpr int ROW_BYTES = SIZE_K * sizeof(Operand), STEP_BYTES = LINES * LINE;
 
-  // Where a job's rows are. Each thread holds a few, and the others of its warp ask it.
+  // The source indices of a job's rows. Each thread holds a few, and the rest of its warp reads them by shuffle.
   struct Sources {
     int rows[HELD];
   };
@@ -26,7 +26,7 @@ class Loader {
   const Arguments& a;
   Shared& shared;
   const int warp;
-  Cursor cursor;
+  PipelineState state;
 
   int held_row(int index) const { return (index * 8 + lane() / 4) * SWEEP + warp * 4 + lane() % 4; }
 
@@ -34,32 +34,32 @@ class Loader {
     Sources routes;
 #pragma unroll
     for (int i = 0; i < HELD; ++i)
-      routes.rows[i] = GATHERS && held_row(i) < job.rows ? a.order[job.start + held_row(i)] : 0;
+      routes.rows[i] = GATHERS && held_row(i) < job.rows ? a.sorted_token_ids[job.start + held_row(i)] : 0;
     return routes;
   }
 
-  // The weights, and of rows that are in order COUNT lines from byte `offset` on.
+  // Load the weights by TMA, and COUNT lines of each sorted activation row from byte `offset` on.
   template <int COUNT>
   void load_boxes(const Maps& maps, const Job& job, int step, int offset) {
-    shared.empty[cursor.stage].wait(cursor.phase ^ 1);
+    shared.empty[state.stage].wait(state.phase ^ 1);
     if (warp == 0 && cute::elect_one_sync()) {
       using Hint = cute::TMA::CacheHintSm90;
-      const Hint hint = job.is_alone ? Hint::EVICT_FIRST : Hint::EVICT_NORMAL;
-      Barrier& full = shared.full[cursor.stage];
+      const Hint hint = job.is_only_reader ? Hint::EVICT_FIRST : Hint::EVICT_NORMAL;
+      Barrier& full = shared.full[state.stage];
       uint64_t* signal = reinterpret_cast<uint64_t*>(&full);
-      full.arrive_and_expect_tx(SPAN * WEIGHT_BYTES + ceil_div(job.rows, BOX_ROWS) * BOX_ROWS * COUNT * LINE);
+      full.arrive_and_expect_tx(BLOCK_N * WEIGHT_BYTES + ceil_div(job.rows, BOX_ROWS) * BOX_ROWS * COUNT * LINE);
 #pragma unroll
       for (int consumer = 0; consumer < CONSUMERS; ++consumer) {
-        cute::SM90_TMA_LOAD_4D::copy(&maps.weights, signal, uint64_t(hint), shared.weights[cursor.stage][consumer],
-                                     step * WEIGHT_BYTES, job.first + consumer * (SHARE / PARTS), 0, job.expert);
+        cute::SM90_TMA_LOAD_4D::copy(&maps.weights, signal, uint64_t(hint), shared.weights[state.stage][consumer],
+                                     step * WEIGHT_BYTES, job.n_start + consumer * (CONSUMER_N / PARTS), 0, job.expert);
       }
 #pragma unroll
-      for (int row = 0; row < ROWS; row += BOX_ROWS) {
+      for (int row = 0; row < BLOCK_M; row += BOX_ROWS) {
         if (row >= job.rows) break;
 #pragma unroll
         for (int line = 0; line < COUNT; ++line) {
           cute::SM90_TMA_LOAD_2D::copy(&maps.rows, signal, uint64_t(Hint::EVICT_NORMAL),
-                                       shared.rows[cursor.stage][line] + row * LINE, offset + line * LINE,
+                                       shared.rows[state.stage][line] + row * LINE, offset + line * LINE,
                                        job.start + row);
         }
       }
@@ -67,15 +67,16 @@ class Loader {
     __syncwarp();
   }
 
-  // A copy holds its address's registers until it has passed the queue to shared memory, which the products keep full.
-  // ptxas would use one pair for all, so each address of a batch is given a later use that never runs.
+  // A cp.async holds its address registers until it leaves the shared memory queue, which the wgmmas keep full. ptxas
+  // would reuse one register pair for every copy, so each address in a batch gets a later use that never runs.
   void gather(const uint32_t (&tokens)[SWEEPS], const Job& job, int step) {
     constexpr int BATCH = SWEEPS < 4 ? SWEEPS : 4;
     const int chunk = lane() % 8, own = warp * 4 + lane() / 8, offset = step * STEP_BYTES + chunk * 16;
     const uint8_t* origin = a.source + offset;
-    uint32_t place = shared_address(shared.rows[cursor.stage]) + own * LINE + (chunk ^ own) * 16;
+    uint32_t place = shared_address(shared.rows[state.stage]) + own * LINE + (chunk ^ own) * 16;
     int remaining = job.rows - own;
-    asm volatile("" : "+l"(origin), "+r"(place), "+r"(remaining));  // or each row's are kept between steps, and spill
+    // Keeps the compiler from hoisting per-row values out of the K loop, where they would spill.
+    asm volatile("" : "+l"(origin), "+r"(place), "+r"(remaining));
 #pragma unroll
     for (int first = 0; first < SWEEPS; first += BATCH) {
       if (first > 0 && first * SWEEP >= job.rows) break;
@@ -89,11 +90,11 @@ class Loader {
 #pragma unroll
         for (int line = 0; line < LINES; ++line) {
           const bool exists = ROW_BYTES % STEP_BYTES == 0 || offset + line * LINE < ROW_BYTES;
-          const uint32_t to = (place ^ row % 8 * 16) + (line * ROWS + row) * LINE;
+          const uint32_t to = (place ^ row % 8 * 16) + (line * BLOCK_M + row) * LINE;
           copy_chunk(to, exists ? rows[i] + line * LINE : a.source, exists && row < remaining);
         }
       }
-      if (a.most_tiles < 0) {
+      if (a.max_tiles < 0) {
 #pragma unroll
         for (int i = 0; i < BATCH; ++i) copy_chunk(place, rows[i], true);
       }
@@ -101,41 +102,41 @@ class Loader {
   }
 
   void load_tables(const Job& job, const Sources& sources, int step) {
-    uint32_t* words = shared.tables[cursor.stage];
+    uint32_t* words = shared.tables[state.stage];
     const int thread = warp * 32 + lane();
-    if constexpr (PRODUCT == Product::unpacked) {
+    if constexpr (MAINLOOP == Mainloop::mixed_input) {
       Scales::load(words, a.scales, job, thread, step);
       if (HAS_ZEROS) Zeros::load(words, a.zeros, job, thread, step);
     }
-    constexpr bool BY_STEP = PRODUCT == Product::blocks;
-    if (SCALES_ROWS && (BY_STEP || step == STEPS - 1)) {
+    constexpr bool BY_STEP = MAINLOOP == Mainloop::blockwise;
+    if (SCALES_ROWS && (BY_STEP || step == K_STEPS - 1)) {
 #pragma unroll
       for (int i = 0; i < HELD; ++i) {
         const int64_t from = GATHERS ? sources.rows[i] : job.start + held_row(i);
         if (held_row(i) < job.rows)
-          copy_word(words + held_row(i), a.source_scales + (BY_STEP ? from * STEPS + step : from));
+          copy_word(words + held_row(i), a.source_scales + (BY_STEP ? from * K_STEPS + step : from));
       }
     }
     if (BY_STEP && thread < 2 * CONSUMERS) {
       const Channel channel = job.channel(thread * 64);
       const int block =
-          (job.expert * PARTS + channel.part) * ceil_div(WIDTH, 128) + min(channel.column, WIDTH - 1) / 128;
-      copy_word(words + HALF_SCALES + thread, a.scales + (int64_t(block) * STEPS + step) * sizeof(float));
+          (job.expert * PARTS + channel.part) * ceil_div(SIZE_N, 128) + min(channel.column, SIZE_N - 1) / 128;
+      copy_word(words + HALF_SCALES + thread, a.scales + (int64_t(block) * K_STEPS + step) * sizeof(float));
     }
   }
 
-  void hand_over() {
-    cutlass::arch::cpasync_barrier_arrive_noinc(reinterpret_cast<uint64_t*>(&shared.full[cursor.stage]));
-    cursor.advance();
+  void commit_stage() {
+    cutlass::arch::cpasync_barrier_arrive_noinc(reinterpret_cast<uint64_t*>(&shared.full[state.stage]));
+    state.advance();
   }
 
  public:
   Loader(const Arguments& a, Shared& shared, int warp) : a(a), shared(shared), warp(warp) {}
 
-  INLINE void run(const Maps& product, const Maps& update) {
-    const bool dispatches = warp == 0 && lane() == 0;
-    Dispatcher dispatcher;
-    if (dispatches) dispatcher.start(a, shared);
+  INLINE void run(const Maps& gemm_maps, const Maps& lora_maps) {
+    const bool runs_scheduler = warp == 0 && lane() == 0;
+    TileScheduler scheduler;
+    if (runs_scheduler) scheduler.start(a, shared);
     __syncwarp();
     Jobs jobs;
     Job next = jobs.next(shared);
@@ -151,14 +152,14 @@ class Loader {
         tokens[sweep] = __shfl_sync(~0u, sources.rows[sweep / 8], sweep % 8 * 4 + lane() / 8);
       }
 #pragma unroll 1
-      for (int step = 0; step < STEPS; ++step) {
-        load_boxes<GATHERS ? 0 : LINES>(product, job, step, step * STEP_BYTES);
+      for (int step = 0; step < K_STEPS; ++step) {
+        load_boxes<GATHERS ? 0 : LINES>(gemm_maps, job, step, step * STEP_BYTES);
         if constexpr (GATHERS) gather(tokens, job, step);
         load_tables(job, sources, step);
-        hand_over();
-        if (dispatches) dispatcher.after(step, a, shared);
+        commit_stage();
+        if (runs_scheduler) scheduler.after(step, a, shared);
         __syncwarp();
-        if (step == Dispatcher::ANNOUNCING_STEP) {
+        if (step == TileScheduler::PUBLISH_STEP) {
           next = jobs.next(shared);
           routes = fetch_routes(next);
         }
@@ -166,8 +167,8 @@ class Loader {
       if constexpr (ADAPTER_STEPS > 0) {
 #pragma unroll 1
         for (int step = 0; step < ADAPTER_STEPS; ++step) {
-          load_boxes<1>(update, job, step, step * WEIGHT_BYTES);
-          hand_over();
+          load_boxes<1>(lora_maps, job, step, step * WEIGHT_BYTES);
+          commit_stage();
         }
       }
     }

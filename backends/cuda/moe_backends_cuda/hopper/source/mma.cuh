@@ -1,4 +1,4 @@
-// CuTe's warpgroup instructions on plain arrays, and a consumer's place in its block.
+// Wrappers for CuTe's wgmma instructions on plain arrays, and the state of a consumer warpgroup.
 #pragma once
 
 #include <cute/arch/mma.hpp>
@@ -47,31 +47,34 @@ INSTRUCTIONS(128)
 constexpr int widest_instruction(int n) { return n >= 32 ? n / 32 * 32 : 16; }
 
 template <class Op, class Total, size_t... I, class... Operands>
-INLINE void issue(Total* total, bool adds, cute::index_sequence<I...>, Operands... operands) {
-  Op::fma(operands..., total[I]..., adds ? gmma::ScaleOut::One : gmma::ScaleOut::Zero);
+INLINE void issue(Total* total, bool accumulates, cute::index_sequence<I...>, Operands... operands) {
+  Op::fma(operands..., total[I]..., accumulates ? gmma::ScaleOut::One : gmma::ScaleOut::Zero);
 }
 
-// [64, 32 bytes] times [N, 32 bytes], into N / 2 registers of each thread. The left side is a descriptor or four
-// registers, and the right a descriptor of rows of a LINE.
+// Multiply [64, 32 bytes] by [N, 32 bytes], into N / 2 registers of each thread. The left operand is a descriptor or
+// four registers. The right operand is a descriptor of rows of LINE bytes.
 template <class Input, int N, class... Left>
-INLINE void multiply(Register<Input>* total, bool adds, uint64_t right, Left... left) {
+INLINE void multiply(Register<Input>* total, bool accumulates, uint64_t right, Left... left) {
   constexpr int FIRST = widest_instruction(N);
   if constexpr (sizeof...(Left) == 1) {
-    issue<typename Instruction<Input, FIRST>::SS>(total, adds, cute::make_index_sequence<FIRST / 2>(), left..., right);
+    issue<typename Instruction<Input, FIRST>::SS>(total, accumulates, cute::make_index_sequence<FIRST / 2>(), left...,
+                                                  right);
   } else {
-    issue<typename Instruction<Input, FIRST>::RS>(total, adds, cute::make_index_sequence<FIRST / 2>(), left..., right);
+    issue<typename Instruction<Input, FIRST>::RS>(total, accumulates, cute::make_index_sequence<FIRST / 2>(), left...,
+                                                  right);
   }
-  if constexpr (FIRST < N) multiply<Input, N - FIRST>(total + FIRST / 2, adds, right + (FIRST * LINE >> 4), left...);
+  if constexpr (FIRST < N)
+    multiply<Input, N - FIRST>(total + FIRST / 2, accumulates, right + (FIRST * LINE >> 4), left...);
 }
 
 // Keep the compiler from moving a use of these registers past this point.
 template <class Total, int N>
-INLINE void pin(Total (&total)[N]) {
+INLINE void fence_registers(Total (&total)[N]) {
 #pragma unroll
   for (int i = 0; i < N; ++i) cute::warpgroup_fence_operand(total[i]);
 }
 
-// An operand in swizzled rows of BYTES.
+// A shared memory operand in swizzled rows of BYTES. `at` returns its wgmma descriptor.
 template <int BYTES>
 struct Matrix {
   uint32_t start;  // in units of 16 bytes
@@ -87,15 +90,15 @@ struct Matrix {
 struct Consumer {
   const Arguments& a;
   Shared& shared;
-  const int group, warp;  // the warp within its group
-  Cursor cursor;
+  const int group, warp;  // the warpgroup, and the warp within it
+  PipelineState state;
   uint32_t results_phase = 0;
 
   // Wait for the next stage.
   int acquire() {
-    const int stage = cursor.stage;
-    shared.full[stage].wait(cursor.phase);
-    cursor.advance();
+    const int stage = state.stage;
+    shared.full[stage].wait(state.phase);
+    state.advance();
     return stage;
   }
 
@@ -111,25 +114,25 @@ struct Consumer {
   Matrix<LINE> rows(int stage) const { return Matrix<LINE>(shared.rows[stage]); }
 };
 
-// A thread has N of its group's sums for N rows. They form fragments of 16 rows by 16 columns of one half.
+// The accumulator layout. For a tile of N rows each thread has N values, which form 16 x 16 fragments of each half.
 template <int N>
 struct Fragments {
   static constexpr int COUNT = N / 16;
 
   static constexpr int index(int half, int fragment, int entry) {
-    return (SWAPPED ? half * (N / 2) + fragment * 8 : fragment / 4 * 64 + half * 32 + fragment % 4 * 8) + entry;
+    return (SWAP_AB ? half * (N / 2) + fragment * 8 : fragment / 4 * 64 + half * 32 + fragment % 4 * 8) + entry;
   }
 
-  static int first_row(int warp, int fragment) { return SWAPPED ? fragment * 16 : fragment / 4 * 64 + warp * 16; }
-  static int first_column(int warp, int fragment) { return SWAPPED ? warp * 16 : fragment % 4 * 16; }
+  static int first_row(int warp, int fragment) { return SWAP_AB ? fragment * 16 : fragment / 4 * 64 + warp * 16; }
+  static int first_column(int warp, int fragment) { return SWAP_AB ? warp * 16 : fragment % 4 * 16; }
 
   static int left(int entry) { return lane() / 4 + entry / 2 % 2 * 8; }
   static int right(int entry) { return entry / 4 * 8 + lane() % 4 * 2 + entry % 2; }
 
   static int row(int warp, int fragment, int entry) {
-    return first_row(warp, fragment) + (SWAPPED ? right(entry) : left(entry));
+    return first_row(warp, fragment) + (SWAP_AB ? right(entry) : left(entry));
   }
   static int column(int warp, int fragment, int entry) {
-    return first_column(warp, fragment) + (SWAPPED ? left(entry) : right(entry));
+    return first_column(warp, fragment) + (SWAP_AB ? left(entry) : right(entry));
   }
 };

@@ -1,4 +1,4 @@
-// The scales and zero points that travel with each stage.
+// The scales and zero points that are loaded with each stage.
 #pragma once
 
 #include "jobs.cuh"
@@ -8,35 +8,35 @@ INLINE void copy_word(uint32_t* to, const void* from, int bytes = 4) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(shared_address(to)), "l"(from), "r"(bytes));
 }
 
-// A table [experts, rows, GROUPS] of Entry, whose share of a stage starts at word FIRST.
-// Copies must be aligned words, so a row's entries may lie a few bytes into its own.
+// A table [experts, rows, NUM_GROUPS] of Entry, whose part of a stage starts at word FIRST. cp.async copies aligned
+// words, so a row's entries may start a few bytes (the skew) into its first word.
 template <class Entry, int FIRST>
 struct GroupTable {
-  static constexpr int ROW_BYTES = GROUPS * sizeof(Entry);
-  static constexpr int STEP_BYTES = ceil_div(STEP, GROUP) * sizeof(Entry);
+  static constexpr int ROW_BYTES = NUM_GROUPS * sizeof(Entry);
+  static constexpr int STEP_BYTES = ceil_div(BLOCK_K, GROUP_SIZE) * sizeof(Entry);
   static constexpr int ALIGNMENT = (ROW_BYTES | STEP_BYTES | 4) & -(ROW_BYTES | STEP_BYTES | 4);
   static constexpr int WORDS = ceil_div(STEP_BYTES + 4 - ALIGNMENT, 4);
-  static constexpr int END = FIRST + SPAN * WORDS;
+  static constexpr int END = FIRST + BLOCK_N * WORDS;
 
-  static int offset(int step) { return step * STEP / GROUP * sizeof(Entry); }
+  static int offset(int step) { return step * BLOCK_K / GROUP_SIZE * sizeof(Entry); }
 
   static int skew(uint32_t row, int step) { return ALIGNMENT == 4 ? 0 : (row * ROW_BYTES + offset(step)) % 4; }
 
   // A thread's rows are multiples of 32 apart, so they have one skew.
   static void load(uint32_t* words, const uint8_t* table, const Job& job, int thread, int step) {
-    const Channel own{0, job.first + thread};
+    const Channel own{0, job.n_start + thread};
     const int from = offset(step) - skew(own.row(job.expert), step);
     const uint8_t* origin = table + own.row(job.expert) * ROW_BYTES + from;
 #pragma unroll
-    for (int index = 0; index < SPAN; index += 32 * LOADERS) {
-      const Channel apart = Job{}.channel(index);
-      const bool exists = Channel{0, own.column + apart.column}.exists();
+    for (int index = 0; index < BLOCK_N; index += 32 * LOADER_WARPS) {
+      const Channel row_offset = Job{}.channel(index);
+      const bool exists = Channel{0, own.column + row_offset.column}.exists();
 #pragma unroll
       for (int word = 0; word < WORDS; ++word) {
         const int bytes = !exists                            ? 0
                           : ROW_BYTES % 4 == 0 && WORDS == 1 ? 4
                                                              : max(0, min(4, ROW_BYTES - from - 4 * word));
-        const uint8_t* entries = origin + int64_t(apart.row()) * ROW_BYTES + 4 * word;
+        const uint8_t* entries = origin + int64_t(row_offset.row()) * ROW_BYTES + 4 * word;
         copy_word(words + FIRST + (thread + index) * WORDS + word, bytes ? entries : table, bytes);
       }
     }
@@ -47,19 +47,20 @@ struct GroupTable {
     return reinterpret_cast<const Entry*>(own + skew(job.channel(index).row(job.expert), step));
   }
 
-  // Of the row that is `apart` from that of `entries`, a multiple of 4.
-  static Entry entry(const Entry* entries, int apart, int group) {
-    return entries[apart * WORDS * 4 / sizeof(Entry) + group];
+  // Return an entry of the row that is `row_offset` after that of `entries`. The offset must be a multiple of 4.
+  static Entry entry(const Entry* entries, int row_offset, int group) {
+    return entries[row_offset * WORDS * 4 / sizeof(Entry) + group];
   }
 };
 
 using Scales = GroupTable<cute::conditional_t<ELEMENT == Element::e2m1, uint8_t, uint16_t>, 0>;
 using Zeros = GroupTable<int8_t, Scales::END>;
 
-// With 8-bit operands the table is a float for each row, then in blocks one for each half of each consumer.
+// With 8-bit operands the table has one float for each activation row. The blockwise mainloop adds one for each half of
+// each consumer's weights.
 constexpr bool SCALES_ROWS = sizeof(Operand) == 1;
-constexpr int HALF_SCALES = ROWS;
+constexpr int HALF_SCALES = BLOCK_M;
 
-static_assert(LOADERS <= 2 && WIDTH % 32 == 0);
-static_assert(PRODUCT != Product::unpacked || (HAS_ZEROS ? Zeros::END : Scales::END) <= TABLE_WORDS);
+static_assert(LOADER_WARPS <= 2 && SIZE_N % 32 == 0);
+static_assert(MAINLOOP != Mainloop::mixed_input || (HAS_ZEROS ? Zeros::END : Scales::END) <= TABLE_WORDS);
 static_assert(!SCALES_ROWS || HALF_SCALES + 2 * CONSUMERS <= TABLE_WORDS);

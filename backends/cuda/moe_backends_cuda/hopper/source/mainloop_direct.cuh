@@ -1,14 +1,15 @@
-// Products that need no scale before their end: 16-bit weights, 8-bit ones with a scale a row, and adapters' factors.
+// The mainloop for operands that need no scale until its end: 16-bit weights, 8-bit weights with per-channel scales,
+// and LoRA factors.
 #pragma once
 
 #include "mma.cuh"
 #include "tables.cuh"
 
-// Sum COUNT stages. The last is returned, still held.
+// Accumulate COUNT stages. Return the last stage, which the caller must release.
 template <class Input, int N, int COUNT>
-INLINE int sum_stages(Consumer& c, Register<Input> (&total)[N]) {
+INLINE int accumulate_stages(Consumer& c, Register<Input> (&total)[N]) {
   int held = 0;
-  pin(total);
+  fence_registers(total);
 #pragma unroll 1
   for (int step = 0; step < COUNT; ++step) {
     const int stage = c.acquire();
@@ -27,28 +28,28 @@ INLINE int sum_stages(Consumer& c, Register<Input> (&total)[N]) {
     held = stage;
   }
   cute::warpgroup_wait<0>();
-  pin(total);
+  fence_registers(total);
   return held;
 }
 
 template <int N>
-INLINE void sum_whole(Consumer& c, const Job& job, float (&sums)[N]) {
+INLINE void mainloop_direct(Consumer& c, const Job& job, float (&acc)[N]) {
   using F = Fragments<N>;
   float scales[2][2];
 #pragma unroll
   for (int i = 0; i < 4 * SCALES_ROWS; ++i) {
-    const Channel channel = job.channel(c.group * SHARE + i / 2 * 64 + F::column(c.warp, 0, i % 2 * 2));
+    const Channel channel = job.channel(c.group * CONSUMER_N + i / 2 * 64 + F::column(c.warp, 0, i % 2 * 2));
     scales[i / 2][i % 2] = channel.exists() ? reinterpret_cast<const float*>(c.a.scales)[channel.row(job.expert)] : 0;
   }
   Register<Operand> total[N] = {};
-  const int stage = sum_stages<Operand, N, STEPS>(c, total);
+  const int stage = accumulate_stages<Operand, N, K_STEPS>(c, total);
   const float* row_scales = reinterpret_cast<const float*>(c.shared.tables[stage]);
 #pragma unroll
   for (int i = 0; i < N; ++i) {
     const int half = i / (N / 2), fragment = i % (N / 2) / 8, entry = i % 8;
-    sums[i] = float(Sum<Operand>(total[i]));
-    if (SCALES_ROWS) sums[i] = sums[i] * scales[half][entry / 2 % 2] * row_scales[F::row(c.warp, fragment, entry)];
+    acc[i] = float(Sum<Operand>(total[i]));
+    if (SCALES_ROWS) acc[i] = acc[i] * scales[half][entry / 2 % 2] * row_scales[F::row(c.warp, fragment, entry)];
   }
-  if (SCALES_ROWS) pin(sums);
+  if (SCALES_ROWS) fence_registers(acc);
   c.release(stage);
 }
