@@ -38,7 +38,8 @@ def check_choice(name: str, value: object, choices: Collection[object]) -> None:
 def check_tensor(
     name: str, value: torch.Tensor, dtypes: tuple[torch.dtype, ...], device: torch.device | None = None
 ) -> None:
-    check_type(name, value, torch.Tensor)
+    if not isinstance(value, torch.Tensor):
+        raise TypeError(f"{name} must be a Tensor, got {type(value).__name__}")
     if value.dtype not in dtypes:
         raise TypeError(f"{name} has dtype {value.dtype}; it must be {' or '.join(map(str, dtypes))}")
     if device is not None and value.device != device:
@@ -52,8 +53,8 @@ def check_shape(name: str, value: torch.Tensor, shape: tuple[int, ...], meaning:
 
 def as_rows(name: str, value: torch.Tensor, x: torch.Tensor, width: int, meaning: str) -> torch.Tensor:
     """Return `value` as [tokens, width]. It may already have that shape, or have the leading dimensions of `x`."""
-    if value.dim() != 2 and value.shape == (*x.shape[:-1], width):
-        return value.reshape(-1, width)
+    if value.shape == (*x.shape[:-1], width):
+        return value if value.dim() == 2 else value.reshape(-1, width)
     check_shape(name, value, (x.numel() // x.shape[-1], width), f"[tokens, {meaning}]")
     return value
 

@@ -64,7 +64,7 @@ class TritonExperts(CanonicalExperts):
     ) -> torch.Tensor:
         """Return the experts' output, [T, H]. `join` is called before the addend is read."""
         x, addend, adapters = batch
-        if x.is_cuda and self.device.index != torch.cuda.current_device():
+        if x.is_cuda and self.device.index != torch.accelerator.current_device_index():
             with torch.cuda.device(self.device):
                 return self._run(router, weights, batch, routes, join)
         if addend is not None or adapters is not None or not x.is_contiguous():

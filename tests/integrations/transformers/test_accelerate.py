@@ -114,7 +114,7 @@ def test_the_report_says_what_became_of_each_layer():
 
 @pytest.mark.parametrize(
     ("family", "options", "reason"),
-    [("nemotron_h", {"moe_latent_size": 16}, "a latent width"), ("mellum", {}, "routing of mellum has no entry")],
+    [("nemotron_h", {"moe_latent_size": 16}, "a latent space"), ("mellum", {}, "routing of mellum has no entry")],
 )
 def test_a_block_with_no_entry_keeps_its_own_code_around_our_experts(family, options, reason):
     model = small_model(family, **options)
