@@ -109,7 +109,7 @@ class Backend(Protocol):
     priority: int
 
     def probe(self, device: torch.device) -> Capabilities:
-        """Return what is supported on `device`. If it is unusable, raise `BackendError` with the cause and the cure."""
+        """Return what is supported on `device`. If it is unusable, raise `BackendError` with the cause and a remedy."""
 
     def refusals(self, spec: ExpertsSpec, device: torch.device) -> Sequence[str]:
         """Return any reasons against `spec` that the allow-list cannot express, such as an unsupported size."""

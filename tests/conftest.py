@@ -41,7 +41,7 @@ def pytest_runtest_setup(item):
 
 @pytest.fixture(autouse=True, scope="session")
 def _own_cache(tmp_path_factory):
-    """Keeps out the user's tuning tables, unless a cache was asked for."""
+    """Use an empty cache, so that the user's tuning tables are not read, unless MOE_BACKENDS_CACHE is set."""
     os.environ.setdefault("MOE_BACKENDS_CACHE", str(tmp_path_factory.mktemp("cache")))
 
 
@@ -66,7 +66,7 @@ def kernels():
 
 @pytest.fixture(scope="session")
 def rocm(kernels):
-    """From an AMD target's name to its backend in the interpreter. An NVIDIA GPU runs its tiles and methods."""
+    """A function from an AMD architecture to a `Target` with its tiles, in the interpreter or on an NVIDIA GPU."""
     from tests.support.interpreter import InterpretedRocm
 
     def on(target):

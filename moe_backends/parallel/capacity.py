@@ -25,11 +25,11 @@ def pad_to_capacity(
 def check_overflow(tokens: int, capacity: int, received: PhysicalRoutes, ranks: Ranks) -> None:
     """Raise if this rank had too many tokens.
 
-    Another rank's overflow never spoils this rank's output, so it is reported only where that needs no host sync.
+    Another rank's overflow does not affect this rank's output, so it is reported only where that needs no host sync.
     """
-    cure = "raise it, split the batch on all ranks, or leave capacity out"
+    remedy = "increase it, split the batch on all ranks, or leave capacity out"
     if tokens > capacity:
-        raise ValueError(f"this rank has {tokens} tokens, more than capacity={capacity}; {cure}")
+        raise ValueError(f"this rank has {tokens} tokens, more than capacity={capacity}; {remedy}")
     is_free = is_free_to_read(received.ids) or ranks.expert.goes_through_host or ranks.tensor.goes_through_host
     if is_free and (received.ids == OVERFLOW).any():
-        raise ValueError(f"another rank has more tokens than capacity={capacity}; {cure}")
+        raise ValueError(f"another rank has more tokens than capacity={capacity}; {remedy}")

@@ -1,4 +1,4 @@
-"""The few collectives that a layer uses, on rows of any dtype."""
+"""The collectives that a layer uses, on rows of any dtype."""
 
 import json
 from collections.abc import Callable, Sequence

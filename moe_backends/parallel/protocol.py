@@ -18,7 +18,7 @@ class DispatchSpec:
 
     Attributes:
         slots: The physical slots on each rank of `group`.
-        inputs: How the experts quantize their input, if all do so alike. Tokens may then be sent quantized.
+        inputs: The experts' dynamic activation quantization, or None. If it is given, tokens may be sent quantized.
         experts: The routed experts of all ranks together, for a dispatcher that supports only some sizes.
     """
 

@@ -54,7 +54,11 @@ class Ranks:
 
     @contextlib.contextmanager
     def together(self, action: str, device: torch.device) -> Iterator[dict[str, object]]:
-        """Raise on every rank if the block raises on one, or if the ranks put different facts in the yielded dict."""
+        """Run a `with` block that must succeed on every rank. If it raises on one rank, all of them raise.
+
+        The block may put values that must be equal on all ranks in the yielded dict. If one differs, all ranks raise
+        an error that names its key. `action` names the operation in errors.
+        """
         facts: dict[str, object] = {"what they are doing": action}
         own = {"rank": 0 if self.is_alone else dist.get_rank(), "place": [self.expert.rank, self.tensor.rank]}
         try:

@@ -21,7 +21,7 @@ from moe_backends.specs import experts_specs
 
 
 class TokenDispatcher:
-    """Brings a rank the tokens for its experts. They pass `tp` and then `ep`, and outputs return in reverse order.
+    """Sends tokens to their experts' ranks, through the dispatcher `tp` and then `ep`. Outputs return in reverse.
 
     Attributes:
         layout: The experts and shards that this rank holds.

@@ -61,7 +61,7 @@ def sanitize(tool, call):
         capture_output=True,
         text=True,
         cwd=Path(__file__).parents[2],
-        env=os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"},  # or an overrun lands in torch's own pool
+        env=os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"},  # torch's memory pool would hide an overrun
     )
 
 

@@ -17,7 +17,7 @@ from moe_backends_cuda.hopper.presorting import Presorter
 def test_the_schedule_covers_each_route_once_with_its_own_expert(kernels, shape, routes, skew, seed):
     torch.manual_seed(seed)
     experts, block_m, block = shape
-    ids = (skew * torch.randn(experts + 2)).softmax(0).multinomial(routes, replacement=True) - 1  # -1 to experts
+    ids = (skew * torch.randn(experts + 2)).softmax(0).multinomial(routes, replacement=True) - 1  # with invalid ids
     sort = Sorter(experts, block_m, block, None, kernels.backend.platform(kernels.device))
     schedule, _ = sort(ids.to(kernels.device), kernels.randn(routes, 1))
     assert schedule.counters.tolist() == [0, 0]

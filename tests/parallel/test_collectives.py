@@ -88,12 +88,12 @@ def test_a_token_is_sent_quantized_and_once_to_each_rank_that_needs_it(quantizat
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
-@pytest.mark.parametrize("grid", dict.fromkeys(known.inputs for known in FORMATS.values() if known.inputs), ids=str)
-def test_quantizing_a_token_before_dispatch_changes_nothing(target, grid, dtype):
+@pytest.mark.parametrize("args", dict.fromkeys(known.inputs for known in FORMATS.values() if known.inputs), ids=str)
+def test_quantizing_a_token_before_dispatch_changes_nothing(target, args, dtype):
     x = (torch.randn(200, 201) * torch.logspace(-3, 3, 200)[:, None]).to(target.device, dtype)
     x[0], x[1, :150], x[2, 7], x[3, 9] = 0, 0, torch.nan, torch.inf
-    message = Message(x, PhysicalRoutes(x[:, :3].int(), x[:, :3].float()), grid)
-    got, want = fake_quantize_inputs(grid, message.read(message.rows)[0]), fake_quantize_inputs(grid, x)
+    message = Message(x, PhysicalRoutes(x[:, :3].int(), x[:, :3].float()), args)
+    got, want = fake_quantize_inputs(args, message.read(message.rows)[0]), fake_quantize_inputs(args, x)
     good = got.isfinite().all(1)
     assert (~good).nonzero().flatten().tolist() == [2, 3]
     torch.testing.assert_close(got[good], want[good], rtol=3e-7 * (dtype == torch.float32), atol=0)

@@ -63,7 +63,7 @@ LAYERS = {
 PARALLEL_LAYERS = {
     "dense": sizes(16, 16, 3, 2, dtype="float32", **EVERY_TENSOR),
     "w4a16": sizes(32, 64, 3, 2, **ZERO_POINTS, **EVERY_TENSOR),
-    # This format rounds whole rows of activations, so tensor ranks hold whole experts rather than shards.
+    # This format has one activation scale per token, so tensor ranks hold whole experts rather than shards.
     "w8a8-int8": sizes(32, 32, 4, 2, quantization="w8a8-int8"),
 }
 # Only the routed experts of phimoe are replaced, which gives its layers other names.

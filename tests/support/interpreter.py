@@ -1,8 +1,8 @@
 """The CUDA and ROCm backends on a CPU, through Triton's interpreter.
 
-The interpreter keeps bfloat16 and FP8 as raw integers and computes on those, silently. `repair` makes its casts,
-arithmetic and dot products, scaled ones too, go through torch, and its `fma` round once. These are Triton's
-internals, and `test_interpreter.py` checks the repair.
+The interpreter stores bfloat16 and FP8 as raw integers, and silently computes on those. `repair` patches it so that
+casts, arithmetic and dot products (scaled ones too) go through torch, and so that `fma` rounds only once. The patches
+touch Triton's internals, so `test_interpreter.py` checks them.
 """
 
 import dataclasses

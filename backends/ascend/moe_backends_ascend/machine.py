@@ -41,9 +41,9 @@ def _torch_npu() -> Any:
     try:
         return importlib.import_module("torch_npu")
     except Exception as error:  # its own checks and the dynamic loader raise several kinds of exception
-        cure = "is CANN installed, and its set_env.sh sourced?"
+        remedy = "is CANN installed, and its set_env.sh sourced?"
         raise BackendError(
-            _missing() or f"torch_npu does not load ({type(error).__name__}: {error}); {cure}"
+            _missing() or f"torch_npu does not load ({type(error).__name__}: {error}); {remedy}"
         ) from error
 
 

@@ -168,13 +168,13 @@ def _with_one_rank(converted: ConvertedAdapter, scale: float) -> ConvertedAdapte
 
 def _order_metadata(adapter: AdapterData, converted: ConvertedAdapter) -> Metadata:
     """Return the metadata that records the order of gate and up rows. Warn if that order is uncertain."""
-    cure = "name the base with base= (--base), or pass interleaved=True for gpt-oss's row order, else False"
+    remedy = "name the base with base= (--base), or pass interleaved=True for gpt-oss's row order, else False"
     if any(layer.order_is_guessed for layer in adapter.layers.values()):
         if not converted.layout.fuses_gate_and_up:
-            _warn(f"gate and up were split on the guess that their rows are not interleaved; {cure}")
+            _warn(f"gate and up were split on the guess that their rows are not interleaved; {remedy}")
         return Metadata(order_is_guessed=not converted.layout.fuses_gate_and_up)
     if adapter.interleaved is None and any("gate_up" in layer.factors for layer in converted.layers):
-        _warn(f"the adapter's base is unknown, so gate and up are fused without interleaving their rows; {cure}")
+        _warn(f"the adapter's base is unknown, so gate and up are fused without interleaving their rows; {remedy}")
         return Metadata(is_concatenated=True)
     return Metadata(adapter.interleaved)
 
