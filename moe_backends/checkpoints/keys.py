@@ -93,8 +93,8 @@ def _single_value(found: Mapping[str, Any]) -> Any:
     """Return the value that these keys share, or raise. A list has a value for each layer, and all must be equal."""
     values = [item for value in found.values() for item in (value if isinstance(value, list) and value else [value])]
     if any(value != values[0] for value in values[1:]):
-        cure = "; pass layer=" if any(isinstance(value, list) for value in found.values()) else ""
-        raise ValueError(f"conflicting values: {', '.join(f'{key}={value}' for key, value in found.items())}{cure}")
+        remedy = "; pass layer=" if any(isinstance(value, list) for value in found.values()) else ""
+        raise ValueError(f"conflicting values: {', '.join(f'{key}={value}' for key, value in found.items())}{remedy}")
     return values[0] if values else None
 
 

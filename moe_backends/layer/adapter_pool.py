@@ -44,7 +44,7 @@ def columns_of(adapter: LayerAdapter, parts: int) -> dict[str, list[Columns]]:
 
 
 def column_counts(columns: Mapping[str, Sequence[Columns]]) -> dict[str, int]:
-    """Count the columns needed. An adapter takes at least one of gate_up's, by which a call knows that it exists."""
+    """Count the columns needed. Every adapter owns a gate_up column, which is how a call recognizes a valid id."""
     return {name: max(name == "gate_up", sum(each.a.shape[1] for each in own)) for name, own in columns.items()}
 
 
@@ -121,14 +121,14 @@ class AdapterPool(nn.Module):
     def _confine_overflows(self) -> None:
         """Zero the columns that a cast made infinite, and give them a NaN scale.
 
-        Every token is multiplied by every column, so an infinity would spoil all tokens and not only its adapter's.
+        Every token is multiplied by every column, so an infinity would make every token NaN, whatever its adapter.
         """
         for name in self.owners:
             a, b, scales = (self.weights[f"{name}_lora_{suffix}"] for suffix in ("a", "b", "scales"))
-            is_spoilt = a.isinf().any((0, 2)) | b.isinf().any((0, 1))
-            a.masked_fill_(is_spoilt[:, None], 0)
-            b.masked_fill_(is_spoilt, 0)
-            scales.masked_fill_(is_spoilt, math.nan)
+            has_overflowed = a.isinf().any((0, 2)) | b.isinf().any((0, 1))
+            a.masked_fill_(has_overflowed[:, None], 0)
+            b.masked_fill_(has_overflowed, 0)
+            scales.masked_fill_(has_overflowed, math.nan)
 
 
 def check_slots(pool: AdapterPool | None, slots: set[int]) -> None:

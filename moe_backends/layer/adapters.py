@@ -82,7 +82,7 @@ def _checked(adapter: LayerAdapter, config: MoEConfig) -> LayerAdapter:
     for name, factors in adapter.projections.items():
         found, sizes = [factors.b.shape[1], factors.a.shape[2]], [config.intermediate_size, config.hidden_size]
         if found != (wanted := sizes[::-1] if name == "down" else sizes):
-            raise ValueError(f"the adapter for {adapter.name} makes {name} {found}, and in this layer it is {wanted}")
+            raise ValueError(f"the adapter for {adapter.name} has shape {found} for {name}; this layer needs {wanted}")
         if not (
             math.isfinite(factors.scale) and all(t.to(config.dtype).isfinite().all() for t in (factors.a, factors.b))
         ):

@@ -98,7 +98,7 @@ class ExpertMap(nn.Module):
             getattr(self, name).copy_(torch.tensor(values, device="cpu"))
 
     def normalize(self, routes: LogicalRoutes) -> LogicalRoutes:
-        """Turn a caller's ids into indices of the tables, whatever their values. A router's ids already are such."""
+        """Turn a caller's ids into indices of the tables, whatever their values. A router's ids need no such step."""
         return LogicalRoutes(routes.ids.long().clamp(STRAY, self.columns) % (self.columns + 2), routes.weights)
 
     def to_physical(self, routes: LogicalRoutes, adapter_ids: torch.Tensor | None = None) -> PhysicalRoutes:

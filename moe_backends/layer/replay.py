@@ -110,7 +110,7 @@ class _Replay:
         self._name, self._entry, self._calls, self.has_trained = name, entry, 0, False
         for item in entry if isinstance(entry, Sequence) else [entry]:
             if not isinstance(item, LogicalRoutes):
-                check_tensor(f"an item of routes[{name!r}] that is no LogicalRoutes", item, INTEGERS)
+                check_tensor(f"an item of routes[{name!r}] that is not a LogicalRoutes", item, INTEGERS)
 
     @property
     def unused(self) -> int:
@@ -131,7 +131,7 @@ class _Replay:
         if isinstance(item, LogicalRoutes):
             return LogicalRoutes(item.ids.to(x.device), item.weights.to(x.device))
         if given is not None:
-            raise ValueError(f"layer {self._name!r} is routed from outside, so replay its weights too, not only ids")
+            raise ValueError(f"layer {self._name!r} is called with routes=, so replay its weights too, not only ids")
         ids = as_rows(f"routes[{self._name!r}]", item.to(x.device).long(), x, layer.config.top_k, "top_k")
         columns = layer.expert_map.columns
         if ids.numel() and not 0 <= int(ids.min()) <= int(ids.max()) < columns:

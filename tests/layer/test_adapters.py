@@ -101,7 +101,7 @@ def test_an_adapter_that_does_not_fit_is_refused_before_anything_changes():
     layer, good = CPU.layer(SMALL)[0], random_adapter(SMALL, 2)
     for adapter, message in [
         (random_adapter(dataclasses.replace(SMALL, num_logical_experts=3), 2), "has 3 experts, and this layer 4"),
-        (dataclasses.replace(good, down=good.up), r"makes down \[16, 32\], and in this layer it is \[32, 16\]"),
+        (dataclasses.replace(good, down=good.up), r"has shape \[16, 32\] for down; this layer needs \[32, 16\]"),
         (dataclasses.replace(good, up=Factors(good.up.a / 0, good.up.b)), "value in up that is not finite"),
         ({0: good}, "must be a LayerAdapter"),
     ]:

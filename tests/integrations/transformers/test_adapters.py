@@ -186,7 +186,7 @@ def test_an_adapter_that_does_not_fit_leaves_the_model_as_it_was(tmp_path):
     model, (first, second) = accelerated(base), mb.lora.load(tmp_path).layers.values()
     before = logits(model)
     for layers, message in [
-        ({0: first, 1: dataclasses.replace(second, down=second.up)}, "makes down"),
+        ({0: first, 1: dataclasses.replace(second, down=second.up)}, "for down; this layer needs"),
         ({0: first, 2: second}, "no accelerated block there"),
         ({0: dataclasses.replace(first, name="model.encoder.layers.0.mlp")}, "experts in model.encoder.layers.0.mlp"),
         ({0: dataclasses.replace(first, name="model.layers.0.mpl")}, "experts in model.layers.0.mpl"),
