@@ -4,7 +4,15 @@ from moe_backends import lora, reference
 from moe_backends.backend import BackendError
 from moe_backends.balancing.policy import balance
 from moe_backends.config import Activation, ExpertCounts, MoEConfig, RouterConfig
-from moe_backends.integrations.models import accelerate, load_adapter, load_model, select_adapters, unload_adapter
+from moe_backends.integrations.models import (
+    accelerate,
+    load_adapter,
+    load_model,
+    restore,
+    select_adapters,
+    unload_adapter,
+    update_weights,
+)
 from moe_backends.layer import MoELayer
 from moe_backends.layer.replay import record_routes, replay_routes
 from moe_backends.parallel.options import Parallel
@@ -36,6 +44,8 @@ __all__ = [
     "record_routes",
     "reference",
     "replay_routes",
+    "restore",
     "select_adapters",
     "unload_adapter",
+    "update_weights",
 ]

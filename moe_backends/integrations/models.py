@@ -1,68 +1,107 @@
-"""Whole transformers models. That package is imported only when one of these is called."""
+"""The public functions for whole transformers models. They import transformers only when they are called."""
 
 import importlib.util
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import nn
 
 from moe_backends.backend import Backend
-from moe_backends.base.checks import check_type
 from moe_backends.base.devices import DeviceLike
+from moe_backends.parallel.options import Parallel
 from moe_backends.quantization.formats import Quantization
 
 if TYPE_CHECKING:
     from moe_backends.integrations.transformers.report import Report
     from moe_backends.lora import Adapter
 
+Formats = str | Quantization | Mapping[int, str | Quantization | None] | None
+
 
 def accelerate(
     model: nn.Module,
-    quantization: str | Quantization | None = None,
+    quantization: Formats = None,
     *,
     backend: str | Backend | None = None,
     graphs: bool = True,
+    parallel: Parallel | None = None,
+    requantize: bool = False,
 ) -> "Report":
-    """Replace a transformers model's MoE blocks in place, one at a time, freeing each one's old weights.
+    """Make a transformers model run its MoE blocks on `MoELayer`s, in place. Print the result to see each block's fate.
 
-    Where a whole block cannot be taken, its routed experts are. Print the result to see what became of each.
-    Raises, with nothing changed, if there is nothing that can be taken.
-    With `graphs`, each layer on the `cuda` backend replays its decoding steps from a CUDA graph.
+    Dense weights stay where they are, under their stock names. Weights that are quantized or sharded are replaced one
+    block at a time. Where a whole block cannot be taken, its routed experts are. If nothing can be taken, this raises
+    and changes nothing.
+
+    Args:
+        quantization: A format, or a mapping from decoder layers' numbers to formats. Other layers stay dense.
+        graphs: Whether each layer on the `cuda` backend replays its decode steps from a CUDA graph.
+        parallel: The ranks among which to divide the experts. Every rank must call this with the same model.
+        requantize: Convert blocks that are accelerated already to `quantization`, even if they are quantized.
     """
-    _prepare(graphs)
-    from moe_backends.integrations.transformers.accelerating import accelerate
+    _require_transformers()
+    from moe_backends.integrations.transformers import accelerating
 
-    report = accelerate(model, Quantization.of(quantization), backend)
-    _allow_graphs(model, graphs)
-    return report
+    return accelerating.accelerate(model, accelerating.Options(quantization, backend, graphs, parallel, requantize))
+
+
+def restore(model: nn.Module) -> None:
+    """Undo `accelerate`. Quantized experts are dequantized, and sharded ones are gathered, so every rank must call this."""
+    _require_transformers()
+    from moe_backends.integrations.transformers import restoring
+
+    restoring.restore(model)
 
 
 def load_model(
     model: str | os.PathLike[str],
     device: DeviceLike = None,
     *,
-    dtype: torch.dtype | None = None,
-    quantization: str | Quantization | None = None,
+    dtype: torch.dtype | str | None = None,
+    quantization: Formats = None,
     backend: str | Backend | None = None,
     graphs: bool = True,
+    parallel: Parallel | None = None,
+    requantize: bool = False,
+    device_map: str | int | torch.device | Mapping[str, Any] | None = None,
+    max_memory: Mapping[int | str, int | str] | None = None,
+    offload_folder: str | os.PathLike[str] | None = None,
+    attn_implementation: str | None = None,
 ) -> Any:
-    """A folder or a hub id as an accelerated transformers model. Quantized experts are never expanded.
+    """Load a folder or a hub id as an accelerated transformers model. Quantized experts stay quantized.
 
-    Other quantized matrices, such as attention's, are expanded to `dtype`, by default the checkpoint's.
-    `quantization` applies to the experts of a dense checkpoint. The model's `moe_report` is as `accelerate` gives it.
+    Other quantized matrices, such as attention's, are dequantized to `dtype`. The model's `moe_report` is the report
+    that `accelerate` returns. The arguments from `device_map` on are as in transformers' `from_pretrained`.
+
+    Args:
+        dtype: None or "auto" for the checkpoint's.
+        quantization: As in `accelerate`. It applies to dense experts, and with `requantize` to quantized ones too.
+        parallel: The ranks among which to divide the experts. Each reads only its own.
     """
-    _prepare(graphs)
-    from moe_backends.integrations.transformers.loading import load_model
+    _require_transformers()
+    from moe_backends.integrations.transformers import accelerating, loading
 
-    loaded = load_model(model, device, dtype, quantization, backend)
-    _allow_graphs(loaded, graphs)
-    return loaded
+    options = accelerating.Options(quantization, backend, graphs, parallel, requantize)
+    devices = loading.Devices(device, device_map, max_memory, offload_folder)
+    return loading.load_model(model, dtype, options, devices, attn_implementation)
+
+
+def update_weights(model: nn.Module, named_tensors: Iterable[tuple[str, torch.Tensor]]) -> None:
+    """Write tensors into a model in place, quantizing them where it is quantized. Captured graphs stay valid.
+
+    Names are those of the stock model or of its checkpoint, in any order. Each tensor is written whole or refused. An
+    error's `written` attribute lists the names that were written before it. Every rank is given whole tensors.
+    """
+    _require_transformers()
+    from moe_backends.integrations.transformers import updating
+
+    updating.update_weights(model, named_tensors)
 
 
 def load_adapter(model: nn.Module, adapter: "str | os.PathLike[str] | Adapter") -> int:
-    """Add the expert part of a LoRA adapter to an accelerated model, and select it. Returns its number.
+    """Add the expert part of a LoRA adapter to an accelerated model, and select it. Return its number.
 
     Its tensors for other modules are not applied, and a warning says so.
     """
@@ -72,7 +111,7 @@ def load_adapter(model: nn.Module, adapter: "str | os.PathLike[str] | Adapter") 
 
 
 def unload_adapter(model: nn.Module, number: int) -> None:
-    """Free its room for later adapters. It must not be selected, and its number is not used again."""
+    """Remove an adapter, so that later ones can reuse its memory. It must not be selected, and its number is not used again."""
     from moe_backends.integrations.transformers.adapters import unload_adapter
 
     unload_adapter(model, number)
@@ -85,15 +124,6 @@ def select_adapters(model: nn.Module, numbers: int | Sequence[int] | torch.Tenso
     select_adapters(model, numbers)
 
 
-def _allow_graphs(model: nn.Module, enabled: bool) -> None:
-    from moe_backends.integrations.transformers.modules import LayerModule
-
-    for module in model.modules():
-        if isinstance(module, LayerModule):
-            module.graphs.enabled = enabled
-
-
-def _prepare(graphs: bool) -> None:
-    check_type("graphs", graphs, bool)
+def _require_transformers() -> None:
     if importlib.util.find_spec("transformers") is None:
         raise ImportError("this needs transformers: pip install 'transformers>=5.17'")

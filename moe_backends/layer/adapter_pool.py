@@ -94,7 +94,10 @@ class AdapterPool(nn.Module):
                 places, span = list(itertools.islice(free, each.a.shape[1])), slice(shard.start, shard.end)
                 scales[places] = each.scale
                 a[:, places] = _local(each.a[:, :, span] if name == "down" else each.a, logical_ids).to(a)
-                by_part = b.unflatten(1, (self.runner.spec.matrices[name].parts, -1))
+                parts = self.runner.spec.matrices[name].parts
+                by_part = b.unflatten(1, (parts, -1))
+                if self.runner.spec.interleaved:  # B's rows are in the order of the weights' rows
+                    by_part = b.unflatten(1, (-1, parts)).transpose(1, 2)
                 for part, factor in each.b.items():
                     by_part[:, part][:, :, places] = _local(
                         factor if name == "down" else factor[:, span], logical_ids

@@ -34,9 +34,7 @@ def add(parts: Parts, adapter: LayerAdapter) -> tuple[AdapterPool, int]:
         totals = {name: n + (parts.adapters.in_use(name) if parts.adapters else 0) for name, n in counts.items()}
         pool = _pool_for_rank(parts, max(-(-totals["gate_up"] // projections), totals["down"]))
     slots = parts.layout.slots
-    return pool, pool.add(
-        columns, parts.expert_map.placement.logical_ids[slots.start : slots.stop], parts.experts.shard
-    )
+    return pool, pool.add(columns, parts.expert_map.order[slots.start : slots.stop], parts.experts.shard)
 
 
 @torch.no_grad()

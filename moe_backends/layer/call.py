@@ -25,6 +25,7 @@ class Call(NamedTuple):
         bias: The selection bias that goes with `logits`.
         adapter_ids: int32 [T], or None if the call uses no adapters.
         invalid: bool [T], the tokens whose output must be NaN, or None.
+        add_shared: Whether the layer has a shared expert and is to run it.
     """
 
     x: torch.Tensor
@@ -35,6 +36,7 @@ class Call(NamedTuple):
     adapter_ids: torch.Tensor | None
     invalid: torch.Tensor | None
     capacity: int | None
+    add_shared: bool
     needs_grad: bool
 
     def output(self, y: torch.Tensor) -> torch.Tensor:

@@ -25,11 +25,14 @@ class ExpertMap(nn.Module):
         num_ranks: The size of the expert group.
         slots_by_rank, rank: As in `RankLayout`.
         dp_rank: As in `TokenDispatcher`. Ranks with different tokens start their round robin at different replicas.
+        is_fixed: The experts are borrowed, so they stay in logical order under any placement. That is possible
+            because they are all on one rank, where the placement has no effect.
 
     Attributes:
         has_remote_replicas: Whether an expert can have replicas on several ranks, which then share its tokens.
         local_slots: This rank's local slots for each logical expert that has any.
-        logical_ids: [physical] The placement. It is saved in the state dict, since it gives the weights' order.
+        order: The logical expert in each physical slot.
+        logical_ids: [physical] `order` as a tensor. It is saved in the state dict, since it gives the weights' order.
         load: [columns + 2] The number of routes to each column so far.
         slots: [columns + 2] The local slot for each column, or `SKIP`. It is not used with remote replicas.
         replicas: The physical slots of each column, one column after another.
@@ -53,9 +56,10 @@ class ExpertMap(nn.Module):
         rank: int,
         device: torch.device,
         dp_rank: int = 0,
+        is_fixed: bool = False,
     ) -> None:
         super().__init__()
-        self.counts, self.columns = counts, counts.num_router_columns
+        self.counts, self.columns, self.is_fixed = counts, counts.num_router_columns, is_fixed
         self._slots_by_rank, self._own, self._dp_rank = slots_by_rank, slots_by_rank[rank], dp_rank
         self.has_remote_replicas = len(slots_by_rank) > 1 and counts.num_redundant_experts > 0
         self.register_buffer("load", torch.zeros(self.columns + 2, device=device).long(), persistent=False)
@@ -71,7 +75,8 @@ class ExpertMap(nn.Module):
 
     def assign(self, placement: Placement) -> None:
         """Rewrite the tables. Of an expert's replicas on one rank only the first is used, so it is read once."""
-        self.placement, ids = placement, placement.logical_ids
+        self.placement = placement
+        self.order = ids = (default_placement(self.counts) if self.is_fixed else placement).logical_ids
         self.local_slots: dict[int, list[int]] = {}
         for index, slot in enumerate(self._own):
             self.local_slots.setdefault(ids[slot], []).append(index)
@@ -94,7 +99,8 @@ class ExpertMap(nn.Module):
         }
         for name, values in tables.items():
             if name not in self._buffers:
-                self.register_buffer(name, self.load.new_empty(len(values), dtype=torch.int32), name == "logical_ids")
+                is_saved = name == "logical_ids" and not self.is_fixed
+                self.register_buffer(name, self.load.new_empty(len(values), dtype=torch.int32), is_saved)
             getattr(self, name).copy_(torch.tensor(values, device="cpu"))
 
     def normalize(self, routes: LogicalRoutes) -> LogicalRoutes:

@@ -1,6 +1,6 @@
 """The weights of a set of experts, in a backend's layout."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Self
 
 import torch
@@ -9,6 +9,7 @@ from torch import nn
 from moe_backends.backend import Addend, BackendError, Batch, CanonicalExperts, Routing, Weights
 from moe_backends.base.modes import keeping_dtype
 from moe_backends.layer.adapter_pool import AdapterPool
+from moe_backends.layer.borrowed import Lender
 from moe_backends.layer.unloaded import is_loaded
 from moe_backends.parallel.sharding import Shard
 from moe_backends.quantization.packing import Matrix, dequantize, layouts
@@ -16,26 +17,34 @@ from moe_backends.quantization.quantizer import quantize
 from moe_backends.quantization.repack import E4M3_NEGATIVE_ZERO, has_e4m3_nan
 from moe_backends.routes import LocalRoutes
 from moe_backends.runtime.runner import Runner
+from moe_backends.specs import ExpertsSpec
 
 
 class GroupedExperts(nn.Module):
     """Holds the tensors that the backend allocates, each with the local slot as its first dimension.
 
     Every write is in place. Dense weights and biases are parameters. Quantized tensors are buffers: they have no
-    gradient, and a cast does not change them.
+    gradient, and a cast does not change them. With a `lender` it allocates nothing, and runs on the lender's tensors.
     """
 
-    def __init__(self, runner: Runner, shard: Shard) -> None:
+    def __init__(self, runner: Runner, shard: Shard, lender: Lender | None = None) -> None:
         super().__init__()
-        self.runner, self.shard = runner, shard
-        for name, tensor in runner.experts.allocate().items():
+        self.runner, self.shard, self.lender = runner, shard, lender
+        for name, tensor in () if lender else runner.experts.allocate().items():
             if runner.spec.quantization is None or name.endswith("_bias"):
                 self.register_parameter(name, nn.Parameter(tensor, requires_grad=False))
             else:
                 self.register_buffer(name, tensor)
 
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith(("gate_up", "down")) and self.lender is not None and name in self.weights:
+            return self.weights[name]
+        return super().__getattr__(name)
+
     @property
     def weights(self) -> Weights:
+        if self.lender is not None:
+            return self.lender.tensors()
         tensors: Any = {**self._buffers, **self._parameters} if self._buffers else self._parameters
         return tensors
 
@@ -61,32 +70,55 @@ class GroupedExperts(nn.Module):
         return tuple(spec.matrices) if is_e4m3 and isinstance(self.runner.experts, CanonicalExperts) else ()
 
     def load(self, expert: Mapping[str, torch.Tensor], slots: Sequence[int]) -> None:
-        """Write this shard of one expert's tensors to its slots.
+        """Write this rank's shard of some or all of one expert's tensors to its slots."""
+        self.write(self.pack(expert), slots)
 
-        A matrix that comes without scales is quantized first, so that every parallel layout has the same weights.
+    def pack(self, expert: Mapping[str, torch.Tensor], half: bool = False) -> dict[str, torch.Tensor]:
+        """Return this rank's shard of one expert's tensors, ready for `write`.
+
+        A matrix that comes without scales is quantized before it is sharded, so that every parallel layout has the
+        same weights. With `half`, the tensors have only the gate's rows or only up's.
         """
         spec, expert = self.runner.spec, dict(expert)
         for name, matrix in spec.matrices.items():
             if spec.quantization and name in expert and f"{name}_scale" not in expert:
-                (rows, depth), dense = expert[name].shape, expert[name].to(self.runner.device)
-                packed = quantize(spec.quantization, Matrix(matrix.parts, rows // matrix.parts, depth), dense)
+                (rows, depth), parts = expert[name].shape, 1 if half else matrix.parts
+                dense = expert[name].to(self.runner.device)
+                packed = quantize(spec.quantization, Matrix(parts, rows // parts, depth), dense)
                 expert |= {name + suffix: tensor for suffix, tensor in packed.items()}
-        expert = {name: self.shard.take(spec, name, tensor) for name, tensor in expert.items()}
+        expert = {name: self.shard.take(spec, name, tensor, 1 if half else None) for name, tensor in expert.items()}
         for name in expert.keys() & self._e4m3:
             expert[name] = expert[name].masked_fill(expert[name] == E4M3_NEGATIVE_ZERO, 0)
+        return expert
+
+    def write(self, packed: Mapping[str, torch.Tensor], slots: Sequence[int], half: int | None = None) -> None:
+        """Copy the result of `pack` to `slots`. `half` is 0 if it has only the gate's rows, and 1 if only up's."""
+        interleaved = self.runner.spec.interleaved
         for slot in slots:
-            self.runner.experts.load(self.weights, slot, expert)
+            tensors = packed
+            if half is not None:
+                old = self.packed(slot, packed)
+                tensors = {name: _with_half(old[name], half, tensor) for name, tensor in packed.items()}
+            if self.lender is None:
+                self.runner.experts.load(self.weights, slot, tensors)
+                continue
+            for name, tensor in tensors.items():
+                self.lender.write(name, slot, _interleave(tensor) if interleaved and "gate_up" in name else tensor)
+
+    def packed(self, slot: int | slice | list[int], names: Iterable[str] | None = None) -> dict[str, torch.Tensor]:
+        """Return the tensors of one or more slots in the canonical layout. They may be views."""
+        if self.lender is None and not isinstance(self.runner.experts, CanonicalExperts):
+            raise BackendError(f"backend {self.runner.backend.name} keeps weights in a layout that cannot be read back")
+        weights, rows = self.weights, 0 if isinstance(slot, int) else 1
+        tensors = {name: weights[name].detach()[slot] for name in names or weights}
+        for name in tensors if self.runner.spec.interleaved else ():
+            if name.startswith("gate_up"):
+                tensors[name] = tensors[name].unflatten(rows, (-1, 2)).transpose(rows, rows + 1).flatten(rows, rows + 1)
+        return tensors
 
     def read(self, slots: Sequence[int]) -> dict[str, torch.Tensor]:
         """Return copies of the tensors in `slots`, with quantized matrices dequantized to float32."""
-        if not isinstance(self.runner.experts, CanonicalExperts):
-            raise BackendError(f"backend {self.runner.backend.name} keeps weights in a layout that cannot be read back")
-        spec, tensors = self.runner.spec, {name: tensor.detach()[list(slots)] for name, tensor in self.weights.items()}
-        if spec.quantization:
-            for name, matrix in spec.matrices.items():
-                packed = {suffix: tensors.pop(name + suffix) for suffix in layouts(spec.quantization, matrix)}
-                tensors[name] = dequantize(spec.quantization, matrix, packed)
-        return tensors
+        return dequantized(self.runner.spec, self.packed(list(slots)))
 
     def check_state(self, state: Mapping[str, torch.Tensor], prefix: str) -> None:
         """Raise unless each quantized matrix in `state` is complete and safe for the kernels, which trust it."""
@@ -120,5 +152,27 @@ class GroupedExperts(nn.Module):
                     codes.masked_fill_(is_negative_zero, 0)
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
+        if self.lender is not None:
+            self.lender.converted()
         packed, move = {id(tensor) for tensor in self.buffers()}, keeping_dtype(fn)
         return super()._apply(lambda tensor: move(tensor) if id(tensor) in packed else fn(tensor), recurse)
+
+
+def dequantized(spec: ExpertsSpec, packed: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    """Return the tensors of one or more experts, with each quantized matrix as one float32 tensor."""
+    tensors = dict(packed)
+    for name, matrix in spec.matrices.items():
+        if spec.quantization:
+            own = {suffix: tensors.pop(name + suffix) for suffix in layouts(spec.quantization, matrix)}
+            tensors[name] = dequantize(spec.quantization, matrix, own)
+    return tensors
+
+
+def _with_half(whole: torch.Tensor, half: int, rows: torch.Tensor) -> torch.Tensor:
+    halves = list(whole.chunk(2))
+    halves[half] = rows.to(whole)
+    return torch.cat(halves)
+
+
+def _interleave(gate_up: torch.Tensor) -> torch.Tensor:
+    return gate_up.unflatten(0, (2, -1)).transpose(0, 1).flatten(0, 1)

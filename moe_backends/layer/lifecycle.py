@@ -9,8 +9,9 @@ from moe_backends.backend import Backend, BackendError, CanonicalExperts
 from moe_backends.checkpoints.schema import ROUTED
 from moe_backends.config import MoEConfig
 from moe_backends.layer.adapter_pool import AdapterPool
+from moe_backends.layer.borrowed import Borrowed
 from moe_backends.layer.experts import GroupedExperts
-from moe_backends.layer.parts import Parts
+from moe_backends.layer.parts import Parts, keyword_for
 from moe_backends.layer.unloaded import mark_unloaded
 from moe_backends.parallel.migration import Migration
 from moe_backends.parallel.placement import Placement
@@ -21,11 +22,14 @@ from moe_backends.specs import router_spec
 
 
 def select_runners(
-    config: MoEConfig, layout: RankLayout, device: torch.device, requested: str | Backend | None
+    config: MoEConfig, layout: RankLayout, device: torch.device, requested: str | Backend | None, borrowed: Borrowed
 ) -> list[Runner]:
     """Return a runner for the routed experts, and one for the shared expert if there is one, on the same backend."""
-    routed, *shared = specs = layout.specs(config)
-    backend = select(specs, device, requested)
+    routed, *shared = layout.specs(config)
+    if borrowed.experts:
+        routed = dataclasses.replace(routed, borrowed=True, interleaved=borrowed.interleaved)
+    shared = [dataclasses.replace(spec, borrowed=borrowed.shared is not None) for spec in shared]
+    backend = select([routed, *shared], device, requested)
     return [
         runner_for(backend, routed, router_spec(config), device),
         *(runner_for(backend, spec, None, device) for spec in shared),
@@ -33,22 +37,24 @@ def select_runners(
 
 
 def discard_weights(parts: Parts) -> None:
-    """Mark every tensor as not loaded, and reset the load counts."""
+    """Mark every tensor that the layer owns as not loaded, and reset the load counts."""
     parts.unloaded.add(parts.unloaded.expected)
+    parts.unloaded.remove([keyword_for(key) for key in parts.borrowed_tensors()])
     parts.expert_map.load.zero_()
     for tensor in parts.tensors().values():
         mark_unloaded(tensor)
 
 
 def runners_after_conversion(
-    parts: Parts, config: MoEConfig, device: torch.device, requested: str | Backend | None
+    parts: Parts, config: MoEConfig, device: torch.device, requested: str | Backend | None, borrowed: Borrowed
 ) -> dict[GroupedExperts | AdapterPool, Runner]:
     """Return the runner that each module needs once the layer has the dtype of `config` and is on `device`."""
     modules = [module for module in (parts.experts, parts.shared) if module is not None]
     runners = [module.runner for module in modules]
     if (config, device) != (parts.config, parts.device):
-        runners = select_runners(config, parts.layout, device, requested)
-        if not all(isinstance(runner.experts, CanonicalExperts) for runner in (parts.experts.runner, *runners)):
+        runners = select_runners(config, parts.layout, device, requested, borrowed)
+        owning = [runner for runner in (parts.experts.runner, *runners) if not runner.spec.borrowed]
+        if not all(isinstance(runner.experts, CanonicalExperts) for runner in owning):
             raise BackendError(
                 f"the layer cannot be converted to {config.dtype} on {device}, because a backend keeps "
                 "weights in a layout of its own; build a new layer there and load it"
@@ -77,6 +83,8 @@ def rebalance(parts: Parts, placement: Placement, layer_id: str) -> None:
         layout = "canonical" if isinstance(experts.runner.experts, CanonicalExperts) else experts.runner.backend.name
         facts |= {"which layer this is": layer_id, "the placement": placement, "what is loaded": loaded}
         facts["the weights' layout"] = layout, {name: tensor.dtype for name, tensor in tensors.items()}
+        if expert_map.is_fixed:
+            tensors = {}
         migration = Migration(expert_map.placement, placement, parts.layout.slots_by_rank, ranks, parts.device)
     try:
         migration.run(tensors.values())

@@ -1,8 +1,9 @@
 """Writing weights into a layer, from tensors or from a checkpoint, and reading them back."""
 
+import functools
 import os
 import zlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from moe_backends.checkpoints.schema import ROUTED, SHARED, check_tensors
 from moe_backends.layer.parts import Parts
 from moe_backends.layer.router import Router
 from moe_backends.parallel.ranks import Ranks
+from moe_backends.specs import experts_specs
 
 
 @torch.no_grad()
@@ -21,7 +23,7 @@ def load_weights(parts: Parts, given: Mapping[str, torch.Tensor]) -> None:
     if parts.device.type == "meta":
         raise ValueError("the layer is on the meta device; call layer.to_empty(device=...) before loading")
     # A view of the layer's own memory could be overwritten before it is read.
-    own = {tensor.untyped_storage().data_ptr() for tensor in parts.tensors().values()}
+    own = {tensor.untyped_storage().data_ptr() for tensor in (parts.tensors() | parts.borrowed_tensors()).values()}
     given = {name: t.clone() if t.untyped_storage().data_ptr() in own else t for name, t in given.items()}
     for logical_id, slots in parts.expert_map.local_slots.items():
         parts.experts.load({name: given[name][logical_id] for name in ROUTED if name in given}, slots)
@@ -29,8 +31,64 @@ def load_weights(parts: Parts, given: Mapping[str, torch.Tensor]) -> None:
         shared = {part: given[name] for name, part in SHARED.items() if name in given}
         parts.shared.load({part: t[0] if part.endswith("_scale") else t for part, t in shared.items()}, [0])
     for name in given.keys() & Router.NAMES:
-        getattr(parts.router, name).copy_(given[name])
+        parts.router.load(name, given[name])
     parts.unloaded.remove(given)
+
+
+@torch.no_grad()
+def write_expert_tensor(parts: Parts, name: str, tensor: torch.Tensor, expert: int | None, half: int | None) -> None:
+    """Write part of a tensor that is already loaded and that the caller has checked.
+
+    Args:
+        name: Its keyword in `load_weights`.
+        expert: The logical id of the one routed expert that `tensor` has, or None if it has all of them.
+        half: 0 if `tensor` has only the gate's rows, 1 if it has only up's, and None if it has all rows.
+    """
+    experts, local = parts.experts, parts.expert_map.local_slots
+    if name in SHARED:
+        assert parts.shared is not None
+        experts, name, values = parts.shared, SHARED[name], [(tensor, [0])]
+    elif expert is None:
+        values = [(tensor[logical_id], slots) for logical_id, slots in local.items()]
+    else:
+        values = [(tensor, local[expert])] if expert in local else []
+    # Quantizing can run out of memory, so all of it comes before the first write.
+    for packed, slots in [(experts.pack({name: value}, half is not None), slots) for value, slots in values]:
+        experts.write(packed, slots, half)
+
+
+def gather_expert(parts: Parts, logical_id: int | None) -> dict[str, torch.Tensor]:
+    """Return one whole expert in the canonical layout, or with None the shared expert. Every rank must call this."""
+    routed, *shared = experts_specs(parts.config)
+    if logical_id is None:
+        assert parts.shared is not None
+        spec, experts, slot, is_first = shared[0], parts.shared, 0, parts.layout.shared_offset == 0
+        groups = [
+            parts.ranks.tensor,
+            *([] if parts.ranks.expert in parts.dispatcher.dp_groups else [parts.ranks.expert]),
+        ]
+    else:
+        first = parts.expert_map.order.index(logical_id)
+        spec, experts, slot, is_first = (
+            routed,
+            parts.experts,
+            first - parts.layout.slots.start,
+            first in parts.layout.slots,
+        )
+        groups = [parts.ranks.expert, parts.ranks.tensor]
+    groups = [group for group in groups if group.size > 1]
+    own = experts.packed(slot if is_first else 0)
+    if not groups:
+        return own
+    # Exactly one rank writes each byte, and the others leave it zero, so a sum of the bytes joins the shards.
+    whole = {}
+    for name, (shape, dtype) in spec.tensors.items():
+        whole[name] = torch.zeros(shape, dtype=dtype, device=parts.device)
+        if is_first:
+            experts.shard.put(spec, name, whole[name], own[name])
+        for group in groups:
+            group.all_reduce(whole[name].view(-1).view(torch.uint8))
+    return whole
 
 
 def read_weights(parts: Parts) -> dict[str, torch.Tensor]:
@@ -40,35 +98,48 @@ def read_weights(parts: Parts) -> dict[str, torch.Tensor]:
     if parts.shared is not None:
         shared = parts.shared.read([0])
         tensors |= {f"shared_{name}": t if name.endswith("_scale") else t[0] for name, t in shared.items()}
-    tensors |= {name: tensor.clone() for name, tensor in parts.router.state_dict().items()}
+    tensors |= {name: tensor.detach().to(torch.float32, copy=True) for name, tensor in parts.router.weights.items()}
     return {name: tensor for name, tensor in tensors.items() if name not in parts.unloaded.names}
 
 
 def open_checkpoint(
     model: str | os.PathLike[str], layer: int, overrides: Mapping[str, Any], ranks: Ranks, device: torch.device
 ) -> LayerReader:
-    """Return a reader whose config is the same on every rank."""
     if device.type == "meta":
         raise ValueError("the meta device holds no values; name a real one, or use MoEConfig.from_pretrained")
+    return agreed_reader(functools.partial(LayerReader.open, model, layer, overrides), ranks, device, layer)
+
+
+def agreed_reader(
+    open_for: Callable[[int, int], LayerReader], ranks: Ranks, device: torch.device, layer: int
+) -> LayerReader:
+    """Return a reader whose config is the same on every rank. `open_for` takes the number of expert ranks and a rank."""
     with ranks.together("opening a checkpoint", device) as facts:
-        reader = LayerReader.open(model, layer, overrides, ranks.expert.size, ranks.expert.rank)
+        reader = open_for(ranks.expert.size, ranks.expert.rank)
         facts["layer"] = layer
     # Each rank has seen only its own experts, and perhaps only some experts have a group index. Then all read all.
     if len(set(ranks.gather(str(reader.config.quantizations), device))) > 1:
         with ranks.together("opening a checkpoint", device):
-            reader = LayerReader.open(model, layer, overrides)
+            reader = open_for(1, 0)
     return reader
 
 
 @torch.no_grad()
-def read_checkpoint(parts: Parts, reader: LayerReader) -> None:
-    """Load a layer that was built from `reader.config`, one expert at a time."""
+def read_checkpoint(parts: Parts, reader: LayerReader, borrowed: bool = False) -> None:
+    """Load a layer that was built from `reader.config`, one expert at a time.
+
+    Experts that the layer borrows are written only if `borrowed` is true, and a borrowed router never is.
+    """
     with parts.ranks.together("reading a checkpoint", parts.device) as facts:
-        load_weights(parts, gates := reader.gates())
+        gates = reader.gates()
+        load_weights(parts, {} if parts.router.lender else gates)
         if gates and not parts.ranks.is_alone:
-            facts["the checkpoint, by its router's checksum"] = zlib.crc32(gates["router"].float().numpy().tobytes())
-        for logical_id, slots in parts.expert_map.local_slots.items():
-            parts.experts.load(reader.expert(logical_id, parts.experts.shard), slots)
-        if parts.shared is not None:
+            facts["the checkpoint, by its router's checksum"] = zlib.crc32(
+                gates["router"].float().cpu().numpy().tobytes()
+            )
+        if borrowed or parts.experts.lender is None:
+            for logical_id, slots in parts.expert_map.local_slots.items():
+                parts.experts.load(reader.expert(logical_id, parts.experts.shard), slots)
+        if parts.shared is not None and (borrowed or parts.shared.lender is None):
             parts.shared.load(reader.shared_expert(parts.shared.shard), [0])
     parts.unloaded.remove([*ROUTED, *SHARED])

@@ -3,7 +3,7 @@
 import dataclasses
 import os
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, Self
 
 import torch
@@ -14,9 +14,10 @@ from moe_backends.base.checks import FLOATS, check_int, check_tensor, check_toke
 from moe_backends.base.devices import DeviceLike, resolve_device
 from moe_backends.base.modes import needs_gradients
 from moe_backends.checkpoints.schema import EXPERT_TENSORS, expected_tensors
-from moe_backends.config import MoEConfig
+from moe_backends.config import DTYPES, MoEConfig
 from moe_backends.layer import adapters, lifecycle, loading, state_dict
 from moe_backends.layer.adapter_pool import AdapterPool
+from moe_backends.layer.borrowed import Borrowed
 from moe_backends.layer.call import Call, checked_adapter_ids, checked_logical_routes, logits_for
 from moe_backends.layer.expert_map import ExpertMap
 from moe_backends.layer.experts import GroupedExperts
@@ -32,6 +33,8 @@ from moe_backends.parallel.placement import Placement
 from moe_backends.parallel.ranks import LayerId, Ranks
 from moe_backends.parallel.token_dispatcher import TokenDispatcher
 from moe_backends.routes import LogicalRoutes
+
+_NOTHING = Borrowed()
 
 RoutingOverride = Callable[["MoELayer", torch.Tensor, torch.Tensor | None, LogicalRoutes | None], LogicalRoutes | None]
 """Takes a layer and a call's x, router_logits and routes. Returns the routes to use, or None to change nothing."""
@@ -54,10 +57,12 @@ class MoELayer(nn.Module):
         device: DeviceLike = None,
         backend: str | Backend | None = None,
         parallel: Parallel | None = None,
+        *,
+        _borrowed: Borrowed = _NOTHING,
     ) -> None:
         super().__init__()
         device, ranks = resolve_device(device), Ranks(parallel)
-        self.device, self._requested_backend, self._ranks = device, backend, ranks
+        self.device, self._requested_backend, self._ranks, self._borrowed = device, backend, ranks, _borrowed
         self.routing_override: RoutingOverride | None = None  # set while routes are recorded or replayed
         # Tensors that are created in inference mode could not be written to outside it.
         with ranks.together("building a layer", device) as facts, torch.inference_mode(False):
@@ -65,14 +70,15 @@ class MoELayer(nn.Module):
             facts |= vars(config) | ranks.options.settings
             self.config, self.dispatcher = config, TokenDispatcher(config, ranks)
             layout = self.dispatcher.layout
-            runners = lifecycle.select_runners(config, layout, device, backend)
+            runners = lifecycle.select_runners(config, layout, device, backend, _borrowed)
 
             # These submodules' names are the keys of stored state dicts, so they cannot change.
-            self.gates = Router(config, device)
+            self.gates = Router(config, device, _borrowed.router)
             self.slot_map = ExpertMap(
-                config.counts, ranks.expert.size, layout.slots_by_rank, layout.rank, device, self.dispatcher.dp_rank
-            )
-            self.experts, *shared = map(GroupedExperts, runners, layout.shards)
+                config.counts, ranks.expert.size, layout.slots_by_rank, layout.rank, device,
+                self.dispatcher.dp_rank, is_fixed=_borrowed.experts is not None,
+            )  # fmt: skip
+            self.experts, *shared = map(GroupedExperts, runners, layout.shards, (_borrowed.experts, _borrowed.shared))
             self.shared = shared[0] if shared else None
             if shared:
                 self.shared_routes = SharedRoutes(layout.shared_offset, layout.shared_stride, device)
@@ -91,6 +97,7 @@ class MoELayer(nn.Module):
         *,
         adapter_ids: torch.Tensor | None = None,
         capacity: int | None = None,
+        add_shared: bool = True,
     ) -> torch.Tensor:
         """Return the sum of the routed, shared and zero experts over all ranks. `x` and the result are [..., H].
 
@@ -99,14 +106,18 @@ class MoELayer(nn.Module):
             routes: The experts and weights to use as given, instead of routing.
             adapter_ids: For each token, a slot from `add_adapter`, or -1 for no adapter.
             capacity: Overrides `Parallel.capacity` for this call. It must be the same on every rank.
+            add_shared: False leaves out the shared expert, for a caller that runs it by itself.
         """
-        return self.partial(x, router_logits, routes, adapter_ids=adapter_ids, capacity=capacity).finish()  # 6. reduce
+        partial = self.partial(
+            x, router_logits, routes, adapter_ids=adapter_ids, capacity=capacity, add_shared=add_shared
+        )
+        return partial.finish()  # 6. reduce
 
     def _forward_local(self, call: Call, progress: recovery.Progress) -> torch.Tensor:
         """Return this rank's term of the output, [T, H]."""
         x, expert_map, experts = call.x, self.expert_map, self._routed_experts
         if self._can_fuse(call):  # steps 1 to 5 in one backend call
-            shared_expert = self._shared_expert if self.config.shared_intermediate_size else None
+            shared_expert = self._shared_expert if call.add_shared else None
             routing = expert_map.routing(call.logits, call.bias)
             return experts.route_and_run(Batch(x, None, call.adapter_ids), routing, shared_expert, self.adapters)
 
@@ -115,7 +126,7 @@ class MoELayer(nn.Module):
 
         zero = zero_experts_output(self.config, x, routes, self.dispatcher.reduce_groups)
         handle = self.dispatcher.dispatch(x, physical, zero, call.capacity, progress)  # 2. dispatch
-        shared = self._shared_expert(handle.x) if self.shared else None  # 3. shared expert, while the tokens travel
+        shared = self._shared_expert(handle.x) if call.add_shared else None  # 3. shared expert, during the exchange
         batch, physical = handle.receive(addend=shared)
 
         y = experts.run(batch, expert_map.to_local(physical), self.adapters)  # 4. routed experts
@@ -131,16 +142,17 @@ class MoELayer(nn.Module):
         *,
         adapter_ids: torch.Tensor | None = None,
         capacity: int | None = None,
+        add_shared: bool = True,
     ) -> Partial:
         """Run the layer without its final all-reduce, for a caller that merges that with an all-reduce of its own."""
         if self.dispatcher.moves_tokens and torch.compiler.is_compiling():  # it cannot trace asynchronous collectives
             return torch.compiler.disable(self.partial)(
-                x, router_logits, routes, adapter_ids=adapter_ids, capacity=capacity
+                x, router_logits, routes, adapter_ids=adapter_ids, capacity=capacity, add_shared=add_shared
             )
         recovery.check_in_step(self._ranks.groups)
         progress = recovery.Progress()
         try:
-            call = self._checked_call(x, router_logits, routes, adapter_ids, capacity)
+            call = self._checked_call(x, router_logits, routes, adapter_ids, capacity, add_shared)
             return Partial(call.output(self._forward_local(call, progress)), self.dispatcher.reduce_groups)
         except BaseException:
             recovery.report_error(self._ranks.groups, self._id.name, progress)
@@ -164,6 +176,7 @@ class MoELayer(nn.Module):
         routes: LogicalRoutes | None,
         adapter_ids: torch.Tensor | None,
         capacity: int | None,
+        add_shared: bool,
     ) -> Call:
         config = self.config
         check_tokens(x, config.hidden_size, config.dtype, self.device)
@@ -180,7 +193,8 @@ class MoELayer(nn.Module):
             routes = self.expert_map.normalize(checked_logical_routes(routes, router_logits, x, config))
         tokens = x if x.dim() == 2 else x.reshape(-1, config.hidden_size)
         needs_grad = torch.is_grad_enabled() and self._needs_gradients(tokens, routes.weights if routes else logits)
-        return Call(tokens, x, routes, logits, bias, adapter_ids, invalid, capacity, needs_grad)
+        add_shared = add_shared and config.shared_intermediate_size > 0
+        return Call(tokens, x, routes, logits, bias, adapter_ids, invalid, capacity, add_shared, needs_grad)
 
     def _can_fuse(self, call: Call) -> bool:
         """Whether nothing has to happen between routing and the experts, and the backend can do both at once."""
@@ -190,7 +204,11 @@ class MoELayer(nn.Module):
         return is_local and self._routed_experts.runner.can_fuse
 
     def _needs_gradients(self, *inputs: torch.Tensor | None) -> bool:
-        shared = () if self.shared is None else (*self.shared.weights.values(), self.router.shared_expert_gate)
+        shared = (
+            ()
+            if self.shared is None
+            else (*self.shared.weights.values(), self.router.weights.get("shared_expert_gate"))
+        )
         needed = needs_gradients(*inputs, *self._routed_experts.weights.values(), *shared)
         if needed and not self._ranks.is_alone:
             raise RuntimeError("a parallel layer gives no gradients: call it under torch.no_grad() or inference_mode()")
@@ -200,7 +218,7 @@ class MoELayer(nn.Module):
         if not self.config.router.selection_bias:
             return None
         self.unloaded.require(("selection_bias",))
-        return self.router.selection_bias
+        return self.router.in_float32("selection_bias")
 
     def _shared_expert(self, x: torch.Tensor) -> torch.Tensor:
         assert self.shared is not None
@@ -224,7 +242,7 @@ class MoELayer(nn.Module):
     @property
     def parts(self) -> Parts:
         return Parts(
-            self.config, self.device, self._ranks, self.dispatcher.layout,
+            self.config, self.device, self._ranks, self.dispatcher,
             self.router, self.expert_map, self.experts, self.shared, self.adapters, self.unloaded,
         )  # fmt: skip
 
@@ -337,8 +355,19 @@ class MoELayer(nn.Module):
         formats = ", ".join(map(str, filter(None, (config.dtype, config.quantization))))
         return f"top {config.top_k} of {config.num_logical_experts}, {formats}, backend={self.backend.name}"
 
+    def named_parameters(
+        self, prefix: str = "", recurse: bool = True, remove_duplicate: bool = True
+    ) -> Iterator[tuple[str, nn.Parameter]]:
+        """Yield the borrowed parameters too. A parent module does not call this, so it lists each of them once."""
+        yield from super().named_parameters(prefix, recurse, remove_duplicate)
+        for name, module in self.parts.modules.items() if recurse else ():
+            for key, parameter in module.lender.named_parameters() if module.lender else ():
+                yield ".".join(filter(None, (prefix, name, key))), parameter
+
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         state_dict.save_records(self.parts, destination, prefix)
+        if not prefix:  # In a model's state dict, the owners of borrowed tensors save them.
+            state_dict.save_borrowed(self.parts, destination)
 
     def _load_from_state_dict(self, saved: dict[str, Any], prefix: str, metadata: dict[str, Any], *others: Any) -> None:
         """Check `saved` and adopt its placement, which gives the experts' order. The submodules then copy from it."""
@@ -348,16 +377,21 @@ class MoELayer(nn.Module):
                 self.to(self.config.dtype if self.config.quantization else weight.dtype)
                 (self.to_empty if self.device.type == "meta" else self.to)(device=weight.device)
             own = self.parts.tensors()
-            saved |= {prefix + key: tensor.to(own[key]) for key, tensor in tensors.items()}
+            saved |= {prefix + key: tensor.to(own[key]) for key, tensor in tensors.items() if key in own}
         self.rebalance(placement)
+        state_dict.load_borrowed(self.parts, tensors, placement)
         state_dict.note_loaded(self.unloaded, tensors)
         super()._load_from_state_dict(saved, prefix, metadata, *others)
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
         """Follow `.to()`, `.half()` and the like. The backend is selected again before any tensor changes."""
         probe = fn(torch.empty(0, dtype=self.config.dtype, device=self.device))
-        config = dataclasses.replace(self.config, dtype=probe.dtype)
-        runners = lifecycle.runners_after_conversion(self.parts, config, probe.device, self._requested_backend)
+        # The owner of borrowed experts may take a dtype that no layer has. It then runs them by its own code.
+        is_foreign = self._borrowed.experts is not None and probe.dtype not in DTYPES
+        config = self.config if is_foreign else dataclasses.replace(self.config, dtype=probe.dtype)
+        runners = lifecycle.runners_after_conversion(
+            self.parts, config, probe.device, self._requested_backend, self._borrowed
+        )
         with torch.inference_mode(False):
             super()._apply(fn, recurse)
             self.expert_map.assign(self.placement)  # to_empty() leaves its tables undefined

@@ -12,6 +12,7 @@ from moe_backends.layer.router import Router
 from moe_backends.layer.unloaded import Unloaded
 from moe_backends.parallel.rank_layout import RankLayout
 from moe_backends.parallel.ranks import Ranks
+from moe_backends.parallel.token_dispatcher import TokenDispatcher
 
 
 class Parts(NamedTuple):
@@ -20,7 +21,7 @@ class Parts(NamedTuple):
     config: MoEConfig
     device: torch.device
     ranks: Ranks
-    layout: RankLayout
+    dispatcher: TokenDispatcher
     router: Router
     expert_map: ExpertMap
     experts: GroupedExperts
@@ -28,8 +29,27 @@ class Parts(NamedTuple):
     adapters: AdapterPool | None
     unloaded: Unloaded
 
+    @property
+    def layout(self) -> RankLayout:
+        return self.dispatcher.layout
+
+    @property
+    def modules(self) -> dict[str, Router | GroupedExperts]:
+        """The modules that have weights, by their names in the state dict."""
+        shared = {} if self.shared is None else {"shared": self.shared}
+        return {"gates": self.router, "experts": self.experts, **shared}
+
     def tensors(self) -> dict[str, torch.Tensor]:
-        """Return the layer's own tensors, not copies, by their keys in its state dict."""
-        modules = {"gates": self.router, "slot_map": self.expert_map, "experts": self.experts, "shared": self.shared}
-        states = {name: module.state_dict() for name, module in modules.items() if module is not None}
+        """Return the tensors that the layer owns, not copies, by their keys in its state dict."""
+        states = {name: module.state_dict() for name, module in {**self.modules, "slot_map": self.expert_map}.items()}
         return {f"{name}.{key}": tensor for name, state in states.items() for key, tensor in state.items()}
+
+    def borrowed_tensors(self) -> dict[str, torch.Tensor]:
+        """Return the tensors that the layer borrows, by the keys that they would have if it owned them."""
+        borrowed = {name: module.weights for name, module in self.modules.items() if module.lender}
+        return {f"{name}.{key}": tensor for name, tensors in borrowed.items() for key, tensor in tensors.items()}
+
+
+def keyword_for(key: str) -> str:
+    """Return the keyword of `load_weights` for a key of the state dict."""
+    return key.removeprefix("experts.").removeprefix("gates.").replace("shared.", "shared_")

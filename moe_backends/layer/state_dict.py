@@ -10,14 +10,19 @@ from typing import Any
 
 import torch
 
+from moe_backends.backend import Weights
 from moe_backends.base.checks import FLOATS, INTEGERS, check_shape, check_tensor
 from moe_backends.checkpoints.schema import check_tensors
-from moe_backends.layer.parts import Parts
+from moe_backends.layer.experts import GroupedExperts
+from moe_backends.layer.loading import load_weights
+from moe_backends.layer.parts import Parts, keyword_for
+from moe_backends.layer.router import Router
 from moe_backends.layer.unloaded import Unloaded, is_loaded
 from moe_backends.parallel.placement import Placement, default_placement
 
 _PACKING_VERSION = 1
 _SHARE_VERSION = 1
+_IDS = "slot_map.logical_ids"
 _MEANINGS = {"packing": "version and group sizes", "share": "version, slot range and shard ranges"}
 
 
@@ -28,21 +33,48 @@ def save_records(parts: Parts, destination: dict[str, Any], prefix: str) -> None
             destination[prefix + name] = torch.tensor(values, device="cpu")
 
 
+def save_borrowed(parts: Parts, destination: dict[str, Any]) -> None:
+    """Add the borrowed tensors as a layer that owned them would save them."""
+    for name, module in parts.modules.items():
+        if isinstance(module, Router) and module.lender:
+            destination |= {f"{name}.{key}": tensor.detach().float() for key, tensor in module.weights.items()}
+        elif isinstance(module, GroupedExperts) and module.lender:
+            destination |= {f"{name}.{key}": tensor.contiguous() for key, tensor in module.packed(slice(None)).items()}
+    if parts.expert_map.is_fixed:
+        destination[_IDS] = parts.expert_map.logical_ids
+
+
+def load_borrowed(parts: Parts, tensors: Mapping[str, torch.Tensor], placement: Placement) -> None:
+    """Write those of `tensors` that the layer borrows to their owners."""
+    slots = [placement.logical_ids.index(expert) for expert in range(parts.config.num_logical_experts)]
+    for key in tensors.keys() & parts.borrowed_tensors():
+        tensor = tensors[key][0] if key.startswith("shared.") else tensors[key]
+        is_permuted = key.startswith("experts.") and _IDS in tensors and slots != sorted(slots)
+        load_weights(parts, {keyword_for(key): tensor[slots] if is_permuted else tensor})
+
+
 def checked(parts: Parts, saved: dict[str, Any], prefix: str) -> tuple[dict[str, torch.Tensor], Placement]:
-    """Return the layer's tensors in `saved`, without `prefix`, and their placement. The records are removed from it."""
+    """Return the layer's tensors in `saved`, without `prefix`, and their placement.
+
+    What no submodule will load is removed from `saved`: the records, and the tensors that the layer borrows.
+    """
+    owned = parts.tensors()
+    own = {**parts.borrowed_tensors(), _IDS: parts.expert_map.logical_ids, **owned}
     with parts.ranks.together("loading a state dict", parts.device):
-        tensors = {key: saved[prefix + key] for key in parts.tensors() if prefix + key in saved}
-        _check_tensors(parts, tensors, prefix)
+        tensors = {key: saved[prefix + key] for key in own if prefix + key in saved}
+        _check_tensors(parts, own, tensors, prefix)
         placement = _checked_placement(parts, tensors, prefix)
         for name, values in _records(parts).items():
             if (record := saved.pop(prefix + name, None)) is not None and record.tolist() != values:
                 raise ValueError(f"{prefix}{name} has the {_MEANINGS[name]} {record.tolist()}; this layer has {values}")
+    for key in tensors.keys() - owned:
+        del saved[prefix + key]
     return tensors, placement
 
 
 def note_loaded(unloaded: Unloaded, tensors: Mapping[str, torch.Tensor]) -> None:
     """Update `unloaded` for tensors from a state dict, which may have been saved before they were loaded."""
-    has_values = {_keyword(key): is_loaded(tensors.get(f"{key}_scale", tensor)) for key, tensor in tensors.items()}
+    has_values = {keyword_for(key): is_loaded(tensors.get(f"{key}_scale", tensor)) for key, tensor in tensors.items()}
     unloaded.remove(has_values)
     unloaded.add([name for name, loaded in has_values.items() if not loaded])
 
@@ -57,8 +89,7 @@ def _records(parts: Parts) -> dict[str, list[int]]:
     }
 
 
-def _check_tensors(parts: Parts, tensors: Mapping[str, torch.Tensor], prefix: str) -> None:
-    own = parts.tensors()
+def _check_tensors(parts: Parts, own: Weights, tensors: Weights, prefix: str) -> None:
     groups = {name: experts for name, experts in (("experts.", parts.experts), ("shared.", parts.shared)) if experts}
     packed = {name + key for name, experts in groups.items() for key, _ in experts.named_buffers()}
     for key, tensor in tensors.items():
@@ -72,15 +103,10 @@ def _check_tensors(parts: Parts, tensors: Mapping[str, torch.Tensor], prefix: st
 
 
 def _checked_placement(parts: Parts, tensors: Mapping[str, torch.Tensor], prefix: str) -> Placement:
-    current, ids = parts.expert_map.placement, tensors.get("slot_map.logical_ids")
+    current, ids = parts.expert_map.placement, tensors.get(_IDS)
     placement = current if ids is None else Placement(ids.long(), current.num_ranks)
     parts.expert_map.check(placement)
     has_experts = any(key.startswith("experts.") for key in tensors)
-    if has_experts and ids is None and current != default_placement(parts.config.counts, current.num_ranks):
-        raise ValueError(f"the layer was rebalanced, so the experts' order needs {prefix}slot_map.logical_ids")
+    if has_experts and ids is None and parts.expert_map.order != default_placement(parts.config.counts).logical_ids:
+        raise ValueError(f"the layer was rebalanced, so the experts' order needs {prefix}{_IDS}")
     return placement
-
-
-def _keyword(key: str) -> str:
-    """Return the keyword of `load_weights` for a key of the state dict."""
-    return key.removeprefix("experts.").removeprefix("gates.").replace("shared.", "shared_")

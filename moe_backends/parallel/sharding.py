@@ -30,18 +30,35 @@ class Shard:
     def of(self, spec: ExpertsSpec) -> ExpertsSpec:
         return dataclasses.replace(spec, intermediate_size=self.end - self.start)
 
-    def take(self, spec: ExpertsSpec, name: str, tensor: torch.Tensor) -> torch.Tensor:
-        """Return this shard of one of an expert's `ExpertsSpec.tensors`. One that is already sharded is unchanged."""
+    def take(self, spec: ExpertsSpec, name: str, tensor: torch.Tensor, parts: int | None = None) -> torch.Tensor:
+        """Return this shard of one of an expert's `ExpertsSpec.tensors`. One that is already sharded is unchanged.
+
+        `parts` is 1 for a tensor of gate_up that has only the gate's rows or only up's.
+        """
         if name == "down_bias" and self.start:  # only the first shard adds the bias
             return torch.zeros_like(tensor)
         covered = _width_per_entry(spec, name)
         if covered is None:
             return tensor
-        span, whole = slice(self.start // covered, -(-self.end // covered)), -(-self.width // covered)
+        span, whole = self._span(covered), -(-self.width // covered)
         if name.startswith("down"):
             return tensor[:, span] if tensor.shape[1] == whole else tensor
-        parts = tensor.unflatten(0, (spec.activation.parts, -1))
-        return parts[:, span].flatten(0, 1) if parts.shape[1] == whole else tensor
+        by_part = tensor.unflatten(0, (parts or spec.activation.parts, -1))
+        return by_part[:, span].flatten(0, 1) if by_part.shape[1] == whole else tensor
+
+    def put(self, spec: ExpertsSpec, name: str, whole: torch.Tensor, own: torch.Tensor) -> None:
+        """Undo `take`: copy `own` to its place in `whole`. Only the first shard writes a tensor that is not sharded."""
+        covered, parts = _width_per_entry(spec, name), spec.activation.parts
+        if covered is None:
+            if not self.start:
+                whole.copy_(own)
+        elif name.startswith("down"):
+            whole[:, self._span(covered)] = own
+        else:
+            whole.unflatten(0, (parts, -1))[:, self._span(covered)] = own.unflatten(0, (parts, -1))
+
+    def _span(self, width_per_entry: int) -> slice:
+        return slice(self.start // width_per_entry, -(-self.end // width_per_entry))
 
 
 def shard_for(spec: ExpertsSpec, ways: int, index: int, round_per_shard: bool) -> Shard | None:

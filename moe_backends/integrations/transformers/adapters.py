@@ -9,7 +9,7 @@ from torch import nn
 
 from moe_backends.base.checks import check_int, check_type
 from moe_backends.checkpoints.names import layer_number
-from moe_backends.integrations.transformers.modules import LayerModule
+from moe_backends.integrations.transformers.accelerated import AcceleratedBlock, accelerated_blocks
 from moe_backends.lora import Adapter, LayerAdapter
 from moe_backends.lora.formats.base_model import BaseModel, family_of
 from moe_backends.lora.formats.names import full_block
@@ -23,15 +23,15 @@ _INTERCHANGEABLE = frozenset(
 
 
 def load_adapter(model: nn.Module, adapter: str | os.PathLike[str] | Adapter) -> int:
-    modules = _modules(model)
-    sizes = {(each.layer.config.hidden_size, each.layer.config.num_logical_experts) for each in modules.values()}
+    blocks = _blocks(model)
+    sizes = {(each.layer.config.hidden_size, each.layer.config.num_logical_experts) for each in blocks.values()}
     family = family_of(getattr(getattr(model, "config", None), "model_type", None))
     base = BaseModel(family, *sizes.pop()) if len(sizes) == 1 else BaseModel(family)
     if isinstance(adapter, Adapter):
         check_order("the adapter", adapter.interleaved, base)
     else:
         adapter = read(adapter, base if family else None)
-    targets = {_module_for(number, factors, modules): factors for number, factors in adapter.layers.items()}
+    targets = {_block_for(number, factors, blocks): factors for number, factors in adapter.layers.items()}
     if not targets:
         raise ValueError("the adapter has nothing for routed experts; apply it with PEFT")
     if others := sorted(adapter.others):
@@ -41,64 +41,64 @@ def load_adapter(model: nn.Module, adapter: str | os.PathLike[str] | Adapter) ->
             stacklevel=3,
         )
 
-    slots: dict[LayerModule, int] = {}
+    slots: dict[AcceleratedBlock, int] = {}
     try:
-        for module, factors in targets.items():
-            slots[module] = module.layer.add_adapter(factors)
+        for block, factors in targets.items():
+            slots[block] = block.layer.add_adapter(factors)
     except BaseException:
-        for module, slot in slots.items():
-            module.layer.remove_adapter(slot)
+        for block, slot in slots.items():
+            block.layer.remove_adapter(slot)
         raise
-    number = max(len(module.adapter_slots) for module in modules.values())
-    for name, module in modules.items():
-        if not module.adapter_slots:
-            _decoder_layer(model, name).register_forward_pre_hook(module.check_batch, with_kwargs=True)
-        module.adapter_slots += [-1] * (number - len(module.adapter_slots)) + [slots.get(module, -1)]
+    number = max(len(block.adapter_slots) for block in blocks.values())
+    for name, block in blocks.items():
+        if not block.adapter_slots:
+            _decoder_layer(model, name).register_forward_pre_hook(block.check_batch, with_kwargs=True)
+        block.adapter_slots += [-1] * (number - len(block.adapter_slots)) + [slots.get(block, -1)]
     select_adapters(model, number)
     return number
 
 
 def unload_adapter(model: nn.Module, number: int) -> None:
     check_int("number", number, 0)
-    slots = {module: _slot(module, number) for module in _modules(model).values()}
-    for module, slot in slots.items():
-        if slot >= 0 and module.adapter_ids is not None and slot in module.adapter_ids:
+    slots = {block: _slot(block, number) for block in _blocks(model).values()}
+    for block, slot in slots.items():
+        if slot >= 0 and block.adapter_ids is not None and slot in block.adapter_ids:
             raise ValueError(f"adapter {number} is selected; call select_adapters with others, or with -1, first")
-    for module, slot in slots.items():
-        module.adapter_slots[number] = None
+    for block, slot in slots.items():
+        block.adapter_slots[number] = None
         if slot >= 0:
-            module.layer.remove_adapter(slot)
+            block.layer.remove_adapter(slot)
 
 
 def select_adapters(model: nn.Module, numbers: int | Sequence[int] | torch.Tensor) -> None:
     given = numbers.tolist() if isinstance(numbers, torch.Tensor) else numbers
     chosen = given if isinstance(given, Sequence) else [given]
     check_int("the number of sequences", len(chosen), 1)
-    slots = {module: [_slot(module, number) for number in chosen] for module in _modules(model).values()}
-    for module, own in slots.items():
-        module.adapter_ids = torch.tensor(own, dtype=torch.int32, device=module.layer.device) if max(own) >= 0 else None
+    slots = {block: [_slot(block, number) for number in chosen] for block in _blocks(model).values()}
+    for block, own in slots.items():
+        block.adapter_ids = torch.tensor(own, dtype=torch.int32, device=block.layer.device) if max(own) >= 0 else None
 
 
-def _slot(module: LayerModule, number: int) -> int:
+def _slot(block: AcceleratedBlock, number: int) -> int:
     check_int("an adapter's number", number, -1)
-    slots = {-1: -1} | {each: slot for each, slot in enumerate(module.adapter_slots) if slot is not None}
+    slots = {-1: -1} | {each: slot for each, slot in enumerate(block.adapter_slots) if slot is not None}
     if number not in slots:
         raise ValueError(f"the model has no adapter {number}; those that are loaded are {list(slots)[1:]}")
     return slots[number]
 
 
-def _module_for(number: int, factors: LayerAdapter, modules: Mapping[str, LayerModule]) -> LayerModule:
-    block = full_block(number, factors.name)
-    words = set(block.split(".")) - _INTERCHANGEABLE
-    found = [name for name in modules if layer_number(name) == number and words <= set(name.split("."))]
+def _block_for(number: int, factors: LayerAdapter, blocks: Mapping[str, AcceleratedBlock]) -> AcceleratedBlock:
+    path = full_block(number, factors.name)
+    words = set(path.split(".")) - _INTERCHANGEABLE
+    found = [name for name in blocks if layer_number(name) == number and words <= set(name.split("."))]
     if len(found) > 1:
-        raise ValueError(f"the adapter's experts in {block} could be those of {' or '.join(found)}")
+        raise ValueError(f"the adapter's experts in {path} could be those of {' or '.join(found)}")
     if not found:
         raise ValueError(
-            f"the adapter has experts in {block}, and the model has no accelerated block there; "
-            f"its blocks are named like {next(iter(modules))}"
+            f"the adapter has experts in {path}, and the model has no accelerated block there; "
+            f"its blocks are named like {next(iter(blocks))}"
         )
-    return modules[found[0]]
+    return blocks[found[0]]
 
 
 def _decoder_layer(model: nn.Module, name: str) -> nn.Module:
@@ -109,8 +109,8 @@ def _decoder_layer(model: nn.Module, name: str) -> nn.Module:
     return model.get_submodule(".".join(path))
 
 
-def _modules(model: nn.Module) -> dict[str, LayerModule]:
+def _blocks(model: nn.Module) -> dict[str, AcceleratedBlock]:
     check_type("model", model, nn.Module)
-    if not (modules := {name: module for name, module in model.named_modules() if isinstance(module, LayerModule)}):
+    if not (blocks := dict(accelerated_blocks(model))):
         raise ValueError(f"this {type(model).__name__} is not accelerated; call moe_backends.accelerate on it first")
-    return modules
+    return blocks

@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from moe_backends.integrations.transformers.lenders import StockTensor
 from moe_backends.layer import MoELayer
 from moe_backends.routes import LogicalRoutes
 
@@ -44,11 +45,17 @@ class Graphs:
     def __reduce__(self) -> tuple[Any, ...]:
         return Graphs, (self.enabled,)
 
-    def run(self, layer: MoELayer, *inputs: torch.Tensor) -> torch.Tensor:
-        """`inputs` are the tokens, then their logits, or their ids and weights, or nothing if the router `is_thin`."""
+    def run(
+        self, layer: MoELayer, borrowed: Sequence[StockTensor], add_shared: bool, *inputs: torch.Tensor
+    ) -> torch.Tensor:
+        """Call the layer, from a graph if possible.
+
+        `inputs` are the tokens, and then their logits, or their ids and weights, or nothing if the router `is_thin`.
+        """
         if not (self.enabled and _suits(layer, inputs[0])):
-            return call(layer, *inputs)
-        key, state = tuple([(each.shape, each.dtype, each.device) for each in inputs]), _state(layer)
+            return call(layer, add_shared, *inputs)
+        key = add_shared, *[(each.shape, each.dtype, each.device) for each in inputs]
+        state = _state(layer, borrowed)
         with _turn:
             if state != self._state:
                 self._known, self._state = {}, state
@@ -60,19 +67,19 @@ class Graphs:
                 return known.output.clone()
             # Some CUDA calls fail on other threads during a capture, so a server's workers start none.
             if known >= _CALLS_BEFORE and threading.current_thread() is threading.main_thread():
-                output, captured = _capture(layer, inputs)
+                output, captured = _capture(layer, add_shared, inputs)
                 self._known[key], self.enabled = captured or 0, captured is not None
                 return output
             self._known[key] = known + 1
-        return call(layer, *inputs)
+        return call(layer, add_shared, *inputs)
 
 
 def call(
-    layer: MoELayer, x: torch.Tensor, *choice: torch.Tensor, adapter_ids: torch.Tensor | None = None
+    layer: MoELayer, add_shared: bool, x: torch.Tensor, *choice: torch.Tensor, adapter_ids: torch.Tensor | None = None
 ) -> torch.Tensor:
     if len(choice) == 2:
-        return layer(x, routes=LogicalRoutes(*choice), adapter_ids=adapter_ids)
-    return layer(x, choice[0] if choice else router_logits(layer, x), adapter_ids=adapter_ids)
+        return layer(x, routes=LogicalRoutes(*choice), adapter_ids=adapter_ids, add_shared=add_shared)
+    return layer(x, choice[0] if choice else router_logits(layer, x), adapter_ids=adapter_ids, add_shared=add_shared)
 
 
 def is_thin(layer: MoELayer, x: torch.Tensor) -> bool:
@@ -83,11 +90,13 @@ def is_thin(layer: MoELayer, x: torch.Tensor) -> bool:
 
 
 def router_logits(layer: MoELayer, x: torch.Tensor) -> torch.Tensor:
-    gates, rows = layer.router, x.reshape(-1, x.shape[-1])
+    router, rows = layer.router, x.reshape(-1, x.shape[-1])
     if not is_thin(layer, x):
-        return gates.logits(rows)
-    logits = (rows[:, None] * gates.router).sum(2)
-    return logits if gates.router_bias is None else logits + gates.router_bias
+        return router.logits(rows)
+    weight, bias = router.in_float32("router"), router.in_float32("router_bias")
+    assert weight is not None
+    logits = (rows[:, None] * weight).sum(2)
+    return logits if bias is None else logits + bias
 
 
 def _suits(layer: MoELayer, x: torch.Tensor) -> bool:
@@ -103,9 +112,10 @@ def _suits(layer: MoELayer, x: torch.Tensor) -> bool:
     )
 
 
-def _state(layer: MoELayer) -> list[object]:
+def _state(layer: MoELayer, borrowed: Sequence[StockTensor]) -> list[object]:
     """What a graph depends on. Loading and rebalancing change none of it; moving, casting and assigning do."""
     state: list[object] = [layer.config, layer.unloaded.names]
+    state += [(t.data_ptr(), t.dtype, t.stride()) for t in [each.get() for each in borrowed]]
     parts = [*layer._modules.values()]
     for part in filter(None, parts):  # `parameters()` and `buffers()` would take several times as long
         parts += part._modules.values()
@@ -113,7 +123,7 @@ def _state(layer: MoELayer) -> list[object]:
     return state
 
 
-def _capture(layer: MoELayer, given: Sequence[torch.Tensor]) -> tuple[torch.Tensor, _Captured | None]:
+def _capture(layer: MoELayer, add_shared: bool, given: Sequence[torch.Tensor]) -> tuple[torch.Tensor, _Captured | None]:
     """The call that warms the stream up is the real one, so the load is counted once."""
     device = given[0].device
     main, side, graph = torch.cuda.current_stream(device), _side_stream(device), torch.cuda.CUDAGraph()
@@ -122,11 +132,11 @@ def _capture(layer: MoELayer, given: Sequence[torch.Tensor]) -> tuple[torch.Tens
         inputs = [each.clone(memory_format=torch.contiguous_format) for each in given]
         side.wait_stream(main)
         with torch.cuda.device(device), torch.cuda.stream(side):
-            first = call(layer, *inputs)
+            first = call(layer, add_shared, *inputs)
             main.wait_stream(side)
             try:
                 with _capturing(graph, sibling):
-                    captured = _Captured(graph, inputs, call(layer, *inputs))
+                    captured = _Captured(graph, inputs, call(layer, add_shared, *inputs))
                 _alive[graph] = device
             except RuntimeError as error:
                 captured = None

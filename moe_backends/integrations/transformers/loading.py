@@ -1,10 +1,9 @@
-"""Opening a checkpoint as a model: transformers builds it without its experts, and our reader brings those."""
+"""`load_model`: transformers loads a model without its experts, and our reader then loads those one at a time."""
 
-import contextlib
 import os
 import warnings
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
 import torch
 import transformers
@@ -12,133 +11,144 @@ from torch import nn
 from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
-from moe_backends.backend import Backend
-from moe_backends.base.checks import check_choice
 from moe_backends.base.devices import DeviceLike, resolve_device
-from moe_backends.checkpoints.files import find_file, find_optional_file
-from moe_backends.checkpoints.model_config import ModelConfig
-from moe_backends.checkpoints.names import find_block, layer_number
+from moe_backends.checkpoints.files import find_optional_file
 from moe_backends.checkpoints.non_experts import dense_tensors
-from moe_backends.checkpoints.reader import LayerReader, Source
-from moe_backends.checkpoints.schemes import Scheme
-from moe_backends.checkpoints.tensors import TensorFiles
-from moe_backends.config import DTYPES
-from moe_backends.integrations.transformers.accelerating import reported, take
+from moe_backends.integrations.transformers.accelerating import Options, entry_for, finish, take
 from moe_backends.integrations.transformers.blocks import MoEBlock, find_blocks
+from moe_backends.integrations.transformers.device_maps import Place, place_of, resolve_device_map
+from moe_backends.integrations.transformers.installing import borrowable, build_layer, install, stock_lenders
+from moe_backends.integrations.transformers.lenders import StockTensor
+from moe_backends.integrations.transformers.offloading import offload_layer
+from moe_backends.integrations.transformers.planning import BlockPlan, ModelPlan, plan_model, reading
 from moe_backends.integrations.transformers.report import Entry
-from moe_backends.layer import MoELayer
 from moe_backends.layer.loading import read_checkpoint
-from moe_backends.quantization.formats import Quantization
 from moe_backends.runtime.discovery import select
-from moe_backends.specs import experts_specs
 
 _METHOD = "moe_backends"
 
 
+class Devices(NamedTuple):
+    """The arguments of `load_model` that say where the weights go."""
+
+    device: DeviceLike
+    device_map: Any
+    max_memory: Mapping[Any, Any] | None
+    offload_folder: str | os.PathLike[str] | None
+
+
+class _Job(NamedTuple):
+    """One block's plan and place.
+
+    Attributes:
+        borrows: Whether the layer borrows the stock tensors of the routed experts, and of the shared expert.
+    """
+
+    plan: BlockPlan
+    place: Place
+    borrows: tuple[bool, bool]
+
+    @property
+    def parts(self) -> list[str]:
+        """The parts that our reader loads. Stock tensors that are to be offloaded are left to transformers."""
+        return [p for p, b in zip(("experts", "shared"), self.borrows, strict=True) if not (b and self.place.offload)]
+
+
 def load_model(
     name: str | os.PathLike[str],
-    device: DeviceLike,
-    dtype: torch.dtype | None,
-    quantization: str | Quantization | None,
-    backend: str | Backend | None,
+    dtype: torch.dtype | str | None,
+    options: Options,
+    devices: Devices,
+    attn_implementation: str | None,
 ) -> Any:
-    device, asked = resolve_device(device), Quantization.of(quantization)
+    device = _checked_device(devices, options)
+    plan = plan_model(name, dtype, options, device)
+    device_map = (
+        None if devices.device_map is None else resolve_device_map(plan, devices.device_map, devices.max_memory)
+    )
+    folder = devices.offload_folder and os.path.expanduser(devices.offload_folder)
+    if device_map and "disk" in device_map.values() and not folder:
+        raise ValueError("device_map puts some weights on disk; pass offload_folder=, or allow more with max_memory=")
+    jobs = {}
+    for path, block_plan in plan.blocks.items():
+        place = Place(device) if device_map is None else place_of(path, device_map)
+        block, config = MoEBlock(plan.skeleton, path), block_plan.reader.config
+        jobs[path] = _Job(block_plan, place, borrowable(block, config, place.device, options.backend, options.parallel))
+
+    keywords = {"device_map": device_map, "offload_folder": folder, "attn_implementation": attn_implementation}
+    model, withheld = _load_without_experts(name, plan, jobs, {k: v for k, v in keywords.items() if v is not None})
+    if device_map is None:
+        model.to(device)
+    entries = {}
+    for path, job in transformers.utils.logging.tqdm(jobs.items(), desc="Loading experts"):
+        entries[path] = _load_experts(MoEBlock(model, path), job, withheld[path], options, folder)
+    model.name_or_path = model.config.name_or_path = str(name)
+    if file := find_optional_file(name, "generation_config.json"):
+        model.generation_config = transformers.GenerationConfig.from_pretrained(file.parent)
+    model.moe_report = finish(model, [entries.get(block.name) or take(block, options) for block in find_blocks(model)])
+    return model
+
+
+def _checked_device(devices: Devices, options: Options) -> torch.device:
+    if devices.device_map is None:
+        if devices.max_memory is not None:
+            raise ValueError('max_memory needs a device_map, such as device_map="auto"')
+    elif devices.device is not None:
+        raise ValueError("pass device or device_map, not both")
+    elif options.parallel is not None:
+        raise ValueError("each rank of a parallel model is on one device; pass device instead of device_map")
+    device = resolve_device(devices.device)
     if device.type == "meta":
         raise ValueError("the meta device holds no values; name a real one")
-    select((), device, backend)
-    kind, config = _class_and_config(name)
-    dtype = dtype or config.dtype or torch.bfloat16
-    check_choice("dtype", dtype, DTYPES)
-    with torch.device("meta"), _reading(f"the configuration of {name}"):  # before any weight is fetched
-        skeleton = kind._from_config(config, dtype=dtype)
-    if not (sites := find_blocks(skeleton)):
-        raise ValueError(f"{name} ({config.model_type}) has no experts")
+    if devices.device_map is None:
+        select((), device, options.backend)
+    return device
 
-    files, scheme = TensorFiles(name), ModelConfig.open(name).scheme()
-    plans = {site.name: plan for site in sites if (plan := _plan(site, files, scheme, quantization))}
-    for reader, _, _ in plans.values():
-        select(experts_specs(reader.config), device, backend)
-    ours = {tensor for _, _, tensors in plans.values() for tensor in tensors}
-    others = dense_tensors(files, scheme, [tensor for tensor in files.shards if tensor not in ours], dtype)
 
-    layers: dict[str, MoELayer] = {}
-    entries: dict[str, Entry] = {}
+def _load_without_experts(
+    name: str | os.PathLike[str], plan: ModelPlan, jobs: Mapping[str, _Job], keywords: Mapping[str, Any]
+) -> tuple[Any, dict[str, list[StockTensor]]]:
+    """Return the model, and for each block the stock tensors that transformers was not shown."""
+    ours = {tensor for job in jobs.values() for part in job.parts for tensor in job.plan.tensors(part)}
+    others = dense_tensors(
+        plan.files, plan.scheme, [each for each in plan.files.shards if each not in ours], plan.dtype
+    )
+    withheld: dict[str, list[StockTensor]] = {}
 
-    def make_room(model: nn.Module) -> None:
-        """Each layer stays out of the model until transformers has done, which would take it for unloaded."""
-        for place, (reader, reason, _) in plans.items():
-            layers[place] = MoELayer(reader.config, device, backend)
-            entries[place] = MoEBlock(model, place).replace(layers[place], reason)
-            _module(model, entries[place]).layer = None
+    def withhold(model: nn.Module) -> None:
+        """Make the parameters plain attributes, so that transformers neither allocates them nor misses them."""
+        for path, job in jobs.items():
+            lenders = stock_lenders(MoEBlock(model, path), job.plan.reader.config, not job.plan.reason)
+            withheld[path] = [stock for part in job.parts for stock in lenders[part].stock.values()]
+            for stock in withheld[path]:
+                vars(stock.module.get())[stock.name] = stock.members.pop(stock.name).detach()
 
-    options = {"dtype": dtype, "quantization_config": _Edit(make_room), "output_loading_info": True}
-    with _reading(f"the weights of {name}"):
-        model, found = kind.from_pretrained(None, config=config, state_dict=others, **options)
+    with reading(f"the weights of {name}"):
+        model, found = type(plan.skeleton).from_pretrained(
+            None, config=plan.config, state_dict=others, dtype=plan.dtype,
+            quantization_config=_Edit(withhold), output_loading_info=True, **keywords,
+        )  # fmt: skip
     _check_loaded(name, found)
     model.hf_quantizer.remove_quantization_config(model)
     for module in model.modules():
         vars(module).pop("is_quantized", None)
         vars(getattr(module, "config", module)).pop("_is_quantized", None)
-    model.to(device)
-    for place, (reader, _, _) in plans.items():
-        read_checkpoint(layers[place].parts, reader)
-        _module(model, entries[place]).layer = layers[place].eval().requires_grad_()
-    model.name_or_path = model.config.name_or_path = str(name)
-    if path := find_optional_file(name, "generation_config.json"):
-        model.generation_config = transformers.GenerationConfig.from_pretrained(path.parent)
-    model.moe_report = reported(
-        model, [entries.get(s.name) or take(MoEBlock(model, s.name), asked, backend) for s in sites]
-    )
-    return model
+    return model, withheld
 
 
-@contextlib.contextmanager
-def _reading(what: str) -> Iterator[None]:
-    """transformers meets a bad file with an exception of any kind."""
-    try:
-        yield
-    except Exception as error:
-        raise ValueError(f"{what} could not be loaded: {type(error).__name__}: {error}") from error
-
-
-def _class_and_config(name: str | os.PathLike[str]) -> tuple[Any, Any]:
-    """Only classes of transformers itself, so that no code from the checkpoint runs."""
-    path = find_file(name, "config.json")
-    with _reading(f"the configuration of {name}"):
-        config = transformers.AutoConfig.from_pretrained(path, trust_remote_code=False)
-    for section in (config, config.get_text_config()):
-        vars(section).pop("quantization_config", None)
-    named = (getattr(transformers, each, None) for each in config.architectures or ())
-    fitting = [kind for kind in named if getattr(kind, "config_class", None) is type(config)]
-    if fitting or type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
-        return fitting[0] if fitting else transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)], config
-    raise ValueError(f"transformers has no class for {config.architectures} of model_type {config.model_type}")
-
-
-def _plan(
-    site: MoEBlock, files: TensorFiles, scheme: Scheme | None, quantization: str | Quantization | None
-) -> tuple[LayerReader, str, list[str]] | None:
-    """A reader, why it takes only the experts if it does, and its tensors. None leaves them to transformers."""
-    reason, number, is_known = "", layer_number(site.name), False
-    try:
-        if number is None or site.model_config.family.modalities:
-            raise ValueError("its experts cannot be found by the number of a decoder layer")
-        try:
-            config, block, is_known = site.block_config(), find_block(files, number), True
-        except ValueError as error:
-            config, block, reason = site.experts_config(), find_block(files, number, experts_only=True), str(error)
-        reader = LayerReader(config, Source(files, block, scheme, site.interleaved), {"quantization": quantization})
-    except ValueError as error:
-        if is_known:
-            raise
-        if scheme is None:  # transformers may know their layout
-            return None
-        raise ValueError(f"{site.name} cannot be loaded without expanding its experts: {error}") from error
-    return reader, reason, block.names
-
-
-def _module(model: nn.Module, entry: Entry) -> Any:
-    return model.get_submodule(entry.name + ".experts" * (entry.taken == "experts"))
+def _load_experts(block: MoEBlock, job: _Job, withheld: list[StockTensor], options: Options, folder: Any) -> Entry:
+    (reader, reason, _), (device, offload) = job.plan, job.place
+    borrowed = dict(zip(("experts", "shared"), job.borrows, strict=True))
+    for stock in withheld:
+        template = vars(stock.module.get()).pop(stock.name)
+        target = device if borrowed[stock.role.part] else "meta"
+        stock.members[stock.name] = nn.Parameter(torch.zeros_like(template, dtype=reader.config.dtype, device=target))
+    accelerated = build_layer(block, reader.config, not reason, device, options.backend, options.parallel, job.borrows)
+    read_checkpoint(accelerated.layer.parts, reader, borrowed=not offload)
+    install(accelerated)
+    if offload:
+        offload_layer(accelerated.layer, folder if offload == "disk" else None)
+    return entry_for(block, accelerated, options, reason)
 
 
 def _check_loaded(name: object, found: dict[str, Any]) -> None:
@@ -150,7 +160,7 @@ def _check_loaded(name: object, found: dict[str, Any]) -> None:
 
 @register_quantization_config(_METHOD)
 class _Edit(QuantizationConfigMixin):  # type: ignore[misc]
-    """A quantizer is the one thing that transformers lets change a model between building and loading it."""
+    """Only a quantizer can change a model between transformers building it and loading it, so this poses as one."""
 
     def __init__(self, edit: Callable[[nn.Module], None]) -> None:
         self.quant_method, self.edit = _METHOD, edit

@@ -5,7 +5,7 @@ from typing import Any
 
 from transformers import PreTrainedModel
 
-from moe_backends.integrations.transformers.modules import LayerModule
+from moe_backends.integrations.transformers.accelerated import accelerated_blocks
 
 
 def install() -> None:
@@ -14,7 +14,7 @@ def install() -> None:
 
     @functools.wraps(save)
     def save_pretrained(model: Any, *arguments: Any, **keywords: Any) -> Any:
-        if any(isinstance(module, LayerModule) for module in model.modules()):
+        if any(block.removed for _, block in accelerated_blocks(model)):
             raise RuntimeError(
                 "transformers could not load what an accelerated model saves; keep the original checkpoint, or save "
                 "state_dict() and load it into a model that was accelerated with the same arguments"

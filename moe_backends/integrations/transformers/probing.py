@@ -11,6 +11,7 @@ from moe_backends.base.modes import without_autocast
 from moe_backends.checkpoints.reader import LayerReader
 from moe_backends.config import MoEConfig
 from moe_backends.integrations.transformers.blocks import MoEBlock
+from moe_backends.integrations.transformers.stock import stock_copy
 from moe_backends.parallel.sharding import Shard
 from moe_backends.portable.router import route
 from moe_backends.specs import experts_specs, router_spec
@@ -31,7 +32,7 @@ class _Stack:
 @torch.no_grad()
 def check_block(site: MoEBlock, reader: LayerReader) -> None:
     """`reader` has the block's dense tensors."""
-    config, block, siblings = reader.config, site.module, list(site.siblings.values())
+    config, block, siblings = reader.config, site.stock, [stock_copy(each) for each in site.siblings.values()]
     routed, *shared = experts_specs(config)
     read = functools.lru_cache(1)(functools.partial(reader.expert, shard=Shard.whole(routed)))
     weights: dict[str, Any] = {**reader.gates(), **{name: _Stack(read, name) for name in routed.tensors}}
@@ -39,13 +40,9 @@ def check_block(site: MoEBlock, reader: LayerReader) -> None:
         weights |= {f"shared_{name}": tensor for name, tensor in reader.shared_expert(Shard.whole(spec)).items()}
 
     x = _decided_tokens(config, weights)
-    x, modes = x.to(block.experts.down_proj), {module: module.training for module in block.modules()}
+    x = x.to(block.experts.down_proj)
     with without_autocast(x.device):
-        try:
-            theirs = block.eval()(x[None].clone())
-        finally:
-            for module, mode in modes.items():
-                module.training = mode
+        theirs = block.eval()(x[None].clone())
         if isinstance(theirs, tuple) != bool(site.model_config.family.returns):
             raise ValueError("the block does not return what its family's entry says")
         theirs = (theirs[0] if isinstance(theirs, tuple) else theirs).view(x.shape) + sum(each(x) for each in siblings)

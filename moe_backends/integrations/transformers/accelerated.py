@@ -1,0 +1,255 @@
+"""Running a stock MoE block on a `MoELayer`.
+
+The block stays in the model with its class, submodules and attributes. Only `forward` is replaced, on the block and on
+its experts. While the block is as `accelerate` found it, one call of the layer does all its work. Once something in it
+is changed, wrapped, hooked or offloaded, the block's own code runs, and the layer computes only the experts.
+"""
+
+import inspect
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.nn.utils import parametrize
+
+from moe_backends.backend import Batch
+from moe_backends.config import DTYPES
+from moe_backends.integrations.transformers.changes import Snapshot
+from moe_backends.integrations.transformers.graphs import Graphs, call, is_thin, router_logits
+from moe_backends.integrations.transformers.lenders import StockLender
+from moe_backends.integrations.transformers.offloading import onloaded
+from moe_backends.integrations.transformers.stock import Ref
+from moe_backends.layer import MoELayer
+from moe_backends.parallel.partial import Partial
+from moe_backends.routes import SKIP
+
+ATTRIBUTE = "_moe_backends"
+"""The attribute under which the module that has the layer as a child keeps its `AcceleratedBlock`."""
+
+
+def accelerated_blocks(model: nn.Module) -> Iterator[tuple[str, "AcceleratedBlock"]]:
+    """Yield each with the name of the module that has it: the block, or its experts if only those were taken."""
+    return ((name, vars(module)[ATTRIBUTE]) for name, module in model.named_modules() if ATTRIBUTE in vars(module))
+
+
+class AcceleratedBlock:
+    """The forward methods of one block, and what they need.
+
+    Attributes:
+        lenders: The stock tensors of "router", "experts" and "shared", whether or not the layer borrows them.
+        block: The block without its experts and its shared expert, or None if only the experts were taken.
+        experts, shared: Those modules.
+        shared_name: The block's name for the shared expert. None if the decoder layer calls it, or there is none.
+        recorded: The module whose output transformers records as `router_logits`.
+        returns: As in `Family`.
+        is_interleaved: Whether the stock experts have the gate's and up's rows interleaved.
+        reason: Why only the experts were taken, as in the report.
+        removed: The stock parameters that the layer's own weights replaced, on the meta device.
+        adapter_slots: The layer's slot for each of the model's adapters. It is -1 if the adapter has nothing for this
+            layer, and None once it is unloaded.
+        adapter_ids: The slot for each sequence of a batch, or one for all.
+    """
+
+    def __init__(
+        self,
+        layer: MoELayer,
+        lenders: Mapping[str, StockLender],
+        block: nn.Module | None,
+        experts: nn.Module,
+        shared: nn.Module | None,
+        shared_name: str | None,
+        recorded: nn.Module | None,
+        returns: str,
+        is_interleaved: bool,
+    ) -> None:
+        self.layer, self.lenders, self.graphs = layer, lenders, Graphs()
+        self.block = None if block is None else Snapshot(block, without=("experts", shared_name or ""))
+        self.experts, self.shared = Snapshot(experts), None if shared is None else Snapshot(shared)
+        self.shared_name, self.recorded, self.returns = shared_name, Ref(recorded), returns
+        self.is_interleaved, self._jitter = is_interleaved, getattr(block, "jitter_noise", 0)
+        modules = {"router": layer.router, "experts": layer.experts, "shared": layer.shared}
+        self.borrows = tuple(name for name, module in modules.items() if module is not None and module.lender)
+        self._stock = [tensor for name in self.borrows for tensor in lenders[name].stock.values()]
+        self._down = next(each for each in lenders["experts"].stock.values() if each.role.keyword == "down")
+        self._argument_names = list(inspect.signature(type(experts).forward).parameters)[1:]
+        self.reason = ""
+        self.removed: dict[str, nn.Parameter] = {}
+        self.adapter_slots: list[int | None] = []
+        self.adapter_ids: torch.Tensor | None = None
+
+    def block_forward(self, *arguments: Any, **keywords: Any) -> Any:
+        assert self.block is not None
+        block, layer = self.block.module.get(), self.layer
+        if not self._can_run_block(block):
+            return type(block).forward(block, *arguments, **keywords)
+        (x,) = *arguments, *keywords.values()
+        if self._jitter and block.training:
+            x = x * torch.empty_like(x).uniform_(1 - self._jitter, 1 + self._jitter)
+        if self.returns == "flat logits":
+            x = x.view(-1, layer.config.hidden_size)
+
+        shared = None if self.shared_name is None else block._modules[self.shared_name]
+        add_shared = shared is not None and self._can_run_shared(shared)
+        recorded, dtype, logits = self.recorded.get(), layer.config.dtype, None
+        recorders = () if recorded is None else recorded._forward_hooks.values()
+        if x.dtype == dtype and not recorders and "logits" not in self.returns and is_thin(layer, x):
+            y = self._run(add_shared, x)
+        else:
+            logits = router_logits(layer, x)
+            for recorder in recorders:
+                recorder(recorded, (x,), logits)
+            # Under autocast, a float32 norm may come before a 16-bit block.
+            y = self._run(add_shared, x.to(dtype), logits).to(x.dtype)
+        if shared is not None and not add_shared:
+            rows = x.reshape(-1, x.shape[-1])
+            term = shared(rows) * layer.router.shared_weights(rows) if layer.config.shared_expert_gate else shared(rows)
+            y = (y + term.view(y.shape)).to(y.dtype)
+
+        if logits is not None and self.returns == "flat logits":
+            return y.flatten(), logits.flatten()
+        return (y, logits if self.returns == "logits" else None) if self.returns else y
+
+    def experts_forward(self, *arguments: Any, **keywords: Any) -> torch.Tensor:
+        experts, owned = self.experts.module.get(), self.layer._modules["experts"]
+        arguments = (*arguments, *[keywords[name] for name in self._argument_names[len(arguments) :]])
+        if "_hf_hook" in owned.__dict__ and "experts" not in self.borrows:
+            with onloaded(self.layer.children()):
+                return self._run_experts(experts, *arguments)
+        if "parametrizations" in experts._modules:
+            with parametrize.cached():  # or each look at a weight would compute it again
+                return self._run_experts(experts, *arguments)
+        return self._run_experts(experts, *arguments)
+
+    def shared_forward(self, *arguments: Any, **keywords: Any) -> torch.Tensor:
+        """Replaces the `forward` of a shared expert whose weights the layer owns."""
+        assert self.shared is not None
+        (x,), layer = (*arguments, *keywords.values()), self.layer
+        if not self._has_same_shared_inside():
+            raise RuntimeError(_UNREACHABLE.format("shared expert", self.storage))
+        if layer.parts.ranks.options.sequence_parallel:
+            raise RuntimeError("with sequence_parallel, the shared expert can run only as part of an unchanged block")
+        assert layer.shared is not None
+        rows = x.reshape(-1, x.shape[-1]).to(layer.config.dtype)
+        if "_hf_hook" in layer.shared.__dict__:
+            with onloaded(layer.children()):
+                self._follow_weights()
+                y = layer.shared.run(Batch(rows), layer.shared_routes.of(rows))
+        else:
+            self._follow_weights()
+            y = layer.shared.run(Batch(rows), layer.shared_routes.of(rows))
+        return Partial(y, layer.dispatcher.reduce_groups).finish().view(x.shape).to(x.dtype)
+
+    def check_batch(self, decoder: nn.Module, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> None:
+        """A hook for the decoder layer, since the tokens may be one flat list by the time that they reach the block."""
+        ids, batch = self.adapter_ids, len(arguments[0] if arguments else keywords["hidden_states"])
+        if ids is not None and len(ids) not in (1, batch):
+            raise ValueError(
+                f"adapters were selected for {len(ids)} sequences, and the batch has {batch}; each beam counts as one"
+            )
+
+    @property
+    def storage(self) -> str:
+        """Why the layer owns its experts, in words for an error message."""
+        if self.layer.config.quantization:
+            return "quantized"
+        return "in a backend's own layout" if self.layer.parts.ranks.is_alone else "sharded over ranks"
+
+    def _can_run_block(self, block: Any) -> bool:
+        assert self.block is not None
+        if not torch.compiler.is_compiling() and torch.nn.modules.module._has_any_global_hook():
+            return False
+        return (
+            self.block.has_same_inside(block)
+            and self.experts.is_untouched(block._modules.get("experts"), AcceleratedBlock.experts_forward)
+            and self._has_usable_experts()
+            and self.lenders["router"].fits(self.layer.device)
+        )
+
+    def _has_usable_experts(self) -> bool:
+        lender, layer = self.lenders["experts"], self.layer
+        if "experts" not in self.borrows:
+            return not self._down.members and self._follow_weights()  # a user may have given the module new weights
+        return lender.fits(layer.device, layer.config.dtype) or (
+            self._follow_weights() and lender.fits(layer.device, layer.config.dtype)
+        )
+
+    def _can_run_shared(self, shared: Any) -> bool:
+        assert self.shared is not None
+        layer = self.layer
+        if "shared" in self.borrows:
+            # A compiled graph would have to join gate and up on every call, so there the module's own code is faster.
+            is_same = not torch.compiler.is_compiling() and self.shared.is_untouched(shared)
+            return is_same and self.lenders["shared"].fits(layer.device, layer.config.dtype)
+        is_same = self.shared.is_untouched(shared, AcceleratedBlock.shared_forward) and self._has_no_shared_weights()
+        return is_same and "_hf_hook" not in layer._modules["shared"].__dict__
+
+    def _has_same_shared_inside(self) -> bool:
+        assert self.shared is not None
+        return self.shared.has_same_inside(self.shared.module.get()) and self._has_no_shared_weights()
+
+    def _has_no_shared_weights(self) -> bool:
+        return not any([each.name in each.members for each in self.lenders["shared"].stock.values()])  # noqa: C419
+
+    def _follow_weights(self) -> bool:
+        """Convert the layer if its experts were moved or cast behind its back. Return whether they can be used."""
+        layer, borrows = self.layer, "experts" in self.borrows
+        weight = self._down.get() if borrows else next(iter(layer._modules["experts"].weights.values()))
+        dtype = weight.dtype if borrows else layer.config.dtype
+        if weight.is_meta or dtype not in DTYPES:
+            return False
+        if weight.device != layer.device or dtype != layer.config.dtype:
+            _convert(layer, weight.device, dtype)
+        return True
+
+    def _run_experts(self, experts: Any, x: torch.Tensor, *routes: torch.Tensor) -> torch.Tensor:
+        is_same = self.experts.has_same_inside(experts) and self._has_usable_experts()
+        if is_same and routes:
+            return self._run_routes(x, *routes)
+        is_plain_call = self.adapter_ids is None and self.layer.routing_override is None
+        if not is_plain_call:
+            raise RuntimeError(
+                "this block's experts were changed, or are called without routes, so they cannot use the adapters or "
+                "the recorded routes of moe_backends; undo the change, or call accelerate after making it"
+            )
+        if "experts" in self.borrows:
+            return type(experts).forward(experts, x, *routes)
+        if not is_same:
+            raise RuntimeError(_UNREACHABLE.format("experts", self.storage))
+        # Llama 4 passes no routes, but the same number of rows for each expert.
+        ids = torch.arange(self.layer.config.num_logical_experts, device=x.device)
+        ids = ids.repeat_interleave(len(x) // len(ids))[:, None]
+        return self._run_routes(x, ids, torch.ones_like(ids, dtype=torch.float32))
+
+    def _run_routes(self, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
+        """Run the routed experts. Only the block's code says how many routes a token has, so any number will do."""
+        top_k, rows = self.layer.config.top_k, x.to(self.layer.config.dtype)
+        if ids.shape[-1] == top_k:
+            return self._run(False, rows, ids, weights).to(x.dtype)
+        padding = 0, -ids.shape[-1] % top_k
+        pieces = F.pad(ids, padding, value=SKIP).split(top_k, -1), F.pad(weights, padding).split(top_k, -1)
+        terms = [self._run(False, rows, *routes) for routes in zip(*pieces, strict=True)]
+        return torch.stack(terms).sum(0, dtype=torch.float32).to(x.dtype)
+
+    def _run(self, add_shared: bool, x: torch.Tensor, *choice: torch.Tensor) -> torch.Tensor:
+        """Call the layer. `choice` is as in `Graphs.run`."""
+        ids = self.adapter_ids
+        if ids is None:
+            return self.graphs.run(self.layer, self._stock, add_shared, x, *choice)
+        if ids.device != x.device:
+            ids = self.adapter_ids = ids.to(x.device)
+        return call(
+            self.layer, add_shared, x, *choice, adapter_ids=ids.repeat_interleave(x.shape[:-1].numel() // len(ids))
+        )
+
+
+_UNREACHABLE = (
+    "something inside this block's {} was changed, wrapped or hooked, but the weights are {}, so the module's own "
+    "code cannot run; undo the change, or call moe_backends.restore(model) first"
+)
+
+
+@torch.compiler.disable
+def _convert(layer: MoELayer, device: torch.device, dtype: torch.dtype) -> None:
+    (layer.to_empty if layer.device.type == "meta" else layer.to)(device=device).to(dtype)

@@ -1,0 +1,155 @@
+"""Attaching a layer to a stock block, and detaching it again."""
+
+from typing import Any, NoReturn
+
+import torch
+from torch import nn
+
+from moe_backends.backend import Backend
+from moe_backends.checkpoints.names import is_shared
+from moe_backends.config import MoEConfig
+from moe_backends.integrations.transformers.accelerated import ATTRIBUTE, AcceleratedBlock
+from moe_backends.integrations.transformers.activations import has_hook
+from moe_backends.integrations.transformers.blocks import MoEBlock
+from moe_backends.integrations.transformers.lenders import StockLender, StockTensor, role_of
+from moe_backends.integrations.transformers.offloading import forget
+from moe_backends.integrations.transformers.stock import set_forward, stock_copy, submodule, unwrap
+from moe_backends.layer import MoELayer
+from moe_backends.layer.borrowed import Borrowed
+from moe_backends.parallel.options import Parallel
+from moe_backends.runtime.discovery import select
+from moe_backends.specs import experts_specs
+
+
+def roots(block: MoEBlock, is_whole: bool) -> dict[str, nn.Module]:
+    """Return the modules that a layer stands in for, by the prefix of their tensors' names within the block."""
+    if not is_whole:
+        return {"experts.": block.experts}
+    return {"": block.module, **{f"{name}.": module for name, module in block.siblings.items()}}
+
+
+def stock_lenders(block: MoEBlock, config: MoEConfig, is_whole: bool) -> dict[str, StockLender]:
+    tensors: dict[str, dict[str, StockTensor]] = {"router": {}, "experts": {}, "shared": {}}
+    for prefix, root in roots(block, is_whole).items():
+        for key in stock_copy(root).state_dict():
+            (path, _, name), role = key.rpartition("."), role_of(prefix + key, config.activations[0].parts == 2)
+            if role is None:
+                raise ValueError(f"a layer has no place for {block.name}.{prefix}{key}")
+            tensors[role.part][prefix + key] = StockTensor(submodule(root, path), name, role)
+    is_transposed = block.experts.is_transposed if has_hook(block.experts) else True  # as Llama 4's are
+    return {part: StockLender(own, config.num_logical_experts, is_transposed) for part, own in tensors.items()}
+
+
+def borrowable(
+    block: MoEBlock, config: MoEConfig, device: torch.device, backend: str | Backend | None, parallel: Parallel | None
+) -> tuple[bool, bool]:
+    """Return whether a layer can run on the stock tensors of the routed experts, and of the shared expert."""
+    features = select(experts_specs(config), device, backend).probe(device).features
+    if parallel is not None or not {"borrowed", *["interleaved"] * block.interleaved} <= features:
+        return False, False
+    routed, shared = config.quantizations
+    return routed is None, shared is None and config.shared_intermediate_size > 0
+
+
+def build_layer(
+    block: MoEBlock,
+    config: MoEConfig,
+    is_whole: bool,
+    device: torch.device,
+    backend: str | Backend | None,
+    parallel: Parallel | None,
+    borrows: tuple[bool, bool],
+) -> AcceleratedBlock:
+    """Return a layer for the block, with the weights that it owns still to be loaded. The block does not change."""
+    lenders = stock_lenders(block, config, is_whole)
+    experts, shared = (
+        lenders[part] if flag else None for part, flag in zip(("experts", "shared"), borrows, strict=True)
+    )
+    layer = MoELayer(
+        config, device, backend, parallel, _borrowed=Borrowed(lenders["router"], experts, shared, block.interleaved)
+    )
+    layer.train(block.module.training)
+    for part, module in (("experts", layer.experts), ("shared", layer.shared)):
+        for stock in lenders[part].stock.values() if module is not None else ():
+            own = module._parameters.get(stock.role.keyword.removeprefix("shared_"))
+            if own is not None and stock.get().requires_grad:
+                own.requires_grad_()
+    if not is_whole:
+        return AcceleratedBlock(layer, lenders, None, block.experts, None, None, None, "", block.interleaved)
+    children = {name: unwrap(child) for name, child in block.module.named_children() if is_shared(name)}
+    return AcceleratedBlock(
+        layer, lenders, block.module, block.experts, next(iter((children | block.siblings).values()), None),
+        next(iter(children), None), block.recorded_module, block.model_config.family.returns, block.interleaved,
+    )  # fmt: skip
+
+
+def install(accelerated: AcceleratedBlock) -> None:
+    """Make the block use the layer, and free the stock tensors that the layer's own weights replace."""
+    for part, lender in accelerated.lenders.items():
+        if part in accelerated.borrows:
+            lender.converted()
+            continue
+        for key, stock in lender.stock.items():
+            module, old = stock.module.get(), stock.members.pop(stock.name)
+            accelerated.removed[key] = nn.Parameter(torch.empty_like(old, device="meta"), old.requires_grad)
+            vars(module)[stock.name] = Replaced(key, accelerated.storage)
+            vars(module)["_is_hf_initialized"] = True
+            forget(module, stock.name)
+    for module, forward in _forwards(accelerated):
+        set_forward(module, forward)
+    host = _forwards(accelerated)[0][0]
+    host.add_module("layer", accelerated.layer)
+    vars(host)[ATTRIBUTE] = accelerated
+
+
+def uninstall(accelerated: AcceleratedBlock, values: dict[str, torch.Tensor]) -> None:
+    """Undo `install`. `values` has a tensor for each parameter that was removed."""
+    stock = {key: each for lender in accelerated.lenders.values() for key, each in lender.stock.items()}
+    for key, removed in accelerated.removed.items():
+        module, name = stock[key].module.get(), stock[key].name
+        if isinstance(vars(module).get(name), Replaced):
+            del vars(module)[name]
+            module._parameters[name] = nn.Parameter(values[key], removed.requires_grad)
+    for module, _ in _forwards(accelerated):
+        set_forward(module, None)
+    host = _forwards(accelerated)[0][0]
+    del host._modules["layer"], vars(host)[ATTRIBUTE]
+
+
+def _forwards(accelerated: AcceleratedBlock) -> list[tuple[nn.Module, Any]]:
+    """Return the modules whose `forward` is replaced, with the replacements. The first has the layer as a child."""
+    pairs = [(accelerated.block, accelerated.block_forward), (accelerated.experts, accelerated.experts_forward)]
+    if "shared" not in accelerated.borrows:
+        pairs.append((accelerated.shared, accelerated.shared_forward))
+    return [(snapshot.module.get(), forward) for snapshot, forward in pairs if snapshot and snapshot.module.get()]
+
+
+class Replaced:
+    """Stands where a stock parameter was, so that code which uses the parameter is told what became of it."""
+
+    def __init__(self, name: str, storage: str) -> None:
+        self._message = (
+            f"{name} is {storage}, so it is no longer a tensor. Read it with the layer's read_weights(), change it with "
+            "moe_backends.update_weights, or call moe_backends.restore(model) to get the stock tensors back"
+        )
+
+    def __repr__(self) -> str:
+        return f"<{self._message}>"
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise AttributeError(vars(self).get("_message", name))
+
+    def __setattr__(self, name: str, value: object) -> None:
+        if name != "_message":
+            raise AttributeError(self._message)
+        vars(self)[name] = value
+
+    def __getitem__(self, index: object) -> NoReturn:
+        raise TypeError(self._message)
+
+    @classmethod
+    def __torch_function__(
+        cls, function: object, types: object, arguments: Any = (), keywords: object = None
+    ) -> NoReturn:
+        found = (each._message for each in arguments if isinstance(each, Replaced))
+        raise TypeError(next(found, "a parameter that moe_backends replaced was used as a tensor"))

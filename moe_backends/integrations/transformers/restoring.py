@@ -1,0 +1,56 @@
+"""`restore`: turning an accelerated model back into a stock one."""
+
+import torch
+from torch import nn
+
+from moe_backends.base.checks import check_type
+from moe_backends.integrations.transformers import state_dicts
+from moe_backends.integrations.transformers.accelerated import AcceleratedBlock, accelerated_blocks
+from moe_backends.integrations.transformers.installing import uninstall
+from moe_backends.integrations.transformers.offloading import offload_hook
+from moe_backends.layer.experts import dequantized
+from moe_backends.layer.loading import gather_expert
+from moe_backends.specs import experts_specs
+
+
+def restore(model: nn.Module) -> None:
+    check_type("model", model, nn.Module)
+    if not (blocks := dict(accelerated_blocks(model))):
+        raise ValueError(f"this {type(model).__name__} is not accelerated")
+    for name, block in blocks.items():
+        if block.adapter_ids is not None:
+            raise ValueError("a stock model cannot apply the selected adapter; call select_adapters(model, -1) first")
+        if block.removed and offload_hook(block.layer.experts):
+            raise ValueError(f"the experts of {name} are {block.storage} and offloaded; load the model on one device")
+        if block.removed:
+            block.layer.experts.packed(0)  # which raises if the backend's layout cannot be read
+    while blocks:  # each layer is freed before the next block's tensors are allocated
+        _, block = blocks.popitem()
+        uninstall(block, stock_values(block))
+    for module in model.modules():
+        hooks = module._forward_pre_hooks
+        for key in [key for key, hook in hooks.items() if isinstance(getattr(hook, "__self__", 0), AcceleratedBlock)]:
+            del hooks[key], module._forward_pre_hooks_with_kwargs[key]
+    state_dicts.remove_hook(model)
+    vars(model).pop("moe_report", None)
+
+
+@torch.no_grad()
+def stock_values(block: AcceleratedBlock) -> dict[str, torch.Tensor]:
+    """Return the stock tensors that the layer's own weights replaced, dequantized and gathered from all ranks."""
+    parts, specs, values = block.layer.parts, experts_specs(block.layer.config), {}
+    for key, removed in block.removed.items():
+        values[key] = torch.zeros_like(removed, dtype=parts.config.dtype, device=parts.device)
+    for part, spec, ids in zip(
+        ("experts", "shared"), specs, (range(parts.config.num_logical_experts), [None]), strict=False
+    ):
+        lender = block.lenders[part]
+        for logical_id in () if part in block.borrows else ids:
+            expert = dequantized(spec, gather_expert(parts, logical_id))
+            for key, stock in lender.stock.items():
+                (keyword, half, _), target = stock.role, lender.view(stock.role, values[key])[logical_id or 0]
+                rows = expert[keyword.removeprefix("shared_")]
+                if block.is_interleaved and keyword.startswith("gate_up"):
+                    rows = torch.stack(rows.chunk(2), 1).flatten(0, 1)
+                target.copy_(rows if half is None else rows.chunk(2)[half])
+    return values

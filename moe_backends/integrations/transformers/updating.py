@@ -1,0 +1,151 @@
+"""Writing tensors into a model in place, by their stock names or by their names in a checkpoint."""
+
+import re
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
+
+import torch
+from torch import nn
+from transformers import PreTrainedModel
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import WeightRenaming, rename_source_key
+
+from moe_backends.base.checks import FLOATS, check_shape, check_tensor, check_type
+from moe_backends.checkpoints.schema import check_quantizable, check_tensors, expected_tensors
+from moe_backends.integrations.transformers.accelerated import AcceleratedBlock, accelerated_blocks
+from moe_backends.integrations.transformers.lenders import Role, role_of
+from moe_backends.layer.loading import write_expert_tensor
+
+_WRAPPERS = re.compile(r"\.(?:base_layer|original_module|_checkpoint_wrapped_module)\b|\b_orig_mod\.")
+
+
+class InBlock(NamedTuple):
+    """A tensor of an accelerated block. `key` is its name within the block."""
+
+    block: AcceleratedBlock
+    key: str
+    role: Role
+
+
+class Names:
+    """Finds the place in a model of a tensor with a given name.
+
+    Attributes:
+        tensors: The model's parameters and buffers, by their stock names.
+    """
+
+    def __init__(self, model: nn.Module) -> None:
+        named = (*model.named_parameters(remove_duplicate=False), *model.named_buffers(remove_duplicate=False))
+        self.tensors: dict[str, torch.Tensor] = dict(named)
+        self._unwrapped = {_WRAPPERS.sub("", name): name for name in self.tensors}
+        self._blocks: dict[str, AcceleratedBlock] = {}
+        for host, block in accelerated_blocks(model):
+            host = _WRAPPERS.sub("", host)
+            self._blocks[host if block.block else host.rpartition(".")[0]] = block
+            if block.shared and block.shared_name is None:  # it is a child of the decoder layer
+                self._blocks[host.rpartition(".")[0]] = block
+        self._model, self._renamings = model, None
+
+    def find(self, name: str) -> tuple[str | None, InBlock | None]:
+        """Return the tensor's key in `tensors` if it has one, and its role if it is part of an accelerated block."""
+        for candidate in self._spellings(name):
+            key = candidate if candidate in self.tensors else self._unwrapped.get(candidate)
+            if (found := self._in_block(_WRAPPERS.sub("", candidate))) or key:
+                return key, found
+        return None, None
+
+    def _spellings(self, name: str) -> Iterable[str]:
+        yield name
+        if isinstance(self._model, PreTrainedModel):
+            if self._renamings is None:
+                conversions = get_model_conversion_mapping(self._model)
+                self._renamings = [each for each in conversions if isinstance(each, WeightRenaming)]
+            renamed, prefix = rename_source_key(name, self._renamings, [])[0], f"{self._model.base_model_prefix}."
+            yield from (renamed, renamed.removeprefix(prefix), prefix + renamed)
+
+    def _in_block(self, name: str) -> InBlock | None:
+        words = name.split(".")
+        for count in reversed(range(len(words))):
+            if block := self._blocks.get(".".join(words[:count])):
+                key = ".".join(words[count:])
+                role = role_of(key, block.layer.config.activations[0].parts == 2)
+                known = [each.role.keyword for each in block.lenders[role.part].stock.values()] if role else []
+                return InBlock(block, key, role) if role and role.keyword in known else None
+        return None
+
+
+def update_weights(model: nn.Module, named_tensors: Iterable[tuple[str, torch.Tensor]]) -> None:
+    check_type("model", model, nn.Module)
+    names, written = Names(model), list[str]()
+    try:
+        for name, tensor in named_tensors.items() if isinstance(named_tensors, Mapping) else named_tensors:
+            check_type("each tensor's name", name, str)
+            key, found = names.find(name)
+            if key is not None and (found is None or found.role.part == "router"):
+                _write_plain(name, names.tensors[key], tensor, found)
+            elif found is not None:
+                write_to_block(name, found, tensor)
+            else:
+                raise ValueError(
+                    f"the model has no tensor {name}; pass unquantized tensors by stock or checkpoint name"
+                )
+            written.append(name)
+    except BaseException as error:
+        error.written = written  # type: ignore[attr-defined]
+        listed = ", ".join(written if len(written) <= 6 else [*written[:3], "...", *written[-3:]])
+        error.add_note(
+            f"The {len(written)} tensors before it were written: {listed}. The error's `written` attribute lists them."
+            if written
+            else "No tensor was written."
+        )
+        raise
+
+
+@torch.no_grad()
+def _write_plain(name: str, target: torch.Tensor, tensor: torch.Tensor, found: InBlock | None) -> None:
+    _check_source(name, tensor, FLOATS if target.is_floating_point() else (target.dtype,))
+    if found is not None and found.role.keyword == "selection_bias" and tensor.numel() == target.numel():
+        check_tensors(found.block.layer.config, {"selection_bias": tensor.flatten()})
+        tensor = tensor.view(target.shape)
+    check_shape(name, tensor, target.shape, "as in the model")
+    _check_target(name, [target])
+    target.copy_(tensor)
+
+
+def write_to_block(name: str, found: InBlock, tensor: torch.Tensor) -> None:
+    """Check a tensor that has all of a block's routed experts, one of them or the shared one, and then write it."""
+    (block, key, (keyword, half, expert)), parts = found, found.block.layer.parts
+    _check_source(name, tensor, FLOATS)
+    shape = list(expected_tensors(parts.config)[keyword].shape)
+    rows = int(found.role.part == "experts")  # the dimension that has gate and up
+    if half is not None:
+        shape[rows] //= 2
+    if expert is not None:
+        if expert >= shape.pop(0):
+            raise ValueError(f"{name} names expert {expert}, but the layer has {parts.config.num_logical_experts}")
+    if stock := block.lenders[found.role.part].stock.get(key):
+        check_shape(name, tensor, stock.shape, "as in the stock model")
+        tensor = block.lenders["experts"].view(stock.role, tensor) if rows else tensor
+        if rows and block.is_interleaved and keyword.startswith("gate_up"):
+            tensor = torch.cat([tensor[:, 0::2], tensor[:, 1::2]], 1)
+    check_shape(name, tensor, tuple(shape), "by the config")
+    if keyword.endswith(("gate_up", "down")):
+        check_quantizable(name, tensor, parts.config.quantizations[not rows])
+    if found.role.part == "router":
+        return parts.router.load(keyword, tensor)
+    module = parts.experts if rows else parts.shared
+    assert module is not None
+    lender = block.lenders[found.role.part]
+    _check_target(name, [each.get() for each in lender.stock.values()] if module.lender else module.weights.values())
+    return write_expert_tensor(parts, keyword, tensor, expert, half)
+
+
+def _check_source(name: str, tensor: torch.Tensor, dtypes: tuple[torch.dtype, ...]) -> None:
+    check_tensor(name, tensor, dtypes)
+    if tensor.is_meta or type(tensor.data) is not torch.Tensor:
+        raise ValueError(f"{name} must be a whole tensor with values; for a DTensor, pass its full_tensor()")
+
+
+def _check_target(name: str, targets: Iterable[torch.Tensor]) -> None:
+    if any(target.is_meta for target in targets):
+        raise ValueError(f"{name} is offloaded or on the meta device, so it cannot be written in place")
