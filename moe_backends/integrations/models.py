@@ -48,7 +48,7 @@ def accelerate(
 
 
 def restore(model: nn.Module) -> None:
-    """Undo `accelerate`. Quantized experts are dequantized, and sharded ones are gathered, so every rank must call this."""
+    """Undo `accelerate`. Quantized experts are dequantized. Sharded ones are gathered, so all ranks must call it."""
     _require_transformers()
     from moe_backends.integrations.transformers import restoring
 
@@ -111,7 +111,7 @@ def load_adapter(model: nn.Module, adapter: "str | os.PathLike[str] | Adapter") 
 
 
 def unload_adapter(model: nn.Module, number: int) -> None:
-    """Remove an adapter, so that later ones can reuse its memory. It must not be selected, and its number is not used again."""
+    """Remove an adapter that is not selected. Later adapters reuse its memory, but not its number."""
     from moe_backends.integrations.transformers.adapters import unload_adapter
 
     unload_adapter(model, number)

@@ -113,7 +113,7 @@ def open_checkpoint(
 def agreed_reader(
     open_for: Callable[[int, int], LayerReader], ranks: Ranks, device: torch.device, layer: int
 ) -> LayerReader:
-    """Return a reader whose config is the same on every rank. `open_for` takes the number of expert ranks and a rank."""
+    """Return a reader whose config is the same on every rank. `open_for` takes the expert group's size and a rank."""
     with ranks.together("opening a checkpoint", device) as facts:
         reader = open_for(ranks.expert.size, ranks.expert.rank)
         facts["layer"] = layer

@@ -21,7 +21,7 @@ def test_replayed_routes_override_a_changed_router(family):
     with mb.record_routes(model) as routes:
         assert torch.equal(logits(model), want)
     for name, tensor in model.state_dict().items():
-        if name.endswith(("gates.router", "router.weight")):
+        if name.endswith(("gate.weight", "classifier.weight", "router.weight")):
             tensor.neg_()
     assert not torch.allclose(logits(model), want)
     with mb.replay_routes(model, routes):

@@ -49,6 +49,7 @@ class AcceleratedBlock:
         removed: The stock parameters that the layer's own weights replaced, on the meta device.
         adapter_slots: The layer's slot for each of the model's adapters. It is -1 if the adapter has nothing for this
             layer, and None once it is unloaded.
+        adapter_samples: For each loaded adapter, values by which `AdapterGuard` recognizes it.
         adapter_ids: The slot for each sequence of a batch, or one for all.
     """
 
@@ -72,11 +73,13 @@ class AcceleratedBlock:
         modules = {"router": layer.router, "experts": layer.experts, "shared": layer.shared}
         self.borrows = tuple(name for name, module in modules.items() if module is not None and module.lender)
         self._stock = [tensor for name in self.borrows for tensor in lenders[name].stock.values()]
+        self._routed = layer.experts
         self._down = next(each for each in lenders["experts"].stock.values() if each.role.keyword == "down")
         self._argument_names = list(inspect.signature(type(experts).forward).parameters)[1:]
         self.reason = ""
         self.removed: dict[str, nn.Parameter] = {}
         self.adapter_slots: list[int | None] = []
+        self.adapter_samples: dict[int, dict[str, torch.Tensor]] = {}
         self.adapter_ids: torch.Tensor | None = None
 
     def block_forward(self, *arguments: Any, **keywords: Any) -> Any:
@@ -112,9 +115,9 @@ class AcceleratedBlock:
         return (y, logits if self.returns == "logits" else None) if self.returns else y
 
     def experts_forward(self, *arguments: Any, **keywords: Any) -> torch.Tensor:
-        experts, owned = self.experts.module.get(), self.layer._modules["experts"]
+        experts = self.experts.module.get()
         arguments = (*arguments, *[keywords[name] for name in self._argument_names[len(arguments) :]])
-        if "_hf_hook" in owned.__dict__ and "experts" not in self.borrows:
+        if "_hf_hook" in self._routed.__dict__ and "experts" not in self.borrows:
             with onloaded(self.layer.children()):
                 return self._run_experts(experts, *arguments)
         if "parametrizations" in experts._modules:
@@ -140,14 +143,6 @@ class AcceleratedBlock:
             self._follow_weights()
             y = layer.shared.run(Batch(rows), layer.shared_routes.of(rows))
         return Partial(y, layer.dispatcher.reduce_groups).finish().view(x.shape).to(x.dtype)
-
-    def check_batch(self, decoder: nn.Module, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> None:
-        """A hook for the decoder layer, since the tokens may be one flat list by the time that they reach the block."""
-        ids, batch = self.adapter_ids, len(arguments[0] if arguments else keywords["hidden_states"])
-        if ids is not None and len(ids) not in (1, batch):
-            raise ValueError(
-                f"adapters were selected for {len(ids)} sequences, and the batch has {batch}; each beam counts as one"
-            )
 
     @property
     def storage(self) -> str:
@@ -195,7 +190,7 @@ class AcceleratedBlock:
     def _follow_weights(self) -> bool:
         """Convert the layer if its experts were moved or cast behind its back. Return whether they can be used."""
         layer, borrows = self.layer, "experts" in self.borrows
-        weight = self._down.get() if borrows else next(iter(layer._modules["experts"].weights.values()))
+        weight = self._down.get() if borrows else next(iter(self._routed.weights.values()))
         dtype = weight.dtype if borrows else layer.config.dtype
         if weight.is_meta or dtype not in DTYPES:
             return False

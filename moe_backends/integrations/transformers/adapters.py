@@ -10,6 +10,7 @@ from torch import nn
 from moe_backends.base.checks import check_int, check_type
 from moe_backends.checkpoints.names import layer_number
 from moe_backends.integrations.transformers.accelerated import AcceleratedBlock, accelerated_blocks
+from moe_backends.integrations.transformers.adapter_guard import AdapterGuard, samples_of
 from moe_backends.lora import Adapter, LayerAdapter
 from moe_backends.lora.formats.base_model import BaseModel, family_of
 from moe_backends.lora.formats.names import full_block
@@ -52,7 +53,10 @@ def load_adapter(model: nn.Module, adapter: str | os.PathLike[str] | Adapter) ->
     number = max(len(block.adapter_slots) for block in blocks.values())
     for name, block in blocks.items():
         if not block.adapter_slots:
-            _decoder_layer(model, name).register_forward_pre_hook(block.check_batch, with_kwargs=True)
+            guard = AdapterGuard(block, name, model)
+            _decoder_layer(model, name).register_forward_pre_hook(guard, with_kwargs=True)
+        if block in targets:
+            block.adapter_samples[number] = samples_of(targets[block])
         block.adapter_slots += [-1] * (number - len(block.adapter_slots)) + [slots.get(block, -1)]
     select_adapters(model, number)
     return number
@@ -66,6 +70,7 @@ def unload_adapter(model: nn.Module, number: int) -> None:
             raise ValueError(f"adapter {number} is selected; call select_adapters with others, or with -1, first")
     for block, slot in slots.items():
         block.adapter_slots[number] = None
+        block.adapter_samples.pop(number, None)
         if slot >= 0:
             block.layer.remove_adapter(slot)
 

@@ -70,8 +70,9 @@ def build_layer(
     )
     layer.train(block.module.training)
     for part, module in (("experts", layer.experts), ("shared", layer.shared)):
-        for stock in lenders[part].stock.values() if module is not None else ():
-            own = module._parameters.get(stock.role.keyword.removeprefix("shared_"))
+        parameters = {} if module is None else module._parameters
+        for stock in lenders[part].stock.values():
+            own = parameters.get(stock.role.keyword.removeprefix("shared_"))
             if own is not None and stock.get().requires_grad:
                 own.requires_grad_()
     if not is_whole:
@@ -129,8 +130,8 @@ class Replaced:
 
     def __init__(self, name: str, storage: str) -> None:
         self._message = (
-            f"{name} is {storage}, so it is no longer a tensor. Read it with the layer's read_weights(), change it with "
-            "moe_backends.update_weights, or call moe_backends.restore(model) to get the stock tensors back"
+            f"{name} is {storage}, so it is no longer a tensor. Read it with the layer's read_weights(), change it "
+            "with moe_backends.update_weights, or call moe_backends.restore(model) to get the stock tensors back"
         )
 
     def __repr__(self) -> str:

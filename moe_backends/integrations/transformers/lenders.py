@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import nn
+from torch.utils.dlpack import from_dlpack
 
 from moe_backends.backend import Weights
 from moe_backends.checkpoints.names import Block
@@ -143,7 +144,7 @@ class StockLender:
                 self._joined = torch.cat([gate, up])
                 # Libraries that save models take two views of one storage for tied weights, and drop one of them.
                 # Through DLPack each half gets a storage object of its own, over the same memory.
-                gate.data, up.data = map(torch.from_dlpack, self._joined.chunk(2))
+                gate.data, up.data = map(from_dlpack, self._joined.chunk(2))
 
     def _gate_up(self) -> torch.Tensor:
         gate, up = self._halves[0].get(), self._halves[1].get()

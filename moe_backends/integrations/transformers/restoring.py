@@ -6,6 +6,7 @@ from torch import nn
 from moe_backends.base.checks import check_type
 from moe_backends.integrations.transformers import state_dicts
 from moe_backends.integrations.transformers.accelerated import AcceleratedBlock, accelerated_blocks
+from moe_backends.integrations.transformers.adapter_guard import AdapterGuard
 from moe_backends.integrations.transformers.installing import uninstall
 from moe_backends.integrations.transformers.offloading import offload_hook
 from moe_backends.layer.experts import dequantized
@@ -29,7 +30,7 @@ def restore(model: nn.Module) -> None:
         uninstall(block, stock_values(block))
     for module in model.modules():
         hooks = module._forward_pre_hooks
-        for key in [key for key, hook in hooks.items() if isinstance(getattr(hook, "__self__", 0), AcceleratedBlock)]:
+        for key in [key for key, hook in hooks.items() if isinstance(hook, AdapterGuard)]:
             del hooks[key], module._forward_pre_hooks_with_kwargs[key]
     state_dicts.remove_hook(model)
     vars(model).pop("moe_report", None)

@@ -44,7 +44,8 @@ class Names:
             self._blocks[host if block.block else host.rpartition(".")[0]] = block
             if block.shared and block.shared_name is None:  # it is a child of the decoder layer
                 self._blocks[host.rpartition(".")[0]] = block
-        self._model, self._renamings = model, None
+        self._model = model
+        self._renamings: list[Any] | None = None
 
     def find(self, name: str) -> tuple[str | None, InBlock | None]:
         """Return the tensor's key in `tensors` if it has one, and its role if it is part of an accelerated block."""
@@ -120,9 +121,8 @@ def write_to_block(name: str, found: InBlock, tensor: torch.Tensor) -> None:
     rows = int(found.role.part == "experts")  # the dimension that has gate and up
     if half is not None:
         shape[rows] //= 2
-    if expert is not None:
-        if expert >= shape.pop(0):
-            raise ValueError(f"{name} names expert {expert}, but the layer has {parts.config.num_logical_experts}")
+    if expert is not None and expert >= shape.pop(0):
+        raise ValueError(f"{name} names expert {expert}, but the layer has {parts.config.num_logical_experts}")
     if stock := block.lenders[found.role.part].stock.get(key):
         check_shape(name, tensor, stock.shape, "as in the stock model")
         tensor = block.lenders["experts"].view(stock.role, tensor) if rows else tensor

@@ -1,6 +1,7 @@
 """`accelerate` changes no answer, in any family."""
 
 import copy
+import functools
 import gc
 import weakref
 
@@ -22,15 +23,17 @@ def taken(report):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_the_logits_stay_the_same(family):
+def test_the_logits_and_the_names_stay_the_same(family):
     model = small_model(family)
     options = {"moe_mm_token_type_ids": torch.arange(22).view(2, 11) % 2} if "vl" in family else {}
-    want, size = logits(model, **options), sum(tensor.numel() for tensor in model.state_dict().values())
+    want, shapes = logits(model, **options), [(name, tensor.shape) for name, tensor in model.state_dict().items()]
+    parameters = [(name, id(parameter)) for name, parameter in model.named_parameters()]
     report = mb.accelerate(model)
     assert set(taken(report)) == {"experts" if family in OWN_ROUTER else "block"}, report
     assert_close(logits(model, **options), want, 1e-4)
     assert all(layer.expert_load().sum() for layer in layers(model))
-    assert sum(tensor.numel() for name, tensor in model.state_dict().items() if "slot_map" not in name) <= size
+    assert [(name, tensor.shape) for name, tensor in model.state_dict().items()] == shapes
+    assert [(name, id(parameter)) for name, parameter in model.named_parameters()] == parameters
 
 
 @pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss", "llama4_text", "jamba", "gemma4_text"])
@@ -65,16 +68,18 @@ def test_jitter_applies_in_training_alone():
     assert torch.equal(logits(model.eval()), logits(model))
 
 
-def test_each_blocks_weights_are_freed_before_the_next_is_built(monkeypatch):
+def test_each_blocks_dense_weights_are_freed_before_the_next_is_built(monkeypatch):
     model, alive = small_model("qwen2_moe", num_hidden_layers=3), []
     old = [weakref.ref(decoder.mlp.experts.down_proj.untyped_storage()) for decoder in model.model.layers]
     build = mb.MoELayer.__init__
     monkeypatch.setattr(
-        mb.MoELayer, "__init__", lambda *given: alive.append(sum(r() is not None for r in old)) or build(*given)
+        mb.MoELayer,
+        "__init__",
+        lambda *given, **named: alive.append(sum(r() is not None for r in old)) or build(*given, **named),
     )
     gc.disable()
     try:
-        mb.accelerate(model)
+        mb.accelerate(model, "w8a16")
         assert (alive, [each() for each in old]) == ([3, 2, 1], [None] * 3)
     finally:
         gc.enable()
@@ -98,7 +103,7 @@ def test_the_report_says_what_became_of_each_layer():
     blocks = [decoder.mlp for decoder in model.model.layers]
     blocks[2].gate.top_k = 1
     blocks[3].experts.act_fn = torch.nn.Mish()
-    blocks[4].gate.register_forward_hook(lambda *arguments: None)
+    blocks[4].forward = functools.partial(blocks[4].forward)
     want = logits(model)
     with pytest.warns(RuntimeWarning, match=r"did not take every layer:\nmodel.layers.3.mlp"):
         report = mb.accelerate(model)
@@ -107,14 +112,18 @@ def test_the_report_says_what_became_of_each_layer():
         "model.layers.2.mlp: routed experts only on portable in float32, because on trial tokens the block does not "
         "compute what its config says",
         "model.layers.3.mlp: left alone, because no layer can express the activation",
-        "model.layers.4.mlp: routed experts only on portable in float32, because a Qwen3MoeTopKRouter in it has a hook",
+        "model.layers.4.mlp: routed experts only on portable in float32, because the forward of its "
+        "Qwen3MoeSparseMoeBlock was replaced",
     ]
     assert_close(logits(model), want, 1e-4)
 
 
 @pytest.mark.parametrize(
     ("family", "options", "reason"),
-    [("nemotron_h", {"moe_latent_size": 16}, "a latent space"), ("mellum", {}, "routing of mellum has no entry")],
+    [
+        ("nemotron_h", {"moe_latent_size": 16}, "a latent width"),
+        ("mellum", {}, "routing of mellum is not in the table"),
+    ],
 )
 def test_a_block_with_no_entry_keeps_its_own_code_around_our_experts(family, options, reason):
     model = small_model(family, **options)
@@ -165,7 +174,7 @@ def test_nothing_to_take_is_an_error_that_changes_nothing():
         mb.accelerate(model, mb.Quantization("w8a8-fp8", static_activations=True))
     with pytest.raises(mb.BackendError, match="unknown backend"):
         mb.accelerate(model, backend="fast")
-    with pytest.raises(ValueError, match="offloaded or not loaded"):
+    with pytest.raises(ValueError, match="weights are not loaded"):
         mb.accelerate(copy.deepcopy(model).to("meta"))
     assert list(model.state_dict()) == names
     mb.accelerate(model)
@@ -178,7 +187,7 @@ def test_an_adapter_on_the_experts_is_never_dropped():
     config = peft.LoraConfig(target_modules=[], target_parameters=["experts.down_proj"], init_lora_weights=False)
     model = peft.get_peft_model(small_model("qwen3_moe"), config)
     with pytest.raises(ValueError, match="merge that first"):
-        mb.accelerate(model)
+        mb.accelerate(model, "w8a16")
     want, merged = logits(model), model.merge_and_unload()
     assert taken(mb.accelerate(merged)) == ["block"] * 2
     assert_close(logits(merged), want, 1e-4)

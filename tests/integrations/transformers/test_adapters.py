@@ -147,12 +147,27 @@ def test_gate_and_up_are_never_mixed_up(tmp_path):
             mb.load_adapter(model, adapter)
 
 
-def test_peft_applies_the_rest(tmp_path):
-    base = small_model("qwen3_moe")
+@pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss", "phimoe"])
+@pytest.mark.parametrize("peft_first", [True, False])
+def test_an_adapter_that_peft_loads_too_is_applied_once(tmp_path, family, peft_first):
+    base = small_model(family)
     want = logits(trained(base, tmp_path, target_modules=["q_proj", "o_proj"]))
-    model = peft.PeftModel.from_pretrained(accelerated(base), tmp_path)
+    model = accelerated(base)
+    if peft_first:
+        model = peft.PeftModel.from_pretrained(model, tmp_path)
     with pytest.warns(UserWarning, match="not applied here"):
         mb.load_adapter(model, tmp_path)
+    if not peft_first:
+        model = peft.PeftModel.from_pretrained(model, tmp_path)
+    assert_close(logits(model), want, 1e-5)
+
+
+def test_another_adapter_in_peft_adds_to_ours(tmp_path):
+    base = small_model("qwen3_moe")
+    merged = trained(base, tmp_path / "ours")
+    want = logits(trained(merged, tmp_path / "pefts"))
+    model = peft.PeftModel.from_pretrained(accelerated(base), tmp_path / "pefts")
+    mb.load_adapter(model, tmp_path / "ours")
     assert_close(logits(model), want, 1e-5)
 
 
