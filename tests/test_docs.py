@@ -26,8 +26,8 @@ from benchmarks.chart import draw
 from benchmarks.grid import SHAPES, TOKENS
 from benchmarks.perplexity import take_weights
 from benchmarks.report import Results, report
-from moe_backends.cli.app import app
 from moe_backends.testing.adapters import mixed_reference, random_adapter
+from moe_backends_command import app
 from tests.support.cases import assert_close
 from tests.support.models import logits, small_model
 from tests.support.processes import torchrun

@@ -1,3 +1,3 @@
-from moe_backends.cli.app import main
+from moe_backends_command import main
 
 main()

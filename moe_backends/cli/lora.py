@@ -2,36 +2,14 @@
 
 from collections import defaultdict
 from pathlib import Path
-from typing import Annotated, Any
-
-import typer
+from typing import Any
 
 from moe_backends.cli.output import note, print_json, print_table
 from moe_backends.lora import Adapter, LayerAdapter, Layout, load
 from moe_backends.lora.formats.writing import check_new_folder
 
-app = typer.Typer(help="Describe and convert LoRA adapters for experts.", no_args_is_help=True)
 
-Source = Annotated[str, typer.Argument(help="An adapter's folder or hub id.")]
-Base = Annotated[
-    str | None, typer.Option(help="The folder or hub id of its base model.", show_default="from its config")
-]
-Interleaved = Annotated[
-    bool | None,
-    typer.Option(
-        help="Whether the base model interleaves gate and up rows, as gpt-oss does.", show_default="from its base model"
-    ),
-]
-
-
-@app.command()
-def inspect(
-    adapter: Source,
-    base: Base = None,
-    interleaved: Interleaved = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON instead of a table.")] = False,
-) -> None:
-    """Check an adapter, and show its layout, ranks, scales and shared factors."""
+def inspect(adapter: str, base: str | None, interleaved: bool | None, as_json: bool) -> None:
     report = _describe(load(adapter, base=base, interleaved=interleaved))
     if as_json:
         print_json(report)
@@ -56,18 +34,7 @@ def inspect(
         print_table("Routed experts", ("layers", "projection", "shared", "dtype", "experts", "rank", "scale"), rows, 4)
 
 
-@app.command()
-def convert(
-    adapter: Source,
-    output: Annotated[Path, typer.Argument(help="A new or empty folder.")],
-    layout: Annotated[str, typer.Option("--layout", "--to", help=f"One of {', '.join(Layout)}.")],
-    base: Base = None,
-    interleaved: Interleaved = None,
-    uniform: Annotated[
-        bool, typer.Option("--uniform", help="One rank and alpha for all modules, also in PEFT's layouts.")
-    ] = False,
-) -> None:
-    """Write a copy of an adapter in another layout."""
+def convert(adapter: str, output: Path, layout: str, base: str | None, interleaved: bool | None, uniform: bool) -> None:
     wanted, output, source = Layout(layout), output.expanduser(), Path(adapter).expanduser()
     if source.is_dir() and output.resolve().is_relative_to(source.resolve()):
         raise ValueError(f"cannot write {output}: the input {source} is never changed; name a folder outside it")

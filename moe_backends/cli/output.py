@@ -2,12 +2,17 @@
 
 import contextlib
 import json
+import sys
+import warnings
 from collections.abc import Iterator, Sequence
 
+import torch
 from rich import box
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
+
+from moe_backends.backend import BackendError
 
 _messages = Console(stderr=True)
 
@@ -44,6 +49,22 @@ def progress(message: str) -> Iterator[None]:
     else:
         note(f"{message} ...")
         yield
+
+
+@contextlib.contextmanager
+def reporting_problems() -> Iterator[None]:
+    """Print each warning as one line. On an error that the user can fix, print one line and exit with 1."""
+    previous = warnings.showwarning
+    warnings.showwarning = lambda message, *others, **keywords: complain("warning", str(message))
+    try:
+        yield
+    except BrokenPipeError:  # the reader of stdout, such as `head`, has left; Typer exits quietly
+        raise
+    except (BackendError, ValueError, OSError, MemoryError, torch.OutOfMemoryError) as error:
+        complain("error", str(error) or type(error).__name__)
+        sys.exit(1)
+    finally:
+        warnings.showwarning = previous
 
 
 def duration(microseconds: float) -> str:

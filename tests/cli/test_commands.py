@@ -9,9 +9,9 @@ import torch
 import transformers
 
 import moe_backends as mb
-from moe_backends.cli.app import main
 from moe_backends.portable.experts import PortableExperts
 from moe_backends.testing.adapters import random_adapter
+from moe_backends_command import main
 
 
 @pytest.fixture

@@ -4,7 +4,7 @@ import sys
 import pytest
 
 from moe_backends import lora
-from moe_backends.cli.app import main
+from moe_backends_command import main
 from tests.lora import files
 from tests.lora.test_loading import base_folder, fused
 

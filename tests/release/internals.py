@@ -8,7 +8,7 @@ from types import SimpleNamespace
 
 
 def command_line_app():
-    from moe_backends.cli.app import app
+    from moe_backends_command import app
 
     return app
 

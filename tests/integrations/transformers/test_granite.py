@@ -11,7 +11,7 @@ from typer.testing import CliRunner
 
 import moe_backends as mb
 from benchmarks.perplexity import perplexity, take_weights
-from moe_backends.cli.app import app
+from moe_backends_command import app
 from tests.support.cases import assert_close
 from tests.support.processes import torchrun
 
