@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -113,6 +113,7 @@ def _write_plain(name: str, target: torch.Tensor, tensor: torch.Tensor, found: I
     target.copy_(tensor)
 
 
+@torch.no_grad()
 def write_to_block(name: str, found: InBlock, tensor: torch.Tensor) -> None:
     """Check a tensor that has all of a block's routed experts, one of them or the shared one, and then write it."""
     (block, key, (keyword, half, expert)), parts = found, found.block.layer.parts

@@ -121,7 +121,7 @@ def test_the_report_says_what_became_of_each_layer():
 @pytest.mark.parametrize(
     ("family", "options", "reason"),
     [
-        ("nemotron_h", {"moe_latent_size": 16}, "a latent width"),
+        ("nemotron_h", {"moe_latent_size": 16}, "a latent space"),
         ("mellum", {}, "routing of mellum is not in the table"),
     ],
 )

@@ -97,3 +97,39 @@ def test_a_tensor_with_no_place_is_named(tmp_path, name):
         warnings.filterwarnings("error", ".*unused")
         with pytest.raises((ValueError, UserWarning), match=name):
             mb.load_model(tmp_path, "cpu")
+
+
+@pytest.mark.parametrize("family", ["qwen2_moe", "gpt_oss", "phimoe"])
+@pytest.mark.parametrize("quantization", [None, "w4a16"])
+def test_a_device_map_offloads_what_does_not_fit(family, quantization, tmp_path):
+    saved(family, tmp_path, num_hidden_layers=4)
+    whole = mb.load_model(tmp_path, "cpu", quantization=quantization)
+    size = sum(tensor.nbytes for tensor in whole.state_dict().values())
+    options = {"quantization": quantization, "device_map": "auto", "max_memory": {"cpu": int(0.8 * size)}}
+    with pytest.raises(ValueError, match="pass offload_folder="):
+        mb.load_model(tmp_path, **options)
+    model = mb.load_model(tmp_path, offload_folder=tmp_path / "offload", **options)
+    assert [model.hf_device_map[f"model.layers.{number}"] for number in (0, 3)] == ["cpu", "disk"]
+    assert_close(logits(model), logits(whole), 1e-4)
+    assert sum(tensor.nbytes for tensor in model.state_dict().values() if not tensor.is_meta) <= 0.8 * size
+
+
+def test_quantized_experts_count_at_their_packed_size(tmp_path):
+    size = sum(tensor.nbytes for tensor in saved("mixtral", tmp_path).state_dict().values())
+    model = mb.load_model(tmp_path, quantization="w4a16", device_map="auto", max_memory={"cpu": size // 2})
+    assert not any(tensor.is_meta for tensor in model.state_dict().values())
+
+
+def test_it_takes_the_arguments_of_transformers(tmp_path):
+    saved("qwen3_moe", tmp_path).half().save_pretrained(tmp_path)
+    model = mb.load_model(tmp_path, dtype="auto", device_map="cpu", attn_implementation="eager")
+    assert (model.dtype, model.config._attn_implementation) == (torch.float16, "eager")
+    assert {each.dtype for each in mb.load_model(tmp_path, "cpu", dtype="bfloat16").parameters()} == {torch.bfloat16}
+    for options, message in [
+        ({"device": "cpu", "device_map": "auto"}, "not both"),
+        ({"max_memory": {"cpu": "1GB"}}, "needs a device_map"),
+        ({"device_map": {"lm_head": "cpu"}}, "no device for model.layers.0.mlp.experts"),
+        ({"dtype": "bf16"}, "dtype must be one of"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            mb.load_model(tmp_path, **options)
