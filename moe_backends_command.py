@@ -43,6 +43,8 @@ Quantization = Annotated[
     str | None, typer.Option(help=f"One of {', '.join(FORMATS)}, none.", show_default="the model's")
 ]
 Dtype = Annotated[str | None, typer.Option(help=f"One of {', '.join(DTYPES)}.", show_default="the model's")]
+_sampling_option = functools.partial(typer.Option, rich_help_panel="Sampling")
+_loading_option = functools.partial(typer.Option, rich_help_panel="Loading")
 Source = Annotated[str, typer.Argument(help="An adapter's folder or hub id.")]
 Base = Annotated[
     str | None, typer.Option(help="The folder or hub id of its base model.", show_default="from its config")
@@ -157,6 +159,7 @@ def bench(
     tokens: Annotated[
         str | None, typer.Option(help="Comma-separated token counts.", show_default="1,16,128,1024; on a GPU 8192 too")
     ] = None,
+    stock: Annotated[bool, typer.Option(help="Also time transformers' stock block on the same weights.")] = True,
     dtype: Dtype = None,
     quantization: Quantization = None,
     device: Device = None,
@@ -167,7 +170,8 @@ def bench(
     from moe_backends.cli import measure
     from moe_backends.cli.setup import Setup
 
-    if not measure.bench(shapes or ["granite-1b"], tokens, Setup.parse(dtype, device, backend, quantization), as_json):
+    setup = Setup.parse(dtype, device, backend, quantization)
+    if not measure.bench(shapes or ["granite-1b"], tokens, stock, setup, as_json):
         raise typer.Exit(1)
 
 
@@ -202,17 +206,43 @@ def generate(
     max_new_tokens: Annotated[int, typer.Option(min=1, help="Stop after this many tokens.")] = 128,
     chat: Annotated[bool, typer.Option(help="Wrap the prompt in the model's chat template, if it has one.")] = True,
     adapter: Annotated[str | None, typer.Option(help="The folder or hub id of an expert LoRA adapter.")] = None,
+    temperature: Annotated[float | None, _sampling_option(help="Sample at this temperature. 0 is greedy.")] = None,
+    top_p: Annotated[
+        float | None, _sampling_option(help="Sample from the likeliest tokens whose probabilities sum to this.")
+    ] = None,
+    top_k: Annotated[int | None, _sampling_option(help="Sample from this many likeliest tokens. 0 is all.")] = None,
+    min_p: Annotated[
+        float | None, _sampling_option(help="Sample from tokens with at least this fraction of the top probability.")
+    ] = None,
+    repetition_penalty: Annotated[
+        float | None, _sampling_option(help="Above 1, tokens that have appeared become less likely.")
+    ] = None,
+    seed: Annotated[int | None, _sampling_option(help="Make sampling repeatable.", show_default="random")] = None,
+    device_map: Annotated[
+        str | None, _loading_option(help="As in transformers: a strategy such as auto, a device, or a JSON object.")
+    ] = None,
+    max_memory: Annotated[
+        str | None, _loading_option(help="Limits for --device-map auto, such as 0=20GiB,cpu=60GiB.")
+    ] = None,
+    offload_folder: Annotated[Path | None, _loading_option(help="A folder for weights that go to disk.")] = None,
+    requantize: Annotated[
+        bool, _loading_option("--requantize", help="Convert a quantized checkpoint's experts to --quantization.")
+    ] = False,
     dtype: Dtype = None,
     quantization: Quantization = None,
     device: Device = None,
     backend: Backend = None,
     as_json: Json = False,
 ) -> None:
-    """Generate text greedily with a transformers model whose experts run on a backend."""
+    """Stream text from a transformers model whose experts run on a backend. Decoding is greedy by default."""
     from moe_backends.cli import generate as generate_command
+    from moe_backends.cli.device_map import DeviceMap
+    from moe_backends.cli.sampling import Sampling
     from moe_backends.cli.setup import Setup
 
-    request = generate_command.Request(model, prompt, max_new_tokens, chat, adapter)
+    sampling = Sampling(temperature, top_p, top_k, min_p, repetition_penalty, seed)
+    devices = DeviceMap.parse(device, device_map, max_memory, offload_folder)
+    request = generate_command.Request(model, prompt, max_new_tokens, chat, adapter, sampling, devices, requantize)
     generate_command.generate(request, Setup.parse(dtype, device, backend, quantization), as_json)
 
 

@@ -2,6 +2,7 @@
 
 import statistics
 import time
+import warnings
 from collections.abc import Callable, Sequence
 
 import torch
@@ -24,6 +25,20 @@ def graph_us(calls: Sequence[Callable[[], object]], device: torch.device) -> flo
             for call in calls:
                 call()
         return _median_us(graph.replay, device) / len(calls)
+
+
+def syncs_with_host(call: Callable[[], object]) -> bool:
+    """Return whether a call on a CUDA device has a host sync, which a graph cannot capture."""
+    previous = torch.cuda.get_sync_debug_mode()
+    with warnings.catch_warnings(action="ignore"):  # torch warns that this mode is a prototype
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            call()
+        except RuntimeError:
+            return True
+        finally:
+            torch.cuda.set_sync_debug_mode(previous)
+    return False
 
 
 def _median_us(work: Callable[[], object], device: torch.device) -> float:

@@ -1,48 +1,15 @@
 import dataclasses
 import importlib.metadata
 import json
-import sys
 
 import pytest
-import tokenizers
 import torch
 import transformers
 
 import moe_backends as mb
 from moe_backends.portable.experts import PortableExperts
 from moe_backends.testing.adapters import random_adapter
-from moe_backends_command import main
-
-
-@pytest.fixture
-def command(monkeypatch, capsys):
-    def command(*arguments, status=0):
-        monkeypatch.setattr(sys, "argv", ["moe-backends", *map(str, arguments)])
-        with pytest.raises(SystemExit) as exit_info:
-            main()
-        output = capsys.readouterr()
-        assert exit_info.value.code == status, output
-        return output
-
-    monkeypatch.setenv("MOE_BACKEND", "")  # so that what a command sets is undone
-    return command
-
-
-def save_model(folder, config):
-    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
-    tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel({f"w{index}": index for index in range(32)}, "w0"))
-    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
-    transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(folder)
-    return folder
-
-
-SIZES = {"vocab_size": 32, "hidden_size": 32, "intermediate_size": 16, "num_hidden_layers": 1, "eos_token_id": None}
-SIZES |= {"num_attention_heads": 2, "num_key_value_heads": 2}
-
-
-@pytest.fixture
-def model(tmp_path):
-    return save_model(tmp_path, transformers.MixtralConfig(**SIZES))
+from tests.cli.models import SIZES, save_model
 
 
 def test_version(command):

@@ -1,25 +1,16 @@
+import functools
 import json
-import sys
 
 import pytest
 
 from moe_backends import lora
-from moe_backends_command import main
 from tests.lora import files
 from tests.lora.test_loading import base_folder, fused
 
 
 @pytest.fixture
-def command(monkeypatch, capsys):
-    def command(*arguments, status=0):
-        monkeypatch.setattr(sys, "argv", ["moe-backends", "lora", *map(str, arguments)])
-        with pytest.raises(SystemExit) as exit_info:
-            main()
-        output = capsys.readouterr()
-        assert exit_info.value.code == status, output
-        return output
-
-    return command
+def command(command):
+    return functools.partial(command, "lora")
 
 
 def contents(folder):
