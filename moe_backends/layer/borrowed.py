@@ -4,7 +4,7 @@ In a transformers model the tensors stay where the model keeps them, under their
 each call, so it follows an optimizer, a cast or an offload, and there is only one copy of each.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple, Protocol
 
 import torch
@@ -25,8 +25,8 @@ class Lender(Protocol):
     def named_parameters(self) -> Iterator[tuple[str, nn.Parameter]]:
         """Yield the owners' parameters, in the owners' shapes."""
 
-    def converted(self) -> None:
-        """Called after `.to()` and the like."""
+    def convert(self, fn: Callable[[torch.Tensor], torch.Tensor]) -> None:
+        """Apply a conversion of the layer, such as that of `.to()`, to the owners' tensors."""
 
 
 class Borrowed(NamedTuple):
@@ -40,3 +40,13 @@ class Borrowed(NamedTuple):
     experts: Lender | None = None
     shared: Lender | None = None
     interleaved: bool = False
+
+
+def check_borrowed(tensors: Weights, shapes: Mapping[str, tuple[int, ...]], x: torch.Tensor) -> None:
+    """Raise unless borrowed experts still suit the layer. Their owner can change them, and kernels trust them."""
+    for name, tensor in tensors.items():
+        if tensor.dtype != x.dtype or tensor.device != x.device or tensor.shape != shapes[name]:
+            raise ValueError(
+                f"the model's {name} is now {list(tensor.shape)} in {tensor.dtype} on {tensor.device}, but this layer "
+                f"needs {list(shapes[name])} in {x.dtype} on {x.device}; call the block instead of its layer"
+            )

@@ -9,7 +9,7 @@ from torch import nn
 from moe_backends.backend import Addend, BackendError, Batch, CanonicalExperts, Routing, Weights
 from moe_backends.base.modes import keeping_dtype
 from moe_backends.layer.adapter_pool import AdapterPool
-from moe_backends.layer.borrowed import Lender
+from moe_backends.layer.borrowed import Lender, check_borrowed
 from moe_backends.layer.unloaded import is_loaded
 from moe_backends.parallel.sharding import Shard
 from moe_backends.quantization.packing import Matrix, dequantize, layouts
@@ -30,6 +30,8 @@ class GroupedExperts(nn.Module):
     def __init__(self, runner: Runner, shard: Shard, lender: Lender | None = None) -> None:
         super().__init__()
         self.runner, self.shard, self.lender = runner, shard, lender
+        count = runner.spec.num_local_experts
+        self._shapes = {name: (count, *layout.shape) for name, layout in runner.spec.tensors.items()}
         for name, tensor in () if lender else runner.experts.allocate().items():
             if runner.spec.quantization is None or name.endswith("_bias"):
                 self.register_parameter(name, nn.Parameter(tensor, requires_grad=False))
@@ -50,17 +52,23 @@ class GroupedExperts(nn.Module):
 
     def run(self, batch: Batch, routes: LocalRoutes, adapters: AdapterPool | None = None) -> torch.Tensor:
         """Return the weighted sum over each token's local experts, [T, H]."""
-        if batch.adapters is None or adapters is None:
-            return self.runner.run(self.weights, batch, routes)
-        return adapters.runner.run({**self.weights, **adapters.weights}, batch, routes)
+        runner, weights = self._for_call(batch, adapters)
+        return runner.run(weights, batch, routes)
 
     def route_and_run(
         self, batch: Batch, routing: Routing, addend: Addend | None, adapters: AdapterPool | None
     ) -> torch.Tensor:
         """Route and run in one backend call, as `Runner.route_and_run` does."""
+        runner, weights = self._for_call(batch, adapters)
+        return runner.route_and_run(weights, batch, routing, addend)
+
+    def _for_call(self, batch: Batch, adapters: AdapterPool | None) -> tuple[Runner, Weights]:
+        weights = self.weights
+        if self.lender is not None:
+            check_borrowed(weights, self._shapes, batch.x)
         if batch.adapters is None or adapters is None:
-            return self.runner.route_and_run(self.weights, batch, routing, addend)
-        return adapters.runner.route_and_run({**self.weights, **adapters.weights}, batch, routing, addend)
+            return self.runner, weights
+        return adapters.runner, {**weights, **adapters.weights}
 
     @property
     def _e4m3(self) -> tuple[str, ...]:
@@ -153,7 +161,7 @@ class GroupedExperts(nn.Module):
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
         if self.lender is not None:
-            self.lender.converted()
+            self.lender.convert(fn)
         packed, move = {id(tensor) for tensor in self.buffers()}, keeping_dtype(fn)
         return super()._apply(lambda tensor: move(tensor) if id(tensor) in packed else fn(tensor), recurse)
 

@@ -64,6 +64,8 @@ class Router(nn.Module):
         """Return float32 [T, E + zero experts] for x [T, H]."""
         weight, bias = self.in_float32("router"), self.in_float32("router_bias")
         assert weight is not None
+        if weight.device != x.device:  # on a CPU, torch would multiply by an offloaded weight without complaint
+            raise ValueError(f"the router's weight is on {weight.device}, but x is on {x.device}")
         with without_autocast(x.device):
             return _in_chunks(lambda rows: F.linear(rows.float(), weight, bias), x)
 
@@ -74,6 +76,8 @@ class Router(nn.Module):
         return _in_chunks(lambda rows: (rows * gate).sum(1, keepdim=True), x).sigmoid()
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
+        if self.lender is not None:
+            self.lender.convert(fn)
         return super()._apply(keeping_dtype(fn), recurse)
 
 

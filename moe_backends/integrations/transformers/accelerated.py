@@ -195,8 +195,19 @@ class AcceleratedBlock:
         if weight.is_meta or dtype not in DTYPES:
             return False
         if weight.device != layer.device or dtype != layer.config.dtype:
-            _convert(layer, weight.device, dtype)
+            self._convert_layer(weight.device, dtype)
         return True
+
+    @torch.compiler.disable
+    def _convert_layer(self, device: torch.device, dtype: torch.dtype) -> None:
+        layer = self.layer
+        try:
+            for lender in self.lenders.values():
+                lender.follows_layer = False
+            (layer.to_empty if layer.device.type == "meta" else layer.to)(device=device).to(dtype)
+        finally:
+            for lender in self.lenders.values():
+                lender.follows_layer = True
 
     def _run_experts(self, experts: Any, x: torch.Tensor, *routes: torch.Tensor) -> torch.Tensor:
         is_same = self.experts.has_same_inside(experts) and self._has_usable_experts()
@@ -243,8 +254,3 @@ _UNREACHABLE = (
     "something inside this block's {} was changed, wrapped or hooked, but the weights are {}, so the module's own "
     "code cannot run; undo the change, or call moe_backends.restore(model) first"
 )
-
-
-@torch.compiler.disable
-def _convert(layer: MoELayer, device: torch.device, dtype: torch.dtype) -> None:
-    (layer.to_empty if layer.device.type == "meta" else layer.to)(device=device).to(dtype)

@@ -88,7 +88,7 @@ def install(accelerated: AcceleratedBlock) -> None:
     """Make the block use the layer, and free the stock tensors that the layer's own weights replace."""
     for part, lender in accelerated.lenders.items():
         if part in accelerated.borrows:
-            lender.converted()
+            lender.join()
             continue
         for key, stock in lender.stock.items():
             module, old = stock.module.get(), stock.members.pop(stock.name)

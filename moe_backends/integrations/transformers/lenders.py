@@ -1,6 +1,6 @@
 """A stock block's tensors: which tensor of a layer each one is, and lending them to that layer."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -79,12 +79,16 @@ class StockLender:
         tensors: The part's stock tensors, by their names within the block.
         experts: The number of routed experts.
         is_transposed: Whether the routed experts' matrices are stored as [E, in, out].
+
+    Attributes:
+        follows_layer: Whether converting the layer converts the stock tensors. It is off while the layer follows them.
     """
 
     def __init__(self, tensors: Mapping[str, StockTensor], experts: int, is_transposed: bool) -> None:
         self.stock, self._experts, self._is_transposed = dict(tensors), experts, is_transposed
         self._whole = {_name(each.role): each for each in tensors.values() if each.role.half is None}
         self._halves = sorted((each for each in tensors.values() if each.role.half is not None), key=lambda t: t.role)
+        self.follows_layer = True
         self._joined: torch.Tensor | None = None
 
     def __getstate__(self) -> dict[str, Any]:
@@ -92,7 +96,7 @@ class StockLender:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        self.converted()
+        self.join()
 
     def fits(self, device: torch.device, dtype: torch.dtype | None = None) -> bool:
         for tensor in self.stock.values():  # noqa: SIM110  (a loop is faster than `all`)
@@ -129,7 +133,13 @@ class StockLender:
             if isinstance(parameter := stock.get(), nn.Parameter):
                 yield _name(stock.role) if stock.role.half is None else ("gate", "up")[stock.role.half], parameter
 
-    def converted(self) -> None:
+    def convert(self, fn: Callable[[torch.Tensor], torch.Tensor]) -> None:
+        if self.follows_layer:
+            for module in filter(None, {stock.module.get() for stock in self.stock.values()}):
+                module._apply(fn, recurse=False)
+        self.join()
+
+    def join(self) -> None:
         """Put a shared expert's gate and up next to each other in memory, since the kernels take them as one matrix."""
         halves = [stock.members.get(stock.name) for stock in self._halves]
         if not halves or any(type(half) is not nn.Parameter or half.is_meta for half in halves):

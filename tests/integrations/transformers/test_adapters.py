@@ -211,3 +211,13 @@ def test_an_adapter_that_does_not_fit_leaves_the_model_as_it_was(tmp_path):
     assert not any(layer.adapters and layer.adapters.slots for layer in layers_of(model))
     assert torch.equal(logits(model), before)
     assert mb.load_adapter(model, tmp_path) == 0
+
+
+@pytest.mark.parametrize("tokens", [1, 40])
+def test_an_adapter_on_interleaved_stock_weights_runs_on_each_backend(target, tokens, tmp_path):
+    base = small_model("gpt_oss", num_hidden_layers=1)
+    merged, x = trained(base, tmp_path).to(target.device), target.randn(1, tokens, 32)
+    mb.accelerate(base.to(target.device), backend=target.backend)
+    mb.load_adapter(base, tmp_path)
+    with torch.no_grad():
+        assert_close(*(each.model.layers[0].mlp(x)[0] for each in (base, merged)), 1e-4)

@@ -172,3 +172,16 @@ def test_a_layer_that_borrows_its_weights_has_all_of_a_layers_methods(family):
     layer.requires_grad_(False)
     assert not [name for name, each in model.named_parameters() if each.requires_grad and "1.mlp.experts" in name]
     assert not layer(x).requires_grad
+
+    assert_close(layer.bfloat16()(x.bfloat16()), alone.bfloat16()(x.bfloat16()), 0.1)
+    assert torch.bfloat16 in {each.dtype for each in model.parameters()}
+
+
+def test_a_layer_refuses_borrowed_weights_that_no_longer_suit_it():
+    block, x = accelerated(small_model("qwen3_moe")).model.layers[0].mlp, torch.randn(1, 5, 32)
+    block.gate.to("meta")
+    with pytest.raises(ValueError, match="router's weight is on meta"):
+        block.layer(x)
+    block.experts.half()
+    with pytest.raises(ValueError, match=r"is now \[16, 48, 32\] in torch.float16 on cpu, but this layer needs"):
+        block.layer(x, torch.randn(5, 16))

@@ -4,6 +4,7 @@ import copy
 import re
 from concurrent.futures import ThreadPoolExecutor
 
+import accelerate
 import pytest
 import torch
 from torch._dynamo.utils import counters
@@ -14,6 +15,7 @@ from tests.support.cases import assert_close
 from tests.support.models import FAMILIES, logits, small_model
 
 pytestmark = pytest.mark.gpu
+_THREE_LAYERS = {"granitemoehybrid": {"layer_types": ["attention"] * 3}}
 
 
 @pytest.mark.parametrize("family", [family for family in FAMILIES if "vl" not in family])
@@ -150,3 +152,45 @@ def test_a_failed_capture_leaves_the_layer_running(replays, monkeypatch):
     with pytest.warns(RuntimeWarning, match="capturing failed: planted"):
         assert all(torch.equal(blocks[0](x), blocks[1](x)) for _ in range(5))
     assert not replays
+
+
+@pytest.mark.parametrize("family", ["qwen2_moe", "gpt_oss"])
+@pytest.mark.parametrize("quantization", [None, "w4a16"])
+@torch.no_grad()
+def test_a_captured_graph_follows_update_weights(family, quantization):
+    model, new = small_model(family).cuda(), small_model(family)
+    mb.accelerate(model, quantization)
+    block, x = model.model.layers[0].mlp, torch.randn(1, 3, 32, device="cuda")
+    block(x)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        captured = block(x)[0]
+    mb.update_weights(model, new.state_dict().items())
+    graph.replay()
+    mb.accelerate(new.cuda(), quantization)
+    assert torch.equal(captured, new.model.layers[0].mlp(x)[0])
+
+
+@pytest.mark.parametrize("family", ["qwen2_moe", "granitemoehybrid", "phimoe"])
+@pytest.mark.parametrize("quantization", [None, "w4a16"])
+@pytest.mark.parametrize("way", ["load_model", "accelerate first", "dispatch first"])
+def test_layers_are_offloaded_from_the_gpu(family, quantization, way, tmp_path):
+    model = small_model(family, num_hidden_layers=3, **_THREE_LAYERS.get(family, {}))
+    model.save_pretrained(tmp_path)
+    want = mb.load_model(tmp_path, "cuda", quantization=quantization)
+    device_map = {"lm_head": 0} | {f"model.{name}": 0 for name, _ in model.model.named_children() if name != "layers"}
+    device_map |= {"model.layers.0": 0, "model.layers.1": "cpu", "model.layers.2": "disk"}
+    if way == "load_model":
+        model = mb.load_model(tmp_path, quantization=quantization, device_map=device_map, offload_folder=tmp_path / "o")
+    else:
+        steps = [
+            lambda: mb.accelerate(model, quantization),
+            lambda: accelerate.dispatch_model(model, device_map, offload_dir=tmp_path / "o", offload_buffers=True),
+        ]
+        for step in steps if way == "accelerate first" else reversed(steps):
+            step()
+    assert_close(logits(model), logits(want), 1e-4)
+    options = {"min_new_tokens": 6, "max_new_tokens": 6, "return_dict_in_generate": True, "output_logits": True}
+    prompt = torch.tensor([[5, 6]], device="cuda")
+    assert_close(*(torch.stack(each.generate(prompt, **options).logits) for each in (model, want)), 1e-4)
+    layers = [each for each in model.modules() if isinstance(each, mb.MoELayer)]
+    assert [(each.backend.name, each.experts.down.is_meta) for each in layers] == [("cuda", n > 0) for n in range(3)]
