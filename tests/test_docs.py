@@ -147,6 +147,14 @@ def check_transformers(examples):
 
     assert_accelerated(examples.run()["model"], stock(QWEN))
 
+    mapped = examples.run()["model"]
+    assert_accelerated(mapped, take_weights(stock(GRANITE), mapped))
+
+    want = granite.generate(torch.tensor([[5, 6, 7]]), max_new_tokens=4).tolist()
+    assert examples.run_as_script(f"print(tokens.tolist() == {want}, end='')") == "TrueTrue"
+
+    assert torch.equal(logits(examples.run()["policy"]), logits(mb.load_model(GRANITE, quantization="w8a16")))
+
     hooked = examples.run()["model"]
     assert hooked.config._experts_implementation == "moe_backends"
     assert_close(logits(hooked), logits(granite), 1e-4)
@@ -221,6 +229,14 @@ def check_lora(examples):
     assert_close(model(tokens.to(model.device)).logits, torch.cat([each(tokens[:1]).logits for each in merged]), 1e-4)
 
     assert_accelerated(examples.run()["model"], stock(QWEN))
+
+    mapped = examples.run()["model"]
+    assert_accelerated(mapped, take_weights(stock(GRANITE), mapped))
+
+    want = granite.generate(torch.tensor([[5, 6, 7]]), max_new_tokens=4).tolist()
+    assert examples.run_as_script(f"print(tokens.tolist() == {want}, end='')") == "TrueTrue"
+
+    assert torch.equal(logits(examples.run()["policy"]), logits(mb.load_model(GRANITE, quantization="w8a16")))
 
 
 def given_for_streaming():
@@ -320,7 +336,7 @@ def test_the_reference_has_every_public_name_with_its_arguments():
         if arguments:
             written, real = (
                 re.findall(r"\w+", arguments),
-                [p for p in inspect.signature(member).parameters if p != "self"],
+                [p for p in inspect.signature(member).parameters if p != "self" and p[0] != "_"],
             )
             assert written == (real[: len(written)] if arguments.endswith("...") else real), name
 
