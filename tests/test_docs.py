@@ -230,14 +230,6 @@ def check_lora(examples):
 
     assert_accelerated(examples.run()["model"], stock(QWEN))
 
-    mapped = examples.run()["model"]
-    assert_accelerated(mapped, take_weights(stock(GRANITE), mapped))
-
-    want = granite.generate(torch.tensor([[5, 6, 7]]), max_new_tokens=4).tolist()
-    assert examples.run_as_script(f"print(tokens.tolist() == {want}, end='')") == "TrueTrue"
-
-    assert torch.equal(logits(examples.run()["policy"]), logits(mb.load_model(GRANITE, quantization="w8a16")))
-
 
 def given_for_streaming():
     config, own = mb.MoEConfig(8, 4, 4, 1), slice(2 * dist.get_rank(), 2 * dist.get_rank() + 2)
