@@ -1,4 +1,5 @@
 import os
+import sys
 
 import hypothesis
 import pytest
@@ -87,3 +88,12 @@ def target(request):
     if request.param == "kernels":
         return request.getfixturevalue("kernels")
     return Target("portable", torch.device("cpu") if request.param == "portable" else torch.device("cuda", 0))
+
+
+@pytest.fixture
+def frequent_switches():
+    """Makes Python switch between threads as often as it can."""
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(1e-5)
+    yield
+    sys.setswitchinterval(interval)

@@ -12,7 +12,7 @@ from moe_backends.base.checks import FLOATS, check_int
 from moe_backends.checkpoints.formats import FormatResolver
 from moe_backends.checkpoints.model_config import ModelConfig
 from moe_backends.checkpoints.names import Block, Module, Projections, find_block
-from moe_backends.checkpoints.schema import check_quantizable
+from moe_backends.checkpoints.schema import check_weight
 from moe_backends.checkpoints.schemes import Scheme
 from moe_backends.checkpoints.stored import StoredMatrix, Window
 from moe_backends.checkpoints.tensors import TensorFiles
@@ -111,14 +111,18 @@ class LayerReader:
             module = block.gates.get(name) or self._raise_missing("gate" if name == "router" else name)
             stored = StoredMatrix(self._files, module, rows, config.hidden_size)
             tensors[name] = self._formats.read_dense(stored)
+            check_weight(stored.where(), tensors[name], torch.float32)
             if name == "router" and config.router.logit_bias:
                 tensors["router_bias"] = stored.read("bias", FLOATS, (rows,))
             elif name == "router" and config.router.selection_bias and "bias" in stored and not block.selection_bias:
                 tensors["selection_bias"] = stored.read("bias", FLOATS, (rows,))  # DeepSeek's own name for it
+            if "bias" in stored:
+                check_weight(stored.where("bias"), self._files.whole(module.tensor("bias")), torch.float32)
             stored.check_all_read()
         name = block.selection_bias or f"{block.prefix}gate.e_score_correction_bias"
         if config.router.selection_bias and "selection_bias" not in tensors:
             tensors["selection_bias"] = self._files.read(name, [(columns,), (1, columns)], FLOATS).flatten()
+            check_weight(self._files.where(name), tensors["selection_bias"], torch.float32)
         elif block.selection_bias:
             raise ValueError(f"{self._files.where(name)} is unexpected: the config has no selection bias")
         return tensors
@@ -189,9 +193,10 @@ class LayerReader:
             piece = module_format.decode(stored, spec.quantization)
         else:
             piece = {"": stored.values("weight", FLOATS, (stored.rows, stored.depth))}
-            check_quantizable(stored.where("weight"), piece[""], spec.quantization)
+            check_weight(stored.where("weight"), piece[""], spec.dtype, spec.quantization)
         if spec.bias:
             piece["_bias"] = stored.read("bias", FLOATS, (stored.rows,))
+            check_weight(stored.where("bias"), piece["_bias"], spec.dtype)
         stored.check_all_read()
         return piece
 

@@ -1,5 +1,6 @@
 """The logical tensors that a layer loads, and the checks that they pass before anything is written."""
 
+import math
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -76,22 +77,38 @@ def check_tensors(config: MoEConfig, tensors: Mapping[str, torch.Tensor]) -> Non
         check_shape(name, tensor, *expected[name])
         if tensor.is_meta:
             raise ValueError(f"{name} is on the meta device and has no values")
-        if name == "selection_bias" and not tensor.isfinite().all():
-            raise ValueError("selection_bias holds NaN or infinity, so the experts cannot be ranked")
-        if name.endswith("_input_scale"):
-            check_input_scales(name, tensor)
-        elif name.endswith(("gate_up", "down")):
-            check_quantizable(name, tensor, config.quantizations[name.startswith("shared")])
+        check_values(config, name, tensor)
 
 
-def check_input_scales(name: str, scales: torch.Tensor) -> None:
-    if not (scales.float().isfinite() & (scales.float() > 0)).all():
-        raise ValueError(f"{name} must be positive and finite")
+def check_values(config: MoEConfig, keyword: str, tensor: torch.Tensor, name: str | None = None) -> None:
+    """Check the values of all or part of a dense tensor. An error calls it `name`, by default its `keyword`."""
+    if keyword.endswith("_input_scale"):
+        check_scales(name or keyword, tensor, is_positive=True)
+    elif keyword.endswith(("gate_up", "down")):
+        check_weight(name or keyword, tensor, config.dtype, config.quantizations[keyword.startswith("shared")])
+    else:
+        check_weight(name or keyword, tensor, config.dtype if keyword in ROUTED else torch.float32)
 
 
-def check_quantizable(name: str, weight: torch.Tensor, quantization: Quantization | None) -> None:
-    if quantization is not None:
-        assert quantization.scale_dtype is not None
-        (low, high), limit = map(float, weight.detach().aminmax()), torch.finfo(quantization.scale_dtype).max
-        if not -limit <= low <= high <= limit:
-            raise ValueError(f"{name} ranges from {low} to {high}, which {quantization.name} cannot represent")
+def check_weight(name: str, weight: torch.Tensor, dtype: torch.dtype, quantization: Quantization | None = None) -> None:
+    """Raise unless `weight` is finite, and stays so when it is quantized, or else cast to `dtype`."""
+    weight = weight.detach()
+    if not weight.is_contiguous():  # `aminmax` would copy it
+        low, high = float(weight.amin()), float(weight.amax())
+    else:
+        low, high = map(float, weight.aminmax())
+    if not (math.isfinite(low) and math.isfinite(high)):
+        raise ValueError(f"{name} holds NaN or infinity, so it is damaged")
+    limit = torch.finfo(quantization.scale_dtype or dtype if quantization else dtype).max
+    if not -limit <= low <= high <= limit:
+        raise ValueError(
+            f"{name} ranges from {low} to {high}, which {quantization.name if quantization else dtype} cannot represent"
+        )
+
+
+def check_scales(name: str, scales: torch.Tensor, is_positive: bool = False) -> None:
+    """Check scales in a floating-point dtype, or in uint8 for the bytes of e8m0."""
+    if not (scales != 255 if scales.dtype == torch.uint8 else scales.float().isfinite()).all():
+        raise ValueError(f"{name} holds a scale that is not finite")
+    if is_positive and not (scales.float() > 0).all():
+        raise ValueError(f"{name} must be positive")

@@ -8,6 +8,7 @@ import torch
 
 from moe_backends.base.checks import FLOATS
 from moe_backends.checkpoints.names import Module
+from moe_backends.checkpoints.schema import check_scales
 from moe_backends.checkpoints.tensors import TensorFiles
 
 
@@ -87,8 +88,7 @@ class StoredMatrix:
 
     def scales(self, key: str, *shapes: tuple[int, ...], dtypes: Sequence[torch.dtype] = FLOATS) -> torch.Tensor:
         scales = self.read(key, dtypes, *shapes)
-        if not (scales != 255 if scales.dtype == torch.uint8 else scales.float().isfinite()).all():
-            raise ValueError(f"{self.where(key)} holds a scale that is not finite")
+        check_scales(self.where(key), scales)
         return scales
 
     def scalar(self, key: str) -> torch.Tensor:

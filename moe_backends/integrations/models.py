@@ -3,12 +3,14 @@
 import importlib.util
 import os
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import nn
 
 from moe_backends.backend import Backend
+from moe_backends.base.checks import check_type
 from moe_backends.base.devices import DeviceLike
 from moe_backends.parallel.options import Parallel
 from moe_backends.quantization.formats import Quantization
@@ -107,21 +109,31 @@ def load_adapter(model: nn.Module, adapter: "str | os.PathLike[str] | Adapter") 
     """
     from moe_backends.integrations.transformers.adapters import load_adapter
 
-    return load_adapter(model, adapter)
+    with _changing(model):
+        return load_adapter(model, adapter)
 
 
 def unload_adapter(model: nn.Module, number: int) -> None:
     """Remove an adapter that is not selected. Later adapters reuse its memory, but not its number."""
     from moe_backends.integrations.transformers.adapters import unload_adapter
 
-    unload_adapter(model, number)
+    with _changing(model):
+        unload_adapter(model, number)
 
 
 def select_adapters(model: nn.Module, numbers: int | Sequence[int] | torch.Tensor) -> None:
     """From now on use one adapter for a whole batch, or one for each of its sequences. -1 is none."""
     from moe_backends.integrations.transformers.adapters import select_adapters
 
-    select_adapters(model, numbers)
+    with _changing(model):
+        select_adapters(model, numbers)
+
+
+def _changing(model: nn.Module) -> AbstractContextManager[None]:
+    from moe_backends.integrations.transformers.model_guard import changes_of
+
+    check_type("model", model, nn.Module)
+    return changes_of(model)()
 
 
 def _require_transformers() -> None:

@@ -58,15 +58,17 @@ class AdapterPool(nn.Module):
     def __init__(self, runner: Runner, old: "AdapterPool | None") -> None:
         super().__init__()
         self.runner, self.is_captured = runner, False
-        self.owners: dict[str, list[int]] = {}
         for name, (shape, dtype) in runner.spec.adapter_tensors.items():
             tensor = torch.full(shape, _FREE if name.endswith("_owners") else 0, dtype=dtype, device=runner.device)
             if old is not None:
                 tensor[tuple(map(slice, old.weights[name].shape))] = old.weights[name]
             self.register_buffer(name, tensor, persistent=False)
+        # The columns of each adapter, and the free ones in order, for gate_up and for down.
+        self._columns: dict[int, dict[str, list[int]]] = dict(old._columns) if old else {}
+        self._free: dict[str, list[int]] = {}
         for name in runner.spec.matrices:
-            kept = old.owners[name] if old else []
-            self.owners[name] = kept + [_FREE] * (runner.spec.adapter_columns(name) - len(kept))
+            start = old.runner.spec.adapter_columns(name) if old else 0
+            self._free[name] = [*(old._free[name] if old else ()), *range(start, runner.spec.adapter_columns(name))]
 
     @property
     def weights(self) -> Weights:
@@ -75,19 +77,19 @@ class AdapterPool(nn.Module):
 
     @property
     def slots(self) -> set[int]:
-        return set(self.owners["gate_up"]) - {_FREE}
+        return set(self._columns)
 
     def in_use(self, name: str) -> int:
-        return len(self.owners[name]) - self.owners[name].count(_FREE)
+        return self.runner.spec.adapter_columns(name) - len(self._free[name])
 
     def movable(self) -> Weights:
         return {name: tensor for name, tensor in self.weights.items() if tensor.dim() == 3}
 
     def add(self, columns: Mapping[str, Sequence[Columns]], logical_ids: Sequence[int], shard: Shard) -> int:
         """Write an adapter to free columns and return its slot. Owners go last, so a failure leaves none in use."""
-        slot, taken = next(slot for slot in itertools.count() if slot not in self.slots), {}
+        slot, taken = next(itertools.filterfalse(self._columns.__contains__, itertools.count())), {}
         for name, count in column_counts(columns).items():
-            taken[name] = [place for place, owner in enumerate(self.owners[name]) if owner == _FREE][:count]
+            taken[name] = self._free[name][:count]
             a, b, scales = (self.weights[f"{name}_lora_{suffix}"] for suffix in ("a", "b", "scales"))
             a[:, taken[name]], b[:, :, taken[name]], scales[taken[name]], free = 0, 0, 0, iter(taken[name])
             for each in columns[name]:
@@ -102,17 +104,29 @@ class AdapterPool(nn.Module):
                     by_part[:, part][:, :, places] = _local(
                         factor if name == "down" else factor[:, span], logical_ids
                     ).to(b)
-        for name, places in taken.items():
-            self._assign(name, places, slot)
+        try:
+            self._columns[slot] = taken
+            for name, places in taken.items():
+                self._free[name] = self._free[name][len(places) :]
+                self.weights[f"{name}_lora_owners"][places] = slot
+        except BaseException:
+            self._release(slot, taken)
+            raise
         return slot
 
     def remove(self, slot: int) -> None:
-        for name, owners in self.owners.items():
-            self._assign(name, [place for place, owner in enumerate(owners) if owner == slot], _FREE)
+        columns = self._columns[slot]
+        try:
+            self._release(slot, columns)
+        except BaseException:
+            self._release(slot, columns)  # or the slot's next adapter would inherit some of its columns
+            raise
 
-    def _assign(self, name: str, places: list[int], owner: int) -> None:
-        self.weights[f"{name}_lora_owners"][places] = owner
-        self.owners[name] = [owner if place in places else kept for place, kept in enumerate(self.owners[name])]
+    def _release(self, slot: int, columns: Mapping[str, list[int]]) -> None:
+        self._columns.pop(slot, None)
+        for name, places in columns.items():
+            self.weights[f"{name}_lora_owners"][places] = _FREE
+            self._free[name] = sorted({*self._free[name], *places})
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
         move, before = keeping_dtype(fn), self.weights["down_lora_a"].dtype
@@ -126,7 +140,7 @@ class AdapterPool(nn.Module):
 
         Every token is multiplied by every column, so an infinity would make every token NaN, whatever its adapter.
         """
-        for name in self.owners:
+        for name in self._free:
             a, b, scales = (self.weights[f"{name}_lora_{suffix}"] for suffix in ("a", "b", "scales"))
             has_overflowed = a.isinf().any((0, 2)) | b.isinf().any((0, 1))
             a.masked_fill_(has_overflowed[:, None], 0)

@@ -15,6 +15,9 @@ from moe_backends.runtime.discovery import select
 from moe_backends.runtime.runner import runner_for
 from moe_backends.specs import ADAPTER_RANK_STEP, MAX_ADAPTER_RANK
 
+# Growing by a factor keeps the total time of copying linear. It is small, since calls pay for what is reserved.
+_GROWTH = 1.125
+
 
 @torch.no_grad()
 def reserve(parts: Parts, rank: int) -> AdapterPool:
@@ -32,7 +35,7 @@ def add(parts: Parts, adapter: LayerAdapter) -> tuple[AdapterPool, int]:
         columns = columns_of(_checked(adapter, parts.config), projections)
         facts["the adapter's ranks"] = counts = column_counts(columns)
         totals = {name: n + (parts.adapters.in_use(name) if parts.adapters else 0) for name, n in counts.items()}
-        pool = _pool_for_rank(parts, max(-(-totals["gate_up"] // projections), totals["down"]))
+        pool = _pool_for_rank(parts, max(-(-totals["gate_up"] // projections), totals["down"]), _GROWTH)
     slots = parts.layout.slots
     return pool, pool.add(columns, parts.expert_map.order[slots.start : slots.stop], parts.experts.shard)
 
@@ -47,8 +50,8 @@ def remove(parts: Parts, slot: int) -> None:
     parts.adapters.remove(slot)
 
 
-def _pool_for_rank(parts: Parts, rank: int) -> AdapterPool:
-    """Return the layer's pool if it is large enough, and otherwise a larger copy of it."""
+def _pool_for_rank(parts: Parts, rank: int, growth: float = 1) -> AdapterPool:
+    """Return the layer's pool if it is large enough, and otherwise a copy that is at least `growth` times as large."""
     check_int("the summed rank of a layer's adapters", rank, 1, MAX_ADAPTER_RANK)
     old, base = parts.adapters, parts.experts.runner
     if old is not None and rank <= old.runner.spec.adapter_rank:
@@ -58,6 +61,8 @@ def _pool_for_rank(parts: Parts, rank: int) -> AdapterPool:
             f"the adapters need a summed rank of {rank}, but a graph was captured when only "
             f"{old.runner.spec.adapter_rank} was reserved; remove one, or call reserve_adapters before capturing"
         )
+    if old is not None:
+        rank = min(max(rank, int(growth * old.runner.spec.adapter_rank)), MAX_ADAPTER_RANK)
     spec = dataclasses.replace(base.spec, adapter_rank=-(-rank // ADAPTER_RANK_STEP) * ADAPTER_RANK_STEP)
     select([spec], parts.device, base.backend)
     with torch.inference_mode(False):

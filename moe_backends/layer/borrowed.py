@@ -25,6 +25,9 @@ class Lender(Protocol):
     def named_parameters(self) -> Iterator[tuple[str, nn.Parameter]]:
         """Yield the owners' parameters, in the owners' shapes."""
 
+    def owners(self) -> list[nn.Module]:
+        """Return the modules that have the tensors."""
+
     def convert(self, fn: Callable[[torch.Tensor], torch.Tensor]) -> None:
         """Apply a conversion of the layer, such as that of `.to()`, to the owners' tensors."""
 

@@ -128,21 +128,24 @@ class GroupedExperts(nn.Module):
         """Return copies of the tensors in `slots`, with quantized matrices dequantized to float32."""
         return dequantized(self.runner.spec, self.packed(list(slots)))
 
-    def check_state(self, state: Mapping[str, torch.Tensor], prefix: str) -> None:
-        """Raise unless each quantized matrix in `state` is complete and safe for the kernels, which trust it."""
+    def check_state(self, state: Mapping[str, torch.Tensor], prefix: str, outer: str = "") -> None:
+        """Raise unless each quantized matrix in `state` is complete and safe for the kernels, which trust it.
+
+        `prefix` starts this module's keys in `state`, and an error puts `outer` before those.
+        """
         spec = self.runner.spec
         for name, matrix in spec.matrices.items() if spec.quantization else ():
             keys = [prefix + key for key in self._buffers if key.startswith(name)]
             if (absent := [key for key in keys if key not in state]) and absent != keys:
-                raise ValueError(f"{absent[0]} is missing; a quantized matrix loads whole or not at all")
+                raise ValueError(f"{outer}{absent[0]} is missing; a quantized matrix loads whole or not at all")
             is_loaded_e4m3 = name in self._e4m3 and not absent and is_loaded(state[f"{prefix}{name}_scale"])
             if is_loaded_e4m3 and any(map(has_e4m3_nan, state[prefix + name])):
-                raise ValueError(f"{prefix}{name} holds NaN")
+                raise ValueError(f"{outer}{prefix}{name} holds NaN")
             if (index := state.get(f"{prefix}{name}_group_index")) is not None:
                 assert spec.quantization is not None
                 groups = layouts(spec.quantization, matrix)["_scale"].shape[1]
                 if index.min() < 0 or index.max() >= groups:
-                    raise ValueError(f"{prefix}{name}_group_index names a group outside 0 to {groups - 1}")
+                    raise ValueError(f"{outer}{prefix}{name}_group_index names a group outside 0 to {groups - 1}")
 
     def movable(self) -> dict[str, torch.Tensor]:
         """Return the tensors that must move with an expert in a rebalance: its weights and their gradients."""
@@ -152,9 +155,10 @@ class GroupedExperts(nn.Module):
     def extra_repr(self) -> str:
         return ", ".join(f"{name}={list(tensor.shape)}" for name, tensor in self.weights.items())
 
-    def _load_from_state_dict(self, *arguments: Any) -> None:
-        super()._load_from_state_dict(*arguments)
-        for name in self._e4m3:
+    def _load_from_state_dict(self, saved: dict[str, Any], prefix: str, *others: Any) -> None:
+        is_new = {name: saved.get(prefix + name) is not self.weights[name] for name in self._e4m3}
+        super()._load_from_state_dict(saved, prefix, *others)
+        for name in filter(is_new.get, self._e4m3):
             for codes in () if self.weights[name].is_meta else self.weights[name]:
                 if (is_negative_zero := codes == E4M3_NEGATIVE_ZERO).any():
                     codes.masked_fill_(is_negative_zero, 0)

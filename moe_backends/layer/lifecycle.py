@@ -1,9 +1,11 @@
 """What building, rebalancing and `.to()` do to a layer's parts."""
 
+import contextlib
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import torch
+from torch import nn
 
 from moe_backends.backend import Backend, BackendError, CanonicalExperts
 from moe_backends.checkpoints.schema import ROUTED
@@ -87,23 +89,39 @@ def rebalance(parts: Parts, placement: Placement, layer_id: str) -> None:
             tensors = {}
         migration = Migration(expert_map.placement, placement, parts.layout.slots_by_rank, ranks, parts.device)
     try:
-        migration.run(tensors.values())
-        with ranks.together("finishing a rebalance", parts.device):
-            pass
+        with parts.writing([name for name in parts.unloaded.expected if name in ROUTED and tensors]):
+            migration.run(tensors.values())
+            expert_map.assign(placement)
+            with ranks.together("finishing a rebalance", parts.device):
+                pass
     except BaseException as error:
-        _discard_routed_experts(parts)
-        error.add_note(
-            "The routed experts were left half moved. Load them and any adapters again, or build a new layer."
-        )
+        for slot in parts.adapters.slots if parts.adapters and tensors else ():
+            parts.adapters.remove(slot)  # type: ignore[union-attr]
+        expert_map.assign(placement)  # All ranks end with the same placement, whichever of them saw an error.
+        error.add_note("The routed experts were left half moved, and any adapters were removed.")
         raise
-    finally:  # All ranks end with the same placement, whichever of them saw an error.
-        expert_map.assign(placement)
 
 
-def _discard_routed_experts(parts: Parts) -> None:
-    parts.unloaded.add(ROUTED)
-    if parts.adapters is not None:
-        for slot in parts.adapters.slots:
-            parts.adapters.remove(slot)
-    for tensor in parts.experts.state_dict().values():  # A captured graph checks nothing, so it must get NaN.
-        mark_unloaded(tensor)
+@contextlib.contextmanager
+def undoing_conversion(layer: nn.Module, parts: Parts) -> Iterator[None]:
+    """If the block raises, give every module of `layer`, and every lender, its old tensors and attributes back."""
+    modules = [
+        *layer.modules(),
+        *(owner for part in parts.modules.values() if part.lender for owner in part.lender.owners()),
+    ]
+    before = [(module, dict(vars(module)), dict(module._parameters), dict(module._buffers)) for module in modules]
+    parameters = [each for _, _, own, _ in before for each in own.values() if each is not None]
+    values = [(each, each.data, each.grad, None if each.grad is None else each.grad.data) for each in parameters]
+    try:
+        yield
+    except BaseException:
+        for module, attributes, own_parameters, buffers in before:
+            vars(module).update(attributes)
+            module._parameters.update(own_parameters)
+            module._buffers.update(buffers)
+        for parameter, data, grad, grad_data in values:
+            parameter.data = data
+            if grad is not None and grad_data is not None:
+                grad.data = grad_data
+        parts.expert_map.assign(parts.expert_map.placement)
+        raise

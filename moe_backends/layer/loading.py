@@ -8,10 +8,12 @@ from typing import Any
 
 import torch
 
+from moe_backends.base.checks import FLOATS
 from moe_backends.checkpoints.reader import LayerReader
-from moe_backends.checkpoints.schema import ROUTED, SHARED, check_tensors
-from moe_backends.layer.parts import Parts
+from moe_backends.checkpoints.schema import ROUTED, SHARED, check_tensors, expected_tensors
+from moe_backends.layer.parts import Parts, keyword_for
 from moe_backends.layer.router import Router
+from moe_backends.layer.unloaded import is_loaded
 from moe_backends.parallel.ranks import Ranks
 from moe_backends.specs import experts_specs
 
@@ -19,32 +21,49 @@ from moe_backends.specs import experts_specs
 @torch.no_grad()
 def load_weights(parts: Parts, given: Mapping[str, torch.Tensor]) -> None:
     """Check all of `given`, then copy this rank's part of each tensor into the layer."""
+    marked = [name for name, tensor in given.items() if _has_mark(parts, name, tensor)]
+    given = {name: tensor for name, tensor in given.items() if name not in marked}
     check_tensors(parts.config, given)
     if parts.device.type == "meta":
         raise ValueError("the layer is on the meta device; call layer.to_empty(device=...) before loading")
+    borrowed = parts.borrowed_tensors()
+    if offloaded := [key for key, tensor in borrowed.items() if tensor.is_meta and keyword_for(key) in given]:
+        raise ValueError(f"{keyword_for(offloaded[0])} is offloaded, so it cannot be written in place")
     # A view of the layer's own memory could be overwritten before it is read.
-    own = {tensor.untyped_storage().data_ptr() for tensor in (parts.tensors() | parts.borrowed_tensors()).values()}
+    own = {tensor.untyped_storage().data_ptr() for tensor in (parts.tensors() | borrowed).values()}
     given = {name: t.clone() if t.untyped_storage().data_ptr() in own else t for name, t in given.items()}
-    for logical_id, slots in parts.expert_map.local_slots.items():
-        parts.experts.load({name: given[name][logical_id] for name in ROUTED if name in given}, slots)
-    if parts.shared is not None:
-        shared = {part: given[name] for name, part in SHARED.items() if name in given}
-        parts.shared.load({part: t[0] if part.endswith("_scale") else t for part, t in shared.items()}, [0])
-    for name in given.keys() & Router.NAMES:
-        parts.router.load(name, given[name])
+    with parts.writing([*given, *marked]):
+        for logical_id, slots in parts.expert_map.local_slots.items():
+            parts.experts.load({name: given[name][logical_id] for name in ROUTED if name in given}, slots)
+        if parts.shared is not None:
+            shared = {part: given[name] for name, part in SHARED.items() if name in given}
+            parts.shared.load({part: t[0] if part.endswith("_scale") else t for part, t in shared.items()}, [0])
+        for name in given.keys() & Router.NAMES:
+            parts.router.load(name, given[name])
     parts.unloaded.remove(given)
+    parts.mark_unloaded(marked)
+
+
+def _has_mark(parts: Parts, name: str, tensor: object) -> bool:
+    """Whether this is a tensor from a state dict that was saved before the tensor was loaded."""
+    expected = expected_tensors(parts.config).get(name)
+    if not (
+        expected and isinstance(tensor, torch.Tensor) and tensor.shape == expected.shape and tensor.dtype in FLOATS
+    ):
+        return False
+    return not (tensor.is_meta or is_loaded(tensor[None] if name in SHARED else tensor))
 
 
 @torch.no_grad()
 def write_expert_tensor(parts: Parts, name: str, tensor: torch.Tensor, expert: int | None, half: int | None) -> None:
-    """Write part of a tensor that is already loaded and that the caller has checked.
+    """Write all or part of a tensor that the caller has checked.
 
     Args:
         name: Its keyword in `load_weights`.
         expert: The logical id of the one routed expert that `tensor` has, or None if it has all of them.
         half: 0 if `tensor` has only the gate's rows, 1 if it has only up's, and None if it has all rows.
     """
-    experts, local = parts.experts, parts.expert_map.local_slots
+    keyword, experts, local = name, parts.experts, parts.expert_map.local_slots
     if name in SHARED:
         assert parts.shared is not None
         experts, name, values = parts.shared, SHARED[name], [(tensor, [0])]
@@ -53,8 +72,14 @@ def write_expert_tensor(parts: Parts, name: str, tensor: torch.Tensor, expert: i
     else:
         values = [(tensor, local[expert])] if expert in local else []
     # Quantizing can run out of memory, so all of it comes before the first write.
-    for packed, slots in [(experts.pack({name: value}, half is not None), slots) for value, slots in values]:
-        experts.write(packed, slots, half)
+    writes = [(experts.pack({name: value}, half is not None), slots) for value, slots in values]
+    if half is not None:
+        experts.packed(0)  # which raises if the other half cannot be read back
+    with parts.writing([keyword]):
+        for packed, slots in writes:
+            experts.write(packed, slots, half)
+    if expert is None and half is None:
+        parts.unloaded.remove([keyword])
 
 
 def gather_expert(parts: Parts, logical_id: int | None) -> dict[str, torch.Tensor]:

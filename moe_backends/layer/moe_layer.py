@@ -3,7 +3,8 @@
 import dataclasses
 import os
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager
 from typing import Any, Self
 
 import torch
@@ -12,6 +13,7 @@ from torch import nn
 from moe_backends.backend import Backend, Batch
 from moe_backends.base.checks import FLOATS, check_int, check_tensor, check_tokens, check_type
 from moe_backends.base.devices import DeviceLike, resolve_device
+from moe_backends.base.guard import Guard
 from moe_backends.base.modes import needs_gradients
 from moe_backends.checkpoints.schema import EXPERT_TENSORS, expected_tensors
 from moe_backends.config import DTYPES, MoEConfig
@@ -24,6 +26,7 @@ from moe_backends.layer.experts import GroupedExperts
 from moe_backends.layer.parts import Parts
 from moe_backends.layer.router import Router
 from moe_backends.layer.shared_expert import SharedRoutes, shared_expert_output, zero_experts_output
+from moe_backends.layer.state_dict import check_keys
 from moe_backends.layer.unloaded import Unloaded
 from moe_backends.lora.factors import LayerAdapter
 from moe_backends.parallel import recovery
@@ -63,6 +66,7 @@ class MoELayer(nn.Module):
         super().__init__()
         device, ranks = resolve_device(device), Ranks(parallel)
         self.device, self._requested_backend, self._ranks, self._borrowed = device, backend, ranks, _borrowed
+        self.guard = Guard()
         self.routing_override: RoutingOverride | None = None  # set while routes are recorded or replayed
         # Tensors that are created in inference mode could not be written to outside it.
         with ranks.together("building a layer", device) as facts, torch.inference_mode(False):
@@ -145,18 +149,24 @@ class MoELayer(nn.Module):
         add_shared: bool = True,
     ) -> Partial:
         """Run the layer without its final all-reduce, for a caller that merges that with an all-reduce of its own."""
-        if self.dispatcher.moves_tokens and torch.compiler.is_compiling():  # it cannot trace asynchronous collectives
+        is_eager = not torch.compiler.is_compiling()
+        if self.dispatcher.moves_tokens and not is_eager:  # it cannot trace asynchronous collectives
             return torch.compiler.disable(self.partial)(
                 x, router_logits, routes, adapter_ids=adapter_ids, capacity=capacity, add_shared=add_shared
             )
         recovery.check_in_step(self._ranks.groups)
         progress = recovery.Progress()
         try:
+            if is_eager:
+                self.guard.enter(progress)
             call = self._checked_call(x, router_logits, routes, adapter_ids, capacity, add_shared)
             return Partial(call.output(self._forward_local(call, progress)), self.dispatcher.reduce_groups)
         except BaseException:
             recovery.report_error(self._ranks.groups, self._id.name, progress)
             raise
+        finally:
+            if is_eager:
+                self.guard.leave(progress)
 
     def route(self, router_logits: torch.Tensor) -> LogicalRoutes:
         """Return the routes for logits [..., E + zero experts]: int64 ids and float32 weights, each [T, K]."""
@@ -282,14 +292,16 @@ class MoELayer(nn.Module):
         `gate_up_input_scale` and `down_input_scale`, each [E], and the same with `shared_` in front, each [1].
         """
         keywords = {**locals(), **input_scales, "self": None, "input_scales": None}
-        loading.load_weights(self.parts, {name: tensor for name, tensor in keywords.items() if tensor is not None})
+        with self._changing():
+            loading.load_weights(self.parts, {name: tensor for name, tensor in keywords.items() if tensor is not None})
 
     def read_weights(self) -> dict[str, torch.Tensor]:
         """Return copies of the loaded tensors, named as in `load_weights`. Quantized ones are dequantized to float32.
 
         Loading those would quantize them again, so use a state dict to keep a quantized layer exactly.
         """
-        return loading.read_weights(self.parts)
+        with self._changing():  # so that no other thread's change is read half done
+            return loading.read_weights(self.parts)
 
     @classmethod
     def from_pretrained(
@@ -331,22 +343,26 @@ class MoELayer(nn.Module):
         After an error before the move, the layer keeps its old placement. After an error during the move, it refuses
         to run until its routed experts are loaded again.
         """
-        lifecycle.rebalance(self.parts, placement, self._id.name)
+        with self._changing():
+            lifecycle.rebalance(self.parts, placement, self._id.name)
 
     # LoRA adapters. Every rank of a parallel layer must make the same calls.
 
     def reserve_adapters(self, rank: int) -> None:
         """Allocate memory for adapters whose ranks add up to `rank`. Do so before capturing a call with adapters."""
-        self.adapters = adapters.reserve(self.parts, rank)
+        with self._changing():
+            self.adapters = adapters.reserve(self.parts, rank)
 
     def add_adapter(self, adapter: LayerAdapter) -> int:
         """Copy an adapter in, in the layer's dtype. Return its slot for `adapter_ids`, which is the lowest free one."""
-        self.adapters, slot = adapters.add(self.parts, adapter)
+        with self._changing():
+            self.adapters, slot = adapters.add(self.parts, adapter)
         return slot
 
     def remove_adapter(self, slot: int) -> None:
         """Remove an adapter. Later adapters reuse its slot and its memory."""
-        adapters.remove(self.parts, slot)
+        with self._changing():
+            adapters.remove(self.parts, slot)
 
     # Overrides of nn.Module.
 
@@ -369,18 +385,23 @@ class MoELayer(nn.Module):
         if not prefix:  # In a model's state dict, the owners of borrowed tensors save them.
             state_dict.save_borrowed(self.parts, destination)
 
+    def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False) -> Any:
+        """As torch's, except that nothing is copied if `strict` finds a missing or unexpected key."""
+        if strict and isinstance(state_dict, Mapping):
+            check_keys(self.parts, state_dict)
+        return super().load_state_dict(state_dict, strict, assign)
+
     def _load_from_state_dict(self, saved: dict[str, Any], prefix: str, metadata: dict[str, Any], *others: Any) -> None:
-        """Check `saved` and adopt its placement, which gives the experts' order. The submodules then copy from it."""
-        tensors, placement = state_dict.checked(self.parts, saved, prefix)
-        if metadata.get("assign_to_params_buffers"):  # the layer takes the dtype and the device of the saved tensors
-            for weight in [tensor for key, tensor in tensors.items() if key.startswith("experts.")][:1]:
+        """Check `saved`, adopt its placement, which gives the experts' order, and load it."""
+        assign = metadata.get("assign_to_params_buffers", False)
+        with self._changing():
+            tensors, placement = state_dict.checked(self.parts, saved, prefix)
+            for weight in [tensor for key, tensor in tensors.items() if key.startswith("experts.") and assign][:1]:
                 self.to(self.config.dtype if self.config.quantization else weight.dtype)
                 (self.to_empty if self.device.type == "meta" else self.to)(device=weight.device)
-            own = self.parts.tensors()
-            saved |= {prefix + key: tensor.to(own[key]) for key, tensor in tensors.items() if key in own}
-        self.rebalance(placement)
-        state_dict.load_borrowed(self.parts, tensors, placement)
-        state_dict.note_loaded(self.unloaded, tensors)
+            self.rebalance(placement)
+            state_dict.load(self.parts, tensors, placement, assign)
+            state_dict.skip_loaded(self.parts, saved, prefix)
         super()._load_from_state_dict(saved, prefix, metadata, *others)
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
@@ -389,16 +410,21 @@ class MoELayer(nn.Module):
         # The owner of borrowed experts may take a dtype that no layer has. It then runs them by its own code.
         is_foreign = self._borrowed.experts is not None and probe.dtype not in DTYPES
         config = self.config if is_foreign else dataclasses.replace(self.config, dtype=probe.dtype)
-        runners = lifecycle.runners_after_conversion(
-            self.parts, config, probe.device, self._requested_backend, self._borrowed
-        )
-        with torch.inference_mode(False):
-            super()._apply(fn, recurse)
-            self.expert_map.assign(self.placement)  # to_empty() leaves its tables undefined
-            if self.device.type == "meta" or lifecycle.is_to_empty(fn):
-                lifecycle.discard_weights(self.parts)
-                self.adapters = None
-        for module, runner in runners.items():
-            module.runner = runner
-        self.config, self.device = config, probe.device
+        with self._changing(probe.device), torch.inference_mode(False):
+            parts, is_emptied = self.parts, self.device.type == "meta" or lifecycle.is_to_empty(fn)
+            runners = lifecycle.runners_after_conversion(
+                parts, config, probe.device, self._requested_backend, self._borrowed
+            )
+            with lifecycle.undoing_conversion(self, parts):
+                super()._apply(fn, recurse)
+                self.expert_map.assign(self.placement)  # to_empty() leaves its tables undefined
+                for module, runner in runners.items():
+                    module.runner = runner
+                self.config, self.device = config, probe.device
+                if is_emptied:
+                    lifecycle.discard_weights(self.parts)
+                    self.adapters = None
         return self
+
+    def _changing(self, *devices: torch.device) -> AbstractContextManager[None]:
+        return self.guard.changing([self.device, *devices])

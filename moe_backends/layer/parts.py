@@ -1,5 +1,7 @@
 """A layer's parts, as the functions that load, save and change it take them."""
 
+import contextlib
+from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
 import torch
@@ -9,7 +11,7 @@ from moe_backends.layer.adapter_pool import AdapterPool
 from moe_backends.layer.expert_map import ExpertMap
 from moe_backends.layer.experts import GroupedExperts
 from moe_backends.layer.router import Router
-from moe_backends.layer.unloaded import Unloaded
+from moe_backends.layer.unloaded import Unloaded, mark_unloaded
 from moe_backends.parallel.rank_layout import RankLayout
 from moe_backends.parallel.ranks import Ranks
 from moe_backends.parallel.token_dispatcher import TokenDispatcher
@@ -38,6 +40,30 @@ class Parts(NamedTuple):
         """The modules that have weights, by their names in the state dict."""
         shared = {} if self.shared is None else {"shared": self.shared}
         return {"gates": self.router, "experts": self.experts, **shared}
+
+    @contextlib.contextmanager
+    def writing(self, names: Collection[str]) -> Iterator[None]:
+        """Wrap writes to the tensors `names` that could be undone only from a second copy of them.
+
+        If the writes do not finish, those tensors count as not loaded, so the layer refuses calls. Otherwise what was
+        loaded before still is.
+        """
+        loaded = set(names) - set(self.unloaded.names)
+        try:
+            self.unloaded.add(names)
+            yield
+        except BaseException as error:
+            self.mark_unloaded(names)
+            error.add_note(f"The layer was left with half-written tensors. Load these again: {', '.join(names)}.")
+            raise
+        self.unloaded.remove(loaded)
+
+    def mark_unloaded(self, names: Collection[str]) -> None:
+        """Make calls refuse to run without these tensors. A captured graph checks nothing, so it must give NaN."""
+        self.unloaded.add(names)
+        for key, tensor in self.tensors().items() if names else ():
+            if keyword_for(key) in names or keyword_for(key).removesuffix("_scale") in names:
+                mark_unloaded(tensor)
 
     def tensors(self) -> dict[str, torch.Tensor]:
         """Return the tensors that the layer owns, not copies, by their keys in its state dict."""

@@ -5,19 +5,19 @@ slots and shards of one rank, since each rank of a parallel layer has a state di
 users' files, and each record starts with its version.
 """
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import torch
 
 from moe_backends.backend import Weights
 from moe_backends.base.checks import FLOATS, INTEGERS, check_shape, check_tensor
-from moe_backends.checkpoints.schema import check_tensors
+from moe_backends.checkpoints.schema import check_scales, check_values
 from moe_backends.layer.experts import GroupedExperts
 from moe_backends.layer.loading import load_weights
 from moe_backends.layer.parts import Parts, keyword_for
 from moe_backends.layer.router import Router
-from moe_backends.layer.unloaded import Unloaded, is_loaded
+from moe_backends.layer.unloaded import is_loaded
 from moe_backends.parallel.placement import Placement, default_placement
 
 _PACKING_VERSION = 1
@@ -44,15 +44,6 @@ def save_borrowed(parts: Parts, destination: dict[str, Any]) -> None:
         destination[_IDS] = parts.expert_map.logical_ids
 
 
-def load_borrowed(parts: Parts, tensors: Mapping[str, torch.Tensor], placement: Placement) -> None:
-    """Write those of `tensors` that the layer borrows to their owners."""
-    slots = [placement.logical_ids.index(expert) for expert in range(parts.config.num_logical_experts)]
-    for key in tensors.keys() & parts.borrowed_tensors():
-        tensor = tensors[key][0] if key.startswith("shared.") else tensors[key]
-        is_permuted = key.startswith("experts.") and _IDS in tensors and slots != sorted(slots)
-        load_weights(parts, {keyword_for(key): tensor[slots] if is_permuted else tensor})
-
-
 def checked(parts: Parts, saved: dict[str, Any], prefix: str) -> tuple[dict[str, torch.Tensor], Placement]:
     """Return the layer's tensors in `saved`, without `prefix`, and their placement.
 
@@ -62,6 +53,11 @@ def checked(parts: Parts, saved: dict[str, Any], prefix: str) -> tuple[dict[str,
     own = {**parts.borrowed_tensors(), _IDS: parts.expert_map.logical_ids, **owned}
     with parts.ranks.together("loading a state dict", parts.device):
         tensors = {key: saved[prefix + key] for key in own if prefix + key in saved}
+        for key in (
+            saved if any(parts.config.quantizations) else ()
+        ):  # even without `strict`, or the weights would be wrong
+            if key.startswith((f"{prefix}experts.", f"{prefix}shared.")) and key.removeprefix(prefix) not in own:
+                raise ValueError(f"{key} is unexpected: it belongs to another format than this layer's")
         _check_tensors(parts, own, tensors, prefix)
         placement = _checked_placement(parts, tensors, prefix)
         for name, values in _records(parts).items():
@@ -72,11 +68,51 @@ def checked(parts: Parts, saved: dict[str, Any], prefix: str) -> tuple[dict[str,
     return tensors, placement
 
 
-def note_loaded(unloaded: Unloaded, tensors: Mapping[str, torch.Tensor]) -> None:
-    """Update `unloaded` for tensors from a state dict, which may have been saved before they were loaded."""
+def check_keys(parts: Parts, saved: Mapping[str, Any]) -> None:
+    """Raise as a strict `load_state_dict` would, which torch does only after it has copied the other tensors."""
+    own = {*parts.tensors(), *parts.borrowed_tensors()}
+    check_same_keys("MoELayer", own - saved.keys(), saved.keys() - own - {*_MEANINGS, _IDS})
+
+
+def check_same_keys(module: str, missing: Collection[str], unexpected: Collection[str]) -> None:
+    faults = [
+        f"{kind} key(s) in state_dict: " + ", ".join(f'"{key}"' for key in sorted(keys)) + ". "
+        for kind, keys in (("Missing", missing), ("Unexpected", unexpected))
+        if keys
+    ]
+    if faults:
+        raise RuntimeError("\n\t".join([f"Error(s) in loading state_dict for {module}:", *faults]))
+
+
+@torch.no_grad()
+def load(parts: Parts, tensors: Weights, placement: Placement, assign: bool) -> None:
+    """Load the result of `checked` into a layer that already has `placement`."""
     has_values = {keyword_for(key): is_loaded(tensors.get(f"{key}_scale", tensor)) for key, tensor in tensors.items()}
-    unloaded.remove(has_values)
-    unloaded.add([name for name, loaded in has_values.items() if not loaded])
+    has_values = {name: flag for name, flag in has_values.items() if name in parts.unloaded.expected}
+    owned, slots = parts.tensors(), list(map(placement.logical_ids.index, range(parts.config.num_logical_experts)))
+    with parts.writing(has_values):
+        for name, module in parts.modules.items():
+            own = {
+                key.removeprefix(f"{name}."): tensors[key] for key in owned if key in tensors and key.startswith(name)
+            }
+            module.load_state_dict(
+                {key: tensor.to(module.weights[key]) if assign else tensor for key, tensor in own.items()},
+                False,
+                assign,
+            )
+        for key in tensors.keys() & parts.borrowed_tensors():
+            tensor = tensors[key][0] if key.startswith("shared.") else tensors[key]
+            is_permuted = key.startswith("experts.") and _IDS in tensors and slots != sorted(slots)
+            load_weights(parts, {keyword_for(key): tensor[slots] if is_permuted else tensor})
+    parts.unloaded.remove([name for name, flag in has_values.items() if flag])
+    parts.unloaded.add([name for name, flag in has_values.items() if not flag])
+
+
+def skip_loaded(parts: Parts, saved: dict[str, Any], prefix: str) -> None:
+    """Put the layer's own tensors into `saved`. torch goes on to load the submodules, which then changes nothing."""
+    for name, module in {**parts.modules, "slot_map": parts.expert_map}.items():
+        own = module.state_dict(prefix=f"{prefix}{name}.", keep_vars=True)
+        saved |= {key: tensor for key, tensor in own.items() if key in saved}
 
 
 def _records(parts: Parts) -> dict[str, list[int]]:
@@ -97,9 +133,16 @@ def _check_tensors(parts: Parts, own: Weights, tensors: Weights, prefix: str) ->
         check_tensor(prefix + key, tensor, dtypes)
         check_shape(prefix + key, tensor, own[key].shape, "as in this layer")
     for name, experts in groups.items():
-        experts.check_state(tensors, name)
-    if (bias := tensors.get("gates.selection_bias")) is not None and is_loaded(bias):
-        check_tensors(parts.config, {"selection_bias": bias})
+        experts.check_state(tensors, name, prefix)
+    for key, tensor in tensors.items():
+        matrix = key.removesuffix("_global").removesuffix("_scale") if not key.endswith("_input_scale") else key
+        if key == _IDS or not is_loaded(tensors.get(f"{matrix}_scale", tensor)):
+            continue
+        if key not in packed or key.endswith("_input_scale"):
+            check_values(parts.config, keyword_for(key), tensor, prefix + key)
+        elif key.endswith(("_scale", "_global")):
+            is_e4m3 = key.endswith("_scale") and f"{matrix}_global" in own
+            check_scales(prefix + key, tensor.view(torch.float8_e4m3fn) if is_e4m3 else tensor, key.endswith("_global"))
 
 
 def _checked_placement(parts: Parts, tensors: Mapping[str, torch.Tensor], prefix: str) -> Placement:

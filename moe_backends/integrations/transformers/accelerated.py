@@ -6,7 +6,7 @@ is changed, wrapped, hooked or offloaded, the block's own code runs, and the lay
 """
 
 import inspect
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -15,6 +15,7 @@ from torch import nn
 from torch.nn.utils import parametrize
 
 from moe_backends.backend import Batch
+from moe_backends.checkpoints.schema import SHARED
 from moe_backends.config import DTYPES
 from moe_backends.integrations.transformers.changes import Snapshot
 from moe_backends.integrations.transformers.graphs import Graphs, call, is_thin, router_logits
@@ -47,6 +48,7 @@ class AcceleratedBlock:
         is_interleaved: Whether the stock experts have the gate's and up's rows interleaved.
         reason: Why only the experts were taken, as in the report.
         removed: The stock parameters that the layer's own weights replaced, on the meta device.
+        rewritten: For a tensor whose update was interrupted, the experts and halves that were written since.
         adapter_slots: The layer's slot for each of the model's adapters. It is -1 if the adapter has nothing for this
             layer, and None once it is unloaded.
         adapter_samples: For each loaded adapter, values by which `AdapterGuard` recognizes it.
@@ -78,11 +80,33 @@ class AcceleratedBlock:
         self._argument_names = list(inspect.signature(type(experts).forward).parameters)[1:]
         self.reason = ""
         self.removed: dict[str, nn.Parameter] = {}
+        self.rewritten: dict[str, set[tuple[int | None, int]]] = {}
         self.adapter_slots: list[int | None] = []
         self.adapter_samples: dict[int, dict[str, torch.Tensor]] = {}
         self.adapter_ids: torch.Tensor | None = None
 
     def block_forward(self, *arguments: Any, **keywords: Any) -> Any:
+        return self._guarded(self._block_forward, arguments, keywords)
+
+    def experts_forward(self, *arguments: Any, **keywords: Any) -> torch.Tensor:
+        return self._guarded(self._experts_forward, arguments, keywords)
+
+    def shared_forward(self, *arguments: Any, **keywords: Any) -> torch.Tensor:
+        """Replaces the `forward` of a shared expert whose weights the layer owns."""
+        return self._guarded(self._shared_forward, arguments, keywords)
+
+    def _guarded(self, forward: Callable[..., Any], arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+        """Count all of `forward` as a call of the layer, since it reads the weights and replays graphs by itself."""
+        if torch.compiler.is_compiling():
+            return forward(*arguments, **keywords)
+        guard, call = self.layer.guard, object()
+        try:
+            guard.enter(call)
+            return forward(*arguments, **keywords)
+        finally:
+            guard.leave(call)
+
+    def _block_forward(self, *arguments: Any, **keywords: Any) -> Any:
         assert self.block is not None
         block, layer = self.block.module.get(), self.layer
         if not self._can_run_block(block):
@@ -114,7 +138,7 @@ class AcceleratedBlock:
             return y.flatten(), logits.flatten()
         return (y, logits if self.returns == "logits" else None) if self.returns else y
 
-    def experts_forward(self, *arguments: Any, **keywords: Any) -> torch.Tensor:
+    def _experts_forward(self, *arguments: Any, **keywords: Any) -> torch.Tensor:
         experts = self.experts.module.get()
         arguments = (*arguments, *[keywords[name] for name in self._argument_names[len(arguments) :]])
         if "_hf_hook" in self._routed.__dict__ and "experts" not in self.borrows:
@@ -125,8 +149,7 @@ class AcceleratedBlock:
                 return self._run_experts(experts, *arguments)
         return self._run_experts(experts, *arguments)
 
-    def shared_forward(self, *arguments: Any, **keywords: Any) -> torch.Tensor:
-        """Replaces the `forward` of a shared expert whose weights the layer owns."""
+    def _shared_forward(self, *arguments: Any, **keywords: Any) -> torch.Tensor:
         assert self.shared is not None
         (x,), layer = (*arguments, *keywords.values()), self.layer
         if not self._has_same_shared_inside():
@@ -134,6 +157,7 @@ class AcceleratedBlock:
         if layer.parts.ranks.options.sequence_parallel:
             raise RuntimeError("with sequence_parallel, the shared expert can run only as part of an unchanged block")
         assert layer.shared is not None
+        layer.unloaded.require(SHARED)
         rows = x.reshape(-1, x.shape[-1]).to(layer.config.dtype)
         if "_hf_hook" in layer.shared.__dict__:
             with onloaded(layer.children()):

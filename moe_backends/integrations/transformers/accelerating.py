@@ -1,8 +1,9 @@
 """`accelerate`: giving each MoE block of a model that is in memory a layer."""
 
+import contextlib
 import dataclasses
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,11 +14,13 @@ from moe_backends.backend import Backend
 from moe_backends.base.checks import check_int, check_type
 from moe_backends.checkpoints.names import Block, layer_number
 from moe_backends.checkpoints.reader import LayerReader, Source
+from moe_backends.checkpoints.schema import check_weight
 from moe_backends.checkpoints.tensors import TensorsInMemory
 from moe_backends.integrations.transformers import state_dicts
 from moe_backends.integrations.transformers.accelerated import AcceleratedBlock
 from moe_backends.integrations.transformers.blocks import MoEBlock, find_blocks
 from moe_backends.integrations.transformers.installing import borrowable, build_layer, install, roots, uninstall
+from moe_backends.integrations.transformers.model_guard import changes_of, guards_of
 from moe_backends.integrations.transformers.offloading import offload_folder, offload_hook, offload_layer, onloaded
 from moe_backends.integrations.transformers.probing import check_block
 from moe_backends.integrations.transformers.report import Entry, Report
@@ -30,6 +33,8 @@ from moe_backends.quantization.formats import Quantization, simplest
 from moe_backends.specs import experts_specs
 
 Format = str | Quantization | None
+
+_INTERRUPTED = "accelerate was interrupted, so only some blocks are converted; call it again with the same arguments"
 
 
 @dataclass(frozen=True)
@@ -72,10 +77,38 @@ def accelerate(model: nn.Module, options: Options) -> Report:
     check_type("model", model, nn.Module)
     if not (blocks := find_blocks(model)):
         raise ValueError(f"this {type(model).__name__} has no experts")
-    if not options.requantize and all(block.accelerated for block in blocks):
+    is_resumed = any(guard.interrupted == _INTERRUPTED for guard in guards_of(model))
+    if not (options.requantize or is_resumed) and all(block.accelerated for block in blocks):
         raise ValueError(f"this {type(model).__name__} is accelerated already; requantize=True changes its format")
     options.check_layers(blocks)
-    return finish(model, [(_convert if b.accelerated and options.requantize else take)(b, options) for b in blocks])
+    state_dicts.attach(model)
+    with changes_of(model)(), _all_or_nothing(model, blocks):
+        return finish(model, [(_convert if block.accelerated else take)(block, options) for block in blocks])
+
+
+@contextlib.contextmanager
+def _all_or_nothing(model: nn.Module, blocks: list[MoEBlock]) -> Iterator[None]:
+    """After an error, undo what was done. Replaced weights are gone, so then the model refuses calls instead."""
+    before, guards = [id(block.accelerated) for block in blocks], guards_of(model)
+    try:
+        yield
+    except BaseException as error:
+        changed = [
+            b.accelerated for b, old in zip(blocks, before, strict=True) if b.accelerated and id(b.accelerated) != old
+        ]
+        if any(accelerated.removed for accelerated in changed):
+            error.add_note("Some blocks' weights were replaced already. Call accelerate again to finish.")
+            for guard in guards:
+                guard.interrupted = _INTERRUPTED
+        else:
+            for accelerated in changed:
+                uninstall(accelerated, {})
+            if not any(block.accelerated for block in blocks):
+                state_dicts.detach(model)
+        raise
+    for guard in guards:
+        if guard.interrupted == _INTERRUPTED:
+            guard.interrupted = None
 
 
 def finish(model: nn.Module, entries: Iterable[Entry]) -> Report:
@@ -84,7 +117,7 @@ def finish(model: nn.Module, entries: Iterable[Entry]) -> Report:
     left = Report(tuple(entry for entry in report.entries if entry.taken == "nothing"))
     if left == report:
         raise ValueError(f"no experts of this {type(model).__name__} can be taken:\n{report}")
-    state_dicts.install_hook(model)
+    state_dicts.attach(model)
     if left.entries:
         warnings.warn(f"moe_backends did not take every layer:\n{left}", RuntimeWarning, stacklevel=4)
     return report
@@ -97,12 +130,16 @@ def take(block: MoEBlock, options: Options) -> Entry:
     with onloaded(module for root in (block.module, *_siblings(block)) for module in root.modules()):
         try:
             config, source = block.block_config(), _source(block, is_whole=True)
+            if damage := _damage(source):
+                return Entry(block.name, "nothing", reason=damage)
             check_block(block, LayerReader(config, source, {}))
         except ValueError as error:
             reason = str(error)
         try:
             if reason:
                 config, source = block.experts_config(), _source(block, is_whole=False)
+                if damage := _damage(source):
+                    raise ValueError(damage)
             reader = LayerReader(config, source, {"quantization": options.format_of(block)})
             device = block.experts.down_proj.device
             borrows = borrowable(block, reader.config, device, options.backend, options.parallel)
@@ -128,10 +165,10 @@ def entry_for(block: MoEBlock, accelerated: AcceleratedBlock, options: Options, 
 
 
 def _convert(block: MoEBlock, options: Options) -> Entry:
-    """Give a block that is accelerated already another format, one expert at a time."""
+    """With `requantize`, give a block that is accelerated already another format, one expert at a time."""
     old: AcceleratedBlock = block.accelerated
     parts, wanted = old.layer.parts, Quantization.of(options.format_of(block))
-    if wanted is None or wanted == parts.config.quantizations[0]:
+    if not options.requantize or wanted is None or wanted == parts.config.quantizations[0]:
         return entry_for(block, old, dataclasses.replace(options, parallel=_parallel(old)), old.reason)
     if wanted.static_activations:
         raise ValueError("static_activations needs input scales, which only a calibrated checkpoint has")
@@ -176,6 +213,16 @@ def _copy_experts(old: MoELayer, new: MoELayer) -> None:
 def _parallel(accelerated: AcceleratedBlock) -> Parallel | None:
     ranks = accelerated.layer.parts.ranks
     return None if ranks.is_alone else ranks.options
+
+
+def _damage(source: Source) -> str:
+    """Return what is wrong with the values of the first tensor that no layer would load, or "" if there is none."""
+    try:
+        for name in source.files.shards:
+            check_weight(name, source.files.whole(name), source.files.dtype(name))
+    except ValueError as error:
+        return str(error)
+    return ""
 
 
 def _siblings(block: MoEBlock) -> Iterable[nn.Module]:

@@ -80,8 +80,10 @@ def select_adapters(model: nn.Module, numbers: int | Sequence[int] | torch.Tenso
     chosen = given if isinstance(given, Sequence) else [given]
     check_int("the number of sequences", len(chosen), 1)
     slots = {block: [_slot(block, number) for number in chosen] for block in _blocks(model).values()}
-    for block, own in slots.items():
-        block.adapter_ids = torch.tensor(own, dtype=torch.int32, device=block.layer.device) if max(own) >= 0 else None
+    used = {block: own for block, own in slots.items() if max(own) >= 0}
+    ids = {block: torch.tensor(own, dtype=torch.int32, device=block.layer.device) for block, own in used.items()}
+    for block in slots:
+        block.adapter_ids = ids.get(block)
 
 
 def _slot(block: AcceleratedBlock, number: int) -> int:

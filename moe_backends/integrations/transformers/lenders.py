@@ -133,9 +133,12 @@ class StockLender:
             if isinstance(parameter := stock.get(), nn.Parameter):
                 yield _name(stock.role) if stock.role.half is None else ("gate", "up")[stock.role.half], parameter
 
+    def owners(self) -> list[nn.Module]:
+        return list(filter(None, {stock.module.get() for stock in self.stock.values()}))
+
     def convert(self, fn: Callable[[torch.Tensor], torch.Tensor]) -> None:
         if self.follows_layer:
-            for module in filter(None, {stock.module.get() for stock in self.stock.values()}):
+            for module in self.owners():
                 module._apply(fn, recurse=False)
         self.join()
 

@@ -4,10 +4,12 @@ import torch
 from torch import nn
 
 from moe_backends.base.checks import check_type
+from moe_backends.checkpoints.schema import EXPERT_TENSORS
 from moe_backends.integrations.transformers import state_dicts
 from moe_backends.integrations.transformers.accelerated import AcceleratedBlock, accelerated_blocks
 from moe_backends.integrations.transformers.adapter_guard import AdapterGuard
 from moe_backends.integrations.transformers.installing import uninstall
+from moe_backends.integrations.transformers.model_guard import changes_of
 from moe_backends.integrations.transformers.offloading import offload_hook
 from moe_backends.layer.experts import dequantized
 from moe_backends.layer.loading import gather_expert
@@ -23,16 +25,18 @@ def restore(model: nn.Module) -> None:
             raise ValueError("a stock model cannot apply the selected adapter; call select_adapters(model, -1) first")
         if block.removed and offload_hook(block.layer.experts):
             raise ValueError(f"the experts of {name} are {block.storage} and offloaded; load the model on one device")
+        block.layer.unloaded.require(EXPERT_TENSORS)
         if block.removed:
             block.layer.experts.packed(0)  # which raises if the backend's layout cannot be read
-    while blocks:  # each layer is freed before the next block's tensors are allocated
-        _, block = blocks.popitem()
-        uninstall(block, stock_values(block))
+    with changes_of(model)():
+        while blocks:  # each layer is freed before the next block's tensors are allocated
+            _, block = blocks.popitem()
+            uninstall(block, stock_values(block))
     for module in model.modules():
         hooks = module._forward_pre_hooks
         for key in [key for key, hook in hooks.items() if isinstance(hook, AdapterGuard)]:
             del hooks[key], module._forward_pre_hooks_with_kwargs[key]
-    state_dicts.remove_hook(model)
+    state_dicts.detach(model)
     vars(model).pop("moe_report", None)
 
 

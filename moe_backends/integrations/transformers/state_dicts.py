@@ -1,42 +1,97 @@
-"""Letting an accelerated model's `load_state_dict` take more than its own names.
+"""An accelerated model's `load_state_dict`, which checks everything before it changes anything.
 
-It also takes the names of a checkpoint, which is how Trainer resumes; dense stock tensors for experts that are
-quantized or sharded; and the state dicts of release 0.1.0, which had all of a block's tensors under `layer`.
+Besides the model's own names, it takes those of a checkpoint, which is how Trainer resumes; dense stock tensors for
+experts that are quantized or sharded; and the state dicts of release 0.1.0, which had a whole block under `layer`.
 """
 
 from collections import Counter
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import nn
-from transformers import PreTrainedModel
 
-from moe_backends.base.checks import FLOATS
+from moe_backends.base.checks import FLOATS, check_type
+from moe_backends.checkpoints.schema import check_weight
 from moe_backends.integrations.transformers.accelerated import AcceleratedBlock, accelerated_blocks
-from moe_backends.integrations.transformers.updating import Names, write_to_block
+from moe_backends.integrations.transformers.model_guard import add_guard, guards_of, outermost_models, remove_guard
+from moe_backends.integrations.transformers.updating import Names, checked_for_block, write_to_block
+from moe_backends.layer import MoELayer
+from moe_backends.layer.experts import GroupedExperts
 from moe_backends.layer.parts import keyword_for
+from moe_backends.layer.state_dict import check_same_keys, checked
+
+_INTERRUPTED = "load_state_dict was interrupted, so the model has a mix of weights; load a whole state dict again"
 
 
-def install_hook(model: nn.Module) -> None:
-    """Hook the outermost transformers models in `model`, which know their checkpoints' names."""
-    if not isinstance(model, PreTrainedModel):
-        for child in model.children():
-            install_hook(child)
-    elif not _hook_ids(model):
-        model.register_load_state_dict_pre_hook(_translate)
+def attach(model: nn.Module) -> None:
+    """Give the outermost transformers models in `model`, which know their checkpoints' names, our hooks and guard."""
+    for each in outermost_models(model):
+        add_guard(each, _load_state_dict)
+        if not _hook_ids(each):
+            each.register_load_state_dict_pre_hook(_translate)
 
 
-def remove_hook(model: nn.Module) -> None:
+def detach(model: nn.Module) -> None:
     for module in model.modules():
+        remove_guard(module)
         for key in _hook_ids(module):
             del module._load_state_dict_pre_hooks[key]
+
+
+def _load_state_dict(model: nn.Module, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False) -> Any:
+    """Check everything first, since torch raises only after it has copied the tensors that fit."""
+    check_type("state_dict", state_dict, Mapping)
+    _check(model, dict(state_dict), strict)
+    guard = guards_of(model)[0]
+    before, guard.interrupted = guard.interrupted, _INTERRUPTED
+    result = type(model).load_state_dict(model, state_dict, strict, assign)
+    guard.interrupted = None if before == _INTERRUPTED and not result.missing_keys else before
+    for _, block in accelerated_blocks(model) if not result.missing_keys else ():
+        block.layer.unloaded.remove([keyword_for(key) for key in block.layer.parts.borrowed_tensors()])
+    return result
+
+
+def _check(model: nn.Module, saved: dict[str, Any], strict: bool) -> None:
+    _translate(model, saved, "", {}, is_dry_run=True)
+    own, names = model.state_dict(keep_vars=True), Names(model)
+    for host, block in accelerated_blocks(model):
+        checked(block.layer.parts, saved, f"{host}.layer.")
+        for record in ("packing", "share"):
+            own.pop(f"{host}.layer.{record}", None)
+    for key, target in own.items():
+        if isinstance(tensor := saved.get(key), torch.Tensor) and tensor is not target and key in names.tensors:
+            if tensor.shape != target.shape and target.dim():
+                raise RuntimeError(
+                    f"size mismatch for {key}: it has shape {list(tensor.shape)}, not {list(target.shape)}"
+                )
+            if names.find(key)[1] is not None and not tensor.is_meta and tensor.dtype in FLOATS:
+                check_weight(key, tensor, target.dtype)
+    # Another module's own hook or method may rename keys, and then only torch can say which are missing.
+    if strict and not any(map(_renames_keys, model.modules())):
+        check_same_keys(type(model).__name__, own.keys() - saved.keys(), saved.keys() - own.keys())
+
+
+def _renames_keys(module: nn.Module) -> bool:
+    is_custom = type(module)._load_from_state_dict is not nn.Module._load_from_state_dict
+    has_hooks = len(module._load_state_dict_pre_hooks) + len(module._load_state_dict_post_hooks) > len(
+        _hook_ids(module)
+    )
+    return has_hooks or (is_custom and not isinstance(module, MoELayer | GroupedExperts))
 
 
 def _hook_ids(module: nn.Module) -> list[int]:
     return [key for key, hook in module._load_state_dict_pre_hooks.items() if getattr(hook, "hook", None) is _translate]
 
 
-def _translate(model: nn.Module, saved: dict[str, Any], prefix: str, metadata: dict[str, Any], *others: Any) -> None:
+def _translate(
+    model: nn.Module,
+    saved: dict[str, Any],
+    prefix: str,
+    metadata: dict[str, Any],
+    *others: Any,
+    is_dry_run: bool = False,
+) -> None:
     """Rename or consume the tensors of `saved` that torch would not find a place for."""
     names, written = Names(model), Counter[tuple[AcceleratedBlock, str]]()
     for name in [name for name in saved if name.startswith(prefix) and name[len(prefix) :] not in names.tensors]:
@@ -44,7 +99,9 @@ def _translate(model: nn.Module, saved: dict[str, Any], prefix: str, metadata: d
         if key is not None:
             saved.setdefault(prefix + key, saved.pop(name))
         elif found is not None and saved[name].dtype in FLOATS:
-            write_to_block(name, found, saved.pop(name))
+            tensor = checked_for_block(name, found, saved.pop(name))
+            if not is_dry_run:
+                write_to_block(found, tensor)
             block, _, (keyword, half, expert) = found
             experts = block.layer.config.num_logical_experts if expert is None else 1
             written[block, keyword] += experts * (2 if half is None else 1)

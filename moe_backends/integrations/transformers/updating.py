@@ -1,5 +1,6 @@
 """Writing tensors into a model in place, by their stock names or by their names in a checkpoint."""
 
+import itertools
 import re
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
@@ -11,9 +12,10 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightRenaming, rename_source_key
 
 from moe_backends.base.checks import FLOATS, check_shape, check_tensor, check_type
-from moe_backends.checkpoints.schema import check_quantizable, check_tensors, expected_tensors
+from moe_backends.checkpoints.schema import check_values, check_weight, expected_tensors
 from moe_backends.integrations.transformers.accelerated import AcceleratedBlock, accelerated_blocks
 from moe_backends.integrations.transformers.lenders import Role, role_of
+from moe_backends.integrations.transformers.model_guard import changes_of
 from moe_backends.layer.loading import write_expert_tensor
 
 _WRAPPERS = re.compile(r"\.(?:base_layer|original_module|_checkpoint_wrapped_module)\b|\b_orig_mod\.")
@@ -77,15 +79,18 @@ class Names:
 
 def update_weights(model: nn.Module, named_tensors: Iterable[tuple[str, torch.Tensor]]) -> None:
     check_type("model", model, nn.Module)
-    names, written = Names(model), list[str]()
+    names, changing, written = Names(model), changes_of(model), list[str]()
     try:
         for name, tensor in named_tensors.items() if isinstance(named_tensors, Mapping) else named_tensors:
             check_type("each tensor's name", name, str)
             key, found = names.find(name)
             if key is not None and (found is None or found.role.part == "router"):
-                _write_plain(name, names.tensors[key], tensor, found)
+                with changing():
+                    _write_plain(name, names.tensors[key], tensor, found)
             elif found is not None:
-                write_to_block(name, found, tensor)
+                tensor = checked_for_block(name, found, tensor)
+                with changing():
+                    write_to_block(found, tensor)
             else:
                 raise ValueError(
                     f"the model has no tensor {name}; pass unquantized tensors by stock or checkpoint name"
@@ -106,16 +111,16 @@ def update_weights(model: nn.Module, named_tensors: Iterable[tuple[str, torch.Te
 def _write_plain(name: str, target: torch.Tensor, tensor: torch.Tensor, found: InBlock | None) -> None:
     _check_source(name, tensor, FLOATS if target.is_floating_point() else (target.dtype,))
     if found is not None and found.role.keyword == "selection_bias" and tensor.numel() == target.numel():
-        check_tensors(found.block.layer.config, {"selection_bias": tensor.flatten()})
         tensor = tensor.view(target.shape)
     check_shape(name, tensor, target.shape, "as in the model")
+    if found is not None:
+        check_weight(name, tensor, target.dtype)
     _check_target(name, [target])
     target.copy_(tensor)
 
 
-@torch.no_grad()
-def write_to_block(name: str, found: InBlock, tensor: torch.Tensor) -> None:
-    """Check a tensor that has all of a block's routed experts, one of them or the shared one, and then write it."""
+def checked_for_block(name: str, found: InBlock, tensor: torch.Tensor) -> torch.Tensor:
+    """Check a tensor of a block, and return it with its rows and columns as `load_weights` takes them."""
     (block, key, (keyword, half, expert)), parts = found, found.block.layer.parts
     _check_source(name, tensor, FLOATS)
     shape = list(expected_tensors(parts.config)[keyword].shape)
@@ -130,15 +135,32 @@ def write_to_block(name: str, found: InBlock, tensor: torch.Tensor) -> None:
         if rows and block.is_interleaved and keyword.startswith("gate_up"):
             tensor = torch.cat([tensor[:, 0::2], tensor[:, 1::2]], 1)
     check_shape(name, tensor, tuple(shape), "by the config")
-    if keyword.endswith(("gate_up", "down")):
-        check_quantizable(name, tensor, parts.config.quantizations[not rows])
-    if found.role.part == "router":
-        return parts.router.load(keyword, tensor)
-    module = parts.experts if rows else parts.shared
+    check_values(parts.config, keyword, tensor, name)
+    module = {"router": parts.router, "experts": parts.experts, "shared": parts.shared}[found.role.part]
     assert module is not None
     lender = block.lenders[found.role.part]
     _check_target(name, [each.get() for each in lender.stock.values()] if module.lender else module.weights.values())
-    return write_expert_tensor(parts, keyword, tensor, expert, half)
+    return tensor
+
+
+@torch.no_grad()
+def write_to_block(found: InBlock, tensor: torch.Tensor) -> None:
+    """Write the result of `checked_for_block`."""
+    block, _, (keyword, half, expert) = found
+    layer = block.layer
+    if found.role.part == "router":
+        layer.load_weights(**{keyword: tensor})
+        return
+    with layer.guard.changing([layer.device]):
+        earlier = block.rewritten.pop(keyword, set())
+        write_expert_tensor(layer.parts, keyword, tensor, expert, half)
+        if keyword in layer.unloaded.names:  # An earlier write was interrupted, so all pieces have to come again.
+            everyone = range(layer.config.num_logical_experts) if found.role.part == "experts" else [None]
+            pieces = itertools.product(everyone if expert is None else [expert], (0, 1) if half is None else [half])
+            block.rewritten[keyword] = earlier | set(pieces)
+            if len(block.rewritten[keyword]) == 2 * len(everyone):
+                del block.rewritten[keyword]
+                layer.unloaded.remove([keyword])
 
 
 def _check_source(name: str, tensor: torch.Tensor, dtypes: tuple[torch.dtype, ...]) -> None:

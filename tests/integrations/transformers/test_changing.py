@@ -67,7 +67,7 @@ def test_gate_and_up_are_quantized_apart_as_they_are_together(quantization, tmp_
         (
             "model.layers.0.mlp.experts.down_proj",
             torch.ones(16, 32, 24).index_fill(0, torch.tensor(9), torch.nan),
-            "nan",
+            "holds NaN",
         ),
         ("model.layers.0.mlp.experts.0.up_proj.weight", torch.ones(24, 32).to(torch.float8_e4m3fn), "has dtype"),
         ("model.layers.0.mlp.gate.weight", torch.ones(32), "has shape"),

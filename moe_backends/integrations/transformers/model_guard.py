@@ -1,0 +1,87 @@
+"""Making a change to a whole model all or nothing, as a layer's `Guard` does for one layer."""
+
+import contextlib
+import functools
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import PreTrainedModel
+
+from moe_backends.base.guard import Guard
+from moe_backends.integrations.transformers.accelerated import accelerated_blocks
+from moe_backends.integrations.transformers.stock import Ref
+
+_ATTRIBUTE = "_moe_backends_guard"
+
+
+class ModelGuard:
+    """The guard of a transformers model, which its forward hooks enter and leave.
+
+    Attributes:
+        interrupted: If a change stopped half way and cannot be undone, the message with which calls are refused.
+    """
+
+    def __init__(self) -> None:
+        self.guard = Guard()
+        self.interrupted: str | None = None
+
+    def before_call(self, model: nn.Module, arguments: object) -> None:
+        if not torch.compiler.is_compiling():
+            self.guard.enter(threading.get_ident())
+        if self.interrupted:
+            raise RuntimeError(self.interrupted)
+
+    def after_call(self, model: nn.Module, arguments: object, output: object) -> None:
+        if not torch.compiler.is_compiling():
+            self.guard.leave(threading.get_ident())
+
+
+def outermost_models(module: nn.Module) -> list[nn.Module]:
+    if isinstance(module, PreTrainedModel):
+        return [module]
+    return [model for child in module.children() for model in outermost_models(child)]
+
+
+def guards_of(module: nn.Module) -> list[ModelGuard]:
+    return [vars(each)[_ATTRIBUTE] for each in module.modules() if _ATTRIBUTE in vars(each)]
+
+
+def add_guard(model: nn.Module, load_state_dict: Callable[..., Any]) -> None:
+    """Guard the calls and the conversions of `model`, and replace its `load_state_dict` with the given function."""
+    if _ATTRIBUTE not in vars(model):
+        guard = vars(model)[_ATTRIBUTE] = ModelGuard()
+        model.register_forward_pre_hook(guard.before_call, prepend=True)
+        model.register_forward_hook(guard.after_call, always_call=True)
+        for name, function in (("load_state_dict", load_state_dict), ("_apply", type(model)._apply)):
+            vars(model)[name] = functools.partial(_change, function, Ref(model))
+
+
+def remove_guard(model: nn.Module) -> None:
+    if guard := vars(model).pop(_ATTRIBUTE, None):
+        del vars(model)["load_state_dict"], vars(model)["_apply"]
+        for hooks in (model._forward_pre_hooks, model._forward_hooks):
+            for key in [key for key, hook in hooks.items() if getattr(hook, "__self__", None) is guard]:
+                del hooks[key]
+                model._forward_hooks_always_called.pop(key, None)
+
+
+@contextlib.contextmanager
+def _changing(guards: list[ModelGuard], devices: set[torch.device]) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        for each in guards:
+            stack.enter_context(each.guard.changing(devices))
+        yield
+
+
+def changes_of(model: nn.Module) -> Callable[[], contextlib.AbstractContextManager[None]]:
+    """Return a function that gives a context in which no other thread is calling `model`."""
+    devices = {block.layer.device for _, block in accelerated_blocks(model)}
+    return functools.partial(_changing, guards_of(model), devices)
+
+
+def _change(function: Callable[..., Any], ref: Ref, *arguments: Any, **keywords: Any) -> Any:
+    with changes_of(model := ref.get())():
+        return function(model, *arguments, **keywords)
