@@ -70,7 +70,7 @@ def runners_after_conversion(
 
 
 def is_to_empty(convert: Callable[[torch.Tensor], torch.Tensor]) -> bool:
-    """Whether a conversion is that of `to_empty`. A parent module passes down only the function, so its name tells."""
+    """Whether a conversion is that of `to_empty`. A parent passes down only the function, so this checks its name."""
     return "to_empty" in getattr(convert, "__qualname__", "")
 
 

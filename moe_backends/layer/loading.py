@@ -142,7 +142,8 @@ def agreed_reader(
     with ranks.together("opening a checkpoint", device) as facts:
         reader = open_for(ranks.expert.size, ranks.expert.rank)
         facts["layer"] = layer
-    # Each rank has seen only its own experts, and perhaps only some experts have a group index. Then all read all.
+    # Each rank has seen only its own experts. If they found different formats, as when only some experts have a
+    # group index, each reopens the checkpoint with all experts.
     if len(set(ranks.gather(str(reader.config.quantizations), device))) > 1:
         with ranks.together("opening a checkpoint", device):
             reader = open_for(1, 0)
@@ -159,7 +160,7 @@ def read_checkpoint(parts: Parts, reader: LayerReader, borrowed: bool = False) -
         gates = reader.gates()
         load_weights(parts, {} if parts.router.lender else gates)
         if gates and not parts.ranks.is_alone:
-            facts["the checkpoint, by its router's checksum"] = zlib.crc32(
+            facts["the checksum of the checkpoint's router"] = zlib.crc32(
                 gates["router"].float().cpu().numpy().tobytes()
             )
         if borrowed or parts.experts.lender is None:
