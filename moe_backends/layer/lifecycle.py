@@ -98,7 +98,8 @@ def rebalance(parts: Parts, placement: Placement, layer_id: str) -> None:
         for slot in parts.adapters.slots if parts.adapters and tensors else ():
             parts.adapters.remove(slot)  # type: ignore[union-attr]
         expert_map.assign(placement)  # All ranks end with the same placement, whichever of them saw an error.
-        error.add_note("The routed experts were left half moved, and any adapters were removed.")
+        if parts.adapters and tensors:
+            error.add_note("Its adapters were removed too.")
         raise
 
 

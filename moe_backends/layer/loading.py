@@ -51,7 +51,10 @@ def _has_mark(parts: Parts, name: str, tensor: object) -> bool:
         expected and isinstance(tensor, torch.Tensor) and tensor.shape == expected.shape and tensor.dtype in FLOATS
     ):
         return False
-    return not (tensor.is_meta or is_loaded(tensor[None] if name in SHARED else tensor))
+    if tensor.is_meta or is_loaded(tensor[None] if name in SHARED else tensor):
+        return False
+    # A run that diverged gives nothing but NaN. That must be refused rather than replace good weights.
+    return not tensor.isnan().all()
 
 
 @torch.no_grad()

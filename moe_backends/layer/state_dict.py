@@ -70,8 +70,12 @@ def checked(parts: Parts, saved: dict[str, Any], prefix: str) -> tuple[dict[str,
 
 def check_keys(parts: Parts, saved: Mapping[str, Any]) -> None:
     """Raise as a strict `load_state_dict` would, which torch does only after it has copied the other tensors."""
-    own = {*parts.tensors(), *parts.borrowed_tensors()}
-    check_same_keys("MoELayer", own - saved.keys(), saved.keys() - own - {*_MEANINGS, _IDS})
+    own = parts.tensors() | parts.borrowed_tensors()
+    missing, unexpected = own.keys() - saved.keys(), saved.keys() - own.keys() - {*_MEANINGS, _IDS}
+    with parts.ranks.together("loading a state dict", parts.device):
+        if missing or unexpected:  # a tensor of another format says more about the cause than a list of keys
+            _check_tensors(parts, own, {key: saved[key] for key in own if key in saved}, "")
+        check_same_keys("MoELayer", missing, unexpected)
 
 
 def check_same_keys(module: str, missing: Collection[str], unexpected: Collection[str]) -> None:

@@ -137,8 +137,8 @@ def test_a_state_dict_of_another_format_is_refused(saved, wanted):
 @pytest.mark.parametrize(
     ("name", "value", "message"),
     [
-        ("down", torch.nan, "down ranges from nan"),
-        ("shared_down", torch.inf, "shared_down ranges from .* to inf"),
+        ("down", torch.nan, "down holds NaN"),
+        ("shared_down", torch.inf, "shared_down holds NaN or infinity"),
         ("down_input_scale", 0, "down_input_scale must be positive"),
     ],
 )

@@ -95,7 +95,7 @@ def test_routes_that_do_not_fit_are_errors():
         ({"": []}, "more calls than the 0"),
         ({"": good.ids[:1]}, r"shape \[1, 2\]"),
         ({"": good.ids + 1}, "outside 0 to 3"),
-        ({"": good.weights}, "no LogicalRoutes"),
+        ({"": good.weights}, "not a LogicalRoutes"),
     ]:
         with pytest.raises((TypeError, ValueError, RuntimeError), match=message), mb.replay_routes(layer, routes):
             layer(x)

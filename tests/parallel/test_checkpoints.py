@@ -62,7 +62,7 @@ def test_a_file_that_only_one_rank_opens_fails_all_if_it_is_damaged(folder):
 
 
 def different_checkpoints(folders):
-    with pytest.raises(ValueError, match="disagree on the checkpoint"):
+    with pytest.raises(ValueError, match="disagree on the checksum of the checkpoint"):
         mb.MoELayer.from_pretrained(folders[dist.get_rank()], device="cpu", parallel=mb.Parallel(dist.group.WORLD))
 
 

@@ -101,7 +101,7 @@ def interrupted(failing):
 
     with mock.patch.object(dist, "all_to_all_single", swap), pytest.raises(RuntimeError) as error:
         layer.rebalance(MOVED)
-    assert "half moved" in error.value.__notes__[0]
+    assert "Load these again: gate_up, down" in error.value.__notes__[0]
     with pytest.raises(RuntimeError, match=r"gate_up, down.* not loaded"):
         layer(x)
     assert layer.experts.gate_up[:, 0, 0].isnan().all()  # so that a captured graph gives NaN too
