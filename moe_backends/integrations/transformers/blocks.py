@@ -60,11 +60,11 @@ class MoEBlock:
 
     @property
     def recorded_module(self) -> nn.Module | None:
-        """The module whose output transformers records as `router_logits`."""
+        """The submodule whose output transformers records as `router_logits`."""
         recorder = (self._owner._can_record_outputs or {}).get("router_logits")
         recorders = recorder if isinstance(recorder, list) else [recorder]
         kinds: Any = tuple(kind for each in recorders if isinstance(kind := getattr(each, "target_class", each), type))
-        return next((module for module in self.module.modules() if isinstance(module, kinds)), None)
+        return next((each for each in [*self.module.modules()][1:] if isinstance(each, kinds)), None)
 
     def block_config(self) -> MoEConfig:
         """Return the config of the whole block, from the table of known families."""

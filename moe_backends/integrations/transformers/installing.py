@@ -36,7 +36,12 @@ def stock_lenders(block: MoEBlock, config: MoEConfig, is_whole: bool) -> dict[st
             if role is None:
                 raise ValueError(f"a layer has no place for {block.name}.{prefix}{key}")
             tensors[role.part][prefix + key] = StockTensor(submodule(root, path), name, role)
-    is_transposed = block.experts.is_transposed if has_hook(block.experts) else True  # as Llama 4's are
+    if has_hook(block.experts):
+        is_transposed = block.experts.is_transposed
+    else:  # Only the shapes tell, and at least one of the two matrices is not square.
+        matrices = experts_specs(config)[0].matrices
+        shapes = {each.role.keyword: each.shape[1:] for each in tensors["experts"].values()}
+        is_transposed = any(shapes[name] != (parts * width, depth) for name, (parts, width, depth) in matrices.items())
     return {part: StockLender(own, config.num_logical_experts, is_transposed) for part, own in tensors.items()}
 
 
