@@ -247,6 +247,38 @@ def generate(
 
 
 @_command(app)
+def quantize(
+    model: Annotated[str, typer.Argument(help="A model folder or hub id.")],
+    out: Annotated[Path, typer.Argument(help="The folder to write. A checkpoint that is there already is replaced.")],
+    quantization: Annotated[str | None, typer.Option(help=f"The experts' format: {', '.join(FORMATS)}.")] = None,
+    layer: Annotated[
+        list[str] | None, typer.Option(help="Another format for some layers: 0=w8a16, 0-3=none. May be repeated.")
+    ] = None,
+    group_size: Annotated[
+        int | None, typer.Option(min=32, help="Columns per scale in w8a16, w4a16 and w4a8.", show_default="128")
+    ] = None,
+    requantize: Annotated[bool, typer.Option("--requantize", help="Convert experts that are quantized.")] = False,
+    max_shard_size: Annotated[str, typer.Option(help="The size of a shard. One is held in memory.")] = "250MB",
+    device: Device = None,
+    revision: Annotated[str | None, typer.Option(help="A branch, tag or commit on the hub.")] = None,
+    token: Annotated[str | None, typer.Option(help="A token for the hub.", show_default="your login's")] = None,
+    cache_dir: Annotated[Path | None, typer.Option(help="The hub's cache.", show_default="the usual one")] = None,
+    local_files_only: Annotated[bool, typer.Option("--local-files-only", help="Use only the cache.")] = False,
+    as_json: Json = False,
+) -> None:
+    """Write a copy of a model with quantized experts. The model does not have to fit in memory."""
+    from moe_backends.checkpoints.hub import HubOptions
+    from moe_backends.cli import quantize as quantize_command
+    from moe_backends.cli.setup import Setup
+
+    hub = HubOptions(revision, token, cache_dir, local_files_only)
+    request = quantize_command.Request(
+        model, out, quantization, layer or [], group_size, requantize, max_shard_size, hub
+    )
+    quantize_command.run(request, Setup.parse(None, device, None), as_json)
+
+
+@_command(app)
 def balance(
     loads: Annotated[Path, typer.Argument(help="JSON: a list of each expert's load, or one such list for each layer.")],
     ranks: Annotated[int | None, typer.Option(min=1, help="Start from the default placement on N ranks.")] = None,

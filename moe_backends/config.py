@@ -273,14 +273,26 @@ class MoEConfig:
         return self.counts.num_physical_experts
 
     @classmethod
-    def from_pretrained(cls, model: str | os.PathLike[str], layer: int | None = None, **overrides: Any) -> "MoEConfig":
+    def from_pretrained(
+        cls,
+        model: str | os.PathLike[str],
+        layer: int | None = None,
+        *,
+        revision: str | None = None,
+        token: str | bool | None = None,
+        cache_dir: str | os.PathLike[str] | None = None,
+        local_files_only: bool = False,
+        **overrides: Any,
+    ) -> "MoEConfig":
         """Read the config.json of a folder or a hub id. `overrides` replace fields of the result.
 
-        `layer` is the number of a decoder layer, and is needed only if the model's layers differ.
+        `layer` is the number of a decoder layer, and is needed only if the model's layers differ. The arguments from
+        `revision` on are as in transformers.
         """
-        from moe_backends.checkpoints.model_config import ModelConfig
+        from moe_backends.checkpoints.model_config import HubOptions, ModelConfig
 
-        return ModelConfig.open(model, layer).layer_config(overrides)
+        hub = HubOptions(revision, token, cache_dir, local_files_only)
+        return ModelConfig.open(model, layer, hub).layer_config(overrides)
 
 
 def _check_flags(config: "MoEConfig | RouterConfig") -> None:

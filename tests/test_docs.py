@@ -32,6 +32,7 @@ from tests.support.cases import assert_close
 from tests.support.models import logits, small_model
 from tests.support.processes import torchrun
 from tests.support.ranks import run_ranks
+from tests.support.saved import restoring_conversion_rules
 
 ROOT = Path(__file__).parents[1]
 PAGES = ["README.md", *(f"docs/{path.name}" for path in sorted(ROOT.glob("docs/*.md")))]
@@ -166,6 +167,15 @@ def check_quantization(examples):
     assert all(entry.format.startswith("w4a16") for entry in model.moe_report.entries)
     assert_accelerated(model, take_weights(stock(GRANITE), model))
 
+    (words,) = commands("docs/quantization.md")
+    assert CliRunner().invoke(app, words, catch_exceptions=False).exit_code == 0
+    assert torch.equal(logits(examples.run()["model"]), logits(model))
+    assert transformers.AutoTokenizer.from_pretrained("granite-w4a16")("sky is blue").input_ids == [4, 5, 6]
+
+    names = examples.run()
+    assert [entry.format for entry in names["reopened"].moe_report.entries] == ["float32", "w8a16", "w4a16", "float32"]
+    assert torch.equal(logits(names["reopened"]), logits(names["model"]))
+
     names = examples.run()
     assert_close(names["y"], mb.reference.forward(names["config"], names["layer"].read_weights(), names["x"]))
 
@@ -277,6 +287,11 @@ def check_backends(examples):
 def check_formats(examples):
     quantization = examples.run()["config"].quantization
     assert (quantization.name, quantization.group_size, quantization.zero_points) == ("w4a16", 32, True)
+
+    (model := mb.load_model(GRANITE, "cpu", quantization="fp8-block")).save_pretrained("granite-fp8")
+    mb.restore(model)
+    with restoring_conversion_rules():
+        assert_close(logits(examples.run()["model"]), logits(model), 1e-4)
 
 
 @checks("docs/api.md")

@@ -24,7 +24,10 @@ class FormatResolver:
         if stored.module.tensors.keys() <= {"weight", "bias"} and stored.dtype("weight") in FLOATS:
             return None
         if self._scheme is None:
-            raise ValueError(f"{stored.where()} is quantized, but the checkpoint has no quantization config")
+            raise ValueError(
+                f"{stored.where()} is quantized, but the checkpoint has no quantization config, or the file that "
+                "holds it has not been downloaded"
+            )
         return self._scheme.format_of(stored.module.name)
 
     def common_format(
@@ -57,7 +60,8 @@ class FormatResolver:
         if requested not in (None, quantization.name, quantization, formats[0]):
             raise ValueError(
                 f"{first.where()} is already {simplest(formats[0])}, and requantizing it to {requested} would add "
-                "to its error; leave quantization out, or start from the dense checkpoint"
+                "to its error; leave quantization out, start from the dense checkpoint, or accept that error with "
+                "requantize=True in load_model (--requantize in the quantize command)"
             )
         return quantization
 

@@ -1,7 +1,6 @@
 """Converting a model's config.json to a `MoEConfig`."""
 
 import contextlib
-import os
 import warnings
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
@@ -14,7 +13,9 @@ from moe_backends.base.checks import check_choice, check_int, check_positive, ch
 from moe_backends.base.storage import read_json
 from moe_backends.checkpoints import keys as key_names
 from moe_backends.checkpoints.families import FAMILIES, UNKNOWN, Family
-from moe_backends.checkpoints.files import find_file
+from moe_backends.checkpoints.files import Location, find_file, locate
+from moe_backends.checkpoints.hub import HubOptions as HubOptions
+from moe_backends.checkpoints.hub import NotCachedError
 from moe_backends.checkpoints.keys import ConfigKeys
 from moe_backends.checkpoints.schemes import Scheme, find_scheme
 from moe_backends.config import ACTIVATIONS, Activation, MoEConfig, RouterConfig
@@ -45,10 +46,8 @@ _CLAMPS = dict.fromkeys([*key_names.LIMITS, *key_names.SHARED_LIMITS], "a clamp 
 class ModelConfig:
     """A model's config.json, read for one decoder `layer`, or for all if that is None. Every error names `path`."""
 
-    def __init__(
-        self, model: str | os.PathLike[str], path: Path, content: Mapping[str, Any], layer: int | None
-    ) -> None:
-        self.model, self.path = model, path
+    def __init__(self, model: Location, path: Path, content: Mapping[str, Any], layer: int | None) -> None:
+        self.model, self.path, self._layer = model, path, layer
         with self._errors_with_path():
             self._keys = ConfigKeys(content, layer)
             self.family = _family(self._keys)
@@ -56,9 +55,10 @@ class ModelConfig:
             self._keys.keep_first(key_names.WIDTH)
 
     @classmethod
-    def open(cls, model: str | os.PathLike[str], layer: int | None = None) -> Self:
+    def open(cls, model: Location, layer: int | None = None, hub: HubOptions | None = None) -> Self:
         if layer is not None:
             check_int("layer", layer, 0)
+        model = locate(model, hub)
         path = find_file(model, "config.json")
         return cls(model, path, read_json(path), layer)
 
@@ -66,22 +66,44 @@ class ModelConfig:
     def top_k(self) -> int | None:
         return self._keys.get(key_names.TOP_K, None)
 
-    def scheme(self) -> Scheme | None:
-        """Return the checkpoint's quantization config, or None if it has none."""
+    def scheme(self, *, reads_tensors: bool = True) -> Scheme | None:
+        """Return the checkpoint's quantization config, or None if it has none.
+
+        Offline, the cache may not show whether a file of its own holds that config. A caller that `reads_tensors`
+        gets an error from the first quantized one. Any other caller gets a warning here.
+        """
         settings = self._keys.get_anywhere("quantization_config")
         if isinstance(settings, dict):  # DeepSeek puts expert_dtype outside quantization_config
             settings = {"expert_dtype": self._keys.get_anywhere("expert_dtype"), **settings} if settings else None
-        return find_scheme(self.model, self.path, settings)
+        try:
+            return find_scheme(self.model, self.path, settings)
+        except NotCachedError:
+            if settings:
+                raise
+        if not reads_tensors:
+            warnings.warn(
+                f"{self.model} is taken to be dense, but it may have a file such as hf_quant_config.json that is not "
+                "in the cache; load it once with access to the hub, or pass quantization=",
+                stacklevel=4,
+            )
+        return None
 
     def layer_config(self, overrides: Mapping[str, Any]) -> MoEConfig:
         """Return the `MoEConfig`. Unless it is overridden, `quantization` is that of a typical routed expert."""
-        if "quantization" not in overrides and (scheme := self.scheme()):
-            overrides = {**overrides, "quantization": scheme.expert_quantization()}
+        if "quantization" not in overrides and (scheme := self.scheme(reads_tensors=False)):
+            overrides = {**overrides, "quantization": scheme.expert_quantization(self._layers())}
         with self._errors_with_path():
             config = MoEConfig(**{**_fields(self._keys, self.family, overrides), **overrides})
         if self.family.caveat and "router" not in overrides:
             warnings.warn(f"{self.path}: {self.family.caveat}", stacklevel=3)
         return config
+
+    def _layers(self) -> list[int]:
+        """Return the decoder layers that this config is read for. Without a count, layer 3 usually has experts."""
+        if self._layer is not None:
+            return [self._layer]
+        count = self._keys.get_anywhere("num_hidden_layers")
+        return list(range(count)) if isinstance(count, int) and 0 < count < 1000 else [3]
 
     @contextlib.contextmanager
     def _errors_with_path(self) -> Iterator[None]:

@@ -2,11 +2,13 @@
 
 import re
 from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from moe_backends.checkpoints.tensors import TensorFiles
 
-_LAYER = re.compile(r"(?!.*\b(?:mtp|visual|vision\w*|audio\w*)\.)((?:.*\.)?layers\.(\d+)\.)(\w+)\.(.+)")
+_IN_DECODER = r"(?!.*\b(?:mtp|visual|vision\w*|audio\w*)\.)"
+_LAYER = re.compile(rf"{_IN_DECODER}((?:.*\.)?layers\.(\d+)\.)(\w+)\.(.+)")
 _ROLES = {
     "gate_up_proj": "gate_up", "input_linear": "gate_up", "gate_proj": "gate", "w1": "gate",
     "up_proj": "up", "w3": "up", "down_proj": "down", "w2": "down", "output_linear": "down",
@@ -62,13 +64,23 @@ class Block:
 
 
 def layer_number(name: str) -> int | None:
-    """Return the index of the decoder layer that contains the module `name`, or None if there is none."""
-    match = _LAYER.fullmatch(f"{name}.weight")
+    """Return the index of the decoder layer that is or contains the module `name`, or None."""
+    match = _LAYER.fullmatch(f"{name}.module.weight")
     return int(match[2]) if match else None
 
 
 def is_shared(name: str) -> bool:
     return re.fullmatch(_SHARED, name) is not None
+
+
+def module_pattern(layers: Iterable[int], is_shared: bool) -> str:
+    """Return a regex for the matrices of these layers' routed experts, or of their shared experts.
+
+    It leaves the block's name open, because a checkpoint, transformers and vLLM may each have another one.
+    """
+    expert = _SHARED if is_shared else r"experts\.\d+"
+    numbers = "|".join(map(str, layers))
+    return rf"{_IN_DECODER}(?:.*\.)?layers\.(?:{numbers})\.(?:\w+\.)?{expert}\.(?:{'|'.join(_ROLES)})$"
 
 
 def find_block(files: TensorFiles, layer: int, experts_only: bool = False) -> Block:

@@ -1,7 +1,6 @@
 """Reading one MoE block from a checkpoint: first its config, then one expert's tensors at a time."""
 
 import dataclasses
-import os
 import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple, Self
@@ -9,6 +8,7 @@ from typing import Any, NamedTuple, Self
 import torch
 
 from moe_backends.base.checks import FLOATS, check_int
+from moe_backends.checkpoints.files import Location
 from moe_backends.checkpoints.formats import FormatResolver
 from moe_backends.checkpoints.model_config import ModelConfig
 from moe_backends.checkpoints.names import Block, Module, Projections, find_block
@@ -20,6 +20,8 @@ from moe_backends.config import MoEConfig
 from moe_backends.parallel.placement import default_placement
 from moe_backends.parallel.rank_layout import slots_of_ranks
 from moe_backends.parallel.sharding import Shard
+from moe_backends.quantization.formats import Quantization
+from moe_backends.quantization.packing import dequantize, layouts
 from moe_backends.specs import ExpertsSpec, experts_specs
 
 _Expert = dict[str, list[StoredMatrix]]  # for gate_up and down, the one or two stored matrices that make it up
@@ -41,25 +43,27 @@ class LayerReader:
     It considers only the experts that the default placement gives to expert-parallel rank `rank` of `ranks`.
 
     Attributes:
-        config: The given config, with the checkpoint's formats, or the requested ones where the weights are dense.
+        config: The given config, with the checkpoint's formats, or the requested ones where the weights are dense
+            or are requantized.
     """
 
     @classmethod
-    def open(
-        cls, model: str | os.PathLike[str], layer: int, overrides: Mapping[str, Any], ranks: int = 1, rank: int = 0
-    ) -> Self:
+    def open(cls, model: Location, layer: int, overrides: Mapping[str, Any], ranks: int = 1, rank: int = 0) -> Self:
         check_int("layer", layer, 0)
         model_config = ModelConfig.open(model, layer)
         overrides = {name: value for name, value in overrides.items() if name != "dtype" or value is not None}
         config, scheme = model_config.layer_config({**overrides, "quantization": None}), model_config.scheme()
-        files, family = TensorFiles(model), model_config.family
+        files, family = TensorFiles(model_config.model), model_config.family
         block = find_block(files, layer, family.own_router and "router" not in overrides)
         return cls(config, Source(files, block, scheme, family.interleaved), overrides, ranks, rank)
 
     def __init__(
         self, config: MoEConfig, source: Source, overrides: Mapping[str, Any], ranks: int = 1, rank: int = 0
     ) -> None:
-        """Only `quantization` and `shared_quantization` are read from `overrides`."""
+        """Only `quantization`, `shared_quantization` and `requantize` are read from `overrides`.
+
+        With `requantize`, experts in another format are returned dequantized, for the caller to quantize again.
+        """
         self._files, self._block, scheme, self._interleaved = source
         self._formats = FormatResolver(scheme)
         routed, *shared = experts_specs(dataclasses.replace(config, num_redundant_experts=0))
@@ -71,7 +75,9 @@ class LayerReader:
         if not shared:
             self._reject(self._block.shared.values(), "the config has no shared expert")
 
-        requested = overrides.get("quantization")
+        requested, target = overrides.get("quantization"), None
+        if overrides.get("requantize") and self._formats.format_of(_matrices(self._experts.values())[0]):
+            requested, target = None, Quantization.of(requested)
         quantization = self._formats.common_format(_matrices(self._experts.values()), requested)
         shared_requested = overrides.get("shared_quantization", "same")
         if shared_requested == "same":  # if a quantized checkpoint has a dense shared expert, keep it dense
@@ -88,6 +94,13 @@ class LayerReader:
             shared_quantization="same" if shared_quantization == quantization else shared_quantization,
         )
         self._specs = experts_specs(self.config)
+        self._requantizes = target not in (None, quantization)
+        if target is not None and self._requantizes:
+            if target.static_activations:
+                raise ValueError("static_activations needs input scales, which requantizing cannot compute")
+            self.config = dataclasses.replace(
+                config, quantization=target, shared_quantization="same" if shared_quantization else None
+            )
 
     def expert(self, logical_id: int, shard: Shard) -> dict[str, torch.Tensor]:
         """Return one routed expert's tensors.
@@ -160,6 +173,18 @@ class LayerReader:
         return {"gate_up": stored[:-1], "down": stored[-1:]}
 
     def _read(self, spec: ExpertsSpec, expert: _Expert, shard: Shard) -> dict[str, torch.Tensor]:
+        if not self._requantizes or spec.quantization is None:
+            return self._read_stored(spec, expert, shard)
+        # The new format's scales may span shards, so every rank reads whole matrices.
+        packed = self._read_stored(spec, expert, Shard.whole(spec))
+        tensors = {name: tensor for name, tensor in packed.items() if name.endswith("_bias")}
+        for name, matrix in spec.matrices.items():
+            own = {suffix: packed[name + suffix] for suffix in layouts(spec.quantization, matrix)}
+            tensors[name] = dequantize(spec.quantization, matrix, own)
+            check_weight(expert[name][0].where(), tensors[name], spec.dtype, self.config.quantizations[0])
+        return tensors
+
+    def _read_stored(self, spec: ExpertsSpec, expert: _Expert, shard: Shard) -> dict[str, torch.Tensor]:
         tensors: dict[str, torch.Tensor] = {}
         for name, matrices in expert.items():
             pieces = [

@@ -1,14 +1,13 @@
 """Parsing a checkpoint's quantization config: which format each module has, and which decoder reads it.
 
-Ignore lists such as `modules_to_not_convert` are not read, because each library matches them by its own rules.
-Instead, a module whose only weight tensor is floating-point counts as dense.
+Ignore lists such as `modules_to_not_convert` do not decide how a tensor is read, because each library matches them by
+its own rules. Instead, a module whose only weight tensor is floating-point counts as dense.
 """
 
 import contextlib
 import functools
-import os
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -16,8 +15,12 @@ from typing import Any, NamedTuple
 from moe_backends.base.checks import check_choice, check_type
 from moe_backends.base.storage import read_json
 from moe_backends.checkpoints import decoders
-from moe_backends.checkpoints.files import find_optional_file
+from moe_backends.checkpoints.files import Location, find_optional_file
+from moe_backends.checkpoints.names import layer_number
 from moe_backends.quantization.formats import Quantization
+
+OWN_METHOD, OWN_VERSION = "moe-backends", 1
+"""The `quant_method` for experts that other libraries would misread, and the version of its config."""
 
 _Settings = Mapping[str, Any]
 _USUAL_MODULES = ("mlp.experts.0.down_proj", "block_sparse_moe.experts.0.w2", "feed_forward.experts.0.down_proj")
@@ -36,17 +39,24 @@ class Scheme:
     settings: _Settings
     method: Callable[[_Settings, str], ModuleFormat]
 
-    def expert_quantization(self) -> Quantization:
-        """Return a routed expert's format without opening the tensors. Raise if it depends on the experts' names."""
+    def expert_quantization(self, layers: Sequence[int]) -> Quantization | None:
+        """Return the format of these layers' routed experts without opening the tensors. Raise if there are several."""
+        lists = (self.settings.get(key) for key in ("ignore", "modules_to_not_convert"))
+        dense = {layer_number(n) for each in lists if isinstance(each, list) for n in each if _is_experts(n)}
+        if dense.issuperset(layers):
+            return None
+        if dense.intersection(layers):
+            raise ValueError(f"{self.path}: only some layers' experts are quantized; pass layer= or quantization=")
         named = [key for key, kind in self.settings.items() if kind != "FLOAT" and ".experts." in key][:1]
-        modules = [key.rpartition(".")[0] for key in named] or [f"model.layers.3.{name}" for name in _USUAL_MODULES]
+        usual = [f"model.layers.{layer}.{name}" for layer in layers for name in _USUAL_MODULES]
+        modules = [key.rpartition(".")[0] for key in named] or usual
         formats = set()
         for module in modules:
             with contextlib.suppress(ValueError):
                 formats.add(self.format_of(module).quantization)
         if len(formats) > 1:
             raise ValueError(
-                f"{self.path}: the experts' format depends on their names; "
+                f"{self.path}: the experts' format depends on their names; pass layer= if it differs by layer, "
                 "pass quantization=, or use MoELayer.from_pretrained, which reads them"
             )
         return formats.pop() if formats else self.format_of(modules[0]).quantization
@@ -59,10 +69,11 @@ class Scheme:
             raise ValueError(f"{self.path}: the quantization of {module} cannot be read: {cause}") from error
 
 
-def find_scheme(model: str | os.PathLike[str], config_path: Path, settings: object) -> Scheme | None:
+def find_scheme(model: Location, config_path: Path, settings: object) -> Scheme | None:
     """Return the quantization config, from config.json or from a library's own file, or None if there is none.
 
-    `settings` is the `quantization_config` of config.json, if it has one.
+    `settings` is the `quantization_config` of config.json, if it has one. Raises `NotCachedError` if only the hub
+    could tell whether there is such a file.
     """
     if isinstance(settings, dict) and settings.get("quant_method") not in (None, "ascend"):
         method = str(settings["quant_method"]).lower()
@@ -71,9 +82,8 @@ def find_scheme(model: str | os.PathLike[str], config_path: Path, settings: obje
                 f"{config_path}: quant_method {method!r} is not supported; use one of {', '.join(_METHODS)}"
             )
         return Scheme(config_path, settings, _METHODS[method])
-    for name, reader in _SIDE_FILES.items():
-        if path := find_optional_file(model, name):
-            return Scheme(path, read_json(path, 256), reader)
+    if path := find_optional_file(model, *SIDE_FILES):
+        return Scheme(path, read_json(path, 256), SIDE_FILES[path.name])
     if settings:
         raise ValueError(f"{config_path}: its quantization_config names no quant_method that is supported")
     return None
@@ -173,6 +183,18 @@ def _compressed_tensors(settings: _Settings, module: str) -> ModuleFormat:
     return ModuleFormat(quantization, decoders.pack_quantized)
 
 
+def _own(settings: _Settings, module: str) -> ModuleFormat:
+    check_choice("version", settings["version"], [OWN_VERSION])
+    group = _config_group(settings, module)
+    options = {name: group[name] for name in ("group_size", "zero_points", "static_activations")}
+    quantization = Quantization(group["quantization"], **options)
+    by_scale = {"e8m0": decoders.microscaled, "e4m3": decoders.nvfp4, "float": decoders.float_scaled}
+    is_packed = "zero_points" in quantization.format.options
+    return ModuleFormat(
+        quantization, decoders.pack_quantized if is_packed else by_scale[quantization.format.weights.scale]
+    )
+
+
 def _summarize(arguments: _Settings, are_inputs: bool) -> tuple[str, str, Any]:
     """Return the element type, the scaling strategy, and the group or block size."""
     element, strategy = f"{arguments['type']}{arguments['num_bits']}", arguments["strategy"]
@@ -196,6 +218,10 @@ def _config_group(settings: _Settings, module: str) -> _Settings:
     raise ValueError("none of config_groups targets it")
 
 
+def _is_experts(name: object) -> bool:
+    return isinstance(name, str) and name.endswith(".experts")
+
+
 def _group_size(size: Any) -> int | str:
     return "channel" if size in (None, -1) else size
 
@@ -207,8 +233,9 @@ _METHODS: Mapping[str, Callable[[_Settings, str], ModuleFormat]] = {
     "awq": _awq,
     "mxfp4": lambda settings, module: ModuleFormat(Quantization("mxfp4"), decoders.gpt_oss),
     "modelopt": _modelopt,
+    OWN_METHOD: _own,
 }
-_SIDE_FILES = {
+SIDE_FILES = {
     "quant_model_description.json": _modelslim,
     "quant_model_description_w8a8_dynamic.json": _modelslim,
     "hf_quant_config.json": _modelopt,

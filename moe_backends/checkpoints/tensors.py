@@ -1,6 +1,5 @@
 """A checkpoint's safetensors files. Every error names the file and the tensor."""
 
-import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path, PureWindowsPath
 from typing import Any
@@ -9,7 +8,10 @@ import torch
 from safetensors import SafetensorError, safe_open
 
 from moe_backends.base.storage import read_json
-from moe_backends.checkpoints.files import find_file, find_optional_file
+from moe_backends.checkpoints.files import Location, check_not_gguf, find_file, find_optional_file, locate
+
+WEIGHTS_KEY = "transformers_weights"
+"""A key of config.json that names the index or the only shard. transformers then ignores the usual names."""
 
 _BASE_NAMES = ("model", "quant_model_weights", "quant_model_weight_w8a8_dynamic")
 _DTYPES = {
@@ -27,18 +29,29 @@ class TensorFiles:
         shards: Each tensor's file name.
     """
 
-    def __init__(self, model: str | os.PathLike[str]) -> None:
-        self._model = model
+    def __init__(self, model: Location) -> None:
+        self._model = model = locate(model)
         self._open: dict[str, tuple[Path, Any]] = {}
         names = [f"{base}.safetensors{end}" for base in _BASE_NAMES for end in (".index.json", "")]
-        listing = next(filter(None, (find_optional_file(model, name) for name in names)), None)
+        named = _named_in_config(model)
+        listing = find_optional_file(model, *named or names)
         if listing is None:
+            check_not_gguf(model)
+            if named:
+                raise FileNotFoundError(f"{model} has no {named[0]}, which its config.json gives as {WEIGHTS_KEY}")
             raise FileNotFoundError(f"{model} has no {names[1]} or {names[0]}; only safetensors files are read")
-        self.listing = listing
+        self.listing, name = listing, named[0] if named else listing.name
         if listing.suffix == ".json":
             self.shards = _read_index(listing)
         else:
-            self.shards = dict.fromkeys(self._shard(listing.name, "its tensors")[1].keys(), listing.name)
+            self.shards = dict.fromkeys(self._shard(name, "its tensors")[1].keys(), name)
+
+    def close(self) -> None:
+        """Unmap the open shards, whose pages count as this process's memory. A later read opens its shard again.
+
+        A tensor that was read may be a view of its shard, and then keeps it mapped.
+        """
+        self._open.clear()
 
     def where(self, name: str) -> str:
         """Return the tensor's file and name, to start an error message."""
@@ -127,9 +140,24 @@ def _read_index(path: Path) -> dict[str, str]:
         if not isinstance(file, str):
             raise ValueError(f"{path}: {name} is in {file!r}, which is not a file name")
         if file not in checked:
-            # Check the name and not the resolved path, because the hub's cache links each file to another folder.
-            parts = PureWindowsPath(file)  # this class accepts both kinds of slash
-            if parts.anchor or ".." in parts.parts:
+            if _is_outside(file):
                 raise ValueError(f"{path}: {name} is in {file!r}, which is outside the checkpoint's folder")
             checked.add(file)
     return shards
+
+
+def _named_in_config(model: Location) -> list[str]:
+    """Return the file that config.json gives under `WEIGHTS_KEY`, as a list of one name or of none."""
+    path = find_optional_file(model, "config.json")
+    name = path and read_json(path).get(WEIGHTS_KEY)
+    if name is None:
+        return []
+    if not isinstance(name, str) or _is_outside(name) or not name.endswith((".safetensors", ".safetensors.index.json")):
+        raise ValueError(f"{path}: {WEIGHTS_KEY} is {name!r}; it must be a safetensors file or index in that folder")
+    return [name]
+
+
+def _is_outside(file: str) -> bool:
+    """Check the name and not the resolved path, because the hub's cache links each file to another folder."""
+    parts = PureWindowsPath(file)  # this class accepts both kinds of slash
+    return bool(parts.anchor) or ".." in parts.parts

@@ -4,11 +4,12 @@ import contextlib
 import json
 import sys
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 from rich import box
 from rich.console import Console
+from rich.progress import Progress
 from rich.table import Table
 from rich.text import Text
 
@@ -49,6 +50,20 @@ def progress(message: str) -> Iterator[None]:
     else:
         note(f"{message} ...")
         yield
+
+
+@contextlib.contextmanager
+def progress_bar(message: str) -> Iterator[Callable[[int, int], None]]:
+    """Yield a function that takes the steps done and their total. If stderr is redirected, each tenth is one line."""
+    with Progress(console=_messages, transient=True, disable=not _messages.is_terminal) as bar:
+        task = bar.add_task(message, total=None)
+
+        def update(done: int, total: int) -> None:
+            bar.update(task, completed=done, total=total)
+            if not _messages.is_terminal and done * 10 // total > (done - 1) * 10 // total:
+                note(f"{message}: {done * 100 // total}%")
+
+        yield update
 
 
 @contextlib.contextmanager

@@ -2,6 +2,7 @@
 
 import dataclasses
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -21,7 +22,8 @@ def find_shape(name: str, dtype: torch.dtype | None, quantization: str | None) -
     if name in SHAPES:
         config = SHAPES[name]
     elif "/" in name or Path(name).exists():
-        config = MoEConfig.from_pretrained(name, **({"quantization": None} if quantization else {}))
+        overrides: dict[str, Any] = {"quantization": None} if quantization else {}
+        config = MoEConfig.from_pretrained(name, **overrides)
     else:
         raise ValueError(f"unknown shape {name!r}; give one of {', '.join(SHAPES)}, a model folder or a hub id")
     chosen = None if quantization == "none" else quantization or config.quantization

@@ -12,6 +12,8 @@ from torch import nn
 from moe_backends.backend import Backend
 from moe_backends.base.checks import check_type
 from moe_backends.base.devices import DeviceLike
+from moe_backends.checkpoints.files import locate
+from moe_backends.checkpoints.hub import HubOptions
 from moe_backends.parallel.options import Parallel
 from moe_backends.quantization.formats import Quantization
 
@@ -43,7 +45,7 @@ def accelerate(
         parallel: The ranks among which to divide the experts. Every rank must call this with the same model.
         requantize: Convert blocks that are accelerated already to `quantization`, even if they are quantized.
     """
-    _require_transformers()
+    require_transformers()
     from moe_backends.integrations.transformers import accelerating
 
     return accelerating.accelerate(model, accelerating.Options(quantization, backend, graphs, parallel, requantize))
@@ -51,7 +53,7 @@ def accelerate(
 
 def restore(model: nn.Module) -> None:
     """Undo `accelerate`. Quantized experts are dequantized. Sharded ones are gathered, so all ranks must call it."""
-    _require_transformers()
+    require_transformers()
     from moe_backends.integrations.transformers import restoring
 
     restoring.restore(model)
@@ -71,6 +73,10 @@ def load_model(
     max_memory: Mapping[int | str, int | str] | None = None,
     offload_folder: str | os.PathLike[str] | None = None,
     attn_implementation: str | None = None,
+    revision: str | None = None,
+    token: str | bool | None = None,
+    cache_dir: str | os.PathLike[str] | None = None,
+    local_files_only: bool = False,
 ) -> Any:
     """Load a folder or a hub id as an accelerated transformers model. Quantized experts stay quantized.
 
@@ -82,12 +88,13 @@ def load_model(
         quantization: As in `accelerate`. It applies to dense experts, and with `requantize` to quantized ones too.
         parallel: The ranks among which to divide the experts. Each reads only its own.
     """
-    _require_transformers()
+    require_transformers()
     from moe_backends.integrations.transformers import accelerating, loading
 
     options = accelerating.Options(quantization, backend, graphs, parallel, requantize)
     devices = loading.Devices(device, device_map, max_memory, offload_folder)
-    return loading.load_model(model, dtype, options, devices, attn_implementation)
+    location = locate(model, HubOptions(revision, token, cache_dir, local_files_only))
+    return loading.load_model(location, dtype, options, devices, attn_implementation)
 
 
 def update_weights(model: nn.Module, named_tensors: Iterable[tuple[str, torch.Tensor]]) -> None:
@@ -96,7 +103,7 @@ def update_weights(model: nn.Module, named_tensors: Iterable[tuple[str, torch.Te
     Names are those of the stock model or of its checkpoint, in any order. Each tensor is written whole or refused. An
     error's `written` attribute lists the names that were written before it. Every rank is given whole tensors.
     """
-    _require_transformers()
+    require_transformers()
     from moe_backends.integrations.transformers import updating
 
     updating.update_weights(model, named_tensors)
@@ -136,6 +143,6 @@ def _changing(model: nn.Module) -> AbstractContextManager[None]:
     return changes_of(model)()
 
 
-def _require_transformers() -> None:
+def require_transformers() -> None:
     if importlib.util.find_spec("transformers") is None:
         raise ImportError("this needs transformers: pip install 'transformers>=5.17'")

@@ -87,13 +87,8 @@ class GroupedExperts(nn.Module):
         A matrix that comes without scales is quantized before it is sharded, so that every parallel layout has the
         same weights. With `half`, the tensors have only the gate's rows or only up's.
         """
-        spec, expert = self.runner.spec, dict(expert)
-        for name, matrix in spec.matrices.items():
-            if spec.quantization and name in expert and f"{name}_scale" not in expert:
-                (rows, depth), parts = expert[name].shape, 1 if half else matrix.parts
-                dense = expert[name].to(self.runner.device)
-                packed = quantize(spec.quantization, Matrix(parts, rows // parts, depth), dense)
-                expert |= {name + suffix: tensor for suffix, tensor in packed.items()}
+        spec = self.runner.spec
+        expert = quantized(spec, expert, self.runner.device, half)
         expert = {name: self.shard.take(spec, name, tensor, 1 if half else None) for name, tensor in expert.items()}
         for name in expert.keys() & self._e4m3:
             expert[name] = expert[name].masked_fill(expert[name] == E4M3_NEGATIVE_ZERO, 0)
@@ -168,6 +163,19 @@ class GroupedExperts(nn.Module):
             self.lender.convert(fn)
         packed, move = {id(tensor) for tensor in self.buffers()}, keeping_dtype(fn)
         return super()._apply(lambda tensor: move(tensor) if id(tensor) in packed else fn(tensor), recurse)
+
+
+def quantized(
+    spec: ExpertsSpec, expert: Mapping[str, torch.Tensor], device: torch.device, half: bool = False
+) -> dict[str, torch.Tensor]:
+    """Return one expert's tensors, after quantizing on `device` those without scales. `half` is as in `pack`."""
+    tensors = dict(expert)
+    for name, matrix in spec.matrices.items():
+        if spec.quantization and name in tensors and f"{name}_scale" not in tensors:
+            (rows, depth), parts = tensors[name].shape, 1 if half else matrix.parts
+            packed = quantize(spec.quantization, Matrix(parts, rows // parts, depth), tensors[name].to(device))
+            tensors |= {name + suffix: tensor for suffix, tensor in packed.items()}
+    return tensors
 
 
 def dequantized(spec: ExpertsSpec, packed: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:

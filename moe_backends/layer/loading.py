@@ -1,7 +1,6 @@
 """Writing weights into a layer, from tensors or from a checkpoint, and reading them back."""
 
 import functools
-import os
 import zlib
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -9,6 +8,7 @@ from typing import Any
 import torch
 
 from moe_backends.base.checks import FLOATS
+from moe_backends.checkpoints.files import Location
 from moe_backends.checkpoints.reader import LayerReader
 from moe_backends.checkpoints.schema import ROUTED, SHARED, check_tensors, expected_tensors
 from moe_backends.layer.parts import Parts, keyword_for
@@ -131,7 +131,7 @@ def read_weights(parts: Parts) -> dict[str, torch.Tensor]:
 
 
 def open_checkpoint(
-    model: str | os.PathLike[str], layer: int, overrides: Mapping[str, Any], ranks: Ranks, device: torch.device
+    model: Location, layer: int, overrides: Mapping[str, Any], ranks: Ranks, device: torch.device
 ) -> LayerReader:
     if device.type == "meta":
         raise ValueError("the meta device holds no values; name a real one, or use MoEConfig.from_pretrained")

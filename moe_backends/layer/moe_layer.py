@@ -15,6 +15,8 @@ from moe_backends.base.checks import FLOATS, check_int, check_tensor, check_toke
 from moe_backends.base.devices import DeviceLike, resolve_device
 from moe_backends.base.guard import Guard
 from moe_backends.base.modes import needs_gradients
+from moe_backends.checkpoints.files import locate
+from moe_backends.checkpoints.hub import HubOptions
 from moe_backends.checkpoints.schema import EXPERT_TENSORS, expected_tensors
 from moe_backends.config import DTYPES, MoEConfig
 from moe_backends.layer import adapters, lifecycle, loading, state_dict
@@ -312,16 +314,21 @@ class MoELayer(nn.Module):
         *,
         backend: str | Backend | None = None,
         parallel: Parallel | None = None,
+        revision: str | None = None,
+        token: str | bool | None = None,
+        cache_dir: str | os.PathLike[str] | None = None,
+        local_files_only: bool = False,
         **overrides: Any,
     ) -> Self:
         """Load the MoE block of decoder layer number `layer` from a folder or a hub id, one expert at a time.
 
         `overrides` replace fields of its config. By default `dtype` and `quantization` are the checkpoint's. A
         `quantization` is applied to dense weights. Weights that are already quantized must be in that format.
-        Each rank of a parallel layer reads only its own part.
+        Each rank of a parallel layer reads only its own part. The arguments from `revision` on are as in transformers.
         """
         device = resolve_device(device)
-        reader = loading.open_checkpoint(model, layer, overrides, Ranks(parallel), device)
+        location = locate(model, HubOptions(revision, token, cache_dir, local_files_only))
+        reader = loading.open_checkpoint(location, layer, overrides, Ranks(parallel), device)
         built = cls(reader.config, device, backend, parallel)
         loading.read_checkpoint(built.parts, reader)
         return built

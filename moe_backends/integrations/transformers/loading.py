@@ -1,18 +1,22 @@
 """`load_model`: transformers loads a model without its experts, and our reader then loads those one at a time."""
 
 import os
+import re
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import torch
 import transformers
 from torch import nn
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
 from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from moe_backends.base.devices import DeviceLike, resolve_device
-from moe_backends.checkpoints.files import find_optional_file
+from moe_backends.checkpoints.files import Location, find_optional_file
+from moe_backends.checkpoints.hub import NotCachedError
 from moe_backends.checkpoints.non_experts import dense_tensors
 from moe_backends.integrations.transformers.accelerating import Options, entry_for, finish, take
 from moe_backends.integrations.transformers.blocks import MoEBlock, find_blocks
@@ -55,11 +59,7 @@ class _Job(NamedTuple):
 
 
 def load_model(
-    name: str | os.PathLike[str],
-    dtype: torch.dtype | str | None,
-    options: Options,
-    devices: Devices,
-    attn_implementation: str | None,
+    name: Location, dtype: torch.dtype | str | None, options: Options, devices: Devices, attn_implementation: str | None
 ) -> Any:
     device = _checked_device(devices, options)
     plan = plan_model(name, dtype, options, device)
@@ -83,8 +83,7 @@ def load_model(
     for path, job in transformers.utils.logging.tqdm(jobs.items(), desc="Loading experts"):
         entries[path] = _load_experts(MoEBlock(model, path), job, withheld[path], options, folder)
     model.name_or_path = model.config.name_or_path = str(name)
-    if file := find_optional_file(name, "generation_config.json"):
-        model.generation_config = transformers.GenerationConfig.from_pretrained(file.parent)
+    _load_generation_config(model, name)
     model.moe_report = finish(model, [entries.get(block.name) or take(block, options) for block in find_blocks(model)])
     return model
 
@@ -106,7 +105,7 @@ def _checked_device(devices: Devices, options: Options) -> torch.device:
 
 
 def _load_without_experts(
-    name: str | os.PathLike[str], plan: ModelPlan, jobs: Mapping[str, _Job], keywords: Mapping[str, Any]
+    name: Location, plan: ModelPlan, jobs: Mapping[str, _Job], keywords: Mapping[str, Any]
 ) -> tuple[Any, dict[str, list[StockTensor]]]:
     """Return the model, and for each block the stock tensors that transformers was not shown."""
     ours = {tensor for job in jobs.values() for part in job.parts for tensor in job.plan.tensors(part)}
@@ -129,11 +128,22 @@ def _load_without_experts(
             quantization_config=_Edit(withhold), output_loading_info=True, **keywords,
         )  # fmt: skip
     _check_loaded(name, found)
+    _note_conversions(model, plan.files.shards)
     model.hf_quantizer.remove_quantization_config(model)
     for module in model.modules():
         vars(module).pop("is_quantized", None)
         vars(getattr(module, "config", module)).pop("_is_quantized", None)
     return model, withheld
+
+
+def _note_conversions(model: Any, names: Iterable[str]) -> None:
+    """Make `save_pretrained` use the checkpoint's names. It reverses only the rules that matched a loaded tensor."""
+    rules = get_model_conversion_mapping(model)
+    renamings = [rule for rule in rules if isinstance(rule, WeightRenaming)]
+    converters = [rule for rule in rules if isinstance(rule, WeightConverter)]
+    for name in {re.sub(r"(?<=\.experts\.)\d+", "0", name) for name in names}:
+        rename_source_key(name, renamings, converters)
+    model._weight_conversions = [rule for rule in rules if rule.was_used()]
 
 
 def _load_experts(block: MoEBlock, job: _Job, withheld: list[StockTensor], options: Options, folder: Any) -> Entry:
@@ -149,6 +159,14 @@ def _load_experts(block: MoEBlock, job: _Job, withheld: list[StockTensor], optio
     if offload:
         offload_layer(accelerated.layer, folder if offload == "disk" else None)
     return entry_for(block, accelerated, options, reason)
+
+
+def _load_generation_config(model: Any, name: Location) -> None:
+    try:
+        if file := find_optional_file(name, "generation_config.json"):
+            model.generation_config = transformers.GenerationConfig.from_pretrained(file.parent)
+    except NotCachedError:
+        warnings.warn(f"the cache has no generation_config.json for {name}, so the defaults apply", stacklevel=4)
 
 
 def _check_loaded(name: object, found: dict[str, Any]) -> None:

@@ -1,10 +1,12 @@
-"""The one change that is made to transformers itself: `save_pretrained` refuses an accelerated model."""
+"""The one change that is made to transformers itself: `save_pretrained` hands an accelerated model to `saving`."""
 
 import functools
+import inspect
 from typing import Any
 
 from transformers import PreTrainedModel
 
+from moe_backends.integrations.transformers import saving
 from moe_backends.integrations.transformers.accelerated import accelerated_blocks
 
 
@@ -13,12 +15,11 @@ def install() -> None:
     save = PreTrainedModel.save_pretrained
 
     @functools.wraps(save)
-    def save_pretrained(model: Any, *arguments: Any, **keywords: Any) -> Any:
-        if any(block.removed for _, block in accelerated_blocks(model)):
-            raise RuntimeError(
-                "transformers could not load what an accelerated model saves; keep the original checkpoint, or save "
-                "state_dict() and load it into a model that was accelerated with the same arguments"
-            )
-        return save(model, *arguments, **keywords)
+    def save_pretrained(self: Any, *arguments: Any, **keywords: Any) -> Any:
+        if not any(accelerated_blocks(self)):
+            return save(self, *arguments, **keywords)
+        bound = inspect.signature(save).bind(self, *arguments, **keywords)
+        bound.apply_defaults()
+        return saving.save_pretrained(bound.arguments.pop("self"), save, bound.arguments)
 
     PreTrainedModel.save_pretrained = save_pretrained

@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -11,12 +10,13 @@ import torch
 import transformers
 
 from moe_backends.base.checks import check_choice
-from moe_backends.checkpoints.files import find_file
+from moe_backends.checkpoints.files import Location, find_file
+from moe_backends.checkpoints.hub import HubModel
 from moe_backends.checkpoints.model_config import ModelConfig
 from moe_backends.checkpoints.names import Block, Projections, find_block, layer_number
 from moe_backends.checkpoints.reader import LayerReader, Source
 from moe_backends.checkpoints.schemes import Scheme
-from moe_backends.checkpoints.tensors import TensorFiles
+from moe_backends.checkpoints.tensors import WEIGHTS_KEY, TensorFiles
 from moe_backends.config import DTYPES
 from moe_backends.integrations.transformers.accelerating import Options
 from moe_backends.integrations.transformers.blocks import MoEBlock, find_blocks
@@ -55,24 +55,28 @@ class ModelPlan:
     blocks: dict[str, BlockPlan]
 
 
-def plan_model(
-    name: str | os.PathLike[str], dtype: torch.dtype | str | None, options: Options, device: torch.device
-) -> ModelPlan:
+def plan_model(name: Location, dtype: torch.dtype | str | None, options: Options, device: torch.device) -> ModelPlan:
     """`device` is used only for the ranks of a parallel model to agree."""
     ranks = Ranks(options.parallel)
-    with ranks.together("opening a checkpoint", device):
-        kind, config = _class_and_config(name)
-        dtype = (config.dtype or torch.bfloat16) if dtype in (None, "auto") else dtype
-        chosen: Any = getattr(torch, dtype, dtype) if isinstance(dtype, str) else dtype
-        check_choice("dtype", chosen, DTYPES)
-        with torch.device("meta"), reading(f"the configuration of {name}"):
-            skeleton = kind._from_config(copy.deepcopy(config), dtype=chosen)
+    with ranks.together("opening a checkpoint", device) as facts:
+        config, skeleton, chosen = build_skeleton(name, dtype)
+        facts["the commit on the hub"] = name.revision if isinstance(name, HubModel) else None
         if not (blocks := find_blocks(skeleton)):
             raise ValueError(f"{name} ({config.model_type}) has no experts")
         options.check_layers(blocks)
         files, scheme = TensorFiles(name), ModelConfig.open(name).scheme()
     plans = {block.name: _plan(block, files, scheme, options, ranks, device) for block in blocks}
     return ModelPlan(config, skeleton, chosen, files, scheme, {name: plan for name, plan in plans.items() if plan})
+
+
+def build_skeleton(name: Location, dtype: torch.dtype | str | None) -> tuple[Any, Any, torch.dtype]:
+    """Return the checkpoint's config, its model on the meta device, and that model's dtype."""
+    kind, config = _class_and_config(name)
+    dtype = (config.dtype or torch.bfloat16) if dtype in (None, "auto") else dtype
+    chosen: Any = getattr(torch, dtype, dtype) if isinstance(dtype, str) else dtype
+    check_choice("dtype", chosen, DTYPES)
+    with torch.device("meta"), reading(f"the configuration of {name}"):
+        return config, kind._from_config(copy.deepcopy(config), dtype=chosen), chosen
 
 
 @contextlib.contextmanager
@@ -84,13 +88,14 @@ def reading(what: str) -> Iterator[None]:
         raise ValueError(f"{what} could not be loaded: {type(error).__name__}: {error}") from error
 
 
-def _class_and_config(name: str | os.PathLike[str]) -> tuple[Any, Any]:
+def _class_and_config(name: Location) -> tuple[Any, Any]:
     """Use only the classes of transformers itself, so that no code from the checkpoint runs."""
     path = find_file(name, "config.json")
     with reading(f"the configuration of {name}"):
         config = transformers.AutoConfig.from_pretrained(path, trust_remote_code=False)
     for section in (config, config.get_text_config()):
         vars(section).pop("quantization_config", None)
+    vars(config).pop(WEIGHTS_KEY, None)
     named = (getattr(transformers, each, None) for each in config.architectures or ())
     fitting = [kind for kind in named if getattr(kind, "config_class", None) is type(config)]
     if fitting or type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
@@ -110,7 +115,8 @@ def _plan(
             config, names, is_known = block.block_config(), find_block(files, number), True
         except ValueError as error:
             config, names, reason = block.experts_config(), find_block(files, number, experts_only=True), str(error)
-        source, asked = Source(files, names, scheme, block.interleaved), {"quantization": options.format_of(block)}
+        source = Source(files, names, scheme, block.interleaved)
+        asked = {"quantization": options.format_of(block), "requantize": options.requantize}
         reader = agreed_reader(lambda size, rank: LayerReader(config, source, asked, size, rank), ranks, device, number)
     except ValueError as error:
         if is_known:

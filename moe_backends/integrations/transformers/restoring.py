@@ -40,22 +40,27 @@ def restore(model: nn.Module) -> None:
     vars(model).pop("moe_report", None)
 
 
-@torch.no_grad()
 def stock_values(block: AcceleratedBlock) -> dict[str, torch.Tensor]:
     """Return the stock tensors that the layer's own weights replaced, dequantized and gathered from all ranks."""
-    parts, specs, values = block.layer.parts, experts_specs(block.layer.config), {}
+    parts, values = block.layer.parts, {}
     for key, removed in block.removed.items():
         values[key] = torch.zeros_like(removed, dtype=parts.config.dtype, device=parts.device)
-    for part, spec, ids in zip(
-        ("experts", "shared"), specs, (range(parts.config.num_logical_experts), [None]), strict=False
-    ):
-        lender = block.lenders[part]
-        for logical_id in () if part in block.borrows else ids:
-            expert = dequantized(spec, gather_expert(parts, logical_id))
-            for key, stock in lender.stock.items():
-                (keyword, half, _), target = stock.role, lender.view(stock.role, values[key])[logical_id or 0]
-                rows = expert[keyword.removeprefix("shared_")]
-                if block.is_interleaved and keyword.startswith("gate_up"):
-                    rows = torch.stack(rows.chunk(2), 1).flatten(0, 1)
-                target.copy_(rows if half is None else rows.chunk(2)[half])
+    for part in ("experts", "shared")[: len(experts_specs(parts.config))]:
+        if part not in block.borrows:
+            gather_stock_values(block, part, values)
     return values
+
+
+@torch.no_grad()
+def gather_stock_values(block: AcceleratedBlock, part: str, values: dict[str, torch.Tensor]) -> None:
+    """Fill in the stock tensors of "experts" or of "shared" in `values`. Every rank must call this."""
+    parts, lender = block.layer.parts, block.lenders[part]
+    spec = experts_specs(parts.config)[part == "shared"]
+    for logical_id in [None] if part == "shared" else range(parts.config.num_logical_experts):
+        expert = dequantized(spec, gather_expert(parts, logical_id))
+        for key, stock in lender.stock.items():
+            (keyword, half, _), target = stock.role, lender.view(stock.role, values[key])[logical_id or 0]
+            rows = expert[keyword.removeprefix("shared_")]
+            if block.is_interleaved and keyword.startswith("gate_up"):
+                rows = torch.stack(rows.chunk(2), 1).flatten(0, 1)
+            target.copy_(rows if half is None else rows.chunk(2)[half])

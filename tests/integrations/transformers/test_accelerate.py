@@ -193,12 +193,12 @@ def test_an_adapter_on_the_experts_is_never_dropped():
     assert_close(logits(merged), want, 1e-4)
 
 
-def test_it_is_saved_by_state_dict_and_not_as_a_checkpoint_that_would_load_wrongly(tmp_path):
+def test_a_model_whose_inner_model_was_accelerated_is_saved_and_copied(tmp_path):
     model, other = small_model("deepseek_v3"), small_model("deepseek_v3")
     for each in (model, other):
         mb.accelerate(each.model, "w8a16")
-    with pytest.raises(RuntimeError, match="keep the original checkpoint"):
-        model.save_pretrained(tmp_path)
+    model.save_pretrained(tmp_path)
+    assert torch.equal(logits(mb.load_model(tmp_path, "cpu")), logits(model))
     other.load_state_dict(model.state_dict())
     assert torch.equal(logits(other), logits(model))
     assert torch.equal(logits(copy.deepcopy(model)), logits(model))

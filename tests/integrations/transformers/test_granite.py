@@ -13,7 +13,9 @@ import moe_backends as mb
 from benchmarks.perplexity import perplexity, take_weights
 from moe_backends_command import app
 from tests.support.cases import assert_close
+from tests.support.models import logits
 from tests.support.processes import torchrun
+from tests.support.saved import open_stock, per_expert_rule
 
 pytestmark = pytest.mark.granite
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
@@ -64,3 +66,16 @@ def test_perplexity_through_accelerate_is_that_of_transformers_on_the_same_weigh
         assert {entry.taken for entry in mb.accelerate(model, quantization).entries} == {"block"}
         take_weights(stock, model)
         assert perplexity(model, windows) == pytest.approx(perplexity(stock, windows), rel=0.005)
+
+
+@pytest.mark.parametrize("quantization", ["w4a16", "fp8-block"])
+def test_the_quantize_command_on_the_first_two_layers(quantization, tmp_path):
+    source, out = str(tmp_path / "source"), str(tmp_path / "out")
+    transformers.AutoModelForCausalLM.from_pretrained(GRANITE, num_hidden_layers=2).save_pretrained(source)
+    words = ["quantize", source, out, "--quantization", quantization, "--device", "cpu"]
+    assert CliRunner().invoke(app, words, catch_exceptions=False).exit_code == 0
+    model = mb.load_model(source, "cpu", quantization=quantization)
+    assert torch.equal(logits(mb.load_model(out, "cpu")), logits(model))
+    mb.restore(model)
+    with per_expert_rule("granitemoe"):
+        assert_close(logits(open_stock(out)), logits(model), 1e-2)

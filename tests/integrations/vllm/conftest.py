@@ -12,8 +12,8 @@ if importlib.util.find_spec("vllm") is None:
 elif os.environ.get("VLLM_TARGET_DEVICE") != "cpu":
     collect_ignore_glob = ["test_[!g]*.py"]  # only test_gpu.py runs on another platform
 else:
-    os.environ |= {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", "TORCHDYNAMO_DISABLE": "1"}
-os.environ["VLLM_NO_USAGE_STATS"] = "1"
+    os.environ["TORCHDYNAMO_DISABLE"] = "1"
+os.environ |= {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
 
 
 @pytest.fixture(scope="module")
