@@ -19,6 +19,7 @@ from transformers.utils.hub import create_and_tag_model_card
 from moe_backends.base.storage import read_json
 from moe_backends.checkpoints.methods import QuantizedPart
 from moe_backends.checkpoints.names import find_block, layer_number
+from moe_backends.checkpoints.schema import EXPERT_TENSORS
 from moe_backends.checkpoints.shards import ShardWriter, index_name, parse_size
 from moe_backends.checkpoints.staging import set_quantization, staged, write_config
 from moe_backends.checkpoints.tensors import TensorsInMemory
@@ -27,6 +28,7 @@ from moe_backends.integrations.transformers.accelerated import AcceleratedBlock,
 from moe_backends.integrations.transformers.blocks import MoEBlock
 from moe_backends.integrations.transformers.exporting import dense_modules, expert_encoder
 from moe_backends.integrations.transformers.lenders import StockTensor
+from moe_backends.integrations.transformers.model_guard import guards_of
 from moe_backends.integrations.transformers.offloading import onloaded
 from moe_backends.integrations.transformers.restoring import gather_stock_values
 from moe_backends.layer.experts import GroupedExperts
@@ -85,6 +87,8 @@ def save_pretrained(model: Any, stock_save: Callable[..., Any], arguments: Mappi
                     "transformers itself has sharded or quantized this model, so its checkpoint cannot hold these "
                     "experts too; call moe_backends.restore(model) first"
                 )
+            if options["state_dict"] is None:
+                _check_whole(model, blocks)
             state, parts = _split_state(model, blocks, options["state_dict"])
             facts["the experts to save"] = [min(part.stock_names.values()) for part in parts]
             if is_writer:
@@ -156,6 +160,15 @@ class _Save:
                 tensors = {name: values[key] for key, name in part.stock_names.items()}
                 is_original = self._options["save_original_format"]
                 self._shards.add(revert_weight_conversion(self._model, tensors) if is_original else tensors)
+
+
+def _check_whole(model: Any, blocks: Mapping[str, AcceleratedBlock]) -> None:
+    """Raise if the model would refuse a call, so that a half-changed model does not replace a good checkpoint."""
+    for guard in guards_of(model):
+        if guard.interrupted:
+            raise RuntimeError(guard.interrupted)
+    for block in blocks.values():
+        block.layer.unloaded.require(EXPERT_TENSORS)
 
 
 def _split_state(

@@ -14,6 +14,7 @@ import moe_backends as mb
 from moe_backends.checkpoints import shards
 from moe_backends.checkpoints.model_config import ModelConfig
 from moe_backends.checkpoints.tensors import TensorFiles
+from moe_backends.integrations.transformers import accelerating
 from tests.support.models import logits, small_model
 from tests.support.saved import open_stock
 
@@ -103,3 +104,13 @@ def test_stale_files_go_and_others_stay(has_links, tmp_path, monkeypatch):
         "model-00002-of-00002.safetensors", "model.safetensors.index.json", "tokenizer.json",
     ]  # fmt: skip
     assert torch.equal(logits(mb.load_model(tmp_path, "cpu")), logits(model))
+
+
+def test_a_half_converted_model_is_not_saved(tmp_path):
+    model, effects = small_model("mixtral"), [mock.DEFAULT, KeyboardInterrupt]
+    failing = mock.patch.object(accelerating, "install", wraps=accelerating.install, side_effect=effects)
+    with failing, pytest.raises(KeyboardInterrupt):
+        mb.accelerate(model, "w4a16")
+    with pytest.raises(RuntimeError, match="accelerate was interrupted"):
+        model.save_pretrained(tmp_path)
+    assert not os.listdir(tmp_path)
