@@ -7,12 +7,18 @@ from typing import Any, NamedTuple
 
 @dataclass(frozen=True)
 class ExchangeLimits:
-    """The limits of MC2's default algorithm. With `carries_weights`, dispatch must send the routing weights too."""
+    """The limits of MC2's full-mesh algorithm.
+
+    Attributes:
+        carries_weights: Dispatch must send the routing weights too.
+        algorithm: The `comm_alg` that selects the full mesh. On the A2, "" would let the environment choose.
+    """
 
     ranks: Container[int]
     hidden: range
     tokens: int
     carries_weights: bool = False
+    algorithm: str = ""
     slots: int = 1024
     top_k: int = 16
 
@@ -24,7 +30,7 @@ class Chip:
     Attributes:
         product: A regular expression for the start of what `get_device_name` returns.
         versions: What `get_soc_version` returns.
-        skips_routes: The sort and combine operators leave out a route whose id is -1.
+        skips_routes: The sort can leave out the routes to some experts, and the combine accepts their index of -1.
         mixes_dtypes: Scales may be float32 with any 16-bit dtype, and int4 groups may have zero points.
     """
 
@@ -56,7 +62,9 @@ _INTEGERS = _DENSE | {
     "renormalize", "scale", "selection_bias",
 }  # fmt: skip
 _MICROSCALED = _INTEGERS | {"quantization=mxfp8", "quantization=w4a4-mxfp4"}
-_A2_EXCHANGE = ExchangeLimits((*range(2, 9), 16, 32, 64, 128, 256), range(32, 7169, 32), 256, carries_weights=True)
+_A2_EXCHANGE = ExchangeLimits(
+    (*range(2, 9), 16, 32, 64, 128, 256), range(32, 7169, 32), 256, carries_weights=True, algorithm="fullmesh"
+)
 _A3_EXCHANGE = ExchangeLimits(range(2, 769), range(1024, 8193), 512)
 _A5_EXCHANGE = ExchangeLimits(range(2, 1025), range(1024, 8193), 512)
 

@@ -100,9 +100,10 @@ class _Exchange:
         carried = self._weights if dispatcher.limits.carries_weights else None
         self._rows, _, self._assist, self._counts, self._sent, _, self._carried = (
             dispatcher.ops.npu_moe_distribute_dispatch_v2(
-                F.pad(x, padding), self._ids, *dispatcher.group_args, x_active_mask=self._mask, expert_scales=carried
+                F.pad(x, padding), self._ids, *dispatcher.group_args, x_active_mask=self._mask, expert_scales=carried,
+                comm_alg=dispatcher.limits.algorithm,
             )
-        )
+        )  # fmt: skip
 
     def receive(self, addend: torch.Tensor | None) -> tuple[Batch, PhysicalRoutes]:
         """Return the sorted rows, with routes that any backend can run. Ascend's uses `SortedBatch.counts` instead."""
@@ -117,6 +118,7 @@ class _Exchange:
         total = dispatcher.ops.npu_moe_distribute_combine_v2(
             rows, self._ids, self._assist, self._sent, self._weights, *dispatcher.group_args, x_active_mask=self._mask,
             expand_scales=self._carried if dispatcher.limits.carries_weights else None,
+            comm_alg=dispatcher.limits.algorithm,
         )  # fmt: skip
         # The operator leaves the output undefined for a token with no route.
         total = total.where(self._mask.any(1, keepdim=True), 0)[: self._count]

@@ -27,9 +27,13 @@ class SortedRoutes:
         # An invalid id goes to slot 0 with a NaN weight, because it could make an operator read out of bounds.
         self._is_skipped, is_valid = routes.ids == SKIP, (routes.ids >= 0) & (routes.ids < slots)
         self._weights = routes.weights.where(is_valid, math.nan).masked_fill(self._is_skipped, 0)
-        ids = routes.ids.where(is_valid | self._is_skipped if npu.chip.skips_routes else is_valid, 0).int()
+        ids, sort_experts = routes.ids.where(is_valid, 0).int(), slots
+        if npu.chip.skips_routes:
+            # The sort filters ids only if its range leaves out an expert, and otherwise puts -1 ahead of slot 0. So
+            # skipped routes go to one more expert, outside the range. It gets no count, so the GEMMs never see it.
+            ids, sort_experts = ids.masked_fill(self._is_skipped, slots), slots + 1
         values, self._index, counts, scales = npu.ops.npu_moe_init_routing_v2(
-            x, ids, active_num=ids.numel(), expert_num=slots, active_expert_range=[0, slots],
+            x, ids, active_num=ids.numel(), expert_num=sort_experts, active_expert_range=[0, slots],
             expert_tokens_num_flag=True, expert_tokens_num_type=1, quant_mode=act_quant.sort_mode,
         )  # fmt: skip
         self.rows = act_quant.from_sort(values, scales)

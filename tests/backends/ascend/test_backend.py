@@ -118,6 +118,18 @@ def test_weights_and_the_shared_expert_join_a_float32_sum(ascend, chip, dtype):
     assert column(layer(x, routes=CPU.routes([[1, -1]], [[-5 + 2**-12, 3.0]]))) == [2**-11]
 
 
+@pytest.mark.parametrize(
+    ("chip", "experts", "quantization"),
+    [("310P", 4, None), ("A2", 4, None), ("A2", 1024, None), ("A3", 4, "w8a8-int8"), ("A5", 4, "mxfp8")],
+)
+def test_a_skipped_route_does_not_spoil_other_tokens(ascend, chip, experts, quantization):
+    config = mb.MoEConfig(32, 32, experts, 2, dtype=torch.float16, quantization=quantization)
+    (layer, weights), x = layer_and_weights(ascend(chip), config), torch.randn(5, 32).half()
+    routes = CPU.routes([[0, 1], [2, 3], [1, -1], [experts - 1, 0], [-1, -1]], [[0.5, 0.25]] * 5)
+    want = reference.forward(config, weights, x, routes=routes)
+    assert_close(layer(x, routes=routes), want, reference.tolerance(config))
+
+
 def test_a_long_batch_is_split_into_chunks(ascend, monkeypatch):
     monkeypatch.setattr(chunks, "MAX_TOKENS", 8)
     config = mb.MoEConfig(64, 64, 4, 2, num_zero_experts=1, quantization="w8a8-int8")

@@ -139,6 +139,14 @@ def test_sorting_rows():
     same(route("A5", quant_mode=9)[0][0], [0xE2])
 
 
+def test_an_id_of_minus_one_is_left_out_only_under_a_partial_range():
+    ids = ints([[2, 0], [-1, 2]])
+    _, index, counts, _ = route(ids=ids, active_expert_range=[0, 3])
+    assert (index.tolist(), counts.tolist()) == ([2, 1, 0, 3], [1, 0, 2])
+    _, index, counts, _ = route(ids=ids, expert_num=4, active_expert_range=[0, 3])
+    assert (index.tolist(), counts.tolist()) == ([1, 0, -1, 2], [1, 0, 2])
+
+
 def test_quantizing():
     npu, x = modelled("A5"), torch.tensor([[0.25, 0.75, 2.5, -7], [0] * 4, [1, NAN, 1, 1]], dtype=FP16)
     same(npu.npu_dynamic_quant(x)[1], [7 / 127, 0, NAN])

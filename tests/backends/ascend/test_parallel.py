@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import os
 from unittest import mock
 
 import pytest
@@ -87,6 +88,17 @@ def through_mc2(chip):
 @pytest.mark.parametrize("chip", ["A2", "A5"])
 def test_the_fused_exchange(chip):
     run_ranks(2, through_mc2, chip)
+
+
+def with_hierarchy_in_the_environment():
+    os.environ.update(HCCL_INTRA_PCIE_ENABLE="1", HCCL_INTRA_ROCE_ENABLE="0")
+    for target in map(on_model, ("A2", "A3")):
+        parallel = mb.Parallel(dist.group.WORLD, dispatch=fused(target, dist.new_group()))
+        compare(target, dataclasses.replace(CONFIG, shared_intermediate_size=0), Layout(2), parallel, [4, 7])
+
+
+def test_the_environment_does_not_choose_the_fused_exchanges_algorithm():
+    run_ranks(2, with_hierarchy_in_the_environment)
 
 
 def with_tensor_parallelism():

@@ -7,7 +7,7 @@ import weakref
 import torch
 import torch.distributed as dist
 
-from tests.support.npu.exchange_limits import Settings, check_group, check_rank, needs_scales
+from tests.support.npu.exchange_limits import Settings, algorithm, check_group, check_rank, needs_scales
 from tests.support.npu.rules import Forbidden, expect, padded, require, undefined
 
 _groups = weakref.WeakValueDictionary()
@@ -36,6 +36,8 @@ def dispatch(
     chip, x, expert_ids, group_ep, ep_world_size, ep_rank_id, moe_expert_num, x_active_mask, expert_scales, global_bs,
     expert_token_nums_type, comm_alg,
 ):  # fmt: skip
+    comm_alg = algorithm(chip, comm_alg)
+
     def contribution():
         _check_place(group_ep, ep_world_size, ep_rank_id)
         call = x, expert_ids, x_active_mask, expert_scales, ep_world_size, moe_expert_num, global_bs, comm_alg
@@ -77,7 +79,7 @@ def combine(
     ep_rank_id, moe_expert_num, tp_send_counts, x_active_mask, expand_scales, global_bs, comm_alg,
 ):  # fmt: skip
     ticket = assist_info_for_combine.flatten()[:1].sum().item()
-    sent = _awaiting_combine.get(ticket)
+    sent, comm_alg = _awaiting_combine.get(ticket), algorithm(chip, comm_alg)
 
     def contribution():
         _check_place(group_ep, ep_world_size, ep_rank_id)

@@ -24,7 +24,7 @@ _A3 = Limits(range(2, 769), range(1024, 8193), 512)
 _A5 = dataclasses.replace(_A3, worlds=range(2, 1025))  # CANN's page, which names the 950DT and not the 950PR
 _V2 = {"tokens": 256, "top_k": 12, "mask_dimensions": (), "uneven": False}
 _LIMITS = {
-    "A2": {"": _A2, "fullmesh": _A2, "hierarchy": Limits((16, 32, 64), range(32, 10241, 32), 512, 512, 16, ())},
+    "A2": {"fullmesh": _A2, "hierarchy": Limits((16, 32, 64), range(32, 10241, 32), 512, 512, 16, ())},
     "A3": {
         "": _A3,
         "fullmesh_v1": _A3,
@@ -46,6 +46,14 @@ class Settings:
     hidden: int
     top_k: int
     dtype: torch.dtype
+
+
+def algorithm(chip, comm_alg):
+    """Return the algorithm that runs. By op-plugin's page, the A2 leaves an empty `comm_alg` to the environment."""
+    if chip != "A2" or comm_alg:
+        return comm_alg
+    links = os.environ.get("HCCL_INTRA_PCIE_ENABLE"), os.environ.get("HCCL_INTRA_ROCE_ENABLE")
+    return "hierarchy" if links == ("1", "0") else "fullmesh"
 
 
 def check_rank(chip, x, ids, mask, scales, world, experts, global_bs, comm_alg):

@@ -52,7 +52,7 @@ def init_routing(
     covered(scale is None, "scale")
     covered(expert_tokens_num_type != 2, "pairs of expert and count")
     require(1 <= expert_num <= 10240, "expert_num must lie in [1, 10240]")
-    # CANN's page lets -1 mark a choice to leave out. The 310P runs an older kernel, for which that is not documented.
+    # CANN's page allows -1, but see `is_kept` below. The 310P runs an older kernel, for which -1 is not documented.
     within("expert_idx", expert_idx, 0 if chip == "310P" else -1, expert_num)
     first, end = active_expert_range or (0, expert_num)
     require(end <= expert_num, "active_expert_range must end within expert_num")
@@ -63,7 +63,10 @@ def init_routing(
 
     ids = expert_idx.flatten().long()
     local = (ids >= first) & (ids < end)
-    order = ids.masked_fill(~local, end).argsort(stable=True)[: local.sum()]
+    # CANN's moe_init_routing_v3 filters ids only if the range leaves out an expert (`ep_`, set in the tiling's
+    # `IsFullLoad`). Otherwise moe_v3_sort_one_core.h sorts -1 ahead of expert 0, and the rows do not match the counts.
+    is_kept = local | ((first, end) == (0, expert_num))
+    order = ids.masked_fill(~is_kept, end).argsort(stable=True)[: is_kept.sum()]
     counts = torch.bincount(ids[local] - first, minlength=end - first)
     if row_idx_type:
         index = padded(order.int(), rows)
