@@ -131,7 +131,7 @@ class MoELayer(nn.Module):
         physical = expert_map.to_physical(routes, call.adapter_ids)
 
         zero = zero_experts_output(self.config, x, routes, self.dispatcher.reduce_groups)
-        handle = self.dispatcher.dispatch(x, physical, zero, call.capacity, progress)  # 2. dispatch
+        handle = self.dispatcher.dispatch(x, physical, zero, call.capacity, progress, self._id)  # 2. dispatch
         shared = self._shared_expert(handle.x) if call.add_shared else None  # 3. shared expert, during the exchange
         batch, physical = handle.receive(addend=shared)
 
@@ -156,7 +156,8 @@ class MoELayer(nn.Module):
             return torch.compiler.disable(self.partial)(
                 x, router_logits, routes, adapter_ids=adapter_ids, capacity=capacity, add_shared=add_shared
             )
-        recovery.check_in_step(self._ranks.groups)
+        if self._ranks.groups:
+            recovery.begin_call(self._ranks.groups, self._id)
         progress = recovery.Progress()
         try:
             if is_eager:
@@ -341,7 +342,7 @@ class MoELayer(nn.Module):
         Tokens with non-finite logits are not counted. The counts are summed over all ranks, so every rank must call
         this. `reset` sets them back to zero.
         """
-        recovery.check_in_step(self._ranks.groups)
+        recovery.begin_call(self._ranks.groups, f"expert_load of {self._id.name}")
         return self.expert_map.total_load(self.dispatcher.dp_groups, reset)
 
     def rebalance(self, placement: Placement) -> None:

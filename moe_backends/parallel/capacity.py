@@ -1,11 +1,16 @@
 """Exchanges of a fixed size: every rank sends `capacity` rows, however many tokens it has."""
 
+import warnings
+
 import torch
 import torch.nn.functional as F
 
 from moe_backends.base.modes import is_free_to_read
-from moe_backends.parallel.ranks import Ranks
+from moe_backends.parallel.ranks import LayerId, Ranks
+from moe_backends.parallel.recovery import CaptureError, defer_error
 from moe_backends.routes import OVERFLOW, SKIP, PhysicalRoutes
+
+_REMEDY = "increase it, split the batch on all ranks, or leave capacity out"
 
 
 def pad_to_capacity(
@@ -22,14 +27,33 @@ def pad_to_capacity(
     return padded(x), routes, None if addend is None else padded(addend)
 
 
-def check_overflow(tokens: int, capacity: int, received: PhysicalRoutes, ranks: Ranks) -> None:
-    """Raise if this rank had too many tokens.
+def check_capturable(x: torch.Tensor, capacity: int) -> None:
+    """Raise if a batch over capacity is being captured, because a replay could never report the overflow."""
+    if len(x) > capacity:
+        is_capturing = getattr(getattr(torch, x.device.type, None), "is_current_stream_capturing", None)
+        if is_capturing and is_capturing():
+            raise CaptureError(f"this rank has {_excess(len(x), capacity)}; {_REMEDY}")
 
-    Another rank's overflow does not affect this rank's output, so it is reported only where that needs no host sync.
+
+def check_overflow(tokens: int, capacity: int, received: PhysicalRoutes, ranks: Ranks, shares_tokens: bool) -> None:
+    """Raise if a rank had too many tokens and all ranks know it, so that all leave the call at the same point.
+
+    They know it if they all have the same tokens, or if they can read the received ids without an extra host sync.
     """
-    remedy = "increase it, split the batch on all ranks, or leave capacity out"
-    if tokens > capacity:
-        raise ValueError(f"this rank has {tokens} tokens, more than capacity={capacity}; {remedy}")
     is_free = is_free_to_read(received.ids) or ranks.expert.goes_through_host or ranks.tensor.goes_through_host
-    if is_free and (received.ids == OVERFLOW).any():
-        raise ValueError(f"another rank has more tokens than capacity={capacity}; {remedy}")
+    is_seen = is_free and bool((received.ids == OVERFLOW).any())
+    if tokens > capacity and (is_seen or shares_tokens):
+        raise ValueError(f"this rank has {_excess(tokens, capacity)}; {_REMEDY}")
+    if is_seen:
+        raise ValueError(f"another rank has more tokens than capacity={capacity}; {_REMEDY}")
+
+
+def defer_overflow(tokens: int, capacity: int, ranks: Ranks, layer_id: LayerId) -> None:
+    """Warn of this rank's overflow now, and raise later. Raising now would skip layers that the other ranks run."""
+    problem = f"returned NaN, because this rank had {_excess(tokens, capacity)}; {_REMEDY}"
+    defer_error(ranks.groups, layer_id, f"an earlier call of a layer {problem}")
+    warnings.warn(f"moe_backends: a layer {problem}. Its next call will raise an error", RuntimeWarning, stacklevel=1)
+
+
+def _excess(tokens: int, capacity: int) -> str:
+    return f"{tokens} tokens, more than capacity={capacity}"

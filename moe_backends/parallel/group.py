@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 
 from moe_backends.base.devices import resolve_device
+from moe_backends.parallel.recovery import check_in_step, report_failed_collective
 
 Pending = Callable[[], torch.Tensor]
 """Waits for a collective and returns its result. With NCCL the device's stream waits, and the host does not."""
@@ -28,9 +29,15 @@ class Group:
 
     def all_reduce(self, tensor: torch.Tensor) -> torch.Tensor:
         """Return the sum over the ranks. This may overwrite `tensor`."""
-        total = tensor.float() if tensor.is_floating_point() and self.size > _MAX_16_BIT_RANKS else tensor
-        dist.all_reduce(total, group=self.process_group)
-        return total.to(tensor.dtype)
+        assert self.process_group is not None
+        check_in_step([self.process_group])
+        try:
+            total = tensor.float() if tensor.is_floating_point() and self.size > _MAX_16_BIT_RANKS else tensor
+            dist.all_reduce(total, group=self.process_group)
+            return total.to(tensor.dtype)
+        except BaseException:
+            report_failed_collective([self.process_group])
+            raise
 
     def all_gather(self, rows: torch.Tensor, counts: Sequence[int]) -> Pending:
         """Start gathering every rank's rows, in rank order. Rank r has `counts[r]` of them."""
@@ -38,7 +45,7 @@ class Group:
             return self.all_to_all(rows.repeat(self.size, 1), [len(rows)] * self.size, counts)
         out = rows.new_empty((sum(counts), rows.shape[1]))
         collective = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor  # before torch renamed it
-        return _pending(out, collective(out, rows.contiguous(), self.process_group, async_op=True))
+        return self._pending(out, collective(out, rows.contiguous(), self.process_group, async_op=True))
 
     def all_to_all(self, rows: torch.Tensor, sent: Sequence[int], received: Sequence[int]) -> Pending:
         """Start sending rank r the next `sent[r]` rows, and receiving `received[r]` rows from it."""
@@ -48,15 +55,17 @@ class Group:
         target, source = (tensor.flatten().view(torch.uint8) for tensor in (out, rows.contiguous()))
         width = rows.shape[1:].numel() * rows.itemsize
         received, sent = ([count * width for count in counts] for counts in (received, sent))
-        return _pending(out, dist.all_to_all_single(target, source, received, sent, self.process_group, async_op=True))
+        work = dist.all_to_all_single(target, source, received, sent, self.process_group, async_op=True)
+        return self._pending(out, work)
 
     def all_gather_counts(self, count: int, device: torch.device) -> list[int]:
         return self.all_gather(torch.tensor([[count]], device=device), [1] * self.size)().flatten().tolist()
 
     def all_gather_json(self, value: object, device: torch.device) -> list[Any]:
         """Return each rank's `value`, with no use of pickle. `device` is used if the group has no CPU backend."""
-        if self.size == 1:
+        if self.process_group is None or self.size == 1:
             return [value]
+        check_in_step([self.process_group])
         kinds = [pair.split(":")[0] for pair in dist.get_backend_config(self.process_group).split(",")]
         if "cpu" in kinds or device.type not in kinds:
             device = resolve_device("cpu" if "cpu" in kinds else kinds[0])
@@ -65,10 +74,13 @@ class Group:
         row = torch.frombuffer(bytearray(text.ljust(longest)), dtype=torch.uint8).to(device)
         return [json.loads(each.tobytes()) for each in self.all_gather(row[None], [1] * self.size)().cpu().numpy()]
 
+    def _pending(self, out: torch.Tensor, work: Any) -> Pending:
+        def wait() -> torch.Tensor:
+            try:
+                work.wait()
+            except RuntimeError:
+                report_failed_collective([self.process_group])
+                raise
+            return out
 
-def _pending(out: torch.Tensor, work: Any) -> Pending:
-    def wait() -> torch.Tensor:
-        work.wait()
-        return out
-
-    return wait
+        return wait

@@ -9,6 +9,7 @@ import torch
 from moe_backends.parallel.group import Group
 from moe_backends.parallel.placement import Placement
 from moe_backends.parallel.ranks import Ranks
+from moe_backends.parallel.recovery import Progress, report_error
 
 PIECE_BYTES = 2**25  # a rank holds up to three pieces at once
 
@@ -53,7 +54,7 @@ class Migration:
             for rank, span in enumerate(slots_by_rank)
             for index in range(len(span))
         ]
-        moves = _plan(old, new, slots)
+        moves, self._groups = _plan(old, new, slots), ranks.groups
         self._most = max(Counter(stop for move in moves for stop in enumerate(move.stops)).values(), default=0)
         self._hops: list[_Hop] = []
         rows = {move: move.source.local_slot for move in moves}
@@ -71,12 +72,20 @@ class Migration:
 
     def run(self, tensors: Iterable[torch.Tensor]) -> None:
         """Move the rows of `tensors`, each of which has the local slot as its first dimension."""
+        progress = Progress()
+        try:
+            self._move(tensors, progress)
+        except BaseException:
+            report_error(self._groups, "moving experts", progress)
+            raise
+
+    def _move(self, tensors: Iterable[torch.Tensor], progress: Progress) -> None:
         for tensor in tensors if self._most else ():
             rows = tensor.unsqueeze(1) if tensor.dim() == 1 else tensor
             for piece in rows.split(max(1, PIECE_BYTES // (self._most * rows[0, 0].nbytes)), 1):
                 moving = piece
                 for hop in self._hops:
-                    moving = hop.group.all_to_all(moving[hop.picks], hop.sent, hop.received)()
+                    moving = progress.step(hop.group.all_to_all, moving[hop.picks], hop.sent, hop.received)()
                 piece[self._targets] = moving
 
 

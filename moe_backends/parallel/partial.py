@@ -4,6 +4,7 @@ import torch
 import torch.distributed as dist
 
 from moe_backends.parallel.group import Group
+from moe_backends.parallel.recovery import check_in_step, report_failed_collective
 
 
 class Partial:
@@ -16,8 +17,15 @@ class Partial:
     def finish(self) -> torch.Tensor:
         """All-reduce the term over each group that needs it, and return the layer's output."""
         total, groups = self.take()
-        for group in groups:
-            total = Group(group).all_reduce(total)
+        if not groups:
+            return total
+        check_in_step(groups)
+        try:
+            for group in groups:
+                total = Group(group).all_reduce(total)
+        except BaseException:
+            report_failed_collective(groups)  # including those whose all-reduce this rank has now skipped
+            raise
         return total
 
     def take(self) -> tuple[torch.Tensor, tuple[dist.ProcessGroup, ...]]:

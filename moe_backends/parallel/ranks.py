@@ -10,9 +10,9 @@ import torch
 import torch.distributed as dist
 
 from moe_backends.base.checks import check_type
+from moe_backends.parallel import recovery
 from moe_backends.parallel.group import Group
 from moe_backends.parallel.options import Parallel
-from moe_backends.parallel.recovery import check_in_step
 
 
 @dataclass
@@ -48,8 +48,12 @@ class Ranks:
 
     def gather(self, value: object, device: torch.device) -> list[Any]:
         """Return every rank's `value`, ordered by expert rank and then by tensor rank."""
-        check_in_step(self.groups)
-        rows = self.expert.all_gather_json(self.tensor.all_gather_json(value, device), device)
+        recovery.check_in_step(self.groups)
+        try:
+            rows = self.expert.all_gather_json(self.tensor.all_gather_json(value, device), device)
+        except BaseException:
+            recovery.report_failed_collective(self.groups)
+            raise
         return [each for row in rows for each in row]
 
     @contextlib.contextmanager
@@ -59,12 +63,16 @@ class Ranks:
         The block may put values that must be equal on all ranks in the yielded dict. If one differs, all ranks raise
         an error that names its key. `action` names the operation in errors.
         """
+        recovery.begin_call(self.groups, action)
         facts: dict[str, object] = {"what they are doing": action}
         own = {"rank": 0 if self.is_alone else dist.get_rank(), "place": [self.expert.rank, self.tensor.rank]}
         try:
             yield facts
         except Exception as error:
             self.gather(own | {"error": f"{type(error).__name__}: {error}"}, device)
+            raise
+        except BaseException:  # Ctrl-C must not wait for the other ranks, so this rank skips the gather.
+            recovery.report_error(self.groups, action, recovery.Progress())
             raise
         reports = self.gather(own | {"facts": {name: str(fact) for name, fact in facts.items()}}, device)
         places = [[e, t] for e in range(self.expert.size) for t in range(self.tensor.size)]

@@ -1,6 +1,7 @@
 """Dispatch and combine over the tensor-parallel (TP) and expert-parallel (EP) groups."""
 
 import functools
+import math
 from typing import Any, Self
 
 import torch
@@ -9,11 +10,11 @@ import torch.distributed as dist
 from moe_backends.backend import Batch
 from moe_backends.config import MoEConfig
 from moe_backends.parallel.all_gather import AllGather
-from moe_backends.parallel.capacity import check_overflow, pad_to_capacity
+from moe_backends.parallel.capacity import check_capturable, check_overflow, defer_overflow, pad_to_capacity
 from moe_backends.parallel.options import DISPATCHERS
 from moe_backends.parallel.protocol import Dispatcher, DispatchSpec
 from moe_backends.parallel.rank_layout import Position, RankLayout, slots_of_ranks
-from moe_backends.parallel.ranks import Ranks
+from moe_backends.parallel.ranks import LayerId, Ranks
 from moe_backends.parallel.recovery import Progress
 from moe_backends.parallel.replicated import Replicated
 from moe_backends.routes import PhysicalRoutes
@@ -59,10 +60,11 @@ class TokenDispatcher:
         addend: torch.Tensor | None,
         capacity: int | None,
         progress: Progress,
+        layer_id: LayerId,
     ) -> "DispatchHandle":
         """Start sending x [T, H] to the ranks of its experts. `addend` [T, H] stays here, and joins the output."""
         capacity = (capacity or self.ranks.options.capacity) if self.moves_tokens else None
-        return DispatchHandle(self, x, routes, addend, capacity, progress)
+        return DispatchHandle(self, x, routes, addend, capacity, progress, layer_id)
 
 
 class DispatchHandle:
@@ -80,10 +82,13 @@ class DispatchHandle:
         addend: torch.Tensor | None,
         capacity: int | None,
         progress: Progress,
+        layer_id: LayerId,
     ) -> None:
         self._ranks, self._step, self._capacity = dispatcher.ranks, progress.step, capacity
         self._tokens, self._has_adapters = x.shape[0], routes.adapters is not None
         if capacity is not None:
+            check_capturable(x, capacity)
+            self._layer_id, self._shares_tokens = layer_id, not dispatcher.dp_groups
             x, routes, addend = pad_to_capacity(x, routes, addend, capacity)
         self._tp = progress.step(dispatcher.tp.dispatch, x, routes, capacity is not None)
         (self.x, self._addend, _), routes = progress.step(self._tp.receive, addend)
@@ -105,7 +110,10 @@ class DispatchHandle:
         y = self._step(self._tp.combine, self._step(self._ep.combine, rows))
         if self._capacity is None:
             return y
-        check_overflow(self._tokens, self._capacity, self._received, self._ranks)
+        check_overflow(self._tokens, self._capacity, self._received, self._ranks, self._shares_tokens)
+        if self._tokens > self._capacity:
+            defer_overflow(self._tokens, self._capacity, self._ranks, self._layer_id)
+            return y.new_full((self._tokens, y.shape[1]), math.nan)
         return y[: self._tokens]
 
 

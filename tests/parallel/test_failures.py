@@ -102,12 +102,18 @@ def interrupted(failing):
     with mock.patch.object(dist, "all_to_all_single", swap), pytest.raises(RuntimeError) as error:
         layer.rebalance(MOVED)
     assert "Load these again: gate_up, down" in error.value.__notes__[0]
-    with pytest.raises(RuntimeError, match=r"gate_up, down.* not loaded"):
-        layer(x)
     assert layer.experts.gate_up[:, 0, 0].isnan().all()  # so that a captured graph gives NaN too
     if len(failing) == 2:
+        with pytest.raises(RuntimeError, match=r"gate_up, down.* not loaded"):
+            layer(x)
         layer.load_weights(**weights)
         assert_close(layer(x), want)
+    else:  # Loading cannot help: this rank's next collective would be matched with a piece of the move.
+        layer.load_weights(**weights)
+        with mock.patch.object(recovery, "TIMEOUT", recovery.TIMEOUT / 300), recording() as calls:
+            with pytest.raises(RuntimeError, match="out of step"):
+                layer(x)
+            assert not calls
 
 
 @pytest.mark.parametrize("failing", [(1,), (0, 1)])

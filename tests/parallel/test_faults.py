@@ -121,16 +121,6 @@ def over_capacity(target, layout):
         assert not layer.expert_load().any()
         assert_column(layer(x, routes=routes, capacity=5), [2.5] * len(x))
 
-    with (  # as under NCCL, where no rank reads the received ids on the host
-        mock.patch("moe_backends.parallel.capacity.is_free_to_read", return_value=False),
-        mock.patch("moe_backends.parallel.group.Group.goes_through_host", False),
-    ):
-        if len(x) > 4:
-            with pytest.raises(ValueError, match="5 tokens"):
-                layer(x, routes=routes)
-        else:
-            assert_column(layer(x, routes=routes), [2.5])
-
 
 @pytest.mark.parametrize("layout", [Layout(2), Layout(2, 2)], ids=str)
 def test_a_batch_over_capacity_drops_nothing_and_hangs_no_rank(target, layout):
