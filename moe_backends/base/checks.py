@@ -53,8 +53,10 @@ def check_shape(name: str, value: torch.Tensor, shape: tuple[int, ...], meaning:
 
 def as_rows(name: str, value: torch.Tensor, x: torch.Tensor, width: int, meaning: str) -> torch.Tensor:
     """Return `value` as [tokens, width]. It may already have that shape, or have the leading dimensions of `x`."""
-    if value.shape == (*x.shape[:-1], width):
-        return value if value.dim() == 2 else value.reshape(-1, width)
+    if x.dim() == 2 and value.shape == (x.shape[0], width):  # the usual case, which is checked first for speed
+        return value
+    if value.dim() != 2 and value.shape == (*x.shape[:-1], width):
+        return value.reshape(-1, width)
     check_shape(name, value, (x.numel() // x.shape[-1], width), f"[tokens, {meaning}]")
     return value
 

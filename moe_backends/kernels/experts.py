@@ -64,7 +64,7 @@ class TritonExperts(CanonicalExperts):
     ) -> torch.Tensor:
         """Return the experts' output, [T, H]. `join` is called before the addend is read."""
         x, addend, adapters = batch
-        if x.is_cuda and self.device.index != torch.accelerator.current_device_index():
+        if x.is_cuda and self.device.index != torch._C._cuda_getDevice():  # the public function is slower
             with torch.cuda.device(self.device):
                 return self._run(router, weights, batch, routes, join)
         if addend is not None or adapters is not None or not x.is_contiguous():
@@ -84,7 +84,7 @@ class TritonExperts(CanonicalExperts):
                 addresses |= tensor.data_ptr()
         layout = (gate_up.stride(), down.stride()), addresses % 16 == 0
         tokens = x.shape[0]
-        if tokens <= max_chunk_tokens(self._bytes_per_token):
+        if tokens == 1 or tokens <= max_chunk_tokens(self._bytes_per_token):
             return self._pipeline_for_call(router, tokens, *layout)(weights, batch, routes, None, join)
         if isinstance(routes, Routing):
             assert router is not None

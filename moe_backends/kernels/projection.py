@@ -88,10 +88,13 @@ class Projection:
 
     def tensors(self, weights: Weights) -> tuple[torch.Tensor | None, ...]:
         """Return the bias, then the tensors of `dequant.QPARAM_SUFFIXES`, with None for each one that is absent."""
+        if len(weights) == 2:  # dense experts without biases, for which the lookups would be 4% of a one-token call
+            return _NO_EXTRA_TENSORS
         return tuple(map(weights.get, _EXTRA_TENSORS["down" if self.activation is None else "gate_up"]))
 
 
 _EXTRA_TENSORS = {name: [name + suffix for suffix in ("_bias", *QPARAM_SUFFIXES)] for name in ("gate_up", "down")}
+_NO_EXTRA_TENSORS = (None,) * len(_EXTRA_TENSORS["down"])
 
 
 def projections(

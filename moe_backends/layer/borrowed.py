@@ -19,6 +19,9 @@ class Lender(Protocol):
     def tensors(self) -> Weights:
         """Return the tensors as they are now, under the part's names and in its shapes, with any strides."""
 
+    def tensor(self, name: str) -> torch.Tensor | None:
+        """Return one of the router's `tensors`, or None if there is no such tensor."""
+
     def write(self, name: str, slot: int | None, value: torch.Tensor) -> None:
         """Copy `value` into one slot of a tensor, or with None into all of it."""
 

@@ -1,7 +1,8 @@
 """The arguments of one forward call, checked and flattened to one row for each token."""
 
 import math
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -14,7 +15,8 @@ from moe_backends.layer.unloaded import Unloaded
 from moe_backends.routes import LogicalRoutes, check_id_range, checked_routes
 
 
-class Call(NamedTuple):
+@dataclass(slots=True)
+class Call:
     """One call. It has either `routes` or `logits`.
 
     Attributes:

@@ -261,7 +261,7 @@ class MoELayer(nn.Module):
 
     @property
     def backend(self) -> Backend:
-        return self.experts.runner.backend
+        return self._routed_experts.runner.backend
 
     @property
     def placement(self) -> Placement:

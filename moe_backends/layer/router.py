@@ -37,7 +37,7 @@ class Router(nn.Module):
 
     def __getattr__(self, name: str) -> Any:
         if name in Router.NAMES and self.lender is not None:
-            return self.lender.tensors().get(name)
+            return self.lender.tensor(name)
         return super().__getattr__(name)
 
     @property
@@ -51,7 +51,7 @@ class Router(nn.Module):
         """Return one of the tensors, or None if the config has no place for it."""
         if self.lender is None:
             return (self._buffers if name == "selection_bias" else self._parameters)[name]
-        tensor = self.lender.tensors().get(name)
+        tensor = self.lender.tensor(name)
         return None if tensor is None else tensor.float()
 
     def load(self, name: str, tensor: torch.Tensor) -> None:

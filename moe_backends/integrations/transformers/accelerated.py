@@ -7,19 +7,20 @@ is changed, wrapped, hooked or offloaded, the block's own code runs, and the lay
 
 import inspect
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.nn.modules.module import _has_any_global_hook
 from torch.nn.utils import parametrize
 
 from moe_backends.backend import Batch
 from moe_backends.checkpoints.schema import SHARED
 from moe_backends.config import DTYPES
-from moe_backends.integrations.transformers.changes import Snapshot
+from moe_backends.integrations.transformers.changes import Fingerprint, Snapshot
 from moe_backends.integrations.transformers.graphs import Graphs, call, is_thin, router_logits
-from moe_backends.integrations.transformers.lenders import StockLender
+from moe_backends.integrations.transformers.lenders import StockLender, is_plain
 from moe_backends.integrations.transformers.offloading import onloaded
 from moe_backends.integrations.transformers.stock import Ref
 from moe_backends.layer import MoELayer
@@ -28,6 +29,20 @@ from moe_backends.routes import SKIP
 
 ATTRIBUTE = "_moe_backends"
 """The attribute under which the module that has the layer as a child keeps its `AcceleratedBlock`."""
+REMEMBERED = "_moe_backends_verdict"
+"""The attribute under which it keeps the verdict of its last check, with a fingerprint of its state then."""
+
+
+class _Verdict(NamedTuple):
+    """How the layer can stand in for a module.
+
+    Attributes:
+        add_shared: Whether the layer runs the shared expert too.
+        is_direct: Whether the block's output is just the layer's, and nothing watches the call.
+    """
+
+    add_shared: bool
+    is_direct: bool
 
 
 def accelerated_blocks(model: nn.Module) -> Iterator[tuple[str, "AcceleratedBlock"]]:
@@ -109,16 +124,16 @@ class AcceleratedBlock:
     def _block_forward(self, *arguments: Any, **keywords: Any) -> Any:
         assert self.block is not None
         block, layer = self.block.module.get(), self.layer
-        if not self._can_run_block(block):
+        if (verdict := self._verdict(block, self._check_block)) is None:
             return type(block).forward(block, *arguments, **keywords)
-        (x,) = *arguments, *keywords.values()
-        if self._jitter and block.training:
+        (x,), add_shared = (*arguments, *keywords.values()), verdict.add_shared
+        if verdict.is_direct and self.adapter_ids is None and (y := self.graphs.replay(add_shared, x)) is not None:
+            return (y, None) if self.returns else y
+        if self._jitter and layer.training:
             x = x * torch.empty_like(x).uniform_(1 - self._jitter, 1 + self._jitter)
         if self.returns == "flat logits":
             x = x.view(-1, layer.config.hidden_size)
 
-        shared = None if self.shared_name is None else block._modules[self.shared_name]
-        add_shared = shared is not None and self._can_run_shared(shared)
         recorded, dtype, logits = self.recorded.get(), layer.config.dtype, None
         recorders = () if recorded is None else recorded._forward_hooks.values()
         if x.dtype == dtype and not recorders and "logits" not in self.returns and is_thin(layer, x):
@@ -129,8 +144,8 @@ class AcceleratedBlock:
                 recorder(recorded, (x,), logits)
             # Under autocast, a float32 norm may come before a 16-bit block.
             y = self._run(add_shared, x.to(dtype), logits).to(x.dtype)
-        if shared is not None and not add_shared:
-            rows = x.reshape(-1, x.shape[-1])
+        if self.shared_name is not None and not add_shared:
+            shared, rows = block._modules[self.shared_name], x.reshape(-1, x.shape[-1])
             term = shared(rows) * layer.router.shared_weights(rows) if layer.config.shared_expert_gate else shared(rows)
             y = (y + term.view(y.shape)).to(y.dtype)
 
@@ -144,7 +159,7 @@ class AcceleratedBlock:
         if "_hf_hook" in self._routed.__dict__ and "experts" not in self.borrows:
             with onloaded(self.layer.children()):
                 return self._run_experts(experts, *arguments)
-        if "parametrizations" in experts._modules:
+        if experts is not None and "parametrizations" in experts._modules:
             with parametrize.cached():  # or each look at a weight would compute it again
                 return self._run_experts(experts, *arguments)
         return self._run_experts(experts, *arguments)
@@ -175,10 +190,50 @@ class AcceleratedBlock:
             return "quantized"
         return "in a backend's own layout" if self.layer.parts.ranks.is_alone else "sharded over ranks"
 
+    def _verdict(self, host: Any, check: Callable[[Any], _Verdict | None]) -> _Verdict | None:
+        """Return the result of `check` for the module that has the layer. While nothing changes, it is remembered."""
+        if torch.compiler.is_compiling():
+            return check(host)
+        if _has_any_global_hook() and self.block is not None:
+            return None
+        fingerprint, verdict = (None, None) if host is None else host.__dict__.get(REMEMBERED, (None, None))
+        if fingerprint is not None and fingerprint.matches(host):
+            return verdict
+        # Without a host, the caller has kept only its bound `forward`, so nothing in it can have been changed.
+        verdict = _Verdict(self.shared_name is not None, False) if host is None else check(host)
+        self._forget_verdict(host)
+        if host is None or verdict is None or "parametrizations" in host._modules:
+            return verdict
+        if all(map(is_plain, (*host.parameters(), *host.buffers()))):
+            lookups = [lookup for each in (self.block, self.experts, self.shared) if each for lookup in each.lookups()]
+            lookups += [(self.layer.unloaded, "names"), (self.layer, "config")]
+            host.__dict__[REMEMBERED] = Fingerprint(host, set(self.layer.children()), lookups), verdict
+        return verdict
+
+    def _forget_verdict(self, host: Any) -> None:
+        if not torch.compiler.is_compiling():
+            if host is not None:
+                host.__dict__[REMEMBERED] = None, None
+            self.graphs.refresh(self.layer, self._stock)
+
+    def _check_experts(self, experts: Any) -> _Verdict | None:
+        return _Verdict(False, False) if self.experts.has_same_inside(experts) and self._has_usable_experts() else None
+
+    def _check_block(self, block: Any) -> _Verdict | None:
+        if not self._can_run_block(block):
+            return None
+        layer, recorded = self.layer, self.recorded.get()
+        add_shared = self.shared_name is not None and self._can_run_shared(block._modules[self.shared_name])
+        if torch.compiler.is_compiling():
+            return _Verdict(add_shared, False)
+        has_extras = (
+            (self._jitter and layer.training) or "logits" in self.returns or (self.shared_name and not add_shared)
+        )
+        is_watched = layer.routing_override or layer._forward_hooks or layer._forward_pre_hooks
+        return _Verdict(add_shared, not (has_extras or is_watched or (recorded and recorded._forward_hooks)))
+
     def _can_run_block(self, block: Any) -> bool:
         assert self.block is not None
-        if not torch.compiler.is_compiling() and torch.nn.modules.module._has_any_global_hook():
-            return False
         return (
             self.block.has_same_inside(block)
             and self.experts.is_untouched(block._modules.get("experts"), AcceleratedBlock.experts_forward)
@@ -234,11 +289,15 @@ class AcceleratedBlock:
                 lender.follows_layer = True
 
     def _run_experts(self, experts: Any, x: torch.Tensor, *routes: torch.Tensor) -> torch.Tensor:
-        is_same = self.experts.has_same_inside(experts) and self._has_usable_experts()
+        if self.block is None:
+            is_same = self._verdict(experts, self._check_experts) is not None
+        else:  # The block's own code called this, and what the block's last check found may no longer hold.
+            is_same = experts is None or self._check_experts(experts) is not None
+            self._forget_verdict(self.block.module.get())
         if is_same and routes:
             return self._run_routes(x, *routes)
-        is_plain_call = self.adapter_ids is None and self.layer.routing_override is None
-        if not is_plain_call:
+        is_ordinary = self.adapter_ids is None and self.layer.routing_override is None
+        if not is_ordinary:
             raise RuntimeError(
                 "this block's experts were changed, or are called without routes, so they cannot use the adapters or "
                 "the recorded routes of moe_backends; undo the change, or call accelerate after making it"
@@ -266,7 +325,7 @@ class AcceleratedBlock:
         """Call the layer. `choice` is as in `Graphs.run`."""
         ids = self.adapter_ids
         if ids is None:
-            return self.graphs.run(self.layer, self._stock, add_shared, x, *choice)
+            return self.graphs.run(self.layer, add_shared, x, *choice)
         if ids.device != x.device:
             ids = self.adapter_ids = ids.to(x.device)
         return call(

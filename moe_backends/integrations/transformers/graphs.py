@@ -1,9 +1,9 @@
-"""Replaying a layer's decoding steps from CUDA graphs.
+"""Replaying a layer's decode steps from CUDA graphs.
 
-An uncompiled model that decodes is bound by its host, and a replay takes a fraction of the host time of a call. It runs
-the same kernels on the same weights, so it gives the same bits.
+Decoding in a model that is not compiled is bound by the CPU, and a replay takes a fraction of the CPU time of a call.
+It runs the same kernels on the same weights, so it gives the same bits.
 
-No graph holds a product by cuBLAS, which would tie it to a workspace that `torch.compile` frees when it likes.
+No graph contains a cuBLAS matmul. That would tie it to a workspace which `torch.compile` may free at any time.
 """
 
 import contextlib
@@ -16,15 +16,16 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
+from torch.nn.modules.module import _has_any_global_hook
 
-from moe_backends.integrations.transformers.lenders import StockTensor
+from moe_backends.integrations.transformers.lenders import StockTensor, is_plain
 from moe_backends.layer import MoELayer
 from moe_backends.routes import LogicalRoutes
 
 _MAX_TOKENS, _MAX_THIN_TERMS = 16, 2**21
-_CALLS_BEFORE = 2  # a shape that comes no more often is a prompt's
-# A device's graphs share their scratch memory, which is safe since they take turns on one stream.
-_turn = threading.Lock()
+_CALLS_BEFORE = 2  # a shape that is seen no more often than this is probably a prompt's
+# A device's graphs share their scratch memory. That is safe because they are replayed one at a time, on one stream.
+_replaying = threading.Lock()
 _alive: "weakref.WeakKeyDictionary[torch.cuda.CUDAGraph, torch.device]" = weakref.WeakKeyDictionary()
 
 
@@ -35,30 +36,45 @@ class _Captured(NamedTuple):
 
 
 class Graphs:
-    """Those of one layer. A copy has none."""
+    """The graphs of one layer. A copy has none. After any change to the layer, call `refresh` before using them."""
 
     def __init__(self, enabled: bool = True) -> None:
         self.enabled = enabled
-        self._known: dict[object, _Captured | int] = {}
+        self._known: dict[object, _Captured | int] = {}  # a graph, or the number of calls so far
         self._state: list[object] = []
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Graphs, (self.enabled,)
 
-    def run(
-        self, layer: MoELayer, borrowed: Sequence[StockTensor], add_shared: bool, *inputs: torch.Tensor
-    ) -> torch.Tensor:
+    def refresh(self, layer: MoELayer, borrowed: Sequence[StockTensor]) -> None:
+        """Drop the graphs if a tensor that they read has been replaced, moved or cast. Writes in place do no harm."""
+        state: list[object] = [layer.config, layer.unloaded.names]
+        state += [(t.data_ptr(), t.dtype, t.stride()) for t in [each.get() for each in borrowed] if is_plain(t)]
+        for part in layer.modules():
+            state += [t.data_ptr() for t in (*part._parameters.values(), *part._buffers.values()) if is_plain(t)]
+        if state != self._state:
+            with _replaying:
+                self._known, self._state = {}, state
+
+    def replay(self, add_shared: bool, x: torch.Tensor) -> torch.Tensor | None:
+        """A shortcut for `run` on tokens alone, for a layer without hooks. Return None if no graph can be replayed."""
+        known = self._known.get((add_shared, (x.shape, x.dtype, x.get_device())))
+        if type(known) is not _Captured or not _is_ordinary_call(x):
+            return None
+        with _replaying:
+            known.inputs[0].copy_(x)
+            known.graph.replay()
+            return known.output.clone()
+
+    def run(self, layer: MoELayer, add_shared: bool, *inputs: torch.Tensor) -> torch.Tensor:
         """Call the layer, from a graph if possible.
 
         `inputs` are the tokens, and then their logits, or their ids and weights, or nothing if the router `is_thin`.
         """
-        if not (self.enabled and _suits(layer, inputs[0])):
+        if not (self.enabled and _can_capture(layer, inputs[0])):
             return call(layer, add_shared, *inputs)
-        key = add_shared, *[(each.shape, each.dtype, each.device) for each in inputs]
-        state = _state(layer, borrowed)
-        with _turn:
-            if state != self._state:
-                self._known, self._state = {}, state
+        key = add_shared, *[(each.shape, each.dtype, each.get_device()) for each in inputs]
+        with _replaying:
             known = self._known.get(key, 0)
             if isinstance(known, _Captured):
                 for own, given in zip(known.inputs, inputs, strict=True):
@@ -83,7 +99,7 @@ def call(
 
 
 def is_thin(layer: MoELayer, x: torch.Tensor) -> bool:
-    """Whether the router's product is small enough to be done element by element."""
+    """Whether the router's matmul is small enough to be done element by element, without cuBLAS."""
     config = layer.config
     columns = config.num_logical_experts + config.num_zero_experts
     return not torch.compiler.is_compiling() and x.is_cuda and x.numel() * columns <= _MAX_THIN_TERMS
@@ -99,32 +115,27 @@ def router_logits(layer: MoELayer, x: torch.Tensor) -> torch.Tensor:
     return logits if bias is None else logits + bias
 
 
-def _suits(layer: MoELayer, x: torch.Tensor) -> bool:
-    """No hook or dispatch mode may be watching the call, and no gradient wanted."""
+def _can_capture(layer: MoELayer, x: torch.Tensor) -> bool:
     return (
         not torch.compiler.is_compiling()
         and x.is_cuda
         and 0 < x.numel() <= _MAX_TOKENS * layer.config.hidden_size
-        and not (torch.is_grad_enabled() or layer.routing_override or layer._forward_hooks or layer._forward_pre_hooks)
-        and torch._C._cuda_getCurrentRawStream(x.get_device()) == 0  # the default one, on which nobody can be capturing
-        and not (torch._C._len_torch_dispatch_stack() or torch.nn.modules.module._has_any_global_hook())
+        and not (layer.routing_override or layer._forward_hooks or layer._forward_pre_hooks)
+        and _is_ordinary_call(x)
         and layer.backend.name == "cuda"
     )
 
 
-def _state(layer: MoELayer, borrowed: Sequence[StockTensor]) -> list[object]:
-    """What a graph depends on. Loading and rebalancing change none of it; moving, casting and assigning do."""
-    state: list[object] = [layer.config, layer.unloaded.names]
-    state += [(t.data_ptr(), t.dtype, t.stride()) for t in [each.get() for each in borrowed]]
-    parts = [*layer._modules.values()]
-    for part in filter(None, parts):  # `parameters()` and `buffers()` would take several times as long
-        parts += part._modules.values()
-        state += [t.data_ptr() for t in (*part._parameters.values(), *part._buffers.values()) if t is not None]
-    return state
+def _is_ordinary_call(x: torch.Tensor) -> bool:
+    """Whether no gradient is needed, no dispatch mode or global hook is watching, and nobody can be capturing."""
+    return (
+        not (torch.is_grad_enabled() or torch._C._len_torch_dispatch_stack() or _has_any_global_hook())
+        and torch._C._cuda_getCurrentRawStream(x.get_device()) == 0  # the default stream cannot be captured
+    )
 
 
 def _capture(layer: MoELayer, add_shared: bool, given: Sequence[torch.Tensor]) -> tuple[torch.Tensor, _Captured | None]:
-    """The call that warms the stream up is the real one, so the load is counted once."""
+    """Return the output and a graph. The warm-up call gives the output, so the load is counted once."""
     device = given[0].device
     main, side, graph = torch.cuda.current_stream(device), _side_stream(device), torch.cuda.CUDAGraph()
     sibling = next((other for other, place in _alive.items() if place == device), None)
@@ -151,7 +162,7 @@ def _capture(layer: MoELayer, add_shared: bool, given: Sequence[torch.Tensor]) -
 def _capturing(graph: torch.cuda.CUDAGraph, sibling: torch.cuda.CUDAGraph | None) -> Iterator[None]:
     """Unlike `torch.cuda.graph`, this neither waits for the device nor empties the allocator's cache."""
     with contextlib.ExitStack() as stack:
-        if gc.isenabled():  # collecting another graph meanwhile would spoil the capture
+        if gc.isenabled():  # collecting another graph meanwhile would invalidate the capture
             gc.disable()
             stack.callback(gc.enable)
         graph.capture_begin(None if sibling is None else sibling.pool(), capture_error_mode="thread_local")

@@ -8,7 +8,7 @@ from torch import nn
 from moe_backends.backend import Backend
 from moe_backends.checkpoints.names import is_shared
 from moe_backends.config import MoEConfig
-from moe_backends.integrations.transformers.accelerated import ATTRIBUTE, AcceleratedBlock
+from moe_backends.integrations.transformers.accelerated import ATTRIBUTE, REMEMBERED, AcceleratedBlock
 from moe_backends.integrations.transformers.activations import has_hook
 from moe_backends.integrations.transformers.blocks import MoEBlock
 from moe_backends.integrations.transformers.lenders import StockLender, StockTensor, role_of
@@ -105,7 +105,7 @@ def install(accelerated: AcceleratedBlock) -> None:
         set_forward(module, forward)
     host = _forwards(accelerated)[0][0]
     host.add_module("layer", accelerated.layer)
-    vars(host)[ATTRIBUTE] = accelerated
+    vars(host).update({ATTRIBUTE: accelerated, REMEMBERED: (None, None)})
 
 
 def uninstall(accelerated: AcceleratedBlock, values: dict[str, torch.Tensor]) -> None:
@@ -119,7 +119,7 @@ def uninstall(accelerated: AcceleratedBlock, values: dict[str, torch.Tensor]) ->
     for module, _ in _forwards(accelerated):
         set_forward(module, None)
     host = _forwards(accelerated)[0][0]
-    del host._modules["layer"], vars(host)[ATTRIBUTE]
+    del host._modules["layer"], vars(host)[ATTRIBUTE], vars(host)[REMEMBERED]
 
 
 def _forwards(accelerated: AcceleratedBlock) -> list[tuple[nn.Module, Any]]:

@@ -1,7 +1,7 @@
 """A stock block's tensors: which tensor of a layer each one is, and lending them to that layer."""
 
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeGuard
 
 import torch
 from torch import nn
@@ -66,10 +66,14 @@ class StockTensor:
         return getattr(self.module.get(), self.name) if tensor is None else tensor  # as under a parametrization
 
     def fits(self, device: torch.device, dtype: torch.dtype | None) -> bool:
-        """Whether a layer on `device` can use it. A subclass, such as a DTensor, cannot be given to a kernel."""
+        """Whether a layer on `device` can use it."""
         tensor = self.get()
-        is_plain = type(tensor) is nn.Parameter or type(tensor) is torch.Tensor
-        return is_plain and tensor.shape == self.shape and tensor.device == device and dtype in (None, tensor.dtype)
+        return (
+            is_plain(tensor)
+            and tensor.shape == self.shape
+            and tensor.device == device
+            and dtype in (None, tensor.dtype)
+        )
 
 
 class StockLender:
@@ -110,6 +114,10 @@ class StockLender:
             tensors["gate_up"] = self._gate_up()[None]
         return tensors
 
+    def tensor(self, name: str) -> torch.Tensor | None:
+        stock = self._whole.get(name)
+        return None if stock is None else self.view(stock.role, stock.get())
+
     def view(self, role: Role, tensor: torch.Tensor) -> torch.Tensor:
         """Return a stock tensor in the shape that the layer's part has."""
         if role.keyword in ("gate_up", "down"):
@@ -118,7 +126,7 @@ class StockLender:
             return tensor.mT if self._is_transposed else tensor
         if role.keyword in ("shared_gate_up", "shared_down"):
             return tensor[None]
-        return tensor.view(-1) if role.keyword == "selection_bias" else tensor
+        return tensor.view(-1) if role.keyword == "selection_bias" and tensor.dim() > 1 else tensor
 
     def write(self, name: str, slot: int | None, value: torch.Tensor) -> None:
         pairs = [(self._whole[name], value)] if name in self._whole else zip(self._halves, value.chunk(2), strict=True)
@@ -172,6 +180,11 @@ class StockLender:
             if (gate.data_ptr(), up.data_ptr()) != (start, start + gate.nbytes):
                 self._joined = None  # the parameters were replaced, so their old memory can be freed
         return self._joined is not None
+
+
+def is_plain(tensor: Any) -> TypeGuard[torch.Tensor]:
+    """Whether it is a tensor that a kernel can be given, and not a subclass such as DTensor."""
+    return type(tensor) is nn.Parameter or type(tensor) is torch.Tensor
 
 
 def _name(role: Role) -> str:

@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
-import torch
 import triton
+from torch import Tensor
 
 from moe_backends.kernels.launch.platform import Platform
 
@@ -28,15 +28,19 @@ class Launcher:
         values: list[object] = []
         variant: list[object] = []
         for argument in arguments:
-            if argument is not None and isinstance(argument, torch.Tensor):
+            if argument is None:
+                values.append(None)
+                variant.append(None)
+            elif isinstance(argument, Tensor):
                 # Passing the address saves Triton a driver query. A CPU tensor has its own key, so Triton checks it.
                 values.append(address := argument.data_ptr())
-                variant.append((argument.dtype, argument.is_cuda, address % 16 == 0))
+                is_usual = argument.is_cuda and not address & 15
+                variant.append(argument.dtype if is_usual else (argument.dtype, argument.is_cuda, not address & 15))
             else:
                 values.append(argument)
-                variant.append(argument is None)
+                variant.append(True)
         if self._has_32bit_offsets:
-            variant += [a.untyped_storage().nbytes() < 2**31 for a in arguments if isinstance(a, torch.Tensor)]
+            variant += [a.untyped_storage().nbytes() < 2**31 for a in arguments if isinstance(a, Tensor)]
         compiled = self._compiled.get(key := tuple(variant))
         if compiled is None or _is_profiled():  # Triton's interpreter compiles nothing, so it always takes this branch
             kernel = self._kernel[(programs,)](*arguments, *self._constants, **self._options)

@@ -1,0 +1,119 @@
+"""When a block may replay a graph, on a stand-in for CUDA graphs. test_gpu.py has real ones."""
+
+import copy
+import types
+
+import pytest
+import torch
+from torch import nn
+from torch.nn.utils import parametrize
+
+import moe_backends as mb
+from moe_backends.integrations.transformers import accelerated, graphs
+from tests.support.cases import assert_close
+from tests.support.models import small_model
+
+
+@pytest.fixture
+def replays(monkeypatch):
+    """Like a real graph, the stand-in keeps reading the memory that it was captured with, whatever happens later."""
+    calls = []
+
+    def capture(layer, add_shared, given):
+        config, inputs = layer.config, [each.clone() for each in given]
+        output, weights = graphs.call(layer, add_shared, *inputs), {**layer.experts.weights, **layer.router.weights}
+        if add_shared:
+            weights |= {f"shared_{name}": tensor[0] for name, tensor in layer.shared.weights.items()}
+        weights = {name: tensor.detach() for name, tensor in weights.items()}
+        if not add_shared:
+            config = mb.MoEConfig(**vars(config) | {"shared_intermediate_size": 0, "shared_expert_gate": False})
+
+        def replay():
+            x, *choice = inputs
+            routing = {"routes": mb.LogicalRoutes(*choice)} if len(choice) == 2 else {}
+            output.copy_(mb.reference.forward(config, weights, x.view(-1, 32), **routing).view(x.shape))
+            calls.append(None)
+
+        return output.clone(), graphs._Captured(types.SimpleNamespace(replay=replay), inputs, output)
+
+    monkeypatch.setattr(graphs, "_capture", capture)
+    monkeypatch.setattr(graphs, "_can_capture", lambda layer, x: True)
+    monkeypatch.setattr(graphs, "_is_ordinary_call", lambda x: True)
+    monkeypatch.setattr(accelerated, "is_thin", lambda layer, x: True)
+    return calls
+
+
+class Negated(nn.Module):
+    def forward(self, weight):
+        return -weight
+
+
+def router(block):
+    return block._modules.get("gate") or block.router
+
+
+def negate(module, inputs, output):
+    return -output
+
+
+CHANGES = {
+    "in place": lambda block: block.experts.down_proj.neg_(),
+    "data": lambda block: setattr(block.experts.down_proj, "data", -block.experts.down_proj),
+    "router's data": lambda block: setattr(router(block).weight, "data", -router(block).weight),
+    "parameter": lambda block: setattr(block.experts, "down_proj", nn.Parameter(-block.experts.down_proj)),
+    "attribute": lambda block: setattr(router(block), "top_k", 1),
+    "activation": lambda block: setattr(block.experts, "act_fn", nn.Tanh()),
+    "method": lambda block: setattr(block.experts, "_apply_gate", lambda rows: rows.chunk(2, -1)[0]),
+    "hook": lambda block: block.experts.register_forward_hook(negate),
+    "parametrization": lambda block: parametrize.register_parametrization(block.experts, "down_proj", Negated()),
+    "shared hook": lambda block: block.shared_expert.up_proj.register_forward_hook(negate),
+    "shared forward": lambda block: setattr(block.shared_expert, "forward", torch.neg),
+    "shared module": lambda block: setattr(block, "shared_expert", nn.Identity()),
+    "shared class": lambda block: setattr(block.shared_expert.act_fn, "__class__", nn.Tanh),
+    "shared data": lambda block: setattr(
+        block.shared_expert.up_proj.weight, "data", -block.shared_expert.up_proj.weight
+    ),
+}
+
+
+@pytest.mark.parametrize(
+    ("family", "name"),
+    [
+        *(("qwen2_moe", name) for name in CHANGES),
+        *(("phimoe", name) for name in ("data", "activation", "parametrization")),
+    ],
+)
+@torch.no_grad()
+def test_no_graph_hides_a_change(replays, family, name):
+    stock = small_model(family, num_hidden_layers=1)
+    mb.accelerate(model := copy.deepcopy(stock))
+    blocks, x = [each.model.layers[0].mlp for each in (model, stock)], torch.randn(1, 2, 32)
+    before = [blocks[0](x) for _ in range(5)][-1]
+    assert len(replays) == 2
+    assert_close(before, blocks[1](x), 1e-4)
+    for block in blocks:
+        CHANGES[name](block)
+    assert not torch.allclose(blocks[1](x), before)
+    for _ in range(5):
+        assert_close(blocks[0](x), blocks[1](x), 1e-4)
+
+
+@torch.no_grad()
+def test_an_unchanged_block_is_not_checked_again(replays, monkeypatch):
+    mb.accelerate(model := small_model("qwen2_moe"))
+    block, x = model.model.layers[0].mlp, torch.randn(1, 2, 32)
+    model(torch.tensor([[5]]), output_router_logits=True)  # which leaves hooks of transformers behind
+    block(x)
+    monkeypatch.setattr(accelerated.AcceleratedBlock, "_check_block", None)
+    assert torch.equal(block(x), block(x))
+
+
+@pytest.mark.parametrize("family", ["qwen2_moe", "granitemoehybrid"])
+@torch.no_grad()
+def test_a_forward_outlives_its_model(family):
+    mb.accelerate(model := small_model(family))
+    decoder = model.model.layers[0]
+    forward, x = (decoder.mlp if family == "qwen2_moe" else decoder.block_sparse_moe).forward, torch.randn(1, 2, 32)
+    want = forward(x)
+    del model, decoder
+    assert torch.equal(forward(x), want)
