@@ -90,7 +90,7 @@ class AcceleratedBlock:
         modules = {"router": layer.router, "experts": layer.experts, "shared": layer.shared}
         self.borrows = tuple(name for name, module in modules.items() if module is not None and module.lender)
         self._stock = [tensor for name in self.borrows for tensor in lenders[name].stock.values()]
-        self._routed = layer.experts
+        self._routed, self._guard, self._host = layer.experts, layer.guard, (self.block or self.experts).module
         self._down = next(each for each in lenders["experts"].stock.values() if each.role.keyword == "down")
         self._argument_names = list(inspect.signature(type(experts).forward).parameters)[1:]
         self.reason = ""
@@ -101,7 +101,22 @@ class AcceleratedBlock:
         self.adapter_ids: torch.Tensor | None = None
 
     def block_forward(self, *arguments: Any, **keywords: Any) -> Any:
+        if len(arguments) == 1 and not torch.compiler.is_compiling() and (y := self._replay(*arguments)) is not None:
+            return (y, None) if self.returns else y
         return self._guarded(self._block_forward, arguments, keywords)
+
+    def _replay(self, x: torch.Tensor) -> torch.Tensor | None:
+        """The shortest way through a decode step, whose time is the CPU's. Return None if it cannot be taken."""
+        block, guard, call = self._host.get(), self._guard, object()
+        if block is None or self.adapter_ids is not None:
+            return None
+        try:
+            guard.enter(call)
+            fingerprint, verdict = block.__dict__[REMEMBERED]
+            graph = fingerprint and verdict.is_direct and self.graphs.find(verdict.add_shared, x)
+            return graph.replay(x) if graph and fingerprint.matches(block) else None
+        finally:
+            guard.leave(call)
 
     def experts_forward(self, *arguments: Any, **keywords: Any) -> torch.Tensor:
         return self._guarded(self._experts_forward, arguments, keywords)
@@ -114,7 +129,7 @@ class AcceleratedBlock:
         """Count all of `forward` as a call of the layer, since it reads the weights and replays graphs by itself."""
         if torch.compiler.is_compiling():
             return forward(*arguments, **keywords)
-        guard, call = self.layer.guard, object()
+        guard, call = self._guard, object()
         try:
             guard.enter(call)
             return forward(*arguments, **keywords)
@@ -127,8 +142,6 @@ class AcceleratedBlock:
         if (verdict := self._verdict(block, self._check_block)) is None:
             return type(block).forward(block, *arguments, **keywords)
         (x,), add_shared = (*arguments, *keywords.values()), verdict.add_shared
-        if verdict.is_direct and self.adapter_ids is None and (y := self.graphs.replay(add_shared, x)) is not None:
-            return (y, None) if self.returns else y
         if self._jitter and layer.training:
             x = x * torch.empty_like(x).uniform_(1 - self._jitter, 1 + self._jitter)
         if self.returns == "flat logits":
@@ -143,7 +156,11 @@ class AcceleratedBlock:
             for recorder in recorders:
                 recorder(recorded, (x,), logits)
             # Under autocast, a float32 norm may come before a 16-bit block.
-            y = self._run(add_shared, x.to(dtype), logits).to(x.dtype)
+            y = (
+                self._run(add_shared, x, logits)
+                if x.dtype == dtype
+                else self._run(add_shared, x.to(dtype), logits).to(x.dtype)
+            )
         if self.shared_name is not None and not add_shared:
             shared, rows = block._modules[self.shared_name], x.reshape(-1, x.shape[-1])
             term = shared(rows) * layer.router.shared_weights(rows) if layer.config.shared_expert_gate else shared(rows)
@@ -206,7 +223,7 @@ class AcceleratedBlock:
             return verdict
         if all(map(is_plain, (*host.parameters(), *host.buffers()))):
             lookups = [lookup for each in (self.block, self.experts, self.shared) if each for lookup in each.lookups()]
-            lookups += [(self.layer.unloaded, "names"), (self.layer, "config")]
+            lookups.append((self.layer.unloaded, "names"))
             host.__dict__[REMEMBERED] = Fingerprint(host, set(self.layer.children()), lookups), verdict
         return verdict
 

@@ -9,7 +9,6 @@ import inspect
 from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
-import torch
 from torch import nn
 
 from moe_backends.integrations.transformers.stock import Ref, instance_forward, unwrap
@@ -70,9 +69,9 @@ class Snapshot:
 
 
 class Fingerprint:
-    """Everything that the checks read in a module tree, flattened so that comparing it takes a few loops in C.
+    """Everything that the checks read in a module tree, as flat lists that are fast to compare.
 
-    The tree's root keeps it, so it must not refer to the root. A copy of it matches nothing.
+    The tree's root keeps it, so it must not refer to the root. A copy of it is None.
 
     Args:
         opaque: Modules in the tree of which only the tensors' addresses matter.
@@ -81,24 +80,24 @@ class Fingerprint:
 
     def __init__(self, root: nn.Module, opaque: Collection[nn.Module], lookups: Iterable[tuple[Any, str]]) -> None:
         modules = [module for module in root.modules() if module is not root and module not in opaque]
-        self._size, self._root_keys = len(vars(root)), _watched_attributes(root, ())
-        self._root_values = list(map(vars(root).get, self._root_keys))
+        self._size, self._root_items = len(vars(root)), {key: vars(root)[key] for key in _watched(root)}.items()
 
-        items = [(vars(module), key) for module in modules for key in _watched_attributes(module, _HOOKS)]
-        items += [(module._modules, key) for module in (root, *modules) for key in module._modules]
-        self._dicts, self._keys = _unzip(items)
-        self._values = [dict(holder[key]) if key in _HOOKS else holder[key] for holder, key in items]
-        self._objects, self._names = _unzip([*((module, "__class__") for module in modules), *lookups])
-        self._attributes = list(map(getattr, self._objects, self._names))
+        # A dictionary's comparison with its own copy is one call, and skips the values that are the same object.
+        hooks = [vars(module)[name] for module in modules for name in _HOOKS]
+        self._dicts = [*map(vars, modules), *(module._modules for module in (root, *modules)), *filter(None, hooks)]
+        self._copies = [dict(each) for each in self._dicts]
+        self._empty = [each for each in (*hooks, *(module._parameters for module in (root, *modules))) if not each]
+        self._lookups = [(owner, name, getattr(owner, name)) for owner, name in dict.fromkeys(lookups)]
+        self._classes = [(module, type(module)) for module in modules]
 
-        members = [own for module in root.modules() for own in (module._parameters, module._buffers)]
-        self._members, self._member_keys = _unzip(
-            [(own, key) for own in members for key in own if own[key] is not None]
-        )
-        tensors = list(map(dict.get, self._members, self._member_keys))
-        self._layouts = _layouts(tensors)
-        self._sized = [*map(vars, modules), *(module._parameters for module in (root, *modules))]
-        self._sizes = list(map(len, self._sized))
+        self._addresses, self._layouts = [], []
+        for module in root.modules():
+            for members in (module._parameters, module._buffers):
+                for key, tensor in members.items():
+                    if tensor is not None and module in opaque:
+                        self._addresses.append((members, key, tensor.data_ptr()))
+                    elif tensor is not None:
+                        self._layouts.append((members, key, tensor.data_ptr(), tensor.shape, tensor.stride()))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(None), ()
@@ -106,38 +105,30 @@ class Fingerprint:
     def matches(self, root: nn.Module) -> bool:
         state = root.__dict__
         try:
-            return (
-                len(state) == self._size
-                and list(map(state.get, self._root_keys)) == self._root_values
-                and list(map(len, self._sized)) == self._sizes
-                and list(map(dict.get, self._dicts, self._keys)) == self._values
-                and list(map(getattr, self._objects, self._names)) == self._attributes
-                and _layouts(list(map(dict.get, self._members, self._member_keys))) == self._layouts
-            )
-        except (
-            AttributeError,
-            RuntimeError,
-            TypeError,
-        ):  # a value is gone, or is now of a kind that cannot be compared
+            if len(state) != self._size or self._dicts != self._copies or any(self._empty):
+                return False
+            for owner, name, value in self._lookups:
+                if getattr(owner, name) is not value:
+                    return False
+            for module, kind in self._classes:
+                if type(module) is not kind:
+                    return False
+            for members, key, address in self._addresses:
+                if members[key].data_ptr() != address:  # type: ignore[union-attr]
+                    return False
+            for members, key, address, shape, strides in self._layouts:
+                tensor: Any = members[key]
+                if tensor.data_ptr() != address or tensor.shape != shape or tensor.stride() != strides:
+                    return False
+            return self._root_items <= state.items()
+        except (AttributeError, KeyError, RuntimeError):  # a value is gone, or is now a tensor that cannot be compared
             return False
 
 
-def _watched_attributes(module: nn.Module, private: Collection[str]) -> list[str]:
+def _watched(module: nn.Module) -> list[str]:
     state = vars(module)
     public = [key for key, value in state.items() if key[0] != "_" and (isinstance(value, _PLAIN) or callable(value))]
-    return [*public, *private, *state.keys() & {"_hf_hook", "_old_forward"}]
-
-
-def _layouts(tensors: list[Any]) -> tuple[list[Any], ...]:
-    return (
-        list(map(torch.Tensor.data_ptr, tensors)),
-        list(map(torch.Tensor.size, tensors)),
-        list(map(torch.Tensor.stride, tensors)),
-    )
-
-
-def _unzip(pairs: list[tuple[Any, str]]) -> tuple[list[Any], list[str]]:
-    return [first for first, _ in pairs], [second for _, second in pairs]
+    return [*public, *state.keys() & {"_hf_hook", "_old_forward"}]
 
 
 def is_recorder(hook: Any) -> bool:

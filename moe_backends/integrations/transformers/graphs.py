@@ -34,6 +34,12 @@ class _Captured(NamedTuple):
     inputs: Sequence[torch.Tensor]
     output: torch.Tensor
 
+    def replay(self, x: torch.Tensor) -> torch.Tensor:
+        with _replaying:
+            self.inputs[0].copy_(x)
+            self.graph.replay()
+            return self.output.clone()
+
 
 class Graphs:
     """The graphs of one layer. A copy has none. After any change to the layer, call `refresh` before using them."""
@@ -56,15 +62,10 @@ class Graphs:
             with _replaying:
                 self._known, self._state = {}, state
 
-    def replay(self, add_shared: bool, x: torch.Tensor) -> torch.Tensor | None:
-        """A shortcut for `run` on tokens alone, for a layer without hooks. Return None if no graph can be replayed."""
+    def find(self, add_shared: bool, x: torch.Tensor) -> _Captured | None:
+        """Return the graph that `run` would replay for tokens alone, if the layer has no hooks."""
         known = self._known.get((add_shared, (x.shape, x.dtype, x.get_device())))
-        if type(known) is not _Captured or not _is_ordinary_call(x):
-            return None
-        with _replaying:
-            known.inputs[0].copy_(x)
-            known.graph.replay()
-            return known.output.clone()
+        return known if type(known) is _Captured and _is_ordinary_call(x) else None
 
     def run(self, layer: MoELayer, add_shared: bool, *inputs: torch.Tensor) -> torch.Tensor:
         """Call the layer, from a graph if possible.
