@@ -3,10 +3,20 @@ PYTHON ?= python3
 TORCH ?= torch==2.13.0
 BIN := .venv/bin
 
-.PHONY: run test test-core test-vllm lint
+.PHONY: run check test test-core test-vllm lint
 
 run: .venv/run.stamp
 	$(BIN)/moe-backends run
+
+# The quick tests: no offline compiling, no downloads, and of the Triton kernels only the router and the unpacking.
+QUICK := tests/test_config.py tests/test_reference.py tests/release tests/quantization tests/lora tests/layer \
+	tests/checkpoints/test_dense.py tests/checkpoints/test_files.py tests/checkpoints/test_model_config.py \
+	tests/runtime/test_functional.py tests/parallel/test_collectives.py tests/kernels/test_unpack.py \
+	tests/integrations/transformers/test_accelerate.py
+
+check: lint
+	$(BIN)/pytest -q -n auto --maxprocesses 8 --dist worksteal $(QUICK) \
+		-k "not test_compile and not compiles and (not kernels or test_routing or test_unpack)"
 
 test: test-core
 ifeq ($(shell uname -s),Linux)

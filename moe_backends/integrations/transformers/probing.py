@@ -42,7 +42,12 @@ def check_block(site: MoEBlock, reader: LayerReader) -> None:
     x = _decided_tokens(config, weights)
     x = x.to(block.experts.down_proj)
     with without_autocast(x.device):
-        theirs = block.eval()(x[None].clone())
+        try:
+            theirs = block.eval()(x[None].clone())
+        except torch.OutOfMemoryError:
+            raise
+        except RuntimeError as error:  # such as `grouped_mm` on a width that is not aligned
+            raise ValueError(f"the block's own code failed on sample tokens: {error}") from error
         if isinstance(theirs, tuple) != bool(site.model_config.family.returns):
             raise ValueError("the block does not return what its family's entry says")
         theirs = (theirs[0] if isinstance(theirs, tuple) else theirs).view(x.shape) + sum(each(x) for each in siblings)

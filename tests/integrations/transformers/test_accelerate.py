@@ -214,3 +214,13 @@ def test_it_compiles_whole_with_a_static_cache(target):
     torch.compiler.reset()
     assert torch.equal(model.generate(prompt, **options, compile_config=compiling), want)
     assert hasattr(model, "_compiled_call")
+
+
+def test_a_block_whose_own_code_fails_still_gets_our_experts():
+    model = small_model("qwen3_moe", moe_intermediate_size=139)
+    model.set_experts_implementation("eager")
+    want = logits(model)
+    model.set_experts_implementation("grouped_mm")
+    report = mb.accelerate(model)
+    assert (taken(report), "own code failed on sample tokens" in str(report)) == (["experts"] * 2, True)
+    assert_close(logits(model), want, 1e-4)
