@@ -3,7 +3,7 @@
 import contextlib
 import threading
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from threading import get_ident
 from typing import Any
 
@@ -41,10 +41,13 @@ class Guard:
         self._calls.pop(call, None)
 
     @contextlib.contextmanager
-    def changing(self, devices: Iterable[torch.device]) -> Iterator[None]:
+    def changing(
+        self, devices: Iterable[torch.device], is_busy: Callable[[int], bool] = lambda thread: True
+    ) -> Iterator[None]:
         """Run a change alone. A thread may nest changes, and may make one in the middle of its own call.
 
         The change starts after all earlier work on `devices`, on any stream, and ends once its own work is done.
+        A caller that cannot always `leave` passes `is_busy`, which says whether a thread may still be in its call.
         """
         thread = get_ident()
         if self._changer == thread:
@@ -58,7 +61,7 @@ class Guard:
             stack.callback(setattr, self, "_changer", None)
             stack.callback(_synchronize, devices)
             self._changer = thread
-            while self._calls:
+            while any(map(is_busy, self._calls.copy().values())):
                 time.sleep(1e-4)
             _synchronize(devices)
             yield

@@ -53,9 +53,8 @@ def checked(parts: Parts, saved: dict[str, Any], prefix: str) -> tuple[dict[str,
     own = {**parts.borrowed_tensors(), _IDS: parts.expert_map.logical_ids, **owned}
     with parts.ranks.together("loading a state dict", parts.device):
         tensors = {key: saved[prefix + key] for key in own if prefix + key in saved}
-        for key in (
-            saved if any(parts.config.quantizations) else ()
-        ):  # even without `strict`, or the weights would be wrong
+        # Ignoring another format's tensors would give wrong weights, so they are refused even without `strict`.
+        for key in saved if any(parts.config.quantizations) else ():
             if key.startswith((f"{prefix}experts.", f"{prefix}shared.")) and key.removeprefix(prefix) not in own:
                 raise ValueError(f"{key} is unexpected: it belongs to another format than this layer's")
         _check_tensors(parts, own, tensors, prefix)

@@ -6,7 +6,7 @@ is changed, wrapped, hooked or offloaded, the block's own code runs, and the lay
 """
 
 import inspect
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -106,7 +106,7 @@ class AcceleratedBlock:
         return self._guarded(self._block_forward, arguments, keywords)
 
     def _replay(self, x: torch.Tensor) -> torch.Tensor | None:
-        """The shortest way through a decode step, whose time is the CPU's. Return None if it cannot be taken."""
+        """Replay the block's CUDA graph, or return None if none is valid. Decode is bound by this method's CPU time."""
         block, guard, call = self._host.get(), self._guard, object()
         if block is None or self.adapter_ids is not None:
             return None
@@ -207,6 +207,14 @@ class AcceleratedBlock:
             return "quantized"
         return "in a backend's own layout" if self.layer.parts.ranks.is_alone else "sharded over ranks"
 
+    def check_owners(self, name: str, modules: Container[nn.Module]) -> None:
+        """Raise if the layer owns weights for a module that is no longer among the model's `modules`."""
+        if not all(lender.is_within(modules) for part, lender in self.lenders.items() if part not in self.borrows):
+            raise ValueError(
+                f"experts of {name} were replaced after they were {self.storage}, so its layer no longer has the "
+                "weights that run; call moe_backends.restore(model) before replacing or copying such a module"
+            )
+
     def _verdict(self, host: Any, check: Callable[[Any], _Verdict | None]) -> _Verdict | None:
         """Return the result of `check` for the module that has the layer. While nothing changes, it is remembered."""
         if torch.compiler.is_compiling():
@@ -216,6 +224,11 @@ class AcceleratedBlock:
         fingerprint, verdict = (None, None) if host is None else host.__dict__.get(REMEMBERED, (None, None))
         if fingerprint is not None and fingerprint.matches(host):
             return verdict
+        if host is not None and host._modules.get("layer", self.layer) is not self.layer:
+            raise RuntimeError(
+                "this block's `layer` was replaced, but a block can run only the one that it was built with; "
+                "put that back, and change it with load_weights or moe_backends.update_weights"
+            )
         # Without a host, the caller has kept only its bound `forward`, so nothing in it can have been changed.
         verdict = _Verdict(self.shared_name is not None, False) if host is None else check(host)
         self._forget_verdict(host)

@@ -1,8 +1,8 @@
 """Noticing that a user has changed, wrapped or hooked a module, so that our code can no longer stand in for it.
 
 A `Snapshot` says whether a module is still as `accelerate` found it. `torch.compile` traces its checks, and so compiles
-again after a change. They would cost several percent of an eager decode step, so a `Fingerprint` remembers that they
-passed.
+again after a change. In eager mode those checks would cost several percent of a decode step, so they are repeated only
+when a `Fingerprint`, which is much faster to compare, no longer matches.
 """
 
 import inspect
@@ -19,12 +19,13 @@ _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_
 
 
 class Snapshot:
-    """A module tree as it is now, without any wrappers, and less the children named in `without`."""
+    """A record of a module tree as it is now. It leaves out PEFT's wrappers and the children named in `without`."""
 
     def __init__(self, module: nn.Module, without: Collection[str] = ()) -> None:
         self.module, self._kind = Ref(module), type(module)
         public = {name: value for name, value in vars(module).items() if name[0] != "_" and name not in _IRRELEVANT}
         self._values = [(name, v) for name, v in public.items() if isinstance(v, _PLAIN) or inspect.isroutine(v)]
+        self._absent = [name for name, parameter in module._parameters.items() if parameter is None]  # such as a bias
         self._forward = self._kind.forward
         self._methods = [
             (name, method)
@@ -54,13 +55,17 @@ class Snapshot:
 
     def has_same_inside(self, module: Any) -> bool:
         """Whether its attributes, methods and children are unchanged. Hooks on `module` itself do not count."""
-        if self._kind.forward is not self._forward:
+        kind = type(module)
+        if module is None or kind.forward is not self._forward:
             return False
+        for name in self._absent:
+            if getattr(module, name, None) is not None:
+                return False
         for name, value in self._values:
             if getattr(module, name, self) != value:
                 return False
         for name, method in self._methods:
-            if name in module.__dict__ or getattr(self._kind, name) is not method:
+            if name in module.__dict__ or getattr(kind, name, None) is not method:
                 return False
         for name, child in self._children:  # noqa: SIM110  (a loop is faster than `all`)
             if not child.is_untouched(module._modules.get(name)):
@@ -71,7 +76,8 @@ class Snapshot:
 class Fingerprint:
     """Everything that the checks read in a module tree, as flat lists that are fast to compare.
 
-    The tree's root keeps it, so it must not refer to the root. A copy of it is None.
+    The tree's root keeps it, so a reference to the root would be a cycle. Copying or pickling it gives None, because a
+    copied tree has other addresses.
 
     Args:
         opaque: Modules in the tree of which only the tensors' addresses matter.

@@ -1,6 +1,6 @@
 """A stock block's tensors: which tensor of a layer each one is, and lending them to that layer."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping
 from typing import Any, NamedTuple, TypeGuard
 
 import torch
@@ -144,6 +144,10 @@ class StockLender:
     def owners(self) -> list[nn.Module]:
         return list(filter(None, {stock.module.get() for stock in self.stock.values()}))
 
+    def is_within(self, modules: Container[nn.Module]) -> bool:
+        """Whether all owners are among a model's `modules`. One that the user has replaced is not."""
+        return all(stock.module.get() in modules for stock in self.stock.values())
+
     def convert(self, fn: Callable[[torch.Tensor], torch.Tensor]) -> None:
         if self.follows_layer:
             for module in self.owners():
@@ -183,8 +187,10 @@ class StockLender:
 
 
 def is_plain(tensor: Any) -> TypeGuard[torch.Tensor]:
-    """Whether it is a tensor that a kernel can be given, and not a subclass such as DTensor."""
-    return type(tensor) is nn.Parameter or type(tensor) is torch.Tensor
+    """Whether a kernel can read it: a tensor, and not a subclass such as DTensor or a wrapper by `torch.func`."""
+    if type(tensor) is not torch.Tensor:
+        return type(tensor) is nn.Parameter
+    return torch.compiler.is_compiling() or not torch._C._functorch.is_functorch_wrapped_tensor(tensor)
 
 
 def _name(role: Role) -> str:

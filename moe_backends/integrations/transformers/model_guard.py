@@ -2,7 +2,9 @@
 
 import contextlib
 import functools
+import sys
 import threading
+import traceback
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -72,8 +74,15 @@ def remove_guard(model: nn.Module) -> None:
 def _changing(guards: list[ModelGuard], devices: set[torch.device]) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         for each in guards:
-            stack.enter_context(each.guard.changing(devices))
+            stack.enter_context(each.guard.changing(devices, _is_in_a_module))
         yield
+
+
+def _is_in_a_module(thread: int) -> bool:
+    """Whether the thread is calling any module. After Ctrl-C torch runs no forward hook, so that call never leaves."""
+    top = sys._current_frames().get(thread)
+    frames = () if top is None else traceback.walk_stack(top)
+    return any(frame.f_code is nn.Module._call_impl.__code__ for frame, _ in frames)
 
 
 def changes_of(model: nn.Module) -> Callable[[], contextlib.AbstractContextManager[None]]:

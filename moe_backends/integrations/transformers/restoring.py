@@ -1,5 +1,7 @@
 """`restore`: turning an accelerated model back into a stock one."""
 
+import weakref
+
 import torch
 from torch import nn
 
@@ -20,7 +22,9 @@ def restore(model: nn.Module) -> None:
     check_type("model", model, nn.Module)
     if not (blocks := dict(accelerated_blocks(model))):
         raise ValueError(f"this {type(model).__name__} is not accelerated")
+    modules = weakref.WeakSet(model.modules())  # so that the layers can be freed below
     for name, block in blocks.items():
+        block.check_owners(name, modules)
         if block.adapter_ids is not None:
             raise ValueError("a stock model cannot apply the selected adapter; call select_adapters(model, -1) first")
         if block.removed and offload_hook(block.layer.experts):

@@ -189,6 +189,7 @@ def _split_state(
             tensors = {key.removeprefix(f"{name}."): t for key, t in own.items() if key.startswith(f"{name}.")}
             if module is None or name in block.borrows or not tensors:
                 continue
+            block.check_owners(host, paths)
             _check_given(f"{prefix}{name}", module, tensors)
             stock_names = {key: names[each] for key, each in block.lenders[name].stock.items()}
             parts.append(_Part(block, name, stock_names, tensors, _quantized_part(model, host, block, name, names)))

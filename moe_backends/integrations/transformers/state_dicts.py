@@ -42,7 +42,7 @@ def detach(model: nn.Module) -> None:
 def _load_state_dict(model: nn.Module, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False) -> Any:
     """Check everything first, since torch raises only after it has copied the tensors that fit."""
     check_type("state_dict", state_dict, Mapping)
-    _check(model, dict(state_dict), strict)
+    _check(model, dict(state_dict), strict, assign)
     guard = guards_of(model)[0]
     before, guard.interrupted = guard.interrupted, _INTERRUPTED
     result = type(model).load_state_dict(model, state_dict, strict, assign)
@@ -52,15 +52,20 @@ def _load_state_dict(model: nn.Module, state_dict: Mapping[str, Any], strict: bo
     return result
 
 
-def _check(model: nn.Module, saved: dict[str, Any], strict: bool) -> None:
+def _check(model: nn.Module, saved: dict[str, Any], strict: bool, assign: bool) -> None:
     _translate(model, saved, "", {}, is_dry_run=True)
-    own, names = model.state_dict(keep_vars=True), Names(model)
+    own, names, modules = model.state_dict(keep_vars=True), Names(model), set(model.modules())
     for host, block in accelerated_blocks(model):
+        block.check_owners(host, modules)
         checked(block.layer.parts, saved, f"{host}.layer.")
         for record in ("packing", "share"):
             own.pop(f"{host}.layer.{record}", None)
     for key, target in own.items():
-        if isinstance(tensor := saved.get(key), torch.Tensor) and tensor is not target and key in names.tensors:
+        if (tensor := saved.get(key, target)) is not target and key in names.tensors:
+            if not torch.overrides.is_tensor_like(tensor):
+                raise RuntimeError(f"{key} must be a tensor, not a {type(tensor).__name__}")
+            if tensor.is_meta and not (assign or target.is_meta):
+                raise RuntimeError(f"{key} is on the meta device, so it has no values to copy")
             if tensor.shape != target.shape and target.dim():
                 raise RuntimeError(
                     f"size mismatch for {key}: it has shape {list(tensor.shape)}, not {list(target.shape)}"

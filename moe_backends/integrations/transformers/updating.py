@@ -46,7 +46,7 @@ class Names:
             self._blocks[host if block.block else host.rpartition(".")[0]] = block
             if block.shared and block.shared_name is None:  # it is a child of the decoder layer
                 self._blocks[host.rpartition(".")[0]] = block
-        self._model = model
+        self._model, self._modules = model, set(model.modules())
         self._renamings: list[Any] | None = None
 
     def find(self, name: str) -> tuple[str | None, InBlock | None]:
@@ -72,8 +72,10 @@ class Names:
             if block := self._blocks.get(".".join(words[:count])):
                 key = ".".join(words[count:])
                 role = role_of(key, block.layer.config.activations[0].parts == 2)
-                known = [each.role.keyword for each in block.lenders[role.part].stock.values()] if role else []
-                return InBlock(block, key, role) if role and role.keyword in known else None
+                if role is None or not block.lenders[role.part].is_within(self._modules):
+                    return None
+                known = [each.role.keyword for each in block.lenders[role.part].stock.values()]
+                return InBlock(block, key, role) if role.keyword in known else None
         return None
 
 

@@ -2,6 +2,7 @@
 
 import copy
 import random
+import threading
 
 import pytest
 import safetensors.torch
@@ -185,3 +186,54 @@ def test_a_layer_refuses_borrowed_weights_that_no_longer_suit_it():
     block.experts.half()
     with pytest.raises(ValueError, match=r"is now \[16, 48, 32\] in torch.float16 on cpu, but this layer needs"):
         block.layer(x, torch.randn(5, 16))
+
+
+@pytest.mark.parametrize("name", ["experts", "shared_expert"])
+def test_an_update_reaches_a_module_that_was_replaced(name):
+    model, other, new = accelerated(small_model("qwen2_moe")), small_model("qwen2_moe"), small_model("qwen2_moe")
+    setattr(model.model.layers[1].mlp, name, getattr(other.model.layers[1].mlp, name))
+    mb.update_weights(model, new.named_parameters())
+    assert_close(logits(model), logits(new), 1e-4)
+
+
+@pytest.mark.parametrize("name", ["experts", "shared_expert"])
+def test_a_quantized_module_that_was_replaced_is_not_saved_loaded_or_restored(name, tmp_path):
+    model = accelerated(small_model("qwen2_moe"), "w8a16")
+    block, state = model.model.layers[1].mlp, model.state_dict()
+    setattr(block, name, copy.deepcopy(getattr(block, name)))  # as merging PEFT's `modules_to_save` does
+    for use in (
+        lambda: model.save_pretrained(tmp_path),
+        lambda: model.load_state_dict(state),
+        lambda: mb.restore(model),
+    ):
+        with pytest.raises(ValueError, match="replaced after they were quantized"):
+            use()
+
+
+def test_a_layer_that_was_replaced_is_not_ignored():
+    model = accelerated(small_model("mixtral"))
+    logits(model)
+    model.model.layers[0].mlp.layer = mb.MoELayer(layers(model)[0].config, "cpu")
+    with pytest.raises(RuntimeError, match="`layer` was replaced"):
+        logits(model)
+
+
+@pytest.mark.parametrize("value", [3, torch.empty(64, 32, device="meta")])
+def test_a_state_dict_with_an_entry_that_has_no_values_changes_nothing(value):
+    model = accelerated(small_model("mixtral"))
+    want = logits(model)
+    with pytest.raises(RuntimeError, match=r"lm_head\.weight"):
+        model.load_state_dict(small_model("mixtral").state_dict() | {"lm_head.weight": value})
+    assert torch.equal(logits(model), want)
+
+
+def test_a_change_does_not_wait_for_a_call_that_ctrl_c_ended():
+    def interrupt(*arguments):
+        raise KeyboardInterrupt
+
+    model = accelerated(small_model("mixtral"))
+    with model.model.norm.register_forward_hook(interrupt), pytest.raises(KeyboardInterrupt):
+        logits(model)
+    (change := threading.Thread(target=model.float, daemon=True)).start()
+    change.join(10)
+    assert not change.is_alive()

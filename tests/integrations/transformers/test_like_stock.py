@@ -146,6 +146,36 @@ def replace_tensors_and_modules(model, prepare, folder):
 
 
 @job
+def add_biases(model, prepare, folder):
+    for module in block_of(prepare(model)).modules():
+        if isinstance(module, nn.Linear) and module.bias is None:
+            module.bias = nn.Parameter(torch.linspace(-1, 1, module.out_features))
+    return {"logits": logits(model)}
+
+
+@job
+def subclass_the_experts(model, prepare, folder):
+    experts = block_of(prepare(model)).experts
+
+    class Doubled(type(experts)):
+        def forward(self, *arguments, **keywords):
+            return 2 * super().forward(*arguments, **keywords)
+
+    experts.__class__ = Doubled
+    return {"logits": logits(model)}
+
+
+@job
+def differentiate_with_torch_func(model, prepare, folder):
+    model.set_experts_implementation("eager")
+    logits(prepare(model))
+    parameters = {name: each.detach() for name, each in model.named_parameters()}
+    return torch.func.grad(lambda given: torch.func.functional_call(model, given, TOKENS)[0].square().mean())(
+        parameters
+    )
+
+
+@job
 def train_with_gradient_checkpointing(model, prepare, folder):
     prepare(model).gradient_checkpointing_enable()
     return gradients(model.train())
