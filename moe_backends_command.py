@@ -45,6 +45,7 @@ Quantization = Annotated[
 Dtype = Annotated[str | None, typer.Option(help=f"One of {', '.join(DTYPES)}.", show_default="the model's")]
 _sampling_option = functools.partial(typer.Option, rich_help_panel="Sampling")
 _loading_option = functools.partial(typer.Option, rich_help_panel="Loading")
+_path_option = functools.partial(typer.Option, metavar="PATH")  # for a str, since a Path drops a trailing slash
 Source = Annotated[str, typer.Argument(help="An adapter's folder or hub id.")]
 Base = Annotated[
     str | None, typer.Option(help="The folder or hub id of its base model.", show_default="from its config")
@@ -123,8 +124,8 @@ def doctor(as_json: Json = False) -> None:
 def check(
     backend: Backend = None,
     device: Device = None,
-    junit: Annotated[Path | None, typer.Option(help="Write the results to this file as JUnit XML.")] = None,
-    matrix: Annotated[Path | None, typer.Option(help="Write the support matrix to this Markdown file.")] = None,
+    junit: Annotated[str | None, _path_option(help="Write the results to this file as JUnit XML.")] = None,
+    matrix: Annotated[str | None, _path_option(help="Write the support matrix to this Markdown file.")] = None,
     as_json: Json = False,
 ) -> None:
     """Test a backend against the reference on everything that it declares."""
@@ -280,16 +281,16 @@ def quantize(
 
 @_command(app)
 def balance(
-    loads: Annotated[Path, typer.Argument(help="JSON: a list of each expert's load, or one such list for each layer.")],
+    loads: Annotated[str, typer.Argument(help="JSON: a list of each expert's load, or one such list for each layer.")],
     ranks: Annotated[int | None, typer.Option(min=1, help="Start from the default placement on N ranks.")] = None,
     redundant: Annotated[
         int | None, typer.Option(min=0, help="Redundant experts, with --ranks.", show_default="0")
     ] = None,
-    previous: Annotated[Path | None, typer.Option(help="Start from a placement that --output saved.")] = None,
+    previous: Annotated[str | None, _path_option(help="Start from a placement that --output saved.")] = None,
     nodes: Annotated[int, typer.Option(min=1, help="The number of nodes. Each expert group stays on one.")] = 1,
     groups: Annotated[int, typer.Option(min=1, help="The number of groups of consecutive experts.")] = 1,
-    output: Annotated[Path | None, typer.Option(help="A file for the placement; for many layers, a folder.")] = None,
-    plot: Annotated[Path | None, typer.Option(help="Also draw the chart into a .png, .svg or .pdf file.")] = None,
+    output: Annotated[str | None, _path_option(help="A file for the placement; for many layers, a folder.")] = None,
+    plot: Annotated[str | None, _path_option(help="Also draw the chart into a .png, .svg or .pdf file.")] = None,
     as_json: Json = False,
 ) -> None:
     """Compute an expert placement from recorded loads, and chart each rank's load before and after."""

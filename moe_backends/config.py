@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from moe_backends.base.checks import check_choice, check_int, check_positive, check_type
+from moe_backends.base.limits import MAX_WIDTH
 from moe_backends.quantization.formats import Quantization, simplest
 
 MAX_EXPERTS = 4096
@@ -214,9 +215,9 @@ class MoEConfig:
     shared_activation: str | Activation | None = None
 
     def __post_init__(self) -> None:
-        check_int("hidden_size", self.hidden_size, 1)
-        check_int("intermediate_size", self.intermediate_size, 1)
-        check_int("shared_intermediate_size", self.shared_intermediate_size, 0)
+        check_int("hidden_size", self.hidden_size, 1, MAX_WIDTH)
+        check_int("intermediate_size", self.intermediate_size, 1, MAX_WIDTH)
+        check_int("shared_intermediate_size", self.shared_intermediate_size, 0, MAX_WIDTH)
         check_int("top_k", self.top_k, 1, MAX_TOP_K)
         check_type("router", self.router, RouterConfig)
         check_choice("dtype", self.dtype, DTYPES)

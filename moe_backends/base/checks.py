@@ -1,6 +1,6 @@
 """Argument checks whose messages name the argument, what it should be and what it was."""
 
-import math
+import sys
 from collections.abc import Collection
 
 import torch
@@ -21,7 +21,7 @@ def check_int(name: str, value: object, minimum: int, maximum: int | None = None
 def check_positive(name: str, value: object) -> None:
     if isinstance(value, bool) or not isinstance(value, int | float):
         raise TypeError(f"{name} must be a number, got {value!r}")
-    if not 0 < value < math.inf:
+    if not 0 < value <= sys.float_info.max:  # an int can be too large for a float
         raise ValueError(f"{name} must be positive and finite, got {value}")
 
 

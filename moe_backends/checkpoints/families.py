@@ -46,6 +46,10 @@ class Family:
     own_router: bool = False
     caveat: str | None = None
 
+    def is_grouped(self, topk_method: str | None) -> bool:
+        """Return whether routing is group-limited under a config's `topk_method`."""
+        return topk_method != "greedy" if topk_method and "topk_method" in self.reads.split() else self.grouped
+
 
 _PLAIN = RouterConfig()
 _SOFTMAX = RouterConfig(renormalize=False)

@@ -1,15 +1,24 @@
 """Finding a model's files, in a folder or on the Hugging Face hub."""
 
+import contextlib
 import os
+import re
 import warnings
 from collections.abc import Iterable
 from pathlib import Path
 from typing import NoReturn
 
+from moe_backends.base.storage import user_path
 from moe_backends.checkpoints.hub import AbsentError, HubModel, HubOptions, NotCachedError
 
 Location = str | os.PathLike[str] | HubModel
 """A folder, a file that is used as the config.json of its folder, or a hub id."""
+
+TEXT_FILES = re.compile(
+    r"(config|generation_config|tokenizer(_config|\.[\d.]+)?|special_tokens_map|added_tokens|vocab|chat_template"
+    r"|(\w+_pre|pre)?processor_config|adapter_config)\.json|(merges|vocab)\.txt|chat_template\.jinja"
+)
+"""The names of the text files that transformers reads from a model's folder."""
 
 
 def locate(model: Location, options: HubOptions | None = None) -> Location:
@@ -26,6 +35,11 @@ def find_file(model: Location, name: str) -> Path:
     except AbsentError:
         if name == "config.json":
             check_not_gguf(model)
+            if has_adapter(model):
+                raise AbsentError(
+                    f"{model} has no config.json, because it is an adapter; open its base model, and pass the "
+                    "adapter to load_adapter (--adapter)"
+                ) from None
         raise
 
 
@@ -48,6 +62,22 @@ def find_optional_file(model: Location, *names: str) -> Path | None:
     return None
 
 
+def has_adapter(model: Location) -> bool:
+    with contextlib.suppress(NotCachedError):
+        return find_optional_file(model, "adapter_config.json") is not None
+    return False
+
+
+def warn_of_adapter(model: Location) -> None:
+    """Warn if the model's folder also holds an adapter, which transformers would apply."""
+    if has_adapter(model):
+        warnings.warn(
+            f"{model} also holds an adapter (adapter_config.json), which transformers would apply. It is not "
+            "applied here; pass the same folder to load_adapter (--adapter), or merge it with PEFT",
+            stacklevel=4,
+        )
+
+
 def list_files(model: Location) -> list[str]:
     """Return the paths of the model's files within its folder, without hidden ones."""
     model = locate(model)
@@ -65,7 +95,7 @@ def check_not_gguf(model: Location) -> None:
     if isinstance(model, HubModel):
         names = model.listed_files() or []
     else:
-        path = Path(model).expanduser()
+        path = user_path(model)
         folder = path.parent if path.is_file() else path
         names = [each.name for pattern in ("*.gguf", "*/*.gguf") for each in folder.glob(pattern)]
     if any(map(_is_gguf, names)):
@@ -75,7 +105,7 @@ def check_not_gguf(model: Location) -> None:
 def _find_local(model: str | os.PathLike[str], name: str) -> Path:
     if not isinstance(model, str | os.PathLike):
         raise TypeError(f"model must be a folder or a hub id, got {type(model).__name__}")
-    path = Path(model).expanduser()
+    path = user_path(model)
     if _is_gguf(path.name) and not path.is_dir():
         _refuse_gguf(model)
     if path.is_file():
@@ -83,6 +113,8 @@ def _find_local(model: str | os.PathLike[str], name: str) -> Path:
             if file.read(4) == b"GGUF":  # some programs store these files under their hashes
                 _refuse_gguf(model)
         if name == "config.json":
+            if not _may_be_config(path):
+                raise ValueError(f"{model} is a file, and not a model's config.json; name its folder, {path.parent}")
             return path
         path = path.parent
     if not path.is_dir():
@@ -90,6 +122,12 @@ def _find_local(model: str | os.PathLike[str], name: str) -> Path:
     if not (path / name).is_file():
         raise AbsentError(f"the folder {path} has no {name}")
     return path / name
+
+
+def _may_be_config(path: Path) -> bool:
+    """Return whether the name allows that. The hub's cache stores files under hashes, with no suffix."""
+    is_other = TEXT_FILES.fullmatch(path.name) or ".index." in path.name or path.suffix not in (".json", "")
+    return path.name.startswith("config.") or not is_other
 
 
 def _walk(folder: Path) -> Iterable[str]:

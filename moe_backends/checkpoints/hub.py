@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from moe_backends.base.checks import check_type
+from moe_backends.base.storage import user_path
 
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
@@ -41,7 +42,7 @@ class HubModel:
 
     def __init__(self, name: str, options: HubOptions) -> None:
         self.name, self._options = name, options
-        self._cache = None if options.cache_dir is None else os.path.expanduser(options.cache_dir)
+        self._cache = None if options.cache_dir is None else str(user_path(options.cache_dir))
         self._snapshot: Path | None = None
 
     def __str__(self) -> str:

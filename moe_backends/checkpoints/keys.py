@@ -1,6 +1,6 @@
 """Looking up settings in a config.json, where each family has its own key for the same setting."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from moe_backends.base.checks import check_int, check_type
@@ -33,6 +33,7 @@ SCORING = ("scoring_func", "score_func", "score_function", "moe_router_activatio
 ACTIVATION = ("hidden_activation", "hidden_act")
 LIMITS = ("swiglu_limits", "expert_swiglu_limit_list")
 SHARED_LIMITS = ("swiglu_limits_shared", "share_expert_swiglu_limit_list")
+LAYERS = ("num_hidden_layers", "num_layers", "n_layers", "n_layer")  # not aliases: LongCat has two, which differ
 _BY_LAYER = (*EXPERTS, *TOP_K, *SHARED_COUNT, *LIMITS, *SHARED_LIMITS)
 
 
@@ -52,6 +53,11 @@ class ConfigKeys:
 
     def _found(self, aliases: tuple[str, ...]) -> dict[str, Any]:
         return {key: self._section[key] for key in aliases if self._section.get(key) is not None}
+
+    def each(self, aliases: tuple[str, ...]) -> Iterator[tuple[str, Any]]:
+        """Yield each key that is present with its value, or with each item if the value is a list."""
+        for key, value in self._found(aliases).items():
+            yield from ((key, item) for item in (value if isinstance(value, list) and value else [value]))
 
     def first_present(self, aliases: tuple[str, ...]) -> str:
         return next(iter(self._found(aliases)), "")

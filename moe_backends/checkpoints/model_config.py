@@ -12,12 +12,15 @@ import torch
 from moe_backends.base.checks import check_choice, check_int, check_positive, check_type
 from moe_backends.base.storage import read_json
 from moe_backends.checkpoints import keys as key_names
+from moe_backends.checkpoints import values
 from moe_backends.checkpoints.families import FAMILIES, UNKNOWN, Family
 from moe_backends.checkpoints.files import Location, find_file, locate
 from moe_backends.checkpoints.hub import HubOptions as HubOptions
 from moe_backends.checkpoints.hub import NotCachedError
 from moe_backends.checkpoints.keys import ConfigKeys
+from moe_backends.checkpoints.names import count_layers
 from moe_backends.checkpoints.schemes import Scheme, find_scheme
+from moe_backends.checkpoints.tensors import TensorFiles
 from moe_backends.config import ACTIVATIONS, Activation, MoEConfig, RouterConfig
 
 _REQUIRED_SIZES = {
@@ -36,6 +39,7 @@ _DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torc
 # Keys that change the result in ways that a MoEConfig cannot express, unless they are null, false or zero.
 _UNSUPPORTED = {
     "moe_latent_size": "experts that run in a latent space",
+    "routed_expert_hidden_size": "experts that run in a latent space",
     "mlp_bias": "a bias in the shared expert",
     "use_bias": "a bias in every projection",
     "moe_router_logit_softcapping": "a cap on the router's logits",
@@ -49,10 +53,12 @@ class ModelConfig:
     def __init__(self, model: Location, path: Path, content: Mapping[str, Any], layer: int | None) -> None:
         self.model, self.path, self._layer = model, path, layer
         with self._errors_with_path():
-            self._keys = ConfigKeys(content, layer)
-            self.family = _family(self._keys)
+            self.keys = ConfigKeys(content, layer)
+            self.family = _family(self.keys)
+            values.check_layer_counts(content)
+            values.check_sizes(self.keys)
         if self.family.modalities:  # the first width is that of the text experts
-            self._keys.keep_first(key_names.WIDTH)
+            self.keys.keep_first(key_names.WIDTH)
 
     @classmethod
     def open(cls, model: Location, layer: int | None = None, hub: HubOptions | None = None) -> Self:
@@ -60,11 +66,33 @@ class ModelConfig:
             check_int("layer", layer, 0)
         model = locate(model, hub)
         path = find_file(model, "config.json")
-        return cls(model, path, read_json(path), layer)
+        content = read_json(path)
+        if content.get("configuration_files") and path.name == "config.json":
+            raise ValueError(
+                f"{path}: configuration_files makes transformers choose another config by its own version; "
+                "pass that file in place of the folder"
+            )
+        return cls(model, path, content, layer)
+
+    def check_routing(self) -> None:
+        """Raise if the router's settings are invalid, even for transformers' own router."""
+        with self._errors_with_path():
+            values.check_routing(self.keys, self.family)
+
+    def check_dtype(self) -> None:
+        with self._errors_with_path():
+            _dtype(self.keys)
+
+    def check_layers(self, files: TensorFiles) -> None:
+        """Raise if the config has more decoder layers than the checkpoint."""
+        present = count_layers(files)
+        key, claimed = min(self.keys.each(key_names.LAYERS), key=lambda item: item[1], default=("", 0))
+        if 0 < present < claimed:
+            raise ValueError(f"{self.path}: {key} is {claimed}, but {files.listing.name} has only {present} layer(s)")
 
     @property
     def top_k(self) -> int | None:
-        return self._keys.get(key_names.TOP_K, None)
+        return self.keys.get(key_names.TOP_K, None)
 
     def scheme(self, *, reads_tensors: bool = True) -> Scheme | None:
         """Return the checkpoint's quantization config, or None if it has none.
@@ -72,9 +100,9 @@ class ModelConfig:
         Offline, the cache may not show whether a file of its own holds that config. A caller that `reads_tensors`
         gets an error from the first quantized one. Any other caller gets a warning here.
         """
-        settings = self._keys.get_anywhere("quantization_config")
+        settings = self.keys.get_anywhere("quantization_config")
         if isinstance(settings, dict):  # DeepSeek puts expert_dtype outside quantization_config
-            settings = {"expert_dtype": self._keys.get_anywhere("expert_dtype"), **settings} if settings else None
+            settings = {"expert_dtype": self.keys.get_anywhere("expert_dtype"), **settings} if settings else None
         try:
             return find_scheme(self.model, self.path, settings)
         except NotCachedError:
@@ -92,8 +120,10 @@ class ModelConfig:
         """Return the `MoEConfig`. Unless it is overridden, `quantization` is that of a typical routed expert."""
         if "quantization" not in overrides and (scheme := self.scheme(reads_tensors=False)):
             overrides = {**overrides, "quantization": scheme.expert_quantization(self._layers())}
+        if not overrides.keys() & {"router", "top_k", "num_logical_experts", "num_zero_experts"}:
+            self.check_routing()
         with self._errors_with_path():
-            config = MoEConfig(**{**_fields(self._keys, self.family, overrides), **overrides})
+            config = MoEConfig(**{**_fields(self.keys, self.family, overrides), **overrides})
         if self.family.caveat and "router" not in overrides:
             warnings.warn(f"{self.path}: {self.family.caveat}", stacklevel=3)
         return config
@@ -102,8 +132,8 @@ class ModelConfig:
         """Return the decoder layers that this config is read for. Without a count, layer 3 usually has experts."""
         if self._layer is not None:
             return [self._layer]
-        count = self._keys.get_anywhere("num_hidden_layers")
-        return list(range(count)) if isinstance(count, int) and 0 < count < 1000 else [3]
+        count = self.keys.get_anywhere("num_hidden_layers")
+        return list(range(count)) if isinstance(count, int) and count > 0 else [3]
 
     @contextlib.contextmanager
     def _errors_with_path(self) -> Iterator[None]:
@@ -177,8 +207,7 @@ def _router(keys: ConfigKeys, family: Family) -> RouterConfig:
         router = replace(router, selection_bias=True, group_score="top2")
     elif method == "group_limited_greedy":
         router = replace(router, group_score="max")
-    grouped = method != "greedy" if method and "topk_method" in family.reads.split() else family.grouped
-    groups = keys.get(key_names.GROUPS, router.num_groups, check_int, 1) if grouped else 1
+    groups = keys.get(key_names.GROUPS, router.num_groups, check_int, 1) if family.is_grouped(method) else 1
     scoring = keys.get(key_names.SCORING, None, check_choice, _SCORINGS)
     router = replace(
         router,
@@ -229,9 +258,11 @@ def _activation(keys: ConfigKeys, family: Family) -> str | Activation:
             "pass activation= to choose one"
         )
     limit = keys.get(("swiglu_limit",), family.limit) or None
+    if limit is not None:
+        check_positive("swiglu_limit", limit)
     if limit is not None and "limit" not in ACTIVATIONS[name]:
         raise ValueError(
             "it has a swiglu_limit, but families differ on what they clamp; "
             f"say which form applies, such as activation=Activation('swiglu_clamp_input', limit={limit})"
         )
-    return Activation(name, limit, keys.get(("swiglu_alpha",), None)) if ACTIVATIONS[name] else name
+    return Activation(name, limit, keys.get(("swiglu_alpha",), None, check_positive)) if ACTIVATIONS[name] else name

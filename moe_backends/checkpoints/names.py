@@ -1,6 +1,7 @@
 """Finding the tensors of one MoE block in a checkpoint, and each one's role, from their names."""
 
 import re
+import weakref
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -83,16 +84,38 @@ def module_pattern(layers: Iterable[int], is_shared: bool) -> str:
     return rf"{_IN_DECODER}(?:.*\.)?layers\.(?:{numbers})\.(?:\w+\.)?{expert}\.(?:{'|'.join(_ROLES)})$"
 
 
+class _Layers:
+    """A checkpoint's tensor names by decoder layer, and the names of each layer's MoE blocks."""
+
+    def __init__(self, names: Iterable[str]) -> None:
+        self.tensors: dict[int, list[str]] = {}
+        self.moe_prefixes: dict[int, set[str]] = {}
+        for match in filter(None, map(_LAYER.fullmatch, names)):
+            self.tensors.setdefault(int(match[2]), []).append(match[0])
+            if match[3] == "moe" or match[4].startswith(("experts.", "router.")):
+                self.moe_prefixes.setdefault(int(match[2]), set()).add(match[1] + match[3])
+
+
+_LAYERS = weakref.WeakKeyDictionary[TensorFiles, _Layers]()
+
+
+def _layers_of(files: TensorFiles) -> _Layers:
+    """Scan a checkpoint's names only once, since there may be 200,000 of them and every layer needs its own."""
+    if files not in _LAYERS:
+        _LAYERS[files] = _Layers(files.shards)
+    return _LAYERS[files]
+
+
+def count_layers(files: TensorFiles) -> int:
+    """Return the number of decoder layers, or 0 if the tensors' names do not show it."""
+    return max(_layers_of(files).tensors, default=-1) + 1
+
+
 def find_block(files: TensorFiles, layer: int, experts_only: bool = False) -> Block:
-    members: dict[int, list[re.Match[str]]] = defaultdict(list)
-    for match in filter(None, map(_LAYER.fullmatch, files.shards)):
-        members[int(match[2])].append(match)
-    moe_prefixes = {
-        number: names
-        for number, matches in members.items()
-        if (names := {m[1] + m[3] for m in matches if m[3] == "moe" or m[4].startswith(("experts.", "router."))})
-    }
-    if bare_experts := [m for m in members.get(layer, ()) if m[3] == "experts"]:
+    layers = _layers_of(files)
+    members = list(filter(None, map(_LAYER.fullmatch, layers.tensors.get(layer, ()))))
+    moe_prefixes = layers.moe_prefixes
+    if bare_experts := [m for m in members if m[3] == "experts"]:
         if not experts_only:
             raise ValueError(
                 f"{files.where(bare_experts[0][0])} is not inside an MoE block, "
@@ -103,7 +126,7 @@ def find_block(files: TensorFiles, layer: int, experts_only: bool = False) -> Bl
             block.add(files, block.prefix, f"experts.{match[4]}")
         return block
     if layer not in moe_prefixes:
-        fact = "is dense" if layer in members else "does not exist"
+        fact = "is dense" if members else "does not exist"
         known = ", ".join(map(str, sorted(moe_prefixes))) or "none"
         raise ValueError(f"{files.listing}: layer {layer} {fact}; the layers with experts are: {known}")
     prefix, *others = sorted(moe_prefixes[layer])
@@ -111,7 +134,7 @@ def find_block(files: TensorFiles, layer: int, experts_only: bool = False) -> Bl
         raise ValueError(f"{files.listing}: layer {layer} has more than one set of experts: {prefix}, {others[0]}")
 
     block, parent = Block(f"{prefix}.", experts_only), prefix.rpartition(".")[0] + "."
-    for match in members[layer]:
+    for match in members:
         if match[1] + match[3] == prefix:
             block.add(files, block.prefix, match[4])
         elif match[1] == parent and is_shared(match[3]):  # in some families it is a sibling of the block

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Self
 import torch
 
 from moe_backends.base.checks import FLOATS, check_int
-from moe_backends.checkpoints.files import Location
+from moe_backends.checkpoints.files import Location, warn_of_adapter
 from moe_backends.checkpoints.formats import FormatResolver
 from moe_backends.checkpoints.model_config import ModelConfig
 from moe_backends.checkpoints.names import Block, Module, Projections, find_block
@@ -54,6 +54,7 @@ class LayerReader:
         overrides = {name: value for name, value in overrides.items() if name != "dtype" or value is not None}
         config, scheme = model_config.layer_config({**overrides, "quantization": None}), model_config.scheme()
         files, family = TensorFiles(model_config.model), model_config.family
+        warn_of_adapter(model_config.model)
         block = find_block(files, layer, family.own_router and "router" not in overrides)
         return cls(config, Source(files, block, scheme, family.interleaved), overrides, ranks, rank)
 

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from moe_backends.base.checks import check_choice, check_type
+from moe_backends.base.limits import MAX_LISTING_MIB
 from moe_backends.base.storage import read_json
 from moe_backends.checkpoints import decoders
 from moe_backends.checkpoints.files import Location, find_optional_file
@@ -22,8 +23,20 @@ from moe_backends.quantization.formats import Quantization
 OWN_METHOD, OWN_VERSION = "moe-backends", 1
 """The `quant_method` for experts that other libraries would misread, and the version of its config."""
 
-_Settings = Mapping[str, Any]
+_Section = Mapping[str, Any]
 _USUAL_MODULES = ("mlp.experts.0.down_proj", "block_sparse_moe.experts.0.w2", "feed_forward.experts.0.down_proj")
+
+
+class _Settings(dict[str, Any]):
+    """The content of a quantization config."""
+
+    @functools.cached_property
+    def targets(self) -> tuple[dict[str, _Section], list[tuple[str, _Section]], _Section | None]:
+        """The config groups by exact name and by regex, and the default one. A config may name every module."""
+        groups = list(self["config_groups"].values())
+        by_target = {target: group for group in groups for target in group["targets"]}
+        patterns = [(target[3:], by_target[target]) for target in sorted(by_target) if target.startswith("re:")]
+        return by_target, patterns, next((g for g in groups if "Linear" in g["targets"] or len(groups) == 1), None)
 
 
 class ModuleFormat(NamedTuple):
@@ -81,9 +94,9 @@ def find_scheme(model: Location, config_path: Path, settings: object) -> Scheme 
             raise ValueError(
                 f"{config_path}: quant_method {method!r} is not supported; use one of {', '.join(_METHODS)}"
             )
-        return Scheme(config_path, settings, _METHODS[method])
+        return Scheme(config_path, _Settings(settings), _METHODS[method])
     if path := find_optional_file(model, *SIDE_FILES):
-        return Scheme(path, read_json(path, 256), SIDE_FILES[path.name])
+        return Scheme(path, _Settings(read_json(path, MAX_LISTING_MIB)), SIDE_FILES[path.name])
     if settings:
         raise ValueError(f"{config_path}: its quantization_config names no quant_method that is supported")
     return None
@@ -92,7 +105,11 @@ def find_scheme(model: Location, config_path: Path, settings: object) -> Scheme 
 def _fp8(settings: _Settings, module: str) -> ModuleFormat:
     scheme, block = settings.get("activation_scheme", "dynamic"), settings.get("weight_block_size")
     check_choice("activation_scheme", scheme, ["dynamic"] if block else ["dynamic", "static"])
-    if settings.get("expert_dtype") == "fp4" and re.search(r"\.experts\.", module):
+    check_choice("moe_quant_algo", settings.get("moe_quant_algo"), [None, "NVFP4"])
+    # ModelOpt converts DeepSeek-V4's routed experts, but not those for multi-token prediction, and keeps expert_dtype.
+    if settings.get("moe_quant_algo") and ".experts." in module and "mtp" not in module.split("."):
+        return ModuleFormat(Quantization("nvfp4"), decoders.nvfp4)
+    if settings.get("expert_dtype") == "fp4" and ".experts." in module:
         return ModuleFormat(Quantization("mxfp4"), decoders.microscaled)
     if block:
         check_choice("weight_block_size", block, [[128, 128]])
@@ -102,7 +119,7 @@ def _fp8(settings: _Settings, module: str) -> ModuleFormat:
 
 def _gptq(settings: _Settings, module: str) -> ModuleFormat:
     matching = (own for key, own in (settings.get("dynamic") or {}).items() if re.match(key.removeprefix("+:"), module))
-    settings = {**settings, **next(matching, {})}
+    settings = _Settings({**settings, **next(matching, {})})
     version = settings.get("checkpoint_format") or settings.get("format") or "gptq"
     check_choice("checkpoint_format", version, ["gptq", "gptq_v2"])
     check_choice("bits", settings["bits"], [4, 8])
@@ -195,7 +212,7 @@ def _own(settings: _Settings, module: str) -> ModuleFormat:
     )
 
 
-def _summarize(arguments: _Settings, are_inputs: bool) -> tuple[str, str, Any]:
+def _summarize(arguments: _Section, are_inputs: bool) -> tuple[str, str, Any]:
     """Return the element type, the scaling strategy, and the group or block size."""
     element, strategy = f"{arguments['type']}{arguments['num_bits']}", arguments["strategy"]
     if are_inputs and not arguments.get("symmetric", True):
@@ -205,17 +222,13 @@ def _summarize(arguments: _Settings, are_inputs: bool) -> tuple[str, str, Any]:
     return element, strategy, arguments.get("block_structure") or arguments.get("group_size")
 
 
-def _config_group(settings: _Settings, module: str) -> _Settings:
+def _config_group(settings: _Settings, module: str) -> _Section:
     """Return the module's config group. As in compressed-tensors, an exact name wins, then a regex, then a class."""
-    groups = list(settings["config_groups"].values())
-    by_target = {target: group for group in groups for target in group["targets"]}
-    for target in sorted(by_target, key=lambda target: (target.startswith("re:"), target)):
-        if re.match(target[3:], module) if target.startswith("re:") else target == module:
-            return by_target[target]
-    for group in groups:
-        if "Linear" in group["targets"] or len(groups) == 1:
-            return group
-    raise ValueError("none of config_groups targets it")
+    by_name, patterns, default = settings.targets
+    group = by_name.get(module) or next((group for regex, group in patterns if re.match(regex, module)), default)
+    if group is None:
+        raise ValueError("none of config_groups targets it")
+    return group
 
 
 def _is_experts(name: object) -> bool:

@@ -13,12 +13,12 @@ import json
 import os
 import re
 import shutil
-import tempfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from moe_backends.base.storage import read_json, write_atomically
+from moe_backends.base.scratch import scratch_folder
+from moe_backends.base.storage import output_folder, read_json, write_atomically
 from moe_backends.checkpoints.schemes import SIDE_FILES
 from moe_backends.checkpoints.shards import index_json, tensor_shapes
 from moe_backends.checkpoints.tensors import WEIGHTS_KEY
@@ -37,19 +37,14 @@ def staged(folder: Path, variant: str | None = None) -> Iterator[Path]:
     """Yield an empty folder. Once the block has written a checkpoint there, it replaces the one in `folder`."""
     if folder.exists() and not folder.is_dir():
         raise NotADirectoryError(f"cannot save to {folder}: it is a file, not a folder")
-    folder.mkdir(parents=True, exist_ok=True)
-    stage = Path(tempfile.mkdtemp(prefix=_PREFIX, dir=folder))
-    try:
+
+    def is_committed(name: str) -> bool:
+        return str(_config(folder).get(WEIGHTS_KEY)).startswith(name)
+
+    with output_folder(folder), scratch_folder(folder, _PREFIX, is_committed) as stage:
         stage.chmod(folder.stat().st_mode)  # other users of the folder may have to read from it
         yield stage
         _commit(stage, folder, variant)
-    except BaseException:
-        with contextlib.suppress(OSError):
-            if not str(_config(folder).get(WEIGHTS_KEY)).startswith(stage.name):
-                shutil.rmtree(stage)
-        raise
-    for leftover in folder.glob(f"{_PREFIX}*"):  # including those of saves that were killed
-        shutil.rmtree(leftover, ignore_errors=True)
 
 
 def write_config(folder: Path, config: Mapping[str, Any]) -> None:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from safetensors import SafetensorError, safe_open
 
+from moe_backends.base.limits import MAX_LISTING_MIB
 from moe_backends.base.storage import read_json
 from moe_backends.checkpoints.files import Location, check_not_gguf, find_file, find_optional_file, locate
 
@@ -32,14 +33,15 @@ class TensorFiles:
     def __init__(self, model: Location) -> None:
         self._model = model = locate(model)
         self._open: dict[str, tuple[Path, Any]] = {}
-        names = [f"{base}.safetensors{end}" for base in _BASE_NAMES for end in (".index.json", "")]
+        # As in transformers, a single file wins over an index, which an earlier save in shards may have left behind.
+        names = [f"{base}.safetensors{end}" for base in _BASE_NAMES for end in ("", ".index.json")]
         named = _named_in_config(model)
         listing = find_optional_file(model, *named or names)
         if listing is None:
             check_not_gguf(model)
             if named:
                 raise FileNotFoundError(f"{model} has no {named[0]}, which its config.json gives as {WEIGHTS_KEY}")
-            raise FileNotFoundError(f"{model} has no {names[1]} or {names[0]}; only safetensors files are read")
+            raise FileNotFoundError(f"{model} has no {names[0]} or {names[1]}; only safetensors files are read")
         self.listing, name = listing, named[0] if named else listing.name
         if listing.suffix == ".json":
             self.shards = _read_index(listing)
@@ -132,7 +134,7 @@ class TensorsInMemory(TensorFiles):
 
 
 def _read_index(path: Path) -> dict[str, str]:
-    shards = read_json(path, 256).get("weight_map")  # a large quantized model names 200,000 tensors
+    shards = read_json(path, MAX_LISTING_MIB).get("weight_map")  # a large quantized model names 200,000 tensors
     if not isinstance(shards, dict):
         raise ValueError(f"{path} has no weight_map")
     checked = set()

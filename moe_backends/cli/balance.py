@@ -1,7 +1,9 @@
 """`balance`: placements for recorded loads, with a chart of the load on each rank before and after."""
 
+import contextlib
 import io
 import re
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,24 +15,40 @@ from rich.console import Console
 from rich.table import Table
 
 from moe_backends.balancing.policy import balance, moved_slots, rank_loads
-from moe_backends.base.storage import read_any_json, write_atomically
+from moe_backends.base.checks import check_int
+from moe_backends.base.limits import MAX_LAYERS, MAX_LISTING_MIB
+from moe_backends.base.storage import (
+    check_writable,
+    has_trailing_slash,
+    output_file,
+    output_folder,
+    read_any_json,
+    user_path,
+    write_atomically,
+    write_files,
+)
 from moe_backends.cli.output import print_json, print_table
 from moe_backends.config import ExpertCounts
-from moe_backends.parallel.placement import Placement, default_placement
+from moe_backends.parallel.placement import Placement, default_placement, placement_json
+
+_CSV_ADVICE = (
+    ". A spreadsheet or its CSV is not read: write the loads as [30, 10, 20], with no header and no thousands "
+    "separators, or as [[30, 10, 20], [5, 0, 55]] for several layers"
+)
 
 
 @dataclass(frozen=True)
 class Request:
     """The options of `balance`. `previous` and `output` are files for one layer, or folders of N.json for several."""
 
-    loads: Path
+    loads: str
     ranks: int | None
     redundant: int | None
-    previous: Path | None
+    previous: str | None
     nodes: int
     groups: int
-    output: Path | None
-    plot: Path | None
+    output: str | None
+    plot: str | None
 
 
 @dataclass(frozen=True)
@@ -42,44 +60,86 @@ class _Layer:
 
 
 def run(request: Request, as_json: bool) -> None:
-    content = read_any_json(request.loads, 256)
+    source = user_path(request.loads)
+    content = read_any_json(source, MAX_LISTING_MIB, _CSV_ADVICE)
     if not isinstance(content, list) or not content:
-        raise ValueError(f"{request.loads} must hold a list of each expert's load, or one such list for each layer")
+        raise ValueError(f"{source} must hold a list of each expert's load, or one such list for each layer")
     is_many = all(isinstance(entry, list) for entry in content)
+    loads = content if is_many else [content]
+    check_int(f"{source}: the number of layers", len(loads), 1, MAX_LAYERS)
+    previous = _files("--previous", request.previous, len(loads), is_many)
+    outputs = _files("--output", request.output, len(loads), is_many)
+    is_folder = bool(request.output) and outputs[0] != user_path(request.output or "")
+    plot = output_file(request.plot) if request.plot else None
+    _check_outputs(source, outputs, is_folder, plot)
 
-    def file(path: Path, index: int) -> Path:
-        return path / f"{index}.json" if is_many else path
-
-    for option, path in (("--previous", request.previous), ("--output", request.output)):
-        if path and path.exists() and path.is_dir() != is_many:
-            wanted = "a folder, for the loads of many layers" if is_many else "a file, for the loads of one layer"
-            raise ValueError(f"{option} {path} must be {wanted}")
     layers = []
-    for index, load in enumerate(content if is_many else [content]):
+    for index, load in enumerate(loads):
         try:
-            layers.append(_balance(request, load, request.previous and file(request.previous, index)))
+            layers.append(_balance(request, _checked_load(load), previous[index] if previous else None))
         except ValueError as error:
             cause = re.sub(r"num_(ranks|nodes|groups)", r"--\1", str(error))
-            raise ValueError(f"{request.loads}{f', layer {index}' * is_many}: {cause}") from error
-    if any(path and path.resolve() == request.loads.resolve() for path in (request.output, request.plot)):
-        raise ValueError(f"writing to {request.loads} would replace the loads; name another file")
+            raise ValueError(f"{source}{f', layer {index}' * is_many}: {cause}") from error
 
     worst = max(range(len(layers)), key=lambda index: _imbalance(layers[index].before))
     title = f"Load on each rank{f' in layer {worst}, the most imbalanced' * is_many}"
-    if request.plot:
-        write_atomically(request.plot, _figure(layers[worst], title, request.plot.suffix.removeprefix(".")))
-    if request.output:
-        if is_many:
-            request.output.mkdir(exist_ok=True)
-        for index, layer in enumerate(layers):
-            layer.placement.save(file(request.output, index))
+    figure = _figure(layers[worst], title, plot.suffix.removeprefix(".")) if plot else b""
+    if outputs:
+        with output_folder(folder := outputs[0].parent):
+            contents = (placement_json(layer.placement) for layer in layers)
+            write_files(folder, {path.name: data for path, data in zip(outputs, contents, strict=True)})
+        if is_folder:
+            _delete_stale(folder, len(layers))
+    if plot:
+        write_atomically(plot, figure)
     if as_json:
         print_json([{**vars(layer), "placement": layer.placement.logical_ids} for layer in layers])
     else:
         _show(layers, layers[worst], title)
 
 
-def _balance(request: Request, load: list[Any], previous_file: Path | None) -> _Layer:
+def _files(option: str, given: str | None, count: int, is_many: bool) -> list[Path]:
+    """Return each layer's placement file, or an empty list if the option was not given."""
+    if not given:
+        return []
+    path, is_folder = user_path(given), is_many or has_trailing_slash(given)
+    if path.exists() and path.is_dir() != is_folder:
+        wanted = (
+            "a folder" if is_folder else "a file, for the loads of one layer; end it with a slash to use its 0.json"
+        )
+        raise ValueError(f"{option} {given} must be {wanted}{', for the loads of many layers' * is_many}")
+    return [path / f"{index}.json" for index in range(count)] if is_folder else [path]
+
+
+def _check_outputs(source: Path, outputs: Sequence[Path], is_folder: bool, plot: Path | None) -> None:
+    targets = {path.resolve() for path in outputs}
+    if plot and plot.resolve() in targets:
+        raise ValueError(f"--plot and --output both name {plot}; name another file")
+    if source.resolve() in (*targets, plot and plot.resolve()):
+        raise ValueError(f"writing to {source} would replace the loads; name another file")
+    for path in outputs:
+        check_writable(path.parent if is_folder and not path.parent.exists() else path)
+
+
+def _delete_stale(folder: Path, count: int) -> None:
+    """Delete the placements that an earlier run wrote for further layers. Other files with such names stay."""
+    for path in folder.iterdir():
+        if re.fullmatch(r"[1-9][0-9]*\.json", path.name) and int(path.stem) >= count:
+            with contextlib.suppress(ValueError, IsADirectoryError, FileNotFoundError):
+                Placement.load(path)
+                path.unlink()
+
+
+def _checked_load(load: list[Any]) -> list[float]:
+    for expert, value in enumerate(load):
+        if type(value) not in (int, float) or not 0 <= value <= sys.float_info.max:
+            raise ValueError(
+                f"load must be a number for each expert, finite and not negative, but expert {expert} has {value!r:.40}"
+            )
+    return list(map(float, load))
+
+
+def _balance(request: Request, load: list[float], previous_file: Path | None) -> _Layer:
     if previous_file is not None:
         if request.ranks is not None or request.redundant is not None:
             raise ValueError("--previous already gives the ranks and the slots; leave out --ranks and --redundant")

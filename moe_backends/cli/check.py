@@ -1,19 +1,17 @@
 """`check`: runs the conformance kit on one backend."""
 
 import dataclasses
-from pathlib import Path
 
-from moe_backends.base.storage import check_writable, write_atomically
+from moe_backends.base.storage import output_file, write_atomically
 from moe_backends.cli.output import complain, note, print_json, print_table, progress
 from moe_backends.testing import report
 from moe_backends.testing.cases import cases_for
 from moe_backends.testing.subject import Subject
 
 
-def run(subject: Subject, junit: Path | None, matrix: Path | None, as_json: bool) -> bool:
+def run(subject: Subject, junit_path: str | None, matrix_path: str | None, as_json: bool) -> bool:
     """Run every case and write the reports. Return whether the backend conforms."""
-    for path in filter(None, (junit, matrix)):
-        check_writable(path)
+    junit, matrix = (output_file(path) if path else None for path in (junit_path, matrix_path))
     capabilities, title = subject.backend.probe(subject.device), f"{subject.backend.name} on {subject.device}"
     cases = cases_for(capabilities.features)
     with progress(f"Checking {title} with {len(cases)} cases"):

@@ -1,15 +1,22 @@
 """`generate`: text from a transformers model whose experts run on a backend."""
 
+import contextlib
 import importlib.util
-import os
 import time
+from collections.abc import Iterator
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
 
+from moe_backends.base.checks import check_int
 from moe_backends.base.devices import resolve_device
-from moe_backends.checkpoints.files import find_file
+from moe_backends.base.limits import MAX_TOKENS
+from moe_backends.base.scratch import scratch_folder
+from moe_backends.base.storage import as_utf8, output_folder, user_path
+from moe_backends.checkpoints.files import TEXT_FILES, find_file, locate
+from moe_backends.checkpoints.hub import HubModel
 from moe_backends.cli.device_map import DeviceMap
 from moe_backends.cli.output import complain, note, print_json
 from moe_backends.cli.sampling import Sampling
@@ -38,7 +45,23 @@ def generate(request: Request, setup: Setup, as_json: bool) -> None:
         raise ValueError("--requantize needs a --quantization to convert to")
     if request.sampling.seed is not None and request.sampling.is_greedy:
         complain("warning", "--seed has no effect on greedy decoding; pass a --temperature above 0 to sample")
-    tokenizer, model = _load(request, setup)
+    check_int("--max-new-tokens", request.max_new_tokens, 1, MAX_TOKENS)
+    with _offload_folder(request.devices.offload_folder) as offload_folder:
+        model = _load_model(request, setup, offload_folder)
+        _generate(request, _load_tokenizer(request.model), model, as_json)
+
+
+@contextlib.contextmanager
+def _offload_folder(given: Path | None) -> Iterator[Path | None]:
+    """Yield a subfolder for this run alone, because offloaded weights are of no use once it has ended."""
+    if given is None:
+        yield None
+        return
+    with output_folder(parent := user_path(given)), scratch_folder(parent) as folder:
+        yield folder
+
+
+def _generate(request: Request, tokenizer: Any, model: Any, as_json: bool) -> None:
     devices = _devices(model)
     backend = ", ".join(sorted({entry.backend for entry in model.moe_report.entries} - {""}))
 
@@ -79,10 +102,10 @@ def _devices(model: Any) -> list[torch.device]:
     return list(accelerators) or [torch.device("cpu")]
 
 
-def _load(request: Request, setup: Setup) -> tuple[Any, Any]:
-    """Return the tokenizer and the model. Only safetensors are read, and no code from the checkpoint is run."""
-    config_path = find_file(request.model, "config.json")
-    name = str(config_path.parent) if os.path.exists(request.model) else request.model
+def _load_model(request: Request, setup: Setup, offload_folder: Path | None) -> Any:
+    """Return the model with its adapter. Only safetensors are read, and no code from the checkpoint is run."""
+    name = request.model
+    find_file(name, "config.json")
     if request.adapter is not None:  # report a wrong name before the slow loading of the model
         find_file(request.adapter, "adapter_config.json")
     note(f"loading {name}")  # transformers draws its own progress bars
@@ -96,17 +119,28 @@ def _load(request: Request, setup: Setup) -> tuple[Any, Any]:
         requantize=request.requantize,
         device_map=request.devices.device_map,
         max_memory=request.devices.max_memory,
-        offload_folder=request.devices.offload_folder,
+        offload_folder=offload_folder,
     )
     if not model.can_generate():
         raise ValueError(f"{name} is a {type(model).__name__}, which cannot generate text")
     note(str(model.moe_report))
     if request.adapter is not None:
         load_adapter(model, request.adapter)
+    return model
 
+
+def _load_tokenizer(name: str) -> Any:
+    if isinstance(locate(name), HubModel):
+        return _open_tokenizer(name, name)
+    folder = find_file(name, "config.json").parent
+    with as_utf8(folder, [path.name for path in folder.iterdir() if TEXT_FILES.fullmatch(path.name)]) as readable:
+        return _open_tokenizer(name, str(readable))
+
+
+def _open_tokenizer(name: str, source: str) -> Any:
     from transformers import AutoTokenizer
 
     try:
-        return AutoTokenizer.from_pretrained(name, trust_remote_code=False), model
+        return AutoTokenizer.from_pretrained(source, trust_remote_code=False)
     except Exception as error:  # transformers raises many kinds of exception for a bad file
         raise ValueError(f"the tokenizer of {name} could not be loaded: {type(error).__name__}: {error}") from error

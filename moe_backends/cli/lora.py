@@ -4,7 +4,9 @@ from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
+from moe_backends.base.storage import user_path
 from moe_backends.cli.output import note, print_json, print_table
+from moe_backends.integrations.engine import layer_ranges
 from moe_backends.lora import Adapter, LayerAdapter, Layout, load
 from moe_backends.lora.formats.writing import check_new_folder
 
@@ -30,12 +32,12 @@ def inspect(adapter: str, base: str | None, interleaved: bool | None, as_json: b
         for role, each in layer["projections"].items():
             shared = " and ".join(each["shared"]) or "-"
             layers_by_row[role, shared, each["dtype"], experts, str(each["rank"]), f"{each['scale']:g}"].append(number)
-    if rows := [(_ranges(numbers), *row) for row, numbers in layers_by_row.items()]:
+    if rows := [(", ".join(layer_ranges(numbers)), *row) for row, numbers in layers_by_row.items()]:
         print_table("Routed experts", ("layers", "projection", "shared", "dtype", "experts", "rank", "scale"), rows, 4)
 
 
 def convert(adapter: str, output: Path, layout: str, base: str | None, interleaved: bool | None, uniform: bool) -> None:
-    wanted, output, source = Layout(layout), output.expanduser(), Path(adapter).expanduser()
+    wanted, output, source = Layout(layout), user_path(output), user_path(adapter)
     if source.is_dir() and output.resolve().is_relative_to(source.resolve()):
         raise ValueError(f"cannot write {output}: the input {source} is never changed; name a folder outside it")
     check_new_folder(output)
@@ -69,9 +71,3 @@ def _describe_layer(layer: LayerAdapter) -> dict[str, Any]:
     }
     facts = {"is_partial": layer.is_partial, "order_is_guessed": layer.order_is_guessed}
     return {"name": layer.name, "experts": layer.num_logical_experts, **facts, "projections": projections}
-
-
-def _ranges(numbers: list[int]) -> str:
-    """Format sorted numbers as ranges, such as "0-3, 7"."""
-    starts, ends = ([number for number in numbers if number + step not in numbers] for step in (-1, 1))
-    return ", ".join(f"{start}-{end}" if start < end else str(start) for start, end in zip(starts, ends, strict=True))

@@ -9,6 +9,8 @@ from typing import Any
 import torch
 
 from moe_backends import reference
+from moe_backends.base.checks import check_int
+from moe_backends.base.limits import MAX_TOKENS
 from moe_backends.cli.output import complain, duration, note, print_json, print_table, progress
 from moe_backends.cli.setup import Setup, dtype_name, parse_counts
 from moe_backends.cli.shapes import find_shape
@@ -43,6 +45,7 @@ class Result:
 
 def run(shape: str, tokens: int, setup: Setup, as_json: bool) -> bool:
     """Check and time one layer. Return whether its output matches the reference."""
+    check_int("--tokens", tokens, 1, MAX_TOKENS)
     config = find_shape(shape, setup.dtype, setup.quantization)
     (result,), _ = _measure(shape, config, [tokens], setup)
     if as_json:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from moe_backends.base.checks import check_choice
+from moe_backends.base.storage import user_path
 from moe_backends.checkpoints.files import locate
 from moe_backends.checkpoints.hub import HubOptions
 from moe_backends.checkpoints.shards import parse_size
@@ -36,7 +37,7 @@ def run(request: Request, setup: Setup, as_json: bool) -> None:
     layers = {number: each for text in request.layers for number, each in _parse(text, request.group_size).items()}
     if request.group_size and not any(isinstance(each, Quantization) for each in (default, *layers.values())):
         raise ValueError(f"--group-size applies only to {', '.join(filter(_has_groups, FORMATS))}")
-    size, folder = parse_size("--max-shard-size", request.max_shard_size), request.out.expanduser()
+    size, folder = parse_size("--max-shard-size", request.max_shard_size), user_path(request.out)
     require_transformers()
     from moe_backends.integrations.transformers import accelerating, quantizing
 

@@ -4,8 +4,9 @@ from dataclasses import dataclass
 
 import torch
 
-from moe_backends.base.checks import check_choice
+from moe_backends.base.checks import check_choice, check_int
 from moe_backends.base.devices import resolve_device
+from moe_backends.base.limits import MAX_TOKENS
 from moe_backends.quantization.formats import FORMATS
 
 DTYPES = {
@@ -43,4 +44,5 @@ def parse_counts(text: str) -> list[int]:
     parts = [part.strip() for part in text.split(",")]
     if not all(part.isdecimal() and int(part) > 0 for part in parts):
         raise ValueError(f"--tokens must be comma-separated positive integers, such as 1,16,128; got {text!r}")
+    check_int("--tokens", max(map(int, parts)), 1, MAX_TOKENS)
     return [int(part) for part in parts]

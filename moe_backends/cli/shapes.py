@@ -1,11 +1,11 @@
 """The routed experts' sizes in real models, for runs that need no download. All use a renormalized softmax router."""
 
 import dataclasses
-from pathlib import Path
 from typing import Any
 
 import torch
 
+from moe_backends.base.storage import user_path
 from moe_backends.config import MoEConfig
 
 SHAPES = {
@@ -21,8 +21,9 @@ SHAPES = {
 def find_shape(name: str, dtype: torch.dtype | None, quantization: str | None) -> MoEConfig:
     if name in SHAPES:
         config = SHAPES[name]
-    elif "/" in name or Path(name).exists():
+    elif "/" in name or user_path(name).exists():
         overrides: dict[str, Any] = {"quantization": None} if quantization else {}
+        overrides |= {"dtype": dtype} if dtype else {}
         config = MoEConfig.from_pretrained(name, **overrides)
     else:
         raise ValueError(f"unknown shape {name!r}; give one of {', '.join(SHAPES)}, a model folder or a hub id")

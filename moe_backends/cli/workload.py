@@ -44,7 +44,10 @@ def check_memory(config: MoEConfig, tokens: int, device: torch.device) -> None:
     if device.type != "cpu":
         return
     weights = sum(math.prod(expected.shape) for expected in expected_tensors(config).values())
-    needed = (2 * weights + 3 * tokens * config.hidden_size) * config.dtype.itemsize
+    # An expert's intermediate values exist for its own tokens only, and the shared expert's for all of them.
+    inner = max(config.intermediate_size * config.top_k // config.num_logical_experts, config.shared_intermediate_size)
+    needed = (2 * weights + 3 * tokens * (config.hidden_size + inner)) * config.dtype.itemsize
+    needed += 16 * tokens * config.counts.num_router_columns  # float32 logits, and their sorted values and int64 ids
     needed += 6 * weights if config.quantization else 0  # for dequantizing the reference's float32 copy
     present = host_memory()
     if needed > present:

@@ -5,7 +5,7 @@ runner that serves the layer, or raises `Unsupported`, in which case the engine 
 """
 
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
@@ -145,8 +145,12 @@ def format_layer_ranges(numbers: Sequence[str]) -> str:
     """Return layer numbers, taken from module names, as sorted ranges such as "{0-3,7}". One alone is unchanged."""
     if len(numbers) == 1:
         return numbers[0]
-    found = set(map(int, numbers))
+    return "{" + ",".join(layer_ranges(map(int, numbers))) + "}"
+
+
+def layer_ranges(numbers: Iterable[int]) -> list[str]:
+    """Return the runs of consecutive numbers in order, such as ["0-3", "7"]."""
+    found = set(numbers)
     starts = sorted(number for number in found if number - 1 not in found)
     ends = sorted(number for number in found if number + 1 not in found)
-    ranges = (f"{start}-{end}" if start < end else str(start) for start, end in zip(starts, ends, strict=True))
-    return "{" + ",".join(ranges) + "}"
+    return [f"{start}-{end}" if start < end else str(start) for start, end in zip(starts, ends, strict=True)]

@@ -2,9 +2,9 @@
 
 import os
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
+from moe_backends.base.storage import user_path
 from moe_backends.lora.factors import AdapterData
 from moe_backends.lora.formats.config_writer import peft_config
 from moe_backends.lora.formats.conversion import convert
@@ -35,7 +35,7 @@ class Adapter(AdapterData):
                 `alpha_pattern`. The layouts that PEFT does not read are always uniform.
         """
         converted = convert(self, Layout(layout), uniform)
-        write_folder(Path(folder).expanduser(), peft_config(converted), named_tensors(converted))
+        write_folder(user_path(folder), peft_config(converted), named_tensors(converted))
 
     def config(self, layout: Layout | str, *, uniform: bool = True) -> dict[str, Any]:
         """Return the adapter_config.json for a layout. With `uniform`, it matches `export_adapter_weights`."""

@@ -9,7 +9,8 @@ from safetensors import SafetensorError, safe_open
 from torch.nn.functional import pad
 
 from moe_backends.base.checks import check_choice
-from moe_backends.checkpoints.files import find_file, find_optional_file
+from moe_backends.base.storage import user_path
+from moe_backends.checkpoints.files import find_file, find_optional_file, locate
 from moe_backends.lora.adapter import Adapter
 from moe_backends.lora.algebra import broadcast, deduplicated, fused, split, trimmed, zeros
 from moe_backends.lora.factors import Factors, LayerAdapter
@@ -48,10 +49,11 @@ def check_order(name: object, recorded: bool | None, base: BaseModel) -> None:
 
 def read(adapter: str | os.PathLike[str], given: BaseModel | None, interleaved: bool | None = None) -> Adapter:
     """Load an adapter. A `given` base model takes priority over the one that the adapter's config suggests."""
-    config = find_file(adapter, CONFIG_FILE)
-    if Path(adapter).expanduser().is_file():
+    location = locate(adapter)  # once, so that both files come from the same commit
+    config = find_file(location, CONFIG_FILE)
+    if user_path(adapter).is_file():
         raise ValueError(f"{adapter} is a file; name the folder that holds {CONFIG_FILE} and {TENSOR_FILE}")
-    adapter_config, path = AdapterConfig(config), find_optional_file(adapter, TENSOR_FILE)
+    adapter_config, path = AdapterConfig(config), find_optional_file(location, TENSOR_FILE)
     if path is None:
         raise FileNotFoundError(f"{adapter} has no {TENSOR_FILE}; only safetensors files are read, never pickles")
     base, metadata = given or find_base(adapter_config.content), adapter_config.metadata

@@ -4,13 +4,12 @@ import json
 import os
 from collections.abc import Iterable
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Self
 
 import torch
 
 from moe_backends.base.checks import check_int, check_type
-from moe_backends.base.storage import read_json, write_atomically
+from moe_backends.base.storage import output_file, read_json, user_path, write_atomically
 from moe_backends.config import MAX_EXPERTS, ExpertCounts
 
 _FORMAT, _VERSION = "moe_backends.placement", 1
@@ -36,12 +35,11 @@ class Placement:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a JSON file, atomically."""
-        content = {"format": _FORMAT, "version": _VERSION, "num_ranks": self.num_ranks, "logical_ids": self.logical_ids}
-        write_atomically(Path(path), f"{json.dumps(content)}\n".encode())
+        write_atomically(output_file(path), placement_json(self))
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Self:
-        content = read_json(Path(path))
+        content = read_json(user_path(path))
         if content.get("format") != _FORMAT:
             raise ValueError(f"{path} is not a placement: its format must be {_FORMAT!r}")
         if content.get("version") != _VERSION:
@@ -51,6 +49,12 @@ class Placement:
             return cls(content["logical_ids"], content.get("num_ranks", "nothing"))
         except (TypeError, ValueError) as error:
             raise ValueError(f"{path} is damaged: {error}") from error
+
+
+def placement_json(placement: Placement) -> bytes:
+    """Return the content of the file that `Placement.load` reads."""
+    content = {"num_ranks": placement.num_ranks, "logical_ids": placement.logical_ids}
+    return f"{json.dumps({'format': _FORMAT, 'version': _VERSION} | content)}\n".encode()
 
 
 def default_placement(counts: ExpertCounts, num_ranks: int = 1) -> Placement:

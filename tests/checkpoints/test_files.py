@@ -8,6 +8,8 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import moe_backends as mb
+from moe_backends.checkpoints.names import find_block
+from moe_backends.checkpoints.tensors import TensorsInMemory
 from tests.support.checkpoints import BLOCK, MODULES, check_layer, dense_tensors, write
 
 FP8 = {"quant_method": "fp8", "weight_block_size": [128, 128]}
@@ -241,6 +243,32 @@ def test_block_fp8_with_fp4_experts(tmp_path):
         tensors[f"{name}.weight"] = torch.full((rows, depth // 2), 0xF1, dtype=torch.uint8).view(torch.int8)
         decoded[name] = torch.tensor([0.5, -6]).repeat(depth // 2) * scale.repeat_interleave(32, 1)
     check_layer(write(tmp_path, tensors, FP8, expert_dtype="fp4"), decoded, "mxfp4")
+
+
+def test_block_fp8_with_experts_that_modelopt_made_nvfp4(tmp_path):
+    tensors, decoded = dense_tensors(), {}
+    for name in MODULES:
+        rows, depth = tensors[f"{name}.weight"].shape
+        scale = 2.0 ** torch.randint(-3, 1, (rows, depth // 16))
+        tensors[f"{name}.weight"] = torch.full((rows, depth // 2), 0xF1, dtype=torch.uint8)
+        tensors[f"{name}.weight_scale"] = scale.to(torch.float8_e4m3fn)
+        tensors[f"{name}.weight_scale_2"] = torch.tensor(1 / 64)
+        decoded[name] = torch.tensor([0.5, -6]).repeat(depth // 2) * scale.repeat_interleave(16, 1) / 64
+    check_layer(write(tmp_path, tensors, FP8 | {"moe_quant_algo": "NVFP4"}, expert_dtype="fp4"), decoded, "nvfp4")
+
+
+def test_the_names_are_scanned_once_for_all_layers():
+    class Names(dict):
+        scans = 0
+
+        def __iter__(self):
+            self.scans += 1
+            return super().__iter__()
+
+    files = TensorsInMemory({})
+    files.shards = Names.fromkeys(f"model.layers.{layer}.mlp.experts.0.up_proj.weight" for layer in range(9))
+    assert [find_block(files, layer).prefix for layer in range(9)] == [f"model.layers.{n}.mlp." for n in range(9)]
+    assert files.shards.scans == 1
 
 
 @pytest.mark.parametrize("is_quantized", [False, True])

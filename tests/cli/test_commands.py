@@ -95,7 +95,7 @@ def test_generate_refuses_a_model_with_no_experts(command, tmp_path):
 def test_generate_reports_a_bad_config(command, model, change):
     path = model / "config.json"
     path.write_text(json.dumps(json.loads(path.read_text()) | change))
-    assert "error: the configuration of" in command("generate", model, "w1", status=1).err
+    assert f"error: {model / 'config.json'}" in command("generate", model, "w1", status=1).err
 
 
 def test_generate_reports_a_missing_tokenizer(command, model):
@@ -118,7 +118,7 @@ def test_generate_reports_damaged_weights(command, model):
         (["run", "--quantization", "int4"], "--quantization must be one of"),
         (["run", "--device", "tpu"], "device must be"),
         (["run", "--backend", "fast"], "unknown backend"),
-        (["run", "--device", "cpu", "--tokens", 10**12], "GiB"),
+        (["run", "--device", "cpu", "--tokens", 10**12], "--tokens must be at most 16777216"),
         (["bench", "--tokens", "1;2"], "--tokens must be"),
         (["generate", "./absent", "hello"], "no folder ./absent"),
     ],

@@ -73,10 +73,13 @@ def test_text_appears_as_it_is_produced_and_ctrl_c_ends_the_line(command, model,
     [["auto", "--max-memory", "cpu=1KiB"], ['{"model": "disk", "lm_head": "cpu"}']],
     ids=["max_memory", "json"],
 )
-def test_offloading_to_disk_gives_the_same_tokens(token_ids, tmp_path, options):
+def test_offloading_to_disk_gives_the_same_tokens(token_ids, tmp_path, options, monkeypatch):
     want = token_ids("--device", "cpu")
+    run, offloaded = generate._generate, []
+    monkeypatch.setattr(generate, "_generate", lambda *a: offloaded.extend(tmp_path.glob("offload/*/*")) or run(*a))
     assert token_ids("--device-map", *options, "--offload-folder", tmp_path / "offload") == want
-    assert list((tmp_path / "offload").iterdir())
+    assert offloaded
+    assert not list((tmp_path / "offload").iterdir())
 
 
 def test_requantize_reaches_load_model(token_ids, monkeypatch):

@@ -88,6 +88,7 @@ class MoEBlock:
         experts = self._checked_experts()
         if not has_hook(experts):
             raise ValueError(f"{type(experts).__name__} does not say how its weights are laid out")
+        self._check_routing()
         count, hidden, inner = (experts.down_proj.mT if experts.is_transposed else experts.down_proj).shape
         declared = (getattr(module, "top_k", None) for module in (*self.stock.children(), self.stock))
         top_k = next((each for each in declared if isinstance(each, int)), None) or self.model_config.top_k or 1
@@ -95,6 +96,13 @@ class MoEBlock:
             hidden, inner, count, min(top_k, count, MAX_TOP_K),
             activation=self._activation(), expert_bias=experts.has_bias, dtype=experts.down_proj.dtype,
         )  # fmt: skip
+
+    def _check_routing(self) -> None:
+        try:
+            model_config = self.model_config
+        except ValueError:  # the experts declare their own sizes, so they need no config that we can read
+            return
+        model_config.check_routing()
 
     @property
     def _owner(self) -> Any:

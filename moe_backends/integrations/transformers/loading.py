@@ -15,8 +15,8 @@ from transformers.quantizers import HfQuantizer, register_quantization_config, r
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from moe_backends.base.devices import DeviceLike, resolve_device
-from moe_backends.checkpoints.files import Location, find_optional_file
-from moe_backends.checkpoints.hub import NotCachedError
+from moe_backends.base.storage import user_path
+from moe_backends.checkpoints.files import Location, warn_of_adapter
 from moe_backends.checkpoints.non_experts import dense_tensors
 from moe_backends.integrations.transformers.accelerating import Options, entry_for, finish, take
 from moe_backends.integrations.transformers.blocks import MoEBlock, find_blocks
@@ -63,10 +63,11 @@ def load_model(
 ) -> Any:
     device = _checked_device(devices, options)
     plan = plan_model(name, dtype, options, device)
+    warn_of_adapter(name)
     device_map = (
         None if devices.device_map is None else resolve_device_map(plan, devices.device_map, devices.max_memory)
     )
-    folder = devices.offload_folder and os.path.expanduser(devices.offload_folder)
+    folder = devices.offload_folder and str(user_path(devices.offload_folder))
     if device_map and "disk" in device_map.values() and not folder:
         raise ValueError("device_map puts some weights on disk; pass offload_folder=, or allow more with max_memory=")
     jobs = {}
@@ -83,7 +84,8 @@ def load_model(
     for path, job in transformers.utils.logging.tqdm(jobs.items(), desc="Loading experts"):
         entries[path] = _load_experts(MoEBlock(model, path), job, withheld[path], options, folder)
     model.name_or_path = model.config.name_or_path = str(name)
-    _load_generation_config(model, name)
+    if model.can_generate():
+        model.generation_config = plan.generation_config
     model.moe_report = finish(model, [entries.get(block.name) or take(block, options) for block in find_blocks(model)])
     return model
 
@@ -159,14 +161,6 @@ def _load_experts(block: MoEBlock, job: _Job, withheld: list[StockTensor], optio
     if offload:
         offload_layer(accelerated.layer, folder if offload == "disk" else None)
     return entry_for(block, accelerated, options, reason)
-
-
-def _load_generation_config(model: Any, name: Location) -> None:
-    try:
-        if file := find_optional_file(name, "generation_config.json"):
-            model.generation_config = transformers.GenerationConfig.from_pretrained(file.parent)
-    except NotCachedError:
-        warnings.warn(f"the cache has no generation_config.json for {name}, so the defaults apply", stacklevel=4)
 
 
 def _check_loaded(name: object, found: dict[str, Any]) -> None:

@@ -4,14 +4,17 @@ import contextlib
 import copy
 from collections.abc import Iterator
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 import transformers
 
 from moe_backends.base.checks import check_choice
-from moe_backends.checkpoints.files import Location, find_file
+from moe_backends.base.storage import as_utf8
+from moe_backends.checkpoints.files import Location
 from moe_backends.checkpoints.hub import HubModel
+from moe_backends.checkpoints.keys import EXPERTS
 from moe_backends.checkpoints.model_config import ModelConfig
 from moe_backends.checkpoints.names import Block, Projections, find_block, layer_number
 from moe_backends.checkpoints.reader import LayerReader, Source
@@ -20,6 +23,7 @@ from moe_backends.checkpoints.tensors import WEIGHTS_KEY, TensorFiles
 from moe_backends.config import DTYPES
 from moe_backends.integrations.transformers.accelerating import Options
 from moe_backends.integrations.transformers.blocks import MoEBlock, find_blocks
+from moe_backends.integrations.transformers.generation import read_generation_config
 from moe_backends.layer.loading import agreed_reader
 from moe_backends.parallel.ranks import Ranks
 
@@ -53,6 +57,7 @@ class ModelPlan:
     files: TensorFiles
     scheme: Scheme | None
     blocks: dict[str, BlockPlan]
+    generation_config: Any
 
 
 def plan_model(name: Location, dtype: torch.dtype | str | None, options: Options, device: torch.device) -> ModelPlan:
@@ -65,17 +70,25 @@ def plan_model(name: Location, dtype: torch.dtype | str | None, options: Options
             raise ValueError(f"{name} ({config.model_type}) has no experts")
         options.check_layers(blocks)
         files, scheme = TensorFiles(name), ModelConfig.open(name).scheme()
+        generation_config = read_generation_config(name)
     plans = {block.name: _plan(block, files, scheme, options, ranks, device) for block in blocks}
-    return ModelPlan(config, skeleton, chosen, files, scheme, {name: plan for name, plan in plans.items() if plan})
+    found = {name: plan for name, plan in plans.items() if plan}
+    return ModelPlan(config, skeleton, chosen, files, scheme, found, generation_config)
 
 
 def build_skeleton(name: Location, dtype: torch.dtype | str | None) -> tuple[Any, Any, torch.dtype]:
     """Return the checkpoint's config, its model on the meta device, and that model's dtype."""
-    kind, config = _class_and_config(name)
+    model_config = ModelConfig.open(name)
+    if dtype in (None, "auto"):
+        model_config.check_dtype()
+    if model_config.keys.get(EXPERTS, 0):  # a dense model is refused later, without downloading its weights
+        model_config.check_routing()
+        model_config.check_layers(TensorFiles(name))
+    kind, config = _class_and_config(model_config.path)
     dtype = (config.dtype or torch.bfloat16) if dtype in (None, "auto") else dtype
     chosen: Any = getattr(torch, dtype, dtype) if isinstance(dtype, str) else dtype
     check_choice("dtype", chosen, DTYPES)
-    with torch.device("meta"), reading(f"the configuration of {name}"):
+    with torch.device("meta"), reading(str(model_config.path)):
         return config, kind._from_config(copy.deepcopy(config), dtype=chosen), chosen
 
 
@@ -88,11 +101,10 @@ def reading(what: str) -> Iterator[None]:
         raise ValueError(f"{what} could not be loaded: {type(error).__name__}: {error}") from error
 
 
-def _class_and_config(name: Location) -> tuple[Any, Any]:
+def _class_and_config(path: Path) -> tuple[Any, Any]:
     """Use only the classes of transformers itself, so that no code from the checkpoint runs."""
-    path = find_file(name, "config.json")
-    with reading(f"the configuration of {name}"):
-        config = transformers.AutoConfig.from_pretrained(path, trust_remote_code=False)
+    with as_utf8(path.parent, [path.name]) as folder, reading(str(path)):
+        config = transformers.AutoConfig.from_pretrained(folder / path.name, trust_remote_code=False)
     for section in (config, config.get_text_config()):
         vars(section).pop("quantization_config", None)
     vars(config).pop(WEIGHTS_KEY, None)
@@ -100,7 +112,7 @@ def _class_and_config(name: Location) -> tuple[Any, Any]:
     fitting = [kind for kind in named if getattr(kind, "config_class", None) is type(config)]
     if fitting or type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
         return fitting[0] if fitting else transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)], config
-    raise ValueError(f"transformers has no class for {config.architectures} of model_type {config.model_type}")
+    raise ValueError(f"{path}: transformers has no class for {config.architectures} of model_type {config.model_type}")
 
 
 def _plan(

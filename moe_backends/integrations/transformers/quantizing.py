@@ -3,6 +3,7 @@
 import os
 import re
 import shutil
+import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -10,8 +11,8 @@ from typing import NamedTuple
 
 import torch
 
-from moe_backends.base.storage import read_json
-from moe_backends.checkpoints.files import Location, find_file, list_files
+from moe_backends.base.storage import read_json, read_utf8
+from moe_backends.checkpoints.files import TEXT_FILES, Location, find_file, list_files
 from moe_backends.checkpoints.methods import QuantizedPart
 from moe_backends.checkpoints.names import layer_number
 from moe_backends.checkpoints.non_experts import dense_tensors
@@ -30,6 +31,8 @@ from moe_backends.specs import experts_specs
 
 # The dense weights in any format, and their indices. Copies would be large, and a reader might prefer them.
 _WEIGHTS = re.compile(r".*\.(safetensors|bin|pt|pth|ckpt|gguf|h5|msgpack|onnx|onnx_data)(\.index(\..+)?\.json)?")
+# Unmapping the inputs frees memory, but reopening one parses its whole header. So small tensors share one unmapping.
+_UNMAP_BYTES = 2**22
 
 Progress = Callable[[int, int], None]
 """Takes the number of experts and other modules that are done, and the number of all."""
@@ -62,6 +65,7 @@ def quantize_checkpoint(
     _check_no_link_into(folder, [find_file(model, "config.json"), plan.files.listing, *sources, *extras.values()])
     parts = [part for part, _ in jobs]
     encoder = expert_encoder(plan.skeleton, parts)
+    texts = {name: read_utf8(path) for name, path in extras.items() if TEXT_FILES.fullmatch(name)}
 
     with staged(folder) as stage:
         shards = ShardWriter(stage, max_shard_size)
@@ -72,7 +76,16 @@ def quantize_checkpoint(
         write_config(stage, config)
         for name, path in extras.items():
             (stage / name).parent.mkdir(parents=True, exist_ok=True)
-            shutil.copyfile(path, stage / name)
+            if name in texts:
+                (stage / name).write_bytes(texts[name])
+            else:
+                shutil.copyfile(path, stage / name)
+    if others := sorted(set(filter(TEXT_FILES.fullmatch, os.listdir(folder))) - {"config.json", *extras}):
+        warnings.warn(
+            f"{folder} already had {', '.join(others)}, which {model} lacks. transformers reads those files, so "
+            "delete them if they belong to another model",
+            stacklevel=1,
+        )
     formats = {part.layer: part.quantization for part in parts if not part.is_shared}
     return Result(sum(path.stat().st_size for path in sources), size, encoder.method, formats)
 
@@ -116,10 +129,14 @@ def _write_tensors(
         for part, reader, index in experts:
             yield encoder.encode(part, index, quantized(part.spec, _read_expert(part, reader, index), device))
 
+    written = 0
     for done, tensors in enumerate(pieces(), 1):
         shards.add(tensors)
+        written += sum(tensor.nbytes for tensor in tensors.values())
         tensors.clear()  # they may be views, which would keep the files mapped
-        plan.files.close()
+        if written >= _UNMAP_BYTES:
+            plan.files.close()
+            written = 0
         progress(done, len(modules) + len(experts))
 
 
@@ -131,6 +148,8 @@ def _read_expert(part: QuantizedPart, reader: LayerReader, index: int) -> dict[s
 
 
 def _is_copied(name: str) -> bool:
+    if name == "adapter_model.safetensors":  # transformers needs it if adapter_config.json is there
+        return True
     return name != "config.json" and name not in QUANTIZATION_FILES and not _WEIGHTS.fullmatch(name)
 
 

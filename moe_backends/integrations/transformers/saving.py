@@ -16,7 +16,7 @@ from huggingface_hub import HfApi
 from transformers.core_model_loading import revert_weight_conversion
 from transformers.utils.hub import create_and_tag_model_card
 
-from moe_backends.base.storage import read_json
+from moe_backends.base.storage import read_json, user_path
 from moe_backends.checkpoints.methods import QuantizedPart
 from moe_backends.checkpoints.names import find_block, layer_number
 from moe_backends.checkpoints.schema import EXPERT_TENSORS
@@ -66,7 +66,7 @@ def save_pretrained(model: Any, stock_save: Callable[..., Any], arguments: Mappi
             stacklevel=3,
         )
     options = dict(arguments)
-    folder, hub_options = options.pop("save_directory"), options.pop("kwargs")
+    folder, hub_options = str(user_path(options.pop("save_directory"))), options.pop("kwargs")
     is_dense = not any(block.removed for block in blocks.values())
     is_distributed = options.get("distributed_checkpoint") or getattr(model.config, "distributed_config", None)
     if getattr(model, "_hf_peft_config_loaded", False) or (is_dense and is_distributed):

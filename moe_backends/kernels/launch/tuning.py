@@ -12,7 +12,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from moe_backends.base.storage import CACHE_VARIABLE, cache_folder, write_atomically
+from moe_backends.base.storage import CACHE_VARIABLE, cache_folder, read_any_json, write_atomically
 from moe_backends.kernels.launch.platform import Platform
 from moe_backends.kernels.launch.tiles import DecodeConfig, GroupedConfig, PipelineConfig, Problem
 from moe_backends.specs import ExpertsSpec
@@ -109,11 +109,9 @@ def read_table(path: Path) -> Entries:
     Raise `OSError` if it cannot be read, and `ValueError` if it is damaged or from a later release.
     """
     try:
-        table = json.loads(path.read_bytes())
+        table = read_any_json(path)
     except (FileNotFoundError, NotADirectoryError):
         return {}
-    except (ValueError, RecursionError) as error:
-        raise ValueError(f"it is not JSON ({error})") from error
     match table:
         case {"version": int(version)} if version > VERSION:
             raise NewerTableError(f"it has version {version}, and this release reads up to {VERSION}")

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from moe_backends.base.checks import check_int
-from moe_backends.base.storage import read_json
+from moe_backends.base.storage import read_json, user_path
 from moe_backends.checkpoints.families import FAMILIES
 from moe_backends.checkpoints.files import find_file
-from moe_backends.checkpoints.keys import EXPERTS, ConfigKeys
+from moe_backends.checkpoints.keys import EXPERTS
+from moe_backends.checkpoints.model_config import ModelConfig
 
 _BRANDS = {re.split(r"[\d_]|moe", family)[0] for family in FAMILIES} - {"af", "hy", "ol", "flex"}
 
@@ -80,7 +80,7 @@ def _from_local_files(name: str) -> BaseModel:
     if not name:
         return BaseModel()
     try:
-        folder = Path(name).expanduser()
+        folder = user_path(name)
         path = str(folder / "config.json") if folder.is_dir() else try_to_load_from_cache(name, "config.json")
         return _from_config(Path(path)) if isinstance(path, str) else BaseModel()
     except (OSError, RuntimeError, TypeError, ValueError):
@@ -88,8 +88,8 @@ def _from_local_files(name: str) -> BaseModel:
 
 
 def _from_config(config: Path) -> BaseModel:
-    keys = ConfigKeys(read_json(config), None)
-    sizes = (keys.get(aliases, None, check_int, 1) for aliases in (("hidden_size",), EXPERTS))
+    keys = ModelConfig(config, config, read_json(config), None).keys
+    sizes = (keys.get(aliases, None) or None for aliases in (("hidden_size",), EXPERTS))
     return BaseModel(family_of(keys.get_anywhere("model_type")), *sizes)
 
 

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from moe_backends.base.checks import check_choice, check_int, check_type
+from moe_backends.base.limits import MAX_WIDTH
 from moe_backends.base.storage import read_json
 from moe_backends.lora.formats.metadata import Metadata, check_scale
 
@@ -25,7 +26,7 @@ class AdapterConfig:
         try:
             _refuse_variants(self.content)
             self.metadata = Metadata.read(self.content)
-            self._ranks = self._patterns("rank_pattern", "r", lambda name, value: check_int(name, value, 1))
+            self._ranks = self._patterns("rank_pattern", "r", lambda name, value: check_int(name, value, 1, MAX_WIDTH))
             self._alphas = self._patterns("alpha_pattern", "lora_alpha", check_scale)
             check_choice("use_rslora", self.content.get("use_rslora"), (True, False, None))
             for key in ("target_parameters", "target_modules"):

@@ -3,7 +3,6 @@
 import json
 import os
 import shutil
-import uuid
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -12,6 +11,7 @@ import torch
 from safetensors import SafetensorError
 from safetensors.torch import save_file
 
+from moe_backends.base.scratch import scratch_folder
 from moe_backends.base.storage import write_atomically
 from moe_backends.lora.algebra import broadcast
 from moe_backends.lora.formats.config_reader import CONFIG_FILE, TENSOR_FILE
@@ -78,16 +78,13 @@ def write_folder(folder: Path, config: Mapping[str, Any], tensors: Iterable[Name
     """Write a temporary folder and then rename it, so that a failure leaves nothing behind."""
     check_new_folder(folder)
     target = folder.resolve()
-    temporary = target.with_name(f".adapter.{uuid.uuid4().hex}")
     try:
-        temporary.mkdir()
-        write_atomically(temporary / CONFIG_FILE, f"{json.dumps(config, indent=2)}\n".encode())
-        save_file({name: tensor.cpu() for name, tensor in tensors}, temporary / TENSOR_FILE, {"format": "pt"})
-        shutil.copymode(temporary / CONFIG_FILE, temporary / TENSOR_FILE)  # safetensors ignores the umask
-        with (temporary / TENSOR_FILE).open("r+b") as file:
-            os.fsync(file.fileno())
-        temporary.replace(target)
+        with scratch_folder(target.parent) as temporary:
+            write_atomically(temporary / CONFIG_FILE, f"{json.dumps(config, indent=2)}\n".encode())
+            save_file({name: tensor.cpu() for name, tensor in tensors}, temporary / TENSOR_FILE, {"format": "pt"})
+            shutil.copymode(temporary / CONFIG_FILE, temporary / TENSOR_FILE)  # safetensors ignores the umask
+            with (temporary / TENSOR_FILE).open("r+b") as file:
+                os.fsync(file.fileno())
+            temporary.replace(target)
     except (OSError, SafetensorError) as error:
         raise OSError(f"cannot write {folder}: {getattr(error, 'strerror', None) or error}") from error
-    finally:
-        shutil.rmtree(temporary, ignore_errors=True)
