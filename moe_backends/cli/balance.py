@@ -67,7 +67,7 @@ def run(request: Request, as_json: bool) -> None:
     is_many = all(isinstance(entry, list) for entry in content)
     loads = content if is_many else [content]
     check_int(f"{source}: the number of layers", len(loads), 1, MAX_LAYERS)
-    previous = _files("--previous", request.previous, len(loads), is_many)
+    previous = list(map(Placement.load, _files("--previous", request.previous, len(loads), is_many)))
     outputs = _files("--output", request.output, len(loads), is_many)
     is_folder = bool(request.output) and outputs[0] != user_path(request.output or "")
     plot = output_file(request.plot) if request.plot else None
@@ -139,11 +139,10 @@ def _checked_load(load: list[Any]) -> list[float]:
     return list(map(float, load))
 
 
-def _balance(request: Request, load: list[float], previous_file: Path | None) -> _Layer:
-    if previous_file is not None:
+def _balance(request: Request, load: list[float], previous: Placement | None) -> _Layer:
+    if previous is not None:
         if request.ranks is not None or request.redundant is not None:
             raise ValueError("--previous already gives the ranks and the slots; leave out --ranks and --redundant")
-        previous = Placement.load(previous_file)
     elif request.ranks is None:
         raise ValueError("pass --ranks to start from the default placement, or --previous for a saved one")
     else:

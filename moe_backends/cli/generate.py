@@ -12,9 +12,9 @@ import torch
 
 from moe_backends.base.checks import check_int
 from moe_backends.base.devices import resolve_device
-from moe_backends.base.limits import MAX_TOKENS
+from moe_backends.base.limits import MAX_LISTING_MIB, MAX_TOKENS
 from moe_backends.base.scratch import scratch_folder
-from moe_backends.base.storage import as_utf8, output_folder, user_path
+from moe_backends.base.storage import as_utf8, output_folder, read_any_json, user_path
 from moe_backends.checkpoints.files import TEXT_FILES, find_file, locate
 from moe_backends.checkpoints.hub import HubModel
 from moe_backends.cli.device_map import DeviceMap
@@ -133,14 +133,24 @@ def _load_tokenizer(name: str) -> Any:
     if isinstance(locate(name), HubModel):
         return _open_tokenizer(name, name)
     folder = find_file(name, "config.json").parent
-    with as_utf8(folder, [path.name for path in folder.iterdir() if TEXT_FILES.fullmatch(path.name)]) as readable:
-        return _open_tokenizer(name, str(readable))
+    texts = [path for path in folder.iterdir() if TEXT_FILES.fullmatch(path.name)]
+    with as_utf8(folder, [path.name for path in texts]) as readable:
+        try:
+            return _open_tokenizer(name, str(readable))
+        except ValueError:
+            for path in texts:  # transformers does not say which file is not valid JSON
+                if path.suffix == ".json":
+                    read_any_json(path, MAX_LISTING_MIB)
+            raise
 
 
 def _open_tokenizer(name: str, source: str) -> Any:
     from transformers import AutoTokenizer
 
     try:
-        return AutoTokenizer.from_pretrained(source, trust_remote_code=False)
+        tokenizer = AutoTokenizer.from_pretrained(source, trust_remote_code=False)
     except Exception as error:  # transformers raises many kinds of exception for a bad file
         raise ValueError(f"the tokenizer of {name} could not be loaded: {type(error).__name__}: {error}") from error
+    if not isinstance(length := tokenizer.model_max_length, int | float):
+        raise ValueError(f"{name}: model_max_length in tokenizer_config.json must be a number, got {length!r}")
+    return tokenizer

@@ -209,3 +209,23 @@ def test_the_memory_estimate_includes_the_logits(command, monkeypatch):
 def test_a_count_of_tokens_above_the_limit(command, model):
     for arguments in (["bench", "--tokens"], ["generate", model, "w1", "--max-new-tokens"]):
         assert "must be at most 16777216" in command(*arguments, 10**400, status=1).err
+
+
+@pytest.mark.parametrize(
+    ("file", "values", "message"),
+    [
+        ("config.json", {"hidden_act": "SILU"}, "hidden_act is 'SILU'"),
+        ("config.json", {"attention_dropout": "n/a"}, "attention_dropout"),
+        ("tokenizer_config.json", {"model_max_length": "512"}, "model_max_length"),
+        ("tokenizer_config.json", None, "not valid JSON"),
+    ],
+)
+def test_a_value_that_only_transformers_reads_gets_one_line(command, model, file, values, message):
+    if values:
+        change(model / file, **values)
+    else:
+        (model / file).write_text("{,}")
+    line = command("generate", model, "w1", status=1).err.splitlines()[-1]
+    assert line.startswith("error: ")
+    assert file in line
+    assert message in line

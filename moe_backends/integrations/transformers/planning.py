@@ -88,17 +88,25 @@ def build_skeleton(name: Location, dtype: torch.dtype | str | None) -> tuple[Any
     dtype = (config.dtype or torch.bfloat16) if dtype in (None, "auto") else dtype
     chosen: Any = getattr(torch, dtype, dtype) if isinstance(dtype, str) else dtype
     check_choice("dtype", chosen, DTYPES)
-    with torch.device("meta"), reading(str(model_config.path)):
+    with torch.device("meta"), reading(str(model_config.path), config):
         return config, kind._from_config(copy.deepcopy(config), dtype=chosen), chosen
 
 
 @contextlib.contextmanager
-def reading(what: str) -> Iterator[None]:
-    """Name the file in an error from transformers, which can raise any kind of exception for a bad one."""
+def reading(what: str, config: Any = None) -> Iterator[None]:
+    """Name the file in an error from transformers, which can raise any kind of exception for a bad one.
+
+    For an unknown name in `config`, such as an activation's, transformers gives only the value. This adds its key.
+    """
     try:
         yield
     except Exception as error:
-        raise ValueError(f"{what} could not be loaded: {type(error).__name__}: {error}") from error
+        cause = " ".join(f"{type(error).__name__}: {error}".split())
+        if isinstance(error, KeyError) and config is not None:
+            settings = vars(config) | vars(config.get_text_config())
+            keys = [key for key, value in settings.items() if (value,) == error.args and not key.startswith("_")]
+            cause = f"{' or '.join(keys)} is {error}, which transformers does not know" if keys else cause
+        raise ValueError(f"{what} could not be loaded: {cause}") from error
 
 
 def _class_and_config(path: Path) -> tuple[Any, Any]:
