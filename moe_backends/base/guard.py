@@ -40,6 +40,11 @@ class Guard:
     def leave(self, call: object) -> None:
         self._calls.pop(call, None)
 
+    def leave_all(self) -> None:
+        """End every call of this thread."""
+        for call in self._calls_of(get_ident()):
+            self.leave(call)
+
     @contextlib.contextmanager
     def changing(
         self, devices: Iterable[torch.device], is_busy: Callable[[int], bool] = lambda thread: True

@@ -179,7 +179,7 @@ def _convert(block: MoEBlock, options: Options) -> Entry:
         parts.config, quantization=wanted, shared_quantization=None if has_dense_shared else "same"
     )
     options = dataclasses.replace(options, parallel=_parallel(old))
-    borrows_shared = has_dense_shared and "shared" in old.borrows
+    borrows_shared = has_dense_shared and "shared" in old.weights.borrows
     placeholders = {key: removed.data for key, removed in old.removed.items()}
     uninstall(old, placeholders)
     try:
@@ -252,13 +252,14 @@ def _source(block: MoEBlock, is_whole: bool) -> Source:
 def _check_replaceable(block: MoEBlock, accelerated: AcceleratedBlock) -> None:
     """Raise if the user's adapters or hooks need stock tensors that the layer would replace."""
     outer = block.module._modules["experts"]
-    if "experts" not in accelerated.borrows and outer is not block.experts:
+    if "experts" not in accelerated.weights.borrows and outer is not block.experts:
         raise ValueError(
-            f"its experts have an adapter, which needs weights that are not {accelerated.storage}; merge that first"
+            f"its experts have an adapter, which needs weights that are not {accelerated.weights.storage}; "
+            "merge that first"
         )
-    for part, snapshot in (("experts", accelerated.experts), ("shared", accelerated.shared)):
-        if snapshot and part not in accelerated.borrows and not snapshot.has_same_inside(snapshot.module.get()):
+    for part, snapshot in (("experts", accelerated.stock.experts), ("shared", accelerated.stock.shared)):
+        if snapshot and part not in accelerated.weights.borrows and not snapshot.has_same_inside(snapshot.module.get()):
             raise ValueError(
                 f"an adapter or a hook inside its {type(snapshot.module.get()).__name__} needs weights that are not "
-                f"{accelerated.storage}; merge or remove that first"
+                f"{accelerated.weights.storage}; merge or remove that first"
             )

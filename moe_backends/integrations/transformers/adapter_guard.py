@@ -14,7 +14,7 @@ class AdapterGuard:
     """A forward pre-hook. It is on the decoder layer because a block may get its tokens as one flat list."""
 
     def __init__(self, block: AcceleratedBlock, host: str, model: nn.Module) -> None:
-        path = host if block.block else host.rpartition(".experts")[0]
+        path = host if block.stock.block else host.rpartition(".experts")[0]
         self._block, self._parent = block, Ref(model.get_submodule(path))
         self._compared: object = None
 
@@ -51,7 +51,7 @@ class AdapterGuard:
         self._compared = state
 
     def _is_ours(self, wrapper: Any, name: str) -> bool:
-        lender = self._block.lenders["experts"]
+        lender = self._block.weights.lenders["experts"]
         role = lender.stock[f"experts.{wrapper.parameter_name}"].role
         theirs = _sample(lender.view(role, wrapper.get_delta_weight(name))[0])
         ours = [samples[role.keyword] for samples in self._block.adapter_samples.values() if role.keyword in samples]

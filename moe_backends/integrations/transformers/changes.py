@@ -86,7 +86,8 @@ class Fingerprint:
 
     def __init__(self, root: nn.Module, opaque: Collection[nn.Module], lookups: Iterable[tuple[Any, str]]) -> None:
         modules = [module for module in root.modules() if module is not root and module not in opaque]
-        self._size, self._root_items = len(vars(root)), {key: vars(root)[key] for key in _watched(root)}.items()
+        self._kind, self._size = type(root), len(vars(root))
+        self._root_items = {key: vars(root)[key] for key in _watched(root)}.items()
 
         # A dictionary's comparison with its own copy is one call, and skips the values that are the same object.
         hooks = [vars(module)[name] for module in modules for name in _HOOKS]
@@ -96,13 +97,15 @@ class Fingerprint:
         self._lookups = [(owner, name, getattr(owner, name)) for owner, name in dict.fromkeys(lookups)]
         self._classes = [(module, type(module)) for module in modules]
 
-        self._addresses, self._layouts = [], []
+        self._addresses, self._layouts, self._absent = [], [], []
         for module in root.modules():
             for members in (module._parameters, module._buffers):
                 for key, tensor in members.items():
-                    if tensor is not None and module in opaque:
-                        self._addresses.append((members, key, tensor.data_ptr()))
-                    elif tensor is not None:
+                    if module in opaque:
+                        self._addresses += [] if tensor is None else [(members, key, tensor.data_ptr())]
+                    elif tensor is None:  # such as a bias
+                        self._absent.append((members, key))
+                    else:
                         self._layouts.append((members, key, tensor.data_ptr(), tensor.shape, tensor.stride()))
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -111,8 +114,13 @@ class Fingerprint:
     def matches(self, root: nn.Module) -> bool:
         state = root.__dict__
         try:
-            if len(state) != self._size or self._dicts != self._copies or any(self._empty):
+            if type(root) is not self._kind or len(state) != self._size:
                 return False
+            if self._dicts != self._copies or any(self._empty):
+                return False
+            for members, key in self._absent:
+                if members[key] is not None:
+                    return False
             for owner, name, value in self._lookups:
                 if getattr(owner, name) is not value:
                     return False

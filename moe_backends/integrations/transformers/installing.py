@@ -1,5 +1,6 @@
 """Attaching a layer to a stock block, and detaching it again."""
 
+import functools
 from typing import Any, NoReturn
 
 import torch
@@ -8,17 +9,22 @@ from torch import nn
 from moe_backends.backend import Backend
 from moe_backends.checkpoints.names import is_shared
 from moe_backends.config import MoEConfig
-from moe_backends.integrations.transformers.accelerated import ATTRIBUTE, REMEMBERED, AcceleratedBlock
+from moe_backends.integrations.transformers.accelerated import ATTRIBUTE, AcceleratedBlock
 from moe_backends.integrations.transformers.activations import has_hook
+from moe_backends.integrations.transformers.block_weights import BlockWeights
 from moe_backends.integrations.transformers.blocks import MoEBlock
+from moe_backends.integrations.transformers.changes import Snapshot
 from moe_backends.integrations.transformers.lenders import StockLender, StockTensor, role_of
 from moe_backends.integrations.transformers.offloading import forget
-from moe_backends.integrations.transformers.stock import set_forward, stock_copy, submodule, unwrap
+from moe_backends.integrations.transformers.stock import Ref, set_forward, stock_copy, submodule, unwrap
+from moe_backends.integrations.transformers.verdicts import REMEMBERED, StockModules
 from moe_backends.layer import MoELayer
 from moe_backends.layer.borrowed import Borrowed
 from moe_backends.parallel.options import Parallel
 from moe_backends.runtime.discovery import select
 from moe_backends.specs import experts_specs
+
+_REPLICATE = "_replicate_for_data_parallel"
 
 
 def roots(block: MoEBlock, is_whole: bool) -> dict[str, nn.Module]:
@@ -80,29 +86,40 @@ def build_layer(
             own = parameters.get(stock.role.keyword.removeprefix("shared_"))
             if own is not None and stock.get().requires_grad:
                 own.requires_grad_()
+    return AcceleratedBlock(_stock_modules(block, is_whole), BlockWeights(layer, lenders), block.interleaved)
+
+
+def _stock_modules(block: MoEBlock, is_whole: bool) -> StockModules:
     if not is_whole:
-        return AcceleratedBlock(layer, lenders, None, block.experts, None, None, None, "", block.interleaved)
+        return StockModules(None, Snapshot(block.experts), None, None, Ref(None), "", 0)
     children = {name: unwrap(child) for name, child in block.module.named_children() if is_shared(name)}
-    return AcceleratedBlock(
-        layer, lenders, block.module, block.experts, next(iter((children | block.siblings).values()), None),
-        next(iter(children), None), block.recorded_module, block.model_config.family.returns, block.interleaved,
-    )  # fmt: skip
+    shared, shared_name = next(iter((children | block.siblings).values()), None), next(iter(children), None)
+    return StockModules(
+        block=Snapshot(block.module, without=("experts", shared_name or "")),
+        experts=Snapshot(block.experts),
+        shared=None if shared is None else Snapshot(shared),
+        shared_name=shared_name,
+        recorded=Ref(block.recorded_module),
+        returns=block.model_config.family.returns,
+        jitter=getattr(block.module, "jitter_noise", 0),
+    )
 
 
 def install(accelerated: AcceleratedBlock) -> None:
     """Make the block use the layer, and free the stock tensors that the layer's own weights replace."""
-    for part, lender in accelerated.lenders.items():
-        if part in accelerated.borrows:
+    for part, lender in accelerated.weights.lenders.items():
+        if part in accelerated.weights.borrows:
             lender.join()
             continue
         for key, stock in lender.stock.items():
             module, old = stock.module.get(), stock.members.pop(stock.name)
             accelerated.removed[key] = nn.Parameter(torch.empty_like(old, device="meta"), old.requires_grad)
-            vars(module)[stock.name] = Replaced(key, accelerated.storage)
+            vars(module)[stock.name] = Replaced(key, accelerated.weights.storage)
             vars(module)["_is_hf_initialized"] = True
             forget(module, stock.name)
     for module, forward in _forwards(accelerated):
         set_forward(module, forward)
+        vars(module)[_REPLICATE] = functools.partial(_stock_replica, accelerated, Ref(module))
     host = _forwards(accelerated)[0][0]
     host.add_module("layer", accelerated.layer)
     vars(host).update({ATTRIBUTE: accelerated, REMEMBERED: (None, None)})
@@ -110,7 +127,7 @@ def install(accelerated: AcceleratedBlock) -> None:
 
 def uninstall(accelerated: AcceleratedBlock, values: dict[str, torch.Tensor]) -> None:
     """Undo `install`. `values` has a tensor for each parameter that was removed."""
-    stock = {key: each for lender in accelerated.lenders.values() for key, each in lender.stock.items()}
+    stock = {key: each for lender in accelerated.weights.lenders.values() for key, each in lender.stock.items()}
     for key, removed in accelerated.removed.items():
         module, name = stock[key].module.get(), stock[key].name
         if isinstance(vars(module).get(name), Replaced):
@@ -118,16 +135,32 @@ def uninstall(accelerated: AcceleratedBlock, values: dict[str, torch.Tensor]) ->
             module._parameters[name] = nn.Parameter(values[key], removed.requires_grad)
     for module, _ in _forwards(accelerated):
         set_forward(module, None)
+        vars(module).pop(_REPLICATE, None)
     host = _forwards(accelerated)[0][0]
     del host._modules["layer"], vars(host)[ATTRIBUTE], vars(host)[REMEMBERED]
 
 
 def _forwards(accelerated: AcceleratedBlock) -> list[tuple[nn.Module, Any]]:
     """Return the modules whose `forward` is replaced, with the replacements. The first has the layer as a child."""
-    pairs = [(accelerated.block, accelerated.block_forward), (accelerated.experts, accelerated.experts_forward)]
-    if "shared" not in accelerated.borrows:
-        pairs.append((accelerated.shared, accelerated.shared_forward))
+    pairs = [
+        (accelerated.stock.block, accelerated.block_forward),
+        (accelerated.stock.experts, accelerated.experts_forward),
+    ]
+    if "shared" not in accelerated.weights.borrows:
+        pairs.append((accelerated.stock.shared, accelerated.shared_forward))
     return [(snapshot.module.get(), forward) for snapshot, forward in pairs if snapshot and snapshot.module.get()]
+
+
+def _stock_replica(accelerated: AcceleratedBlock, module: Ref) -> nn.Module:
+    """Return a replica for `nn.DataParallel`. It runs the module's own code, since the layer is on one device."""
+    if accelerated.removed or accelerated.adapter_ids is not None or accelerated.layer.routing_override:
+        raise RuntimeError(
+            "nn.DataParallel cannot replicate a block with quantized or sharded weights, adapters or recorded routes "
+            "of moe_backends; use DistributedDataParallel, as torchrun and accelerate launch do, or a single GPU"
+        )
+    replica: nn.Module = nn.Module._replicate_for_data_parallel(module.get())
+    set_forward(replica, None)
+    return replica
 
 
 class Replaced:

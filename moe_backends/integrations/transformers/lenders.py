@@ -58,12 +58,19 @@ class StockTensor:
 
     def __init__(self, module: nn.Module, name: str, role: Role) -> None:
         self.module, self.name, self.role = Ref(module), name, role
-        self.members: dict[str, Any] = module._buffers if name in module._buffers else module._parameters
+        self._kind = "_buffers" if name in module._buffers else "_parameters"
+        self.members: dict[str, Any] = vars(module)[self._kind]
         self.shape = self.get().shape
 
     def get(self) -> torch.Tensor:
         tensor = self.members.get(self.name)
         return getattr(self.module.get(), self.name) if tensor is None else tensor  # as under a parametrization
+
+    def convert(self, fn: Callable[[torch.Tensor], torch.Tensor]) -> None:
+        """Convert it and the others of its kind in its module. That module may be gone, as in a copy of the layer."""
+        stand_in = nn.Module()
+        vars(stand_in)[self._kind] = self.members
+        stand_in._apply(fn)
 
     def fits(self, device: torch.device, dtype: torch.dtype | None) -> bool:
         """Whether a layer on `device` can use it."""
@@ -150,8 +157,8 @@ class StockLender:
 
     def convert(self, fn: Callable[[torch.Tensor], torch.Tensor]) -> None:
         if self.follows_layer:
-            for module in self.owners():
-                module._apply(fn, recurse=False)
+            for stock in {id(each.members): each for each in self.stock.values()}.values():
+                stock.convert(fn)
         self.join()
 
     def join(self) -> None:
@@ -181,7 +188,8 @@ class StockLender:
     def _is_joined(self, gate: torch.Tensor, up: torch.Tensor) -> bool:
         if self._joined is not None:
             start = self._joined.data_ptr()
-            if (gate.data_ptr(), up.data_ptr()) != (start, start + gate.nbytes):
+            is_in_place = (gate.data_ptr(), up.data_ptr()) == (start, start + gate.nbytes)
+            if not (is_in_place and gate.is_contiguous() and up.is_contiguous()):
                 self._joined = None  # the parameters were replaced, so their old memory can be freed
         return self._joined is not None
 

@@ -32,13 +32,15 @@ class ModelGuard:
 
     def before_call(self, model: nn.Module, arguments: object) -> None:
         if not torch.compiler.is_compiling():
-            self.guard.enter(threading.get_ident())
+            if _ATTRIBUTE in vars(model):
+                self.guard.leave_all()  # Ctrl-C may have left calls behind, and this one would seem nested in them
+            self.guard.enter((threading.get_ident(), id(model)))
         if self.interrupted:
             raise RuntimeError(self.interrupted)
 
     def after_call(self, model: nn.Module, arguments: object, output: object) -> None:
         if not torch.compiler.is_compiling():
-            self.guard.leave(threading.get_ident())
+            self.guard.leave((threading.get_ident(), id(model)))
 
 
 def outermost_models(module: nn.Module) -> list[nn.Module]:
@@ -55,8 +57,9 @@ def add_guard(model: nn.Module, load_state_dict: Callable[..., Any]) -> None:
     """Guard the calls and the conversions of `model`, and replace its `load_state_dict` with the given function."""
     if _ATTRIBUTE not in vars(model):
         guard = vars(model)[_ATTRIBUTE] = ModelGuard()
-        model.register_forward_pre_hook(guard.before_call, prepend=True)
-        model.register_forward_hook(guard.after_call, always_call=True)
+        for each in _models_in(model):  # users also call `model.model`, for its hidden states
+            each.register_forward_pre_hook(guard.before_call, prepend=True)
+            each.register_forward_hook(guard.after_call, always_call=True)
         for name, function in (("load_state_dict", load_state_dict), ("_apply", type(model)._apply)):
             vars(model)[name] = functools.partial(_change, function, Ref(model))
 
@@ -64,10 +67,15 @@ def add_guard(model: nn.Module, load_state_dict: Callable[..., Any]) -> None:
 def remove_guard(model: nn.Module) -> None:
     if guard := vars(model).pop(_ATTRIBUTE, None):
         del vars(model)["load_state_dict"], vars(model)["_apply"]
-        for hooks in (model._forward_pre_hooks, model._forward_hooks):
-            for key in [key for key, hook in hooks.items() if getattr(hook, "__self__", None) is guard]:
-                del hooks[key]
-                model._forward_hooks_always_called.pop(key, None)
+        for each in _models_in(model):
+            for hooks in (each._forward_pre_hooks, each._forward_hooks):
+                for key in [key for key, hook in hooks.items() if getattr(hook, "__self__", None) is guard]:
+                    del hooks[key]
+                    each._forward_hooks_always_called.pop(key, None)
+
+
+def _models_in(model: nn.Module) -> list[nn.Module]:
+    return [each for each in model.modules() if isinstance(each, PreTrainedModel)]
 
 
 @contextlib.contextmanager

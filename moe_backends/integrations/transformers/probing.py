@@ -30,35 +30,35 @@ class _Stack:
 
 
 @torch.no_grad()
-def check_block(site: MoEBlock, reader: LayerReader) -> None:
-    """`reader` has the block's dense tensors."""
-    config, block, siblings = reader.config, site.stock, [stock_copy(each) for each in site.siblings.values()]
+def check_block(block: MoEBlock, reader: LayerReader) -> None:
+    """Raise `ValueError` unless the block's own code agrees with the reference. `reader` has its dense tensors."""
+    config, stock, siblings = reader.config, block.stock, [stock_copy(each) for each in block.siblings.values()]
     routed, *shared = experts_specs(config)
     read = functools.lru_cache(1)(functools.partial(reader.expert, shard=Shard.whole(routed)))
     weights: dict[str, Any] = {**reader.gates(), **{name: _Stack(read, name) for name in routed.tensors}}
     for spec in shared:
         weights |= {f"shared_{name}": tensor for name, tensor in reader.shared_expert(Shard.whole(spec)).items()}
 
-    x = _decided_tokens(config, weights)
-    x = x.to(block.experts.down_proj)
+    x = _stable_tokens(config, weights)
+    x = x.to(stock.experts.down_proj)
     with without_autocast(x.device):
         try:
-            theirs = block.eval()(x[None].clone())
+            theirs = stock.eval()(x[None].clone())
         except torch.OutOfMemoryError:
             raise
         except RuntimeError as error:  # such as `grouped_mm` on a width that is not aligned
             raise ValueError(f"the block's own code failed on sample tokens: {error}") from error
-        if isinstance(theirs, tuple) != bool(site.model_config.family.returns):
+        if isinstance(theirs, tuple) != bool(block.model_config.family.returns):
             raise ValueError("the block does not return what its family's entry says")
         theirs = (theirs[0] if isinstance(theirs, tuple) else theirs).view(x.shape) + sum(each(x) for each in siblings)
         ours = reference.forward(config, weights, x, dtype=torch.float32)
     limit, needed = (1e-3, _TOKENS - 1) if config.dtype == torch.float32 else (3e-2, _TOKENS - 2)
     if ((theirs - ours).norm(dim=1) <= limit * ours.norm(dim=1)).sum() < needed:
-        raise ValueError("on trial tokens the block does not compute what its config says")
+        raise ValueError("on sample tokens the block does not compute what its config says")
 
 
-def _decided_tokens(config: MoEConfig, weights: dict[str, Any]) -> torch.Tensor:
-    """Those whose experts best withstand noise in the logits, since a block in 16 bits rounds its own."""
+def _stable_tokens(config: MoEConfig, weights: dict[str, Any]) -> torch.Tensor:
+    """Return the random tokens whose routes change least under noise, since a 16-bit block rounds its logits."""
     generator = torch.Generator().manual_seed(0)
     router, bias, selection_bias = (
         weights[name].float().cpu() if name in weights else None for name in ("router", "router_bias", "selection_bias")

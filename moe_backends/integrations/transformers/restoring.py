@@ -24,11 +24,13 @@ def restore(model: nn.Module) -> None:
         raise ValueError(f"this {type(model).__name__} is not accelerated")
     modules = weakref.WeakSet(model.modules())  # so that the layers can be freed below
     for name, block in blocks.items():
-        block.check_owners(name, modules)
+        block.weights.check_owners(name, modules)
         if block.adapter_ids is not None:
             raise ValueError("a stock model cannot apply the selected adapter; call select_adapters(model, -1) first")
         if block.removed and offload_hook(block.layer.experts):
-            raise ValueError(f"the experts of {name} are {block.storage} and offloaded; load the model on one device")
+            raise ValueError(
+                f"the experts of {name} are {block.weights.storage} and offloaded; load the model on one device"
+            )
         block.layer.unloaded.require(EXPERT_TENSORS)
         if block.removed:
             block.layer.experts.packed(0)  # which raises if the backend's layout cannot be read
@@ -50,7 +52,7 @@ def stock_values(block: AcceleratedBlock) -> dict[str, torch.Tensor]:
     for key, removed in block.removed.items():
         values[key] = torch.zeros_like(removed, dtype=parts.config.dtype, device=parts.device)
     for part in ("experts", "shared")[: len(experts_specs(parts.config))]:
-        if part not in block.borrows:
+        if part not in block.weights.borrows:
             gather_stock_values(block, part, values)
     return values
 
@@ -58,7 +60,7 @@ def stock_values(block: AcceleratedBlock) -> dict[str, torch.Tensor]:
 @torch.no_grad()
 def gather_stock_values(block: AcceleratedBlock, part: str, values: dict[str, torch.Tensor]) -> None:
     """Fill in the stock tensors of "experts" or of "shared" in `values`. Every rank must call this."""
-    parts, lender = block.layer.parts, block.lenders[part]
+    parts, lender = block.layer.parts, block.weights.lenders[part]
     spec = experts_specs(parts.config)[part == "shared"]
     for logical_id in [None] if part == "shared" else range(parts.config.num_logical_experts):
         expert = dequantized(spec, gather_expert(parts, logical_id))

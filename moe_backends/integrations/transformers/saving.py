@@ -182,16 +182,16 @@ def _split_state(
         own = {key.removeprefix(prefix): state.pop(key) for key in list(state) if key.startswith(prefix)}
         if "slot_map.logical_ids" in own and own["slot_map.logical_ids"].tolist() != list(layer.expert_map.order):
             raise ValueError(f"state_dict has another placement of the experts than {host}; load it before saving")
-        stock = [each for name in ("experts", "shared") for each in block.lenders[name].stock.values()]
+        stock = [each for name in ("experts", "shared") for each in block.weights.lenders[name].stock.values()]
         names = {each: f"{paths.get(each.module.get())}.{each.name}" for each in stock}
         for name in ("experts", "shared"):
             module = getattr(layer, name)
             tensors = {key.removeprefix(f"{name}."): t for key, t in own.items() if key.startswith(f"{name}.")}
-            if module is None or name in block.borrows or not tensors:
+            if module is None or name in block.weights.borrows or not tensors:
                 continue
-            block.check_owners(host, paths)
+            block.weights.check_owners(host, paths)
             _check_given(f"{prefix}{name}", module, tensors)
-            stock_names = {key: names[each] for key, each in block.lenders[name].stock.items()}
+            stock_names = {key: names[each] for key, each in block.weights.lenders[name].stock.items()}
             parts.append(_Part(block, name, stock_names, tensors, _quantized_part(model, host, block, name, names)))
     return state, parts
 
@@ -216,14 +216,14 @@ def _quantized_part(
     spec = experts_specs(config)[name == "shared"]
     if spec.quantization is None:
         return None
-    path = host if block.block else host.rpartition(".")[0]
+    path = host if block.stock.block else host.rpartition(".")[0]
     if number is None or MoEBlock(model, path).model_config.family.modalities:
         raise ValueError(
             f"{path} cannot be saved quantized, because load_model finds experts by the number of a decoder layer, "
             "and that does not identify these; call moe_backends.restore(model) to save them dequantized"
         )
     # Find out the checkpoint's names from what transformers would call the dense tensors.
-    stock = [each for part in {"experts", name} for each in block.lenders[part].stock.values()]
+    stock = [each for part in {"experts", name} for each in block.weights.lenders[part].stock.values()]
     shapes = {names[each]: each.shape for each in stock} | {f"{path}.router.weight": ()}  # which marks Granite's block
     dense = revert_weight_conversion(model, {key: torch.empty(shape, device="meta") for key, shape in shapes.items()})
     found = find_block(TensorsInMemory(dense), number, experts_only=name == "experts")

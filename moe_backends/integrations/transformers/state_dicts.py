@@ -56,7 +56,7 @@ def _check(model: nn.Module, saved: dict[str, Any], strict: bool, assign: bool) 
     _translate(model, saved, "", {}, is_dry_run=True)
     own, names, modules = model.state_dict(keep_vars=True), Names(model), set(model.modules())
     for host, block in accelerated_blocks(model):
-        block.check_owners(host, modules)
+        block.weights.check_owners(host, modules)
         checked(block.layer.parts, saved, f"{host}.layer.")
         for record in ("packing", "share"):
             own.pop(f"{host}.layer.{record}", None)
@@ -125,7 +125,7 @@ def _translate(
         if complete and not parts.expert_map.is_fixed:
             saved.setdefault(own + "slot_map.logical_ids", parts.expert_map.logical_ids)
         in_layer = {keyword_for(key): saved[own + key] for key in parts.borrowed_tensors() if own + key in saved}
-        for stock in (each for part in block.borrows for each in block.lenders[part].stock.values()):
+        for stock in (each for part in block.weights.borrows for each in block.weights.lenders[part].stock.values()):
             keyword, tensor = stock.role.keyword, stock.get()
             if keyword in in_layer and metadata.get("assign_to_params_buffers"):
                 dtype = tensor.dtype if stock.role.part == "router" else in_layer[keyword].dtype

@@ -43,8 +43,8 @@ class Names:
         self._blocks: dict[str, AcceleratedBlock] = {}
         for host, block in accelerated_blocks(model):
             host = _WRAPPERS.sub("", host)
-            self._blocks[host if block.block else host.rpartition(".")[0]] = block
-            if block.shared and block.shared_name is None:  # it is a child of the decoder layer
+            self._blocks[host if block.stock.block else host.rpartition(".")[0]] = block
+            if block.stock.shared and block.stock.shared_name is None:  # it is a child of the decoder layer
                 self._blocks[host.rpartition(".")[0]] = block
         self._model, self._modules = model, set(model.modules())
         self._renamings: list[Any] | None = None
@@ -72,9 +72,9 @@ class Names:
             if block := self._blocks.get(".".join(words[:count])):
                 key = ".".join(words[count:])
                 role = role_of(key, block.layer.config.activations[0].parts == 2)
-                if role is None or not block.lenders[role.part].is_within(self._modules):
+                if role is None or not block.weights.lenders[role.part].is_within(self._modules):
                     return None
-                known = [each.role.keyword for each in block.lenders[role.part].stock.values()]
+                known = [each.role.keyword for each in block.weights.lenders[role.part].stock.values()]
                 return InBlock(block, key, role) if role.keyword in known else None
         return None
 
@@ -131,16 +131,16 @@ def checked_for_block(name: str, found: InBlock, tensor: torch.Tensor) -> torch.
         shape[rows] //= 2
     if expert is not None and expert >= shape.pop(0):
         raise ValueError(f"{name} names expert {expert}, but the layer has {parts.config.num_logical_experts}")
-    if stock := block.lenders[found.role.part].stock.get(key):
+    if stock := block.weights.lenders[found.role.part].stock.get(key):
         check_shape(name, tensor, stock.shape, "as in the stock model")
-        tensor = block.lenders["experts"].view(stock.role, tensor) if rows else tensor
+        tensor = block.weights.lenders["experts"].view(stock.role, tensor) if rows else tensor
         if rows and block.is_interleaved and keyword.startswith("gate_up"):
             tensor = torch.cat([tensor[:, 0::2], tensor[:, 1::2]], 1)
     check_shape(name, tensor, tuple(shape), "by the config")
     check_values(parts.config, keyword, tensor, name)
     module = {"router": parts.router, "experts": parts.experts, "shared": parts.shared}[found.role.part]
     assert module is not None
-    lender = block.lenders[found.role.part]
+    lender = block.weights.lenders[found.role.part]
     _check_target(name, [each.get() for each in lender.stock.values()] if module.lender else module.weights.values())
     return tensor
 

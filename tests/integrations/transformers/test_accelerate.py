@@ -109,7 +109,7 @@ def test_the_report_says_what_became_of_each_layer():
         report = mb.accelerate(model)
     assert str(report).splitlines() == [
         "model.layers.{0-1,5}.mlp: whole block on portable in float32",
-        "model.layers.2.mlp: routed experts only on portable in float32, because on trial tokens the block does not "
+        "model.layers.2.mlp: routed experts only on portable in float32, because on sample tokens the block does not "
         "compute what its config says",
         "model.layers.3.mlp: left alone, because no layer can express the activation",
         "model.layers.4.mlp: routed experts only on portable in float32, because the forward of its "

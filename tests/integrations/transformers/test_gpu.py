@@ -194,3 +194,14 @@ def test_layers_are_offloaded_from_the_gpu(family, quantization, way, tmp_path):
     assert_close(*(torch.stack(each.generate(prompt, **options).logits) for each in (model, want)), 1e-4)
     layers = [each for each in model.modules() if isinstance(each, mb.MoELayer)]
     assert [(each.backend.name, each.experts.down.is_meta) for each in layers] == [("cuda", n > 0) for n in range(3)]
+
+
+@pytest.mark.parametrize("family", ["qwen2_moe", "phimoe"])
+def test_data_parallel_gives_the_stock_gradients(family):
+    stock, tokens = small_model(family).cuda(), torch.randint(3, 64, (4, 9), device="cuda")
+    stock.set_experts_implementation("eager")
+    mb.accelerate(model := copy.deepcopy(stock))
+    for each in (stock, model):
+        torch.nn.DataParallel(each, [0, 0])(tokens, use_cache=False).logits.square().sum().backward()
+    for ours, theirs in zip(model.parameters(), stock.parameters(), strict=True):
+        assert_close(ours.grad, theirs.grad, 1e-4)

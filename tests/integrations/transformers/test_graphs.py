@@ -9,7 +9,7 @@ from torch import nn
 from torch.nn.utils import parametrize
 
 import moe_backends as mb
-from moe_backends.integrations.transformers import accelerated, graphs
+from moe_backends.integrations.transformers import accelerated, graphs, verdicts
 from tests.support.cases import assert_close
 from tests.support.models import small_model
 
@@ -56,6 +56,10 @@ def negate(module, inputs, output):
     return -output
 
 
+def negated_forward(block, x):
+    return -type(block).__base__.forward(block, x)
+
+
 CHANGES = {
     "in place": lambda block: block.experts.down_proj.neg_(),
     "data": lambda block: setattr(block.experts.down_proj, "data", -block.experts.down_proj),
@@ -70,6 +74,8 @@ CHANGES = {
     "shared forward": lambda block: setattr(block.shared_expert, "forward", torch.neg),
     "shared module": lambda block: setattr(block, "shared_expert", nn.Identity()),
     "shared class": lambda block: setattr(block.shared_expert.act_fn, "__class__", nn.Tanh),
+    "shared bias": lambda block: setattr(block.shared_expert.down_proj, "bias", nn.Parameter(torch.ones(32))),
+    "class": lambda block: setattr(block, "__class__", type("Negating", (type(block),), {"forward": negated_forward})),
     "shared data": lambda block: setattr(
         block.shared_expert.up_proj.weight, "data", -block.shared_expert.up_proj.weight
     ),
@@ -104,7 +110,7 @@ def test_an_unchanged_block_is_not_checked_again(replays, monkeypatch):
     block, x = model.model.layers[0].mlp, torch.randn(1, 2, 32)
     model(torch.tensor([[5]]), output_router_logits=True)  # which leaves hooks of transformers behind
     block(x)
-    monkeypatch.setattr(accelerated.AcceleratedBlock, "_check_block", None)
+    monkeypatch.setattr(verdicts.Verdicts, "check_block", None)
     assert torch.equal(block(x), block(x))
 
 

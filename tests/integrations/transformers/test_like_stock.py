@@ -386,3 +386,26 @@ def test_a_quantized_parameter_says_what_became_of_it(use):
     experts = block_of(accelerated(small_model("mixtral"), "w8a16")).experts
     with pytest.raises((AttributeError, TypeError), match=r"experts.down_proj is quantized.*update_weights"):
         use(experts.down_proj)
+
+
+def test_a_copy_of_a_layer_is_converted_without_its_block():
+    mb.accelerate(model := small_model("qwen2_moe"))
+    layer, x = copy.deepcopy(block_of(model).layer), torch.randn(3, 32).bfloat16()
+    gc.collect()
+    assert torch.equal(layer.bfloat16()(x), block_of(model.bfloat16()).layer(x))
+
+
+@torch.no_grad()
+def test_a_shared_matrix_that_was_transposed_in_place_is_read_as_it_is():
+    stock = small_model("qwen2_moe", shared_expert_intermediate_size=32)
+    mb.accelerate(model := copy.deepcopy(stock))
+    for each in (stock, model):
+        weight = block_of(each).shared_expert.up_proj.weight
+        weight.data = weight.data.T
+    assert_close(logits(model), logits(stock), 1e-4)
+
+
+def test_data_parallel_refuses_quantized_experts():
+    mb.accelerate(model := small_model("qwen2_moe"), "w8a16")
+    with pytest.raises(RuntimeError, match="use DistributedDataParallel"):
+        block_of(model)._replicate_for_data_parallel()

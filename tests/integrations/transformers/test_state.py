@@ -119,6 +119,8 @@ def test_an_interrupted_accelerate_is_undone_or_can_be_finished(error, monkeypat
         mb.accelerate(model, "w4a16")
     with pytest.raises(RuntimeError, match="accelerate was interrupted"):
         logits(model)
+    with pytest.raises(RuntimeError, match="accelerate was interrupted"):
+        model.model(torch.tensor([[5]]))
     assert [entry.format for entry in mb.accelerate(model, "w4a16").entries] == ["w4a16"] * 2
     assert torch.equal(logits(model), logits(want))
 
