@@ -50,7 +50,7 @@ def test_two_ranks_save_the_tensors_that_one_would(tmp_path):
         wanted[name] = logits(model if options else stock)
     run_ranks(2, _load_and_save, tmp_path, wanted)
 
-    assert not list((tmp_path / "failed").iterdir())
+    assert not (tmp_path / "failed").exists()
     for layout in LAYOUTS:
         for name in CASES:
             folder = tmp_path / f"{name}-{layout}"
