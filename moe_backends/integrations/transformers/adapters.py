@@ -1,5 +1,6 @@
 """The expert part of LoRA adapters in an accelerated model."""
 
+import contextlib
 import os
 import warnings
 from collections.abc import Mapping, Sequence
@@ -42,23 +43,21 @@ def load_adapter(model: nn.Module, adapter: str | os.PathLike[str] | Adapter) ->
             stacklevel=3,
         )
 
-    slots: dict[AcceleratedBlock, int] = {}
-    try:
-        for block, factors in targets.items():
-            slots[block] = block.layer.add_adapter(factors)
-    except BaseException:
-        for block, slot in slots.items():
-            block.layer.remove_adapter(slot)
-        raise
     number = max(len(block.adapter_slots) for block in blocks.values())
-    for name, block in blocks.items():
-        if not block.adapter_slots:
-            guard = AdapterGuard(block, name, model)
-            _decoder_layer(model, name).register_forward_pre_hook(guard, with_kwargs=True)
-        if block in targets:
-            block.adapter_samples[number] = samples_of(targets[block])
-        block.adapter_slots += [-1] * (number - len(block.adapter_slots)) + [slots.get(block, -1)]
-    select_adapters(model, number)
+    with contextlib.ExitStack() as undo:
+        for name, block in blocks.items():
+            if not block.adapter_slots:
+                guard = AdapterGuard(block, name, model)
+                undo.enter_context(_decoder_layer(model, name).register_forward_pre_hook(guard, with_kwargs=True))
+            slot = -1
+            if block in targets:
+                slot = block.layer.add_adapter(targets[block])
+                undo.callback(block.layer.remove_adapter, slot)
+                _assign(undo, block, "adapter_samples", block.adapter_samples | {number: samples_of(targets[block])})
+            padding = [-1] * (number - len(block.adapter_slots))
+            _assign(undo, block, "adapter_slots", [*block.adapter_slots, *padding, slot])
+        select_adapters(model, number)
+        undo.pop_all()
     return number
 
 
@@ -82,8 +81,16 @@ def select_adapters(model: nn.Module, numbers: int | Sequence[int] | torch.Tenso
     slots = {block: [_slot(block, number) for number in chosen] for block in _blocks(model).values()}
     used = {block: own for block, own in slots.items() if max(own) >= 0}
     ids = {block: torch.tensor(own, dtype=torch.int32, device=block.layer.device) for block, own in used.items()}
-    for block in slots:
-        block.adapter_ids = ids.get(block)
+    with contextlib.ExitStack() as undo:
+        for block in slots:
+            _assign(undo, block, "adapter_ids", ids.get(block))
+        undo.pop_all()
+
+
+def _assign(undo: contextlib.ExitStack, block: AcceleratedBlock, name: str, value: object) -> None:
+    """Set an attribute, and have `undo` put its old value back."""
+    undo.callback(setattr, block, name, getattr(block, name))
+    setattr(block, name, value)
 
 
 def _slot(block: AcceleratedBlock, number: int) -> int:

@@ -158,3 +158,23 @@ def test_every_way_in_refuses_a_nan_by_name(name, quantization, tmp_path):
             way()
     with pytest.raises(ValueError, match=rf"{name} holds NaN"):
         mb.accelerate(model, quantization)
+
+
+def test_an_interrupted_load_adapter_is_undone():
+    model = accelerated()
+    layers = [each.mlp.layer for each in model.model.layers]
+    adapter = mb.lora.Adapter({n: random_adapter(layers[n].config, 2, seed=n) for n in (0, 1)})
+    want, before = copy.deepcopy(model), logits(model)
+    mb.load_adapter(want, adapter)
+    for count in itertools.count():
+        try:
+            with Interrupting(count, KeyboardInterrupt):
+                number = mb.load_adapter(model, adapter)
+            break
+        except KeyboardInterrupt:
+            assert not any(layer.adapters and layer.adapters.in_use("down") for layer in layers)
+    assert number == 0
+    assert [len(each._forward_pre_hooks) for each in model.model.layers] == [1, 1]
+    assert torch.equal(logits(model), logits(want))
+    mb.select_adapters(model, -1)
+    assert torch.equal(logits(model), before)
