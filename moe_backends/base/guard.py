@@ -59,17 +59,21 @@ class Guard:
             yield
             return
         devices, suspended = set(devices), {call: self._calls.pop(call) for call in self._calls_of(thread)}
-        with contextlib.ExitStack() as stack:
-            with self._queue:
-                stack.enter_context(self._lock)
-            stack.callback(self._calls.update, suspended)
-            stack.callback(setattr, self, "_changer", None)
-            stack.callback(_synchronize, devices)
-            self._changer = thread
-            while any(map(is_busy, self._calls.copy().values())):
-                time.sleep(1e-4)
-            _synchronize(devices)
-            yield
+        with self._queue, self._lock:  # let the threads that are already waiting go first
+            pass
+        with self._lock:  # An `ExitStack` would keep the lock for good if Ctrl-C arrived in its own `__exit__`.
+            try:
+                self._changer = thread
+                while any(map(is_busy, self._calls.copy().values())):
+                    time.sleep(1e-4)
+                _synchronize(devices)
+                yield
+            finally:
+                try:
+                    _synchronize(devices)
+                finally:
+                    self._changer = None
+                    self._calls.update(suspended)
 
     def _calls_of(self, thread: int) -> list[object]:
         return [call for call, owner in self._calls.copy().items() if owner == thread]

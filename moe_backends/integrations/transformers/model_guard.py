@@ -80,9 +80,11 @@ def _models_in(model: nn.Module) -> list[nn.Module]:
 
 @contextlib.contextmanager
 def _changing(guards: list[ModelGuard], devices: set[torch.device]) -> Iterator[None]:
-    with contextlib.ExitStack() as stack:
-        for each in guards:
-            stack.enter_context(each.guard.changing(devices, _is_in_a_module))
+    """Hold every guard. Ctrl-C in an `ExitStack` could leave one held until the next garbage collection."""
+    if not guards:
+        yield
+        return
+    with guards[0].guard.changing(devices, _is_in_a_module), _changing(guards[1:], devices):
         yield
 
 

@@ -10,9 +10,10 @@ import torch
 
 import moe_backends as mb
 from moe_backends.integrations.transformers import accelerating
+from moe_backends.integrations.transformers.model_guard import changes_of
 from moe_backends.layer.experts import GroupedExperts
 from moe_backends.testing.adapters import random_adapter
-from tests.support.interrupting import Interrupting
+from tests.support.interrupting import Interrupting, check_ctrl_c_blocks_no_thread
 from tests.support.models import logits, small_model
 
 
@@ -178,3 +179,7 @@ def test_an_interrupted_load_adapter_is_undone():
     assert torch.equal(logits(model), logits(want))
     mb.select_adapters(model, -1)
     assert torch.equal(logits(model), before)
+
+
+def test_ctrl_c_in_a_change_blocks_no_other_thread():
+    check_ctrl_c_blocks_no_thread(changes_of(accelerated()))
