@@ -1,14 +1,15 @@
 """Working with weights that the Accelerate library has offloaded to the CPU or to disk."""
 
 import contextlib
-import uuid
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+import torch
 from safetensors.torch import load_file, save_file
 from torch import nn
 
+from moe_backends.base.scratch import scratch_folder
 from moe_backends.integrations.transformers.stock import accelerate_hooks
 from moe_backends.layer import MoELayer
 
@@ -47,10 +48,16 @@ def offload_layer(layer: MoELayer, folder: str | Path | None) -> None:
         if module is not None and module.lender is None:
             tensors = {name: tensor.cpu() for name, tensor in module.state_dict().items()}
             if folder is not None:
-                Path(folder).mkdir(parents=True, exist_ok=True)
-                save_file(tensors, path := Path(folder, f"experts-{uuid.uuid4().hex}.safetensors"))
-                tensors = load_file(path)  # which maps the file and reads nothing yet
+                tensors = _on_disk(tensors, Path(folder))
             add_hook_to_module(module, AlignDevicesHook(layer.device, True, weights_map=tensors, offload_buffers=True))
+
+
+def _on_disk(tensors: dict[str, torch.Tensor], folder: Path) -> dict[str, torch.Tensor]:
+    """Return copies that are mapped from a deleted file, so that its space is freed with them or with the process."""
+    folder.mkdir(parents=True, exist_ok=True)
+    with scratch_folder(folder) as scratch:
+        save_file(tensors, path := scratch / "experts.safetensors")
+        return load_file(path)  # which maps the file and reads nothing yet
 
 
 def offload_folder(module: nn.Module, name: str) -> Path | None:

@@ -112,6 +112,9 @@ def test_a_device_map_offloads_what_does_not_fit(family, quantization, tmp_path)
     assert [model.hf_device_map[f"model.layers.{number}"] for number in (0, 3)] == ["cpu", "disk"]
     assert_close(logits(model), logits(whole), 1e-4)
     assert sum(tensor.nbytes for tensor in model.state_dict().values() if not tensor.is_meta) <= 0.8 * size
+    files = set((tmp_path / "offload").rglob("*"))
+    mb.load_model(tmp_path, offload_folder=tmp_path / "offload", **options)
+    assert set((tmp_path / "offload").rglob("*")) == files
 
 
 def test_quantized_experts_count_at_their_packed_size(tmp_path):
