@@ -103,6 +103,12 @@ def as_utf8(folder: Path, names: Iterable[str]) -> Iterator[Path]:
         yield view
 
 
+def starts_with_json_object(path: Path) -> bool:
+    with path.open("rb") as file:
+        start = file.read(1024)
+    return start.decode(json.detect_encoding(start), "ignore").lstrip().startswith("{")
+
+
 def read_json(path: Path, max_mib: int = MAX_CONFIG_MIB) -> dict[str, Any]:
     content = read_any_json(path, max_mib)
     if not isinstance(content, dict):

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import NoReturn
 
-from moe_backends.base.storage import user_path
+from moe_backends.base.storage import starts_with_json_object, user_path
 from moe_backends.checkpoints.hub import AbsentError, HubModel, HubOptions, NotCachedError
 
 Location = str | os.PathLike[str] | HubModel
@@ -125,9 +125,12 @@ def _find_local(model: str | os.PathLike[str], name: str) -> Path:
 
 
 def _may_be_config(path: Path) -> bool:
-    """Return whether the name allows that. The hub's cache stores files under hashes, with no suffix."""
-    is_other = TEXT_FILES.fullmatch(path.name) or ".index." in path.name or path.suffix not in (".json", "")
-    return path.name.startswith("config.") or not is_other
+    """Return whether the file starts as a JSON object does, and is not named like another of a model's files."""
+    if path.name.startswith("config."):
+        return True
+    if TEXT_FILES.fullmatch(path.name) or ".index." in path.name or path.suffix == ".safetensors":
+        return False
+    return path.suffix == ".json" or starts_with_json_object(path)
 
 
 def _walk(folder: Path) -> Iterable[str]:

@@ -104,11 +104,19 @@ def test_a_tilde_in_other_paths(command, home, monkeypatch):
 
 
 def test_a_file_in_place_of_its_folder(command, model):
-    for name in ("model.safetensors", "generation_config.json", "tokenizer.json"):
+    (model / "README.md").write_text("# A model")
+    for name in ("model.safetensors", "generation_config.json", "tokenizer.json", "README.md"):
         for open_model in OPENERS:
             with pytest.raises(ValueError, match=f"name its folder, {model}$"):
                 open_model(model / name)
         assert "name its folder" in command("generate", model / name, "w1", status=1).err
+
+
+@pytest.mark.parametrize("name", ["mixtral-v0.1", "MIXTRAL.JSON", "mixtral.json.txt"])
+def test_a_config_file_may_have_any_name(model, name):
+    (model / name).write_text((model / "config.json").read_text(), encoding="utf-16")
+    assert mb.MoEConfig.from_pretrained(model / name) == mb.MoEConfig.from_pretrained(model)
+    assert mb.load_model(model / name).config.num_local_experts == 4
 
 
 def test_a_trailing_slash_means_a_folder(command, home):
@@ -189,6 +197,12 @@ def test_a_bad_generation_setting(command, model, values):
     change(model / "generation_config.json", **values)
     for arguments in (["generate", model, "w1"], ["quantize", model, "out", *QUANTIZE]):
         assert f"generation_config.json: {min(values)} must be" in command(*arguments, status=1).err
+
+
+def test_generation_settings_that_transformers_runs_with_are_accepted(generated, model):
+    want = generated(model)
+    change(model / "generation_config.json", max_length=1e6, use_cache=1, do_sample=0)
+    assert generated(model) == want
 
 
 def test_more_layers_than_the_checkpoint_has_are_refused_before_a_model_is_built(model, monkeypatch):

@@ -17,10 +17,12 @@ _TOKEN_IDS = (
     "forced_eos_token_id", "suppress_tokens", "begin_suppress_tokens",
 )  # fmt: skip
 _COUNTS = (
-    "max_length", "max_new_tokens", "min_length", "min_new_tokens", "num_beams", "num_return_sequences", "top_k",
+    "max_new_tokens", "min_length", "min_new_tokens", "num_beams", "num_return_sequences", "top_k",
     "no_repeat_ngram_size",
 )  # fmt: skip
-_NUMBERS = ("temperature", "top_p", "min_p", "typical_p", "repetition_penalty", "length_penalty", "max_time")
+_NUMBERS = (
+    "temperature", "top_p", "min_p", "typical_p", "repetition_penalty", "length_penalty", "max_time", "max_length",
+)  # fmt: skip
 _FLAGS = ("do_sample", "use_cache")
 _MAX_INT64 = 2**63 - 1
 
@@ -53,7 +55,7 @@ def _check_values(content: Mapping[str, Any]) -> None:
                 check_int(key, token_id, -_MAX_INT64, _MAX_INT64)  # some models give -1 for none
         elif key in _COUNTS:
             check_int(key, value, -1, _MAX_INT64)
-        elif key in _FLAGS:
+        elif key in _FLAGS and value not in (0, 1):
             check_type(key, value, bool)
         elif key in _NUMBERS and (type(value) not in (int, float) or not abs(value) < _MAX_INT64):
             raise ValueError(f"{key} must be a finite number, got {value!r}")
