@@ -49,6 +49,7 @@ def load_adapter(model: nn.Module, adapter: str | os.PathLike[str] | Adapter) ->
             if not block.adapter_slots:
                 guard = AdapterGuard(block, name, model)
                 undo.enter_context(_decoder_layer(model, name).register_forward_pre_hook(guard, with_kwargs=True))
+            undo.callback(setattr, block, "adapter_ids", block.adapter_ids)
             slot = -1
             if block in targets:
                 slot = block.layer.add_adapter(targets[block])

@@ -9,7 +9,7 @@ import safetensors.torch
 import torch
 
 import moe_backends as mb
-from moe_backends.integrations.transformers import accelerating
+from moe_backends.integrations.transformers import accelerating, adapters
 from moe_backends.integrations.transformers.model_guard import changes_of
 from moe_backends.layer.experts import GroupedExperts
 from moe_backends.testing.adapters import random_adapter
@@ -178,6 +178,20 @@ def test_an_interrupted_load_adapter_is_undone():
     assert [len(each._forward_pre_hooks) for each in model.model.layers] == [1, 1]
     assert torch.equal(logits(model), logits(want))
     mb.select_adapters(model, -1)
+    assert torch.equal(logits(model), before)
+
+
+def test_ctrl_c_just_after_a_new_adapter_is_selected_undoes_that_too(monkeypatch):
+    model, select = accelerated(), adapters.select_adapters
+    before, factors = logits(model), random_adapter(model.model.layers[0].mlp.layer.config, 2)
+
+    def interrupted(*arguments):
+        select(*arguments)
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(adapters, "select_adapters", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        mb.load_adapter(model, mb.lora.Adapter({0: factors}))
     assert torch.equal(logits(model), before)
 
 
