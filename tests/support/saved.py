@@ -5,6 +5,7 @@ import copy
 import json
 from unittest import mock
 
+import pytest
 import torch
 import transformers
 from safetensors.torch import load_file
@@ -40,7 +41,10 @@ def settings_in(folder):
 
 def open_stock(folder, **options):
     """Return the model that transformers loads, having checked that it used every tensor and missed none."""
-    model, found = transformers.AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True, **options)
+    if (settings_in(folder) or {}).get("quant_method") == "compressed-tensors":
+        pytest.importorskip("compressed_tensors")
+    with mock.patch("torch.cuda.is_available", return_value=False):  # or it would keep FP8 for a kernel from the hub
+        model, found = transformers.AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True, **options)
     assert not found["missing_keys"]
     assert not found["unexpected_keys"]
     return model

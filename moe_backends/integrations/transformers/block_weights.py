@@ -55,7 +55,7 @@ class BlockWeights:
         return not any([each.name in each.members for each in self.lenders["shared"].stock.values()])  # noqa: C419
 
     def follow(self) -> bool:
-        """Convert the layer if its experts were moved or cast behind its back. Return whether they can be used."""
+        """Convert the layer if its experts were moved or cast without it. Return whether they can be used."""
         layer, borrows = self.layer, "experts" in self.borrows
         weight = self._down.get() if borrows else next(iter(self._routed.weights.values()))
         dtype = weight.dtype if borrows else layer.config.dtype

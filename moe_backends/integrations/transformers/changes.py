@@ -1,4 +1,4 @@
-"""Noticing that a user has changed, wrapped or hooked a module, so that our code can no longer stand in for it.
+"""Noticing that a user has changed, wrapped or hooked a module, so that our code can no longer replace it.
 
 A `Snapshot` says whether a module is still as `accelerate` found it. `torch.compile` traces its checks, and so compiles
 again after a change. In eager mode those checks would cost several percent of a decode step, so they are repeated only

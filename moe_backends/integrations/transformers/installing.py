@@ -127,17 +127,27 @@ def install(accelerated: AcceleratedBlock) -> None:
 
 def uninstall(accelerated: AcceleratedBlock, values: dict[str, torch.Tensor]) -> None:
     """Undo `install`. `values` has a tensor for each parameter that was removed."""
+    try:
+        _uninstall(accelerated, values)
+    except BaseException:  # After Ctrl-C, finish the block, so that it is not left half way. Each step can be repeated.
+        _uninstall(accelerated, values)
+        raise
+
+
+def _uninstall(accelerated: AcceleratedBlock, values: dict[str, torch.Tensor]) -> None:
     stock = {key: each for lender in accelerated.weights.lenders.values() for key, each in lender.stock.items()}
     for key, removed in accelerated.removed.items():
         module, name = stock[key].module.get(), stock[key].name
         if isinstance(vars(module).get(name), Replaced):
-            del vars(module)[name]
             module._parameters[name] = nn.Parameter(values[key], removed.requires_grad)
+            del vars(module)[name]
     for module, _ in _forwards(accelerated):
         set_forward(module, None)
         vars(module).pop(_REPLICATE, None)
     host = _forwards(accelerated)[0][0]
-    del host._modules["layer"], vars(host)[ATTRIBUTE], vars(host)[REMEMBERED]
+    host._modules.pop("layer", None)
+    for name in (ATTRIBUTE, REMEMBERED):
+        vars(host).pop(name, None)
 
 
 def _forwards(accelerated: AcceleratedBlock) -> list[tuple[nn.Module, Any]]:

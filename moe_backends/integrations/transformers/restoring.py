@@ -11,7 +11,7 @@ from moe_backends.integrations.transformers import state_dicts
 from moe_backends.integrations.transformers.accelerated import AcceleratedBlock, accelerated_blocks
 from moe_backends.integrations.transformers.adapter_guard import AdapterGuard
 from moe_backends.integrations.transformers.installing import uninstall
-from moe_backends.integrations.transformers.model_guard import changes_of
+from moe_backends.integrations.transformers.model_guard import changes_of, guards_of
 from moe_backends.integrations.transformers.offloading import offload_hook
 from moe_backends.layer.experts import dequantized
 from moe_backends.layer.loading import gather_expert
@@ -20,7 +20,8 @@ from moe_backends.specs import experts_specs
 
 def restore(model: nn.Module) -> None:
     check_type("model", model, nn.Module)
-    if not (blocks := dict(accelerated_blocks(model))):
+    blocks = dict(accelerated_blocks(model))
+    if not blocks and not guards_of(model):  # an interrupted call may have left only the model's hooks
         raise ValueError(f"this {type(model).__name__} is not accelerated")
     modules = weakref.WeakSet(model.modules())  # so that the layers can be freed below
     for name, block in blocks.items():

@@ -1,4 +1,4 @@
-"""Deciding how much of a stock block its layer can stand in for, and remembering that while nothing changes."""
+"""Deciding how much of a stock block its layer can compute, and caching the decision while nothing changes."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -37,7 +37,7 @@ class StockModules(NamedTuple):
 
 
 class Verdict(NamedTuple):
-    """How the layer can stand in for a module.
+    """The result of a check that passed: what the layer computes in place of a module.
 
     Attributes:
         add_shared: Whether the layer runs the shared expert too.
@@ -68,7 +68,7 @@ class Verdicts:
         self._experts_forward, self._shared_forward = experts_forward, shared_forward
 
     def of(self, host: Any, check: Callable[[Any], Verdict | None]) -> Verdict | None:
-        """Return the result of `check` for the module that has the layer. While nothing changes, it is remembered."""
+        """Return the result of `check` for `host`, the module that has the layer. It is cached until a change."""
         if torch.compiler.is_compiling():
             return check(host)
         if _has_any_global_hook() and self._stock.block is not None:
@@ -81,7 +81,7 @@ class Verdicts:
                 "this block's `layer` was replaced, but a block can run only the one that it was built with; "
                 "put that back, and change it with load_weights or moe_backends.update_weights"
             )
-        # Without a host, the caller has kept only its bound `forward`, so nothing in it can have been changed.
+        # If the module is gone, the caller has kept only its bound `forward`, so nothing can have been changed.
         verdict = Verdict(self._stock.shared_name is not None, False) if host is None else check(host)
         self.forget(host)
         if host is None or verdict is None or "parametrizations" in host._modules:

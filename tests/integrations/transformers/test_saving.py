@@ -45,6 +45,7 @@ def assert_reopens(model, folder):
 
 @FORMAT_CASES
 def test_each_format_is_what_compressed_tensors_decodes(quantization, tmp_path):
+    pytest.importorskip("compressed_tensors")
     from compressed_tensors.compressors import BaseCompressor
     from compressed_tensors.quantization import QuantizationConfig
 

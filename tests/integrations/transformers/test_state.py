@@ -9,10 +9,11 @@ import safetensors.torch
 import torch
 
 import moe_backends as mb
-from moe_backends.integrations.transformers import accelerating, adapters
+from moe_backends.integrations.transformers import accelerating, adapters, installing
 from moe_backends.integrations.transformers.model_guard import changes_of
 from moe_backends.layer.experts import GroupedExperts
 from moe_backends.testing.adapters import random_adapter
+from tests.support.cases import assert_close
 from tests.support.interrupting import Interrupting, check_ctrl_c_blocks_no_thread
 from tests.support.models import logits, small_model
 
@@ -197,3 +198,16 @@ def test_ctrl_c_just_after_a_new_adapter_is_selected_undoes_that_too(monkeypatch
 
 def test_ctrl_c_in_a_change_blocks_no_other_thread():
     check_ctrl_c_blocks_no_thread(changes_of(accelerated()))
+
+
+@pytest.mark.parametrize("count", range(6))
+def test_an_interrupted_restore_leaves_a_model_that_runs_and_can_be_finished(count, monkeypatch):
+    model = accelerated("w8a16")
+    want = logits(model)
+    monkeypatch.setattr(installing, "set_forward", failing_at(count, installing.set_forward, KeyboardInterrupt))
+    with pytest.raises(KeyboardInterrupt):
+        mb.restore(model)
+    assert_close(logits(model), want, 1e-4)
+    mb.restore(model)
+    assert_close(logits(model), want, 1e-4)
+    assert not [each for each in model.modules() if isinstance(each, mb.MoELayer) or each._forward_pre_hooks]

@@ -29,7 +29,6 @@ from moe_backends.integrations.engine import StoredFormat, runner_for_layer
 from moe_backends.integrations.vllm.experts import BackendExperts, quant_config_of
 from moe_backends.integrations.vllm.repacking import e4m3
 from moe_backends.integrations.vllm.support import engine_layer
-from tests.integrations.vllm.saved import assert_saved_layer_matches
 
 pytestmark = pytest.mark.gpu
 
@@ -149,5 +148,8 @@ def test_vllms_modular_kernel_in_a_cuda_graph(name):
 @pytest.mark.parametrize("name", ["w4a16", "w8a16", "fp8-block"])
 def test_vllms_own_layer_runs_a_saved_checkpoint(name, tmp_path):
     """The plugin is off, so vLLM loads the tensors and chooses the kernel."""
+    pytest.importorskip("compressed_tensors")
+    from tests.integrations.vllm.saved import assert_saved_layer_matches
+
     init_workspace_manager(DEVICE)
     assert_saved_layer_matches(name, tmp_path, DEVICE)
