@@ -6,71 +6,106 @@ when a `Fingerprint`, which is much faster to compare, no longer matches.
 """
 
 import inspect
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable
 from typing import Any
 
 from torch import nn
 
+from moe_backends.integrations.transformers.constant import Constant
 from moe_backends.integrations.transformers.stock import Ref, instance_forward, unwrap
 
 _IRRELEVANT = ("training", "forward", "__init__", "extra_repr", "reset_parameters")
 _PLAIN = (bool, int, float, str, type(None))
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 
+_Record = tuple[Any, ...]
+"""A module's class and `forward`, and by name its absent parameters, values, functions, methods and children."""
+
 
 class Snapshot:
     """A record of a module tree as it is now. It leaves out PEFT's wrappers and the children named in `without`."""
 
     def __init__(self, module: nn.Module, without: Collection[str] = ()) -> None:
-        self.module, self._kind = Ref(module), type(module)
-        public = {name: value for name, value in vars(module).items() if name[0] != "_" and name not in _IRRELEVANT}
-        self._values = [(name, v) for name, v in public.items() if isinstance(v, _PLAIN) or inspect.isroutine(v)]
-        self._absent = [name for name, parameter in module._parameters.items() if parameter is None]  # such as a bias
-        self._forward = self._kind.forward
-        self._methods = [
-            (name, method)
-            for name, method in inspect.getmembers_static(self._kind, inspect.isfunction)
-            if not hasattr(nn.Module, name) and name not in _IRRELEVANT
-        ]
-        children = {name: child for name, child in module._modules.items() if name not in without and child is not None}
-        self._children = [(name, Snapshot(unwrap(child))) for name, child in children.items()]
+        self.module = Ref(module)
+        self._objects: list[Any] = []  # what is not plain data; the records have indices into this list
+        self._lookups: list[tuple[Any, str]] = []
+        self._root = Constant(self._record(module, without))
 
-    def lookups(self) -> Iterator[tuple[Any, str]]:
-        """Yield each object and attribute name that the checks read, apart from the modules' own dictionaries."""
-        yield from ((self._kind, name) for name in ("forward", *dict(self._methods)))
-        for _, child in self._children:
-            yield from child.lookups()
+    def _record(self, module: nn.Module, without: Collection[str] = ()) -> _Record:
+        kind = type(module)
+        public = {name: value for name, value in vars(module).items() if name[0] != "_" and name not in _IRRELEVANT}
+        members = dict(inspect.getmembers_static(kind, inspect.isfunction))
+        methods = [name for name in members if not hasattr(nn.Module, name) and name not in _IRRELEVANT]
+        children = {
+            name: unwrap(child) for name, child in module._modules.items() if name not in without and child is not None
+        }
+        self._lookups += [(kind, name) for name in ("forward", *methods)]
+        return (
+            self._keep(kind),
+            self._keep(kind.forward),
+            tuple(name for name, parameter in module._parameters.items() if parameter is None),  # such as a bias
+            tuple((name, value) for name, value in public.items() if isinstance(value, _PLAIN)),
+            tuple((name, self._keep(value)) for name, value in public.items() if inspect.isroutine(value)),
+            tuple((name, self._keep(members[name])) for name in methods),
+            tuple((name, self._keep(Ref(child)), self._record(child)) for name, child in children.items()),
+        )
+
+    def _keep(self, value: Any) -> int:
+        self._objects.append(value)
+        return len(self._objects) - 1
+
+    def lookups(self) -> list[tuple[Any, str]]:
+        """Return each object and attribute name that the checks read, apart from the modules' own dictionaries."""
+        return self._lookups
 
     def is_untouched(self, module: Any, forward: Any = None) -> bool:
         """Whether calling `module` would only compute what it did. `forward` is our own replacement, if it has one."""
-        if module is not self.module.get() or type(module) is not self._kind:
-            return False
-        if module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks:
-            return False
-        if module._forward_hooks and not all(map(is_recorder, module._forward_hooks.values())):
-            return False
-        if "forward" in module.__dict__ and getattr(own := instance_forward(module), "__func__", own) is not forward:
-            return False
-        return self.has_same_inside(module)
+        return module is self.module.get() and _is_untouched(module, self._root.get(), self._objects, forward)
 
     def has_same_inside(self, module: Any) -> bool:
         """Whether its attributes, methods and children are unchanged. Hooks on `module` itself do not count."""
-        kind = type(module)
-        if module is None or kind.forward is not self._forward:
+        return module is not None and _has_same_inside(module, self._root.get(), self._objects)
+
+
+def _is_untouched(module: Any, record: _Record, objects: list[Any], forward: Any = None) -> bool:
+    if type(module) is not objects[record[0]]:
+        return False
+    if module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks:
+        return False
+    if module._forward_hooks and not all(map(is_recorder, module._forward_hooks.values())):
+        return False
+    is_replaced = _is_overridden(module, "forward")
+    if is_replaced and getattr(own := instance_forward(module), "__func__", own) is not forward:
+        return False
+    return _has_same_inside(module, record, objects)
+
+
+def _has_same_inside(module: Any, record: _Record, objects: list[Any]) -> bool:
+    _, forward, absent, values, functions, methods, children = record
+    if type(module).forward is not objects[forward]:
+        return False
+    for name in absent:
+        if getattr(module, name, None) is not None:
             return False
-        for name in self._absent:
-            if getattr(module, name, None) is not None:
-                return False
-        for name, value in self._values:
-            if getattr(module, name, self) != value:
-                return False
-        for name, method in self._methods:
-            if name in module.__dict__ or getattr(kind, name, None) is not method:
-                return False
-        for name, child in self._children:  # noqa: SIM110  (a loop is faster than `all`)
-            if not child.is_untouched(module._modules.get(name)):
-                return False
-        return True
+    for name, value in values:
+        if getattr(module, name, ...) != value:
+            return False
+    for name, index in functions:
+        if getattr(module, name, None) != objects[index]:
+            return False
+    for name, index in methods:
+        if _is_overridden(module, name) or getattr(type(module), name, None) is not objects[index]:
+            return False
+    for name, index, inside in children:
+        child = module._modules.get(name)
+        if child is not objects[index].get() or not _is_untouched(child, inside, objects):
+            return False
+    return True
+
+
+def _is_overridden(module: Any, name: str) -> bool:
+    """Whether the instance has its own method. Without the lookup, `torch.compile` would put no guard on that."""
+    return getattr(module, name, None) is None or name in module.__dict__
 
 
 class Fingerprint:

@@ -10,6 +10,7 @@ from torch.utils.dlpack import from_dlpack
 from moe_backends.backend import Weights
 from moe_backends.checkpoints.names import Block
 from moe_backends.checkpoints.tensors import TensorsInMemory
+from moe_backends.integrations.transformers.constant import Constant
 from moe_backends.integrations.transformers.stock import Ref
 
 
@@ -72,16 +73,6 @@ class StockTensor:
         vars(stand_in)[self._kind] = self.members
         stand_in._apply(fn)
 
-    def fits(self, device: torch.device, dtype: torch.dtype | None) -> bool:
-        """Whether a layer on `device` can use it."""
-        tensor = self.get()
-        return (
-            is_plain(tensor)
-            and tensor.shape == self.shape
-            and tensor.device == device
-            and dtype in (None, tensor.dtype)
-        )
-
 
 class StockLender:
     """Implements `borrowed.Lender` for the router, the routed experts or the shared expert.
@@ -101,6 +92,16 @@ class StockLender:
         self._halves = sorted((each for each in tensors.values() if each.role.half is not None), key=lambda t: t.role)
         self.follows_layer = True
         self._joined: torch.Tensor | None = None
+        # What each call reads is kept flat, so that a compiled call has few guards.
+        owners = {id(each.members): each.members for each in tensors.values()}
+        self._members = list(owners.values())
+        self._entries = Constant(
+            tuple(
+                (key, list(owners).index(id(each.members)), each.name, tuple(each.shape), each.role.keyword, name)
+                for key, each in tensors.items()
+                for name in [_name(each.role) if each.role.half is None else None]
+            )
+        )
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_joined": None}
@@ -110,30 +111,46 @@ class StockLender:
         self.join()
 
     def fits(self, device: torch.device, dtype: torch.dtype | None = None) -> bool:
-        for tensor in self.stock.values():  # noqa: SIM110  (a loop is faster than `all`)
-            if not tensor.fits(device, dtype):
+        """Whether a layer on `device` can use the tensors."""
+        for key, owner, member, shape, _, _ in self._entries.get():
+            tensor = self._get(key, owner, member)
+            if not (is_plain(tensor) and tensor.shape == shape and tensor.device == device):
+                return False
+            if dtype is not None and tensor.dtype != dtype:
                 return False
         return True
 
     def tensors(self) -> Weights:
-        tensors = {name: self.view(each.role, each.get()) for name, each in self._whole.items()}
-        if self._halves:
-            tensors["gate_up"] = self._gate_up()[None]
+        tensors = {}
+        for key, owner, member, _, keyword, name in self._entries.get():
+            if name is not None:
+                tensors[name] = self._view(keyword, self._get(key, owner, member))
+            elif "gate_up" not in tensors:
+                tensors["gate_up"] = self._gate_up()[None]
         return tensors
 
     def tensor(self, name: str) -> torch.Tensor | None:
-        stock = self._whole.get(name)
-        return None if stock is None else self.view(stock.role, stock.get())
+        for key, owner, member, _, keyword, own in self._entries.get():
+            if own == name:
+                return self._view(keyword, self._get(key, owner, member))
+        return None
+
+    def _get(self, key: str, owner: int, member: str) -> torch.Tensor:
+        tensor = self._members[owner].get(member)
+        return self.stock[key].get() if tensor is None else tensor
 
     def view(self, role: Role, tensor: torch.Tensor) -> torch.Tensor:
         """Return a stock tensor in the shape that the layer's part has."""
-        if role.keyword in ("gate_up", "down"):
+        return self._view(role.keyword, tensor)
+
+    def _view(self, keyword: str, tensor: torch.Tensor) -> torch.Tensor:
+        if keyword in ("gate_up", "down"):
             if tensor.shape[0] > self._experts:  # LongCat may have rows for its zero experts, which it never reads
                 tensor = tensor[: self._experts]
             return tensor.mT if self._is_transposed else tensor
-        if role.keyword in ("shared_gate_up", "shared_down"):
+        if keyword in ("shared_gate_up", "shared_down"):
             return tensor[None]
-        return tensor.view(-1) if role.keyword == "selection_bias" and tensor.dim() > 1 else tensor
+        return tensor.view(-1) if keyword == "selection_bias" and tensor.dim() > 1 else tensor
 
     def write(self, name: str, slot: int | None, value: torch.Tensor) -> None:
         pairs = [(self._whole[name], value)] if name in self._whole else zip(self._halves, value.chunk(2), strict=True)

@@ -54,7 +54,8 @@ def instance_forward(module: Any) -> Any:
     if "forward" not in state:
         return None
     forward = state["_old_forward"] if "_old_forward" in state and _only_moves_tensors(module) else state["forward"]
-    return None if getattr(forward, "__func__", None) is type(module).forward else forward
+    is_stock = getattr(forward, "__func__", None) is type(module).forward and forward.__self__ is module
+    return None if is_stock else forward
 
 
 def set_forward(module: nn.Module, forward: Callable[..., Any] | None) -> None:

@@ -6,6 +6,7 @@ import types
 import pytest
 import torch
 from torch import nn
+from torch._dynamo.testing import CompileCounter
 from torch.nn.utils import parametrize
 
 import moe_backends as mb
@@ -68,6 +69,7 @@ CHANGES = {
     "attribute": lambda block: setattr(router(block), "top_k", 1),
     "activation": lambda block: setattr(block.experts, "act_fn", nn.Tanh()),
     "method": lambda block: setattr(block.experts, "_apply_gate", lambda rows: rows.chunk(2, -1)[0]),
+    "router's forward": lambda block: setattr(gate := router(block), "forward", lambda x, own=gate.forward: own(-x)),
     "hook": lambda block: block.experts.register_forward_hook(negate),
     "parametrization": lambda block: parametrize.register_parametrization(block.experts, "down_proj", Negated()),
     "shared hook": lambda block: block.shared_expert.up_proj.register_forward_hook(negate),
@@ -102,6 +104,38 @@ def test_no_graph_hides_a_change(replays, family, name):
     assert not torch.allclose(blocks[1](x), before)
     for _ in range(5):
         assert_close(blocks[0](x), blocks[1](x), 1e-4)
+
+
+@pytest.mark.parametrize("name", [name for name in CHANGES if "hook" not in name])  # torch has no guards on new hooks
+@torch.no_grad()
+def test_no_compiled_call_hides_a_change(name):
+    stock = small_model("qwen2_moe", num_hidden_layers=1)
+    stock.set_experts_implementation("batched_mm")
+    mb.accelerate(model := copy.deepcopy(stock))
+    blocks, x = [each.model.layers[0].mlp for each in (model, stock)], torch.randn(1, 2, 32)
+    torch.compiler.reset()
+    compiled = torch.compile(lambda rows: blocks[0](rows), backend="eager")
+    before = compiled(x)
+    for block in blocks:
+        CHANGES[name](block)
+    assert not torch.allclose(blocks[1](x), before)
+    assert_close(compiled(x), blocks[1](x), 1e-4)
+
+
+@torch.no_grad()
+def test_blocks_share_a_compiled_graph_only_if_they_are_alike():
+    models = [small_model("qwen2_moe", num_experts_per_tok=top_k, num_hidden_layers=4) for top_k in (2, 3)]
+    torch.compiler.reset()
+    counter, x = CompileCounter(), torch.randn(1, 2, 32)
+    compiled = torch.compile(lambda block: block(x), backend=counter, fullgraph=True)
+    for model in models:
+        mb.accelerate(model)
+        for decoder in model.model.layers:
+            y = compiled(decoder.mlp)
+            assert decoder.mlp.layer.expert_load().sum() == 2 * model.config.num_experts_per_tok  # so the layer ran
+            assert_close(y, decoder.mlp(x), 1e-5)
+    # A model's first block may get a graph of its own, since only its config is the object that the shared runner has.
+    assert 2 <= counter.frame_count <= 4
 
 
 @torch.no_grad()
