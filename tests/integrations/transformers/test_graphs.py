@@ -106,7 +106,8 @@ def test_no_graph_hides_a_change(replays, family, name):
         assert_close(blocks[0](x), blocks[1](x), 1e-4)
 
 
-@pytest.mark.parametrize("name", [name for name in CHANGES if "hook" not in name])  # torch has no guards on new hooks
+# A compiled stock model misses a new hook too, and on torch 2.11 also the new class of an activation.
+@pytest.mark.parametrize("name", [name for name in CHANGES if "hook" not in name and name != "shared class"])
 @torch.no_grad()
 def test_no_compiled_call_hides_a_change(name):
     stock = small_model("qwen2_moe", num_hidden_layers=1)
