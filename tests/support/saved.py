@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import json
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -36,7 +37,7 @@ def tensors_in(folder):
 
 
 def settings_in(folder):
-    return json.loads((folder / "config.json").read_text()).get("quantization_config")
+    return json.loads(Path(folder, "config.json").read_text()).get("quantization_config")
 
 
 def open_stock(folder, **options):
