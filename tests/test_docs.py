@@ -76,6 +76,7 @@ class Examples:
 def _run_on_rank(block, given, check):
     exec(block, names := given())
     check(names)
+    torch.distributed.barrier()  # or a rank may exit while the other is still connecting to a new group
 
 
 def checks(page):
