@@ -33,3 +33,10 @@ def in_chunks(
         return run(batch, routes)
     chunks = token_chunks(x.shape[0], bytes_per_token)
     return torch.cat([run(batch.rows(c), LocalRoutes(routes.ids[c], routes.weights[c])) for c in chunks])
+
+
+def in_row_chunks(product: Callable[[torch.Tensor], torch.Tensor], x: torch.Tensor) -> torch.Tensor:
+    """Bound the float32 copy of a long batch. A compiled graph takes it whole, to keep its token count dynamic."""
+    if torch.compiler.is_compiling() or x.shape[0] <= MAX_TOKENS:
+        return product(x)
+    return torch.cat([product(chunk) for chunk in x.split(MAX_TOKENS)])

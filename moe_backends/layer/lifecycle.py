@@ -14,6 +14,7 @@ from moe_backends.layer.adapter_pool import AdapterPool
 from moe_backends.layer.borrowed import Borrowed
 from moe_backends.layer.experts import GroupedExperts
 from moe_backends.layer.parts import Parts, keyword_for
+from moe_backends.layer.router import Router
 from moe_backends.layer.unloaded import mark_unloaded
 from moe_backends.parallel.migration import Migration
 from moe_backends.parallel.placement import Placement
@@ -49,7 +50,7 @@ def discard_weights(parts: Parts) -> None:
 
 def runners_after_conversion(
     parts: Parts, config: MoEConfig, device: torch.device, requested: str | Backend | None, borrowed: Borrowed
-) -> dict[GroupedExperts | AdapterPool, Runner]:
+) -> dict[GroupedExperts | AdapterPool | Router, Runner]:
     """Return the runner that each module needs once the layer has the dtype of `config` and is on `device`."""
     modules = [module for module in (parts.experts, parts.shared) if module is not None]
     runners = [module.runner for module in modules]
@@ -61,7 +62,8 @@ def runners_after_conversion(
                 f"the layer cannot be converted to {config.dtype} on {device}, because a backend keeps "
                 "weights in a layout of its own; build a new layer there and load it"
             )
-    converted: dict[GroupedExperts | AdapterPool, Runner] = dict(zip(modules, runners, strict=True))
+    converted: dict[GroupedExperts | AdapterPool | Router, Runner] = dict(zip(modules, runners, strict=True))
+    converted[parts.router] = runners[0]
     if parts.adapters is not None:
         routed = runners[0]
         spec = dataclasses.replace(routed.spec, adapter_rank=parts.adapters.runner.spec.adapter_rank)

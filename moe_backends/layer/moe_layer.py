@@ -79,7 +79,7 @@ class MoELayer(nn.Module):
             runners = lifecycle.select_runners(config, layout, device, backend, _borrowed)
 
             # These submodules' names are the keys of stored state dicts, so they cannot change.
-            self.gates = Router(config, device, _borrowed.router)
+            self.gates = Router(config, runners[0], _borrowed.router)
             self.slot_map = ExpertMap(
                 config.counts, ranks.expert.size, layout.slots_by_rank, layout.rank, device,
                 self.dispatcher.dp_rank, is_fixed=_borrowed.experts is not None,

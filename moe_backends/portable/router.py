@@ -5,9 +5,17 @@ import math
 import torch
 import torch.nn.functional as F
 
-from moe_backends.base.modes import is_free_to_read
+from moe_backends.base.modes import is_free_to_read, without_autocast
+from moe_backends.chunks import in_row_chunks
 from moe_backends.routes import LogicalRoutes
 from moe_backends.specs import RouterSpec
+
+
+def linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+    """Return the router's logits for x [T, H], computed in float32."""
+    weight, bias = weight.float(), None if bias is None else bias.float()
+    with without_autocast(x.device):
+        return in_row_chunks(lambda rows: F.linear(rows.float(), weight, bias), x)
 
 
 def route(

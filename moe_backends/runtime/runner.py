@@ -5,6 +5,7 @@ autograd support, the same call goes through a custom operator. The compiler see
 the token count, and the backward pass recomputes the experts with the portable backend.
 """
 
+import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
@@ -26,6 +27,7 @@ from moe_backends.base.modes import needs_gradients
 from moe_backends.portable import router as portable_router
 from moe_backends.portable.experts import PortableExperts
 from moe_backends.routes import LocalRoutes, LogicalRoutes
+from moe_backends.runtime.discovery import select
 from moe_backends.specs import ExpertsSpec, RouterSpec
 
 # A custom operator cannot take a Python object, so it looks its runner up by a key. The key is made from the specs and
@@ -57,6 +59,10 @@ class Runner:
     def __deepcopy__(self, memo: object) -> "Runner":
         return self
 
+    def logits(self, x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+        """Return the router's float32 logits. The three tensors may have any float dtypes."""
+        return portable_router.linear(x, weight, bias)
+
     def route(self, logits: torch.Tensor, bias: torch.Tensor | None) -> LogicalRoutes:
         assert self.router_spec is not None
         if self._router is None or needs_gradients(logits):
@@ -66,6 +72,13 @@ class Runner:
         return self._route_eagerly(logits, bias)
 
     def run(self, weights: Weights, batch: Batch, routes: LocalRoutes) -> torch.Tensor:
+        """Return the experts' output. They run in the dtype of `batch.x`, to which dense weights are cast."""
+        if batch.x.dtype != self.spec.dtype:
+            key = _key_for_dtype(self.key, batch.x.dtype)
+            weights = {
+                name: w.to(batch.x.dtype) if _has_layer_dtype(name, self.spec) else w for name, w in weights.items()
+            }
+            return run_by_key(key, weights, batch, routes)
         wants_backward = needs_gradients(*batch, routes.weights, *weights.values())
         if torch.compiler.is_compiling() or (wants_backward and not (self._is_portable and len(batch.x))):
             return run_by_key(self.key, weights, batch, routes)
@@ -116,6 +129,17 @@ def runner_by_key(key: str) -> Runner:
     if key not in _RUNNERS:
         raise BackendError(f"this graph was traced in another process; first build the layer that it ran: {key}")
     return _RUNNERS[key]
+
+
+@torch.compiler.assume_constant_result
+def _key_for_dtype(key: str, dtype: torch.dtype) -> str:
+    runner = runner_by_key(key)
+    spec = dataclasses.replace(runner.spec, dtype=dtype)
+    return runner_for(select([spec], runner.device, runner.backend), spec, runner.router_spec, runner.device).key
+
+
+def _has_layer_dtype(name: str, spec: ExpertsSpec) -> bool:
+    return name.endswith(("_bias", "_lora_a", "_lora_b")) or (spec.quantization is None and "_lora_" not in name)
 
 
 def run_by_key(key: str, weights: Weights, batch: Batch, routes: LocalRoutes) -> torch.Tensor:
