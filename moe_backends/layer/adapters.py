@@ -28,8 +28,10 @@ def reserve(parts: Parts, rank: int) -> AdapterPool:
 
 
 @torch.no_grad()
-def add(parts: Parts, adapter: LayerAdapter) -> tuple[AdapterPool, int]:
+def add(parts: Parts, adapter: LayerAdapter, trainable: bool = False) -> tuple[AdapterPool, int]:
     """Return the pool that now holds `adapter`, which is a new one if the old one was too small, and its slot."""
+    if trainable:
+        raise NotImplementedError("adapters cannot be trained yet")
     projections = parts.config.activations[0].parts
     with parts.ranks.together("adding an adapter", parts.device) as facts:
         columns = columns_of(_checked(adapter, parts.config), projections)
@@ -38,6 +40,11 @@ def add(parts: Parts, adapter: LayerAdapter) -> tuple[AdapterPool, int]:
         pool = _pool_for_rank(parts, max(-(-totals["gate_up"] // projections), totals["down"]), _GROWTH)
     slots = parts.layout.slots
     return pool, pool.add(columns, parts.expert_map.order[slots.start : slots.stop], parts.experts.shard)
+
+
+def read(parts: Parts, slot: int) -> LayerAdapter:
+    """Return a copy of the adapter in `slot`, whole and in logical order. Every rank must call this."""
+    raise NotImplementedError("adapters cannot be read back yet")
 
 
 @torch.no_grad()
