@@ -222,7 +222,8 @@ class MoELayer(nn.Module):
             if self.shared is None
             else (*self.shared.weights.values(), self.router.weights.get("shared_expert_gate"))
         )
-        needed = needs_gradients(*inputs, *self._routed_experts.weights.values(), *shared)
+        factors = () if self.adapters is None else self.adapters.parameters()
+        needed = needs_gradients(*inputs, *self._routed_experts.weights.values(), *shared, *factors)
         if needed and not self._ranks.is_alone:
             raise RuntimeError("a parallel layer gives no gradients: call it under torch.no_grad() or inference_mode()")
         return needed
@@ -361,11 +362,19 @@ class MoELayer(nn.Module):
         with self._changing():
             self.adapters = adapters.reserve(self.parts, rank)
 
-    def add_adapter(self, adapter: LayerAdapter) -> int:
-        """Copy an adapter in, in the layer's dtype. Return its slot for `adapter_ids`, which is the lowest free one."""
+    def add_adapter(self, adapter: LayerAdapter, *, trainable: bool = False) -> int:
+        """Copy an adapter in, in the layer's dtype. Return its slot for `adapter_ids`, which is the lowest free one.
+
+        With `trainable`, its factors become parameters of the layer.
+        """
         with self._changing():
-            self.adapters, slot = adapters.add(self.parts, adapter)
+            self.adapters, slot = adapters.add(self.parts, adapter, trainable)
         return slot
+
+    def read_adapter(self, slot: int) -> LayerAdapter:
+        """Return a whole copy of the adapter in `slot`, as it is now."""
+        with self._changing():
+            return adapters.read(self.parts, slot)
 
     def remove_adapter(self, slot: int) -> None:
         """Remove an adapter. Later adapters reuse its slot and its memory."""

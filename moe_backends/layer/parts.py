@@ -70,6 +70,10 @@ class Parts(NamedTuple):
         states = {name: module.state_dict() for name, module in {**self.modules, "slot_map": self.expert_map}.items()}
         return {f"{name}.{key}": tensor for name, state in states.items() for key, tensor in state.items()}
 
+    def adapter_tensors(self) -> dict[str, torch.Tensor]:
+        """Return the factors of the trainable adapter, by their keys in the layer's state dict."""
+        return {} if self.adapters is None else dict(self.adapters.named_parameters("adapters"))
+
     def borrowed_tensors(self) -> dict[str, torch.Tensor]:
         """Return the tensors that the layer borrows, by the keys that they would have if it owned them."""
         borrowed = {name: module.weights for name, module in self.modules.items() if module.lender}

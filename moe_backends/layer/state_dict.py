@@ -58,6 +58,10 @@ def checked(parts: Parts, saved: dict[str, Any], prefix: str) -> tuple[dict[str,
             if key.startswith((f"{prefix}experts.", f"{prefix}shared.")) and key.removeprefix(prefix) not in own:
                 raise ValueError(f"{key} is unexpected: it belongs to another format than this layer's")
         _check_tensors(parts, own, tensors, prefix)
+        for key, factor in parts.adapter_tensors().items():  # torch loads these, after the layer's own tensors
+            if prefix + key in saved:
+                check_tensor(prefix + key, saved[prefix + key], FLOATS)
+                check_shape(prefix + key, saved[prefix + key], factor.shape, "as in this layer")
         placement = _checked_placement(parts, tensors, prefix)
         for name, values in _records(parts).items():
             if (record := saved.pop(prefix + name, None)) is not None and record.tolist() != values:
@@ -69,11 +73,11 @@ def checked(parts: Parts, saved: dict[str, Any], prefix: str) -> tuple[dict[str,
 
 def check_keys(parts: Parts, saved: Mapping[str, Any]) -> None:
     """Raise as a strict `load_state_dict` would, which torch does only after it has copied the other tensors."""
-    own = parts.tensors() | parts.borrowed_tensors()
+    own = parts.tensors() | parts.borrowed_tensors() | parts.adapter_tensors()
     missing, unexpected = own.keys() - saved.keys(), saved.keys() - own.keys() - {*_MEANINGS, _IDS}
     with parts.ranks.together("loading a state dict", parts.device):
         if missing or unexpected:  # a tensor of another format says more about the cause than a list of keys
-            _check_tensors(parts, own, {key: saved[key] for key in own if key in saved}, "")
+            _check_tensors(parts, own, {key: saved[key] for key in own if key in saved and "adapters." not in key}, "")
         check_same_keys("MoELayer", missing, unexpected)
 
 
