@@ -1,7 +1,7 @@
 """An adapter as data: the low-rank updates to routed experts, in logical expert order."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -71,6 +71,38 @@ class LayerAdapter:
     @property
     def projections(self) -> dict[str, Factors]:
         return {name: factors for name in PROJECTIONS if (factors := getattr(self, name)) is not None}
+
+
+def factor_names(adapter: LayerAdapter) -> dict[str, tuple[str, str]]:
+    """Return names for each projection's A and B. An A that gate and up share has one name."""
+    is_tied = adapter.gate is not None and adapter.up is not None and adapter.gate.a is adapter.up.a
+    return {
+        role: ("gate_up_lora_a" if is_tied and role != "down" else f"{role}_lora_a", f"{role}_lora_b")
+        for role in adapter.projections
+    }
+
+
+def named_factors(adapter: LayerAdapter) -> dict[str, torch.Tensor]:
+    """Return the adapter's tensors by their `factor_names`."""
+    names = factor_names(adapter)
+    return {
+        name: tensor
+        for role, factors in adapter.projections.items()
+        for name, tensor in zip(names[role], (factors.a, factors.b), strict=True)
+    }
+
+
+def with_factors(adapter: LayerAdapter, tensors: Mapping[str, torch.Tensor], **changes: Any) -> LayerAdapter:
+    """Return `adapter` with other tensors, named as by `named_factors`. `changes` replace more of its fields."""
+    for role, (a, b) in factor_names(adapter).items():
+        changes[role] = Factors(tensors[a], tensors[b], adapter.projections[role].scale)
+    return replace(adapter, **changes)
+
+
+def outline_of(adapter: LayerAdapter) -> LayerAdapter:
+    """Return the adapter's shapes, scales and name without its values: its tensors are on the meta device."""
+    shapes = {name: tensor.shape for name, tensor in named_factors(adapter).items()}
+    return with_factors(adapter, {name: torch.empty(shape, device="meta") for name, shape in shapes.items()})
 
 
 class _Layers(Mapping[int, LayerAdapter]):
