@@ -2,13 +2,13 @@
 
 A backend is a class that is registered in the entry-point group `moe_backends.backends` and constructed with no
 arguments. `Backend` and `Experts` are required, and the protocols marked "Optional" add to them. A backend holds no
-weights: the layer owns them, and the core (this package) takes care of gradients and `torch.compile`.
+weights: the layer owns them, and the core (this package) connects it to autograd and `torch.compile`.
 
 In shapes, T is the number of tokens, H the hidden size and K the top-k. A slot is the storage for one expert's weights,
 and the local slots are those of this rank. `specs.py` has the static description of a layer, and `routes.py` the ids.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence, Set
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol, runtime_checkable
 
@@ -176,11 +176,61 @@ class FusableExperts(Protocol):
     def fuse(self, spec: RouterSpec) -> RouteAndRun: ...
 
 
+@runtime_checkable
+class LinearTopK(Protocol):
+    """Optional: a `TopK` that also computes the router's logits."""
+
+    def linear(self, x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor | None:
+        """Return `x @ weight.T + bias` as contiguous float32, or None to leave this call to the portable code.
+
+        The three may have any float dtypes, and none may be rounded: products and sums have float32's accuracy.
+        """
+
+
+@runtime_checkable
+class DifferentiableExperts(Protocol):
+    """Optional: experts that have a backward pass. Other experts get the portable one, which needs a host sync."""
+
+    def backward(
+        self, weights: Weights, batch: Batch, routes: LocalRoutes, grad_y: torch.Tensor, wanted: Set[str]
+    ) -> dict[str, torch.Tensor]:
+        """Return the gradients of `run`'s inputs as new tensors, each in its input's shape and dtype.
+
+        `wanted` has names from `weights`, "x" and "route_weights". The core computes any that the result leaves out
+        with the portable backward. An idle expert and a skipped route get zeros. Quantized activations pass gradients
+        straight through. `batch.addend` is None, and `grad_y` is contiguous.
+        """
+
+
+@runtime_checkable
+class SavingExperts(Protocol):
+    """Optional: `DifferentiableExperts` that keep the pre-activation, so that the backward need not recompute it."""
+
+    def run_for_backward(
+        self, weights: Weights, batch: Batch, routes: LocalRoutes
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """Return what `run` does, and the output of the gate_up projection.
+
+        That is contiguous [T * K, rows of gate_up] in the spec's dtype, in any order that suits `backward`.
+        """
+
+    def backward(
+        self,
+        weights: Weights,
+        batch: Batch,
+        routes: LocalRoutes,
+        grad_y: torch.Tensor,
+        wanted: Set[str],
+        saved: list[torch.Tensor],
+    ) -> dict[str, torch.Tensor]:
+        """As in `DifferentiableExperts`. Popping the pre-activation from `saved` frees it early. Never write to it."""
+
+
 class CanonicalExperts:
     """A base class for experts that keep their weights in the canonical layout, which is `ExpertsSpec.tensors`.
 
-    The core can read no other layout. So only these experts support gradients, `read_weights`, conversion with `.to()`
-    and the caller's own weights (`ExpertsSpec.borrowed`). A subclass has to add `run`.
+    The core can read no other layout. So only these experts support the portable backward, `read_weights`, conversion
+    with `.to()` and the caller's own weights (`ExpertsSpec.borrowed`). A subclass has to add `run`.
     """
 
     def __init__(self, spec: ExpertsSpec, device: torch.device) -> None:

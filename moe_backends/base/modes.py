@@ -11,6 +11,11 @@ def needs_gradients(*tensors: torch.Tensor | None) -> bool:
     return torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
 
 
+def is_transformed() -> bool:
+    """Return whether `torch.func` or forward-mode AD is active. They need plain torch operators."""
+    return torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0
+
+
 def is_free_to_read(tensor: torch.Tensor) -> bool:
     """Return whether Python can read the values without a host sync or a graph break."""
     return tensor.is_cpu and not torch.compiler.is_compiling()

@@ -31,3 +31,29 @@ def activate(activation: Activation, projected: torch.Tensor, interleaved: bool)
         return F.silu(gate) * up
     assert activation.alpha is not None
     return (up + 1) * gate * (gate * activation.alpha).sigmoid()
+
+
+def activate_backward(
+    activation: Activation, projected: torch.Tensor, interleaved: bool, grad: torch.Tensor
+) -> torch.Tensor:
+    """Return the gradient of `projected`, from that of its activation."""
+    name, limit, aten = activation.name, activation.limit, torch.ops.aten
+    if name == "relu2":
+        return 2 * projected.relu() * grad
+    gate, up = (projected[:, 0::2], projected[:, 1::2]) if interleaved else projected.chunk(2, 1)
+    grad_gate, grad_up = grad, grad
+    if limit is not None:
+        grad_gate = grad.masked_fill((F.silu(gate) if name == "swiglu_clamp_output" else gate) > limit, 0)
+        grad_up, up = grad.masked_fill(up.abs() > limit, 0), up.clamp(-limit, limit)
+        gate = gate if name == "swiglu_clamp_output" else gate.clamp(max=limit)
+    if name == "swiglu_oai":
+        assert activation.alpha is not None
+        argument = gate * activation.alpha
+        gated, grad_gate = gate * argument.sigmoid(), aten.silu_backward(grad_gate * (up + 1), argument)
+    elif name.startswith("gelu"):
+        approximate = "tanh" if name == "gelu_tanh" else "none"
+        gated, grad_gate = _UNCLAMPED[name](gate), aten.gelu_backward(grad_gate * up, gate, approximate=approximate)
+    else:
+        gated, grad_gate = F.silu(gate), aten.silu_backward(grad_gate * up, gate)
+        gated = gated.clamp(max=limit) if name == "swiglu_clamp_output" else gated
+    return torch.stack([grad_gate, grad_up * gated], 2 if interleaved else 1).flatten(1)

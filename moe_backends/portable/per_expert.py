@@ -29,13 +29,21 @@ class _ExpertGroup(NamedTuple):
 
 
 def per_expert_sum(
-    spec: ExpertsSpec, weights: Weights, x: torch.Tensor, routes: LocalRoutes, adapters: torch.Tensor | None
+    spec: ExpertsSpec,
+    weights: Weights,
+    x: torch.Tensor,
+    routes: LocalRoutes,
+    adapters: torch.Tensor | None,
+    saved: torch.Tensor | None = None,
 ) -> torch.Tensor:
-    """Return the float32 weighted sum of each token's experts, added in a fixed order."""
+    """Return the float32 weighted sum of each token's experts, added in a fixed order.
+
+    `saved`, if given, receives the pre-activation of each route, in the order of a stable sort by id.
+    """
     is_plain = not (
         spec.weight_on_input or spec.quantization or spec.adapter_rank or needs_gradients(*weights.values())
     )
-    if x.shape[0] == 1 and x.is_cpu and is_plain:
+    if x.shape[0] == 1 and x.is_cpu and is_plain and saved is None:
         (picks,) = routes.ids.tolist()
         if all(0 <= slot < spec.num_local_experts for slot in picks):
             return routes.weights @ _one_token(spec, weights, x, picks)
@@ -71,6 +79,8 @@ def per_expert_sum(
     for group in _expert_groups(slots, sizes, spec.num_local_experts):
         token_ids, factor = tokens[group.span], factors[group.span]
         rows = project(x.index_select(0, token_ids), "gate_up", group, factor if spec.weight_on_input else None)
+        if saved is not None:
+            saved[group.span] = rows
         rows = project(activate(spec.activation, rows, spec.interleaved), "down", group, None)
         rows = rows if spec.weight_on_input else rows * factor
         if x.is_cpu:

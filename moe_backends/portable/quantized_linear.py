@@ -20,12 +20,25 @@ def quantized_linear(
 
     `factors` multiply the rows after activation quantization.
     """
+    rows = quantized_inputs(spec, weights, name, slot, rows).float()
+    rows = rows if factors is None else rows * factors
+    product = (dequantized_matrix(spec, weights, name, slot) @ rows.mT).mT
+    return product + weights[f"{name}_bias"][slot].unsqueeze(-2) if spec.bias else product
+
+
+def quantized_inputs(
+    spec: ExpertsSpec, weights: Weights, name: str, slot: int | torch.Tensor, rows: torch.Tensor
+) -> torch.Tensor:
+    """Return `rows` as the projection `name` sees them: unchanged, unless the format quantizes activations."""
+    quantization = spec.quantization
+    if quantization is None or not (grid := quantization.format.inputs):
+        return rows
+    static = weights[f"{name}_input_scale"][slot][..., None, None] if quantization.static_activations else None
+    return fake_quantize_inputs(grid, rows.to(spec.dtype), static)
+
+
+def dequantized_matrix(spec: ExpertsSpec, weights: Weights, name: str, slot: int | torch.Tensor) -> torch.Tensor:
     quantization, matrix = spec.quantization, spec.matrices[name]
     assert quantization is not None
-    if grid := quantization.format.inputs:
-        static = weights[f"{name}_input_scale"][slot][..., None, None] if quantization.static_activations else None
-        rows = fake_quantize_inputs(grid, rows.to(spec.dtype), static)
-    rows = rows.float() if factors is None else rows.float() * factors
     packed = {suffix: weights[name + suffix][slot] for suffix in layouts(quantization, matrix)}
-    product = (dequantize(quantization, matrix, packed) @ rows.mT).mT
-    return product + weights[f"{name}_bias"][slot].unsqueeze(-2) if spec.bias else product
+    return dequantize(quantization, matrix, packed)

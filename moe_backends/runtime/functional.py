@@ -12,7 +12,8 @@ from moe_backends.base.modes import constants
 from moe_backends.config import DTYPES, MAX_EXPERTS, MAX_TOP_K, Activation
 from moe_backends.routes import LocalRoutes, check_id_range, checked_routes
 from moe_backends.runtime.discovery import VARIABLE, select
-from moe_backends.runtime.runner import Runner, run_by_key, runner_for
+from moe_backends.runtime.operators import run_by_key
+from moe_backends.runtime.runner import Runner, runner_for
 from moe_backends.specs import ExpertsSpec
 
 
