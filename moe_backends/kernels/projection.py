@@ -1,7 +1,8 @@
 """An expert's gate_up or down projection as the kernels see it, and the epilogue's bias and activation."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 import triton
@@ -23,6 +24,13 @@ class Projection:
     The weights are [experts, parts * size_n, size_k], with strides in elements. The bias is contiguous, with one value
     for each weight row. In a gated gate_up projection the two parts are gate and up. They are stored as two halves, or
     as alternating rows if `interleaved`. `activation` is None for the down projection.
+
+    The backward pass multiplies by the transposed matrices in the reverse order, so its kernels see down's transpose as
+    a gate_up, and gate_up's as a down. See `transposed`.
+
+    Attributes:
+        keeps_preactivation: The GEMM also stores its result before the activation, for the backward pass.
+        forward: In the backward pass, the projection of which this is the transpose.
     """
 
     experts: int
@@ -41,6 +49,22 @@ class Projection:
     dtype: torch.dtype
     adapter_columns: int
     has_bias: bool
+    keeps_preactivation: bool = False
+    forward: "Projection | None" = None
+
+    @property
+    def is_n_major(self) -> bool:
+        """Return whether the weights are contiguous along N rather than K."""
+        return self.k_stride != 1
+
+    @property
+    def activates(self) -> bool:
+        """Return whether the GEMM's result passes through the activation."""
+        return self.activation is not None and self.forward is None
+
+    @property
+    def dequantizes_transpose(self) -> bool:
+        return self.forward is not None and self.forward.weight_quant is not None
 
     @property
     def act_quant(self) -> ActQuant | None:
@@ -116,6 +140,39 @@ def projections(
     return project("gate_up", strides[0]), project("down", strides[1])
 
 
+def transposed(gate_up: Projection, down: Projection) -> tuple[Projection, Projection]:
+    """Return the backward pass's two projections, which read `transposed_weights`.
+
+    The first multiplies the output's gradient by down, and has the activation whose derivative follows. The second
+    multiplies by gate_up. Routing weights that scale the experts' input become the factors of its combine.
+    """
+
+    def transpose(forward: Projection, **fields: Any) -> Projection:
+        return replace(
+            forward, parts=1, size_n=forward.size_k, size_k=forward.parts * forward.size_n,
+            row_stride=forward.k_stride, k_stride=forward.row_stride,
+            weight_quant=None, static_act_quant=False, has_bias=False, forward=forward, **fields,
+        )  # fmt: skip
+
+    return (
+        transpose(down, activation=gate_up.activation, interleaved=gate_up.interleaved, weight_on_input=False),
+        transpose(gate_up, activation=None, interleaved=False, weight_on_input=not gate_up.weight_on_input),
+    )
+
+
+def transposed_weights(weights: Weights, is_dense: bool) -> Weights:
+    """Return the weights with the names of gate_up and down swapped, and with A and B transposed and swapped."""
+    result = {}
+    for name, tensor in weights.items():
+        own, other = ("down", "gate_up") if name.startswith("down") else ("gate_up", "down")
+        suffix = name.removeprefix(own)
+        if suffix in ("_lora_a", "_lora_b"):
+            result[other + ("_lora_b" if suffix == "_lora_a" else "_lora_a")] = tensor.mT.contiguous()
+        elif suffix != "_bias":
+            result[other + suffix] = tensor.mT if is_dense and not suffix else tensor
+    return result
+
+
 @triton.jit
 def weight_rows(
     n_start: tl.tensor, BLOCK_N: tl.constexpr, P: tl.constexpr, NUM_BLOCKS: tl.constexpr = 1
@@ -187,6 +244,33 @@ def activate(projected: tl.tensor, P: tl.constexpr) -> tl.tensor:
             # (1 + tanh(z)) / 2 is sigmoid(2z).
             result = _times_sigmoid(gate, 1.5957691216057308 * (gate + 0.044715 * gate * gate * gate)) * up
     return result
+
+
+@triton.jit
+def gated_derivatives(gate: tl.tensor, up: tl.tensor, A: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Return a gated activation of float32 values, and its derivatives by `gate` and by `up`."""
+    passes_gate, passes_up = True, True
+    if A.limit is not None:
+        passes_up, up = tl.abs(up) <= A.limit, -_clamp_max(-_clamp_max(up, A.limit), A.limit)
+        if A.name != "swiglu_clamp_output":
+            passes_gate, gate = gate <= A.limit, _clamp_max(gate, A.limit)
+    # Each is gate * cdf(gate), for the normal distribution or for a sigmoid.
+    if A.name == "gelu":
+        cdf = 0.5 * (1.0 + tl.erf(gate * 0.7071067811865476))
+        density = 0.3989422804014327 * tl.exp(-0.5 * gate * gate)
+    else:
+        argument, slope = gate, 1.0
+        if A.name == "gelu_tanh":
+            argument = 1.5957691216057308 * (gate + 0.044715 * gate * gate * gate)
+            slope = 1.5957691216057308 * (1.0 + 0.134145 * gate * gate)
+        elif A.name == "swiglu_oai":
+            argument, slope, up = gate * A.alpha, A.alpha, up + 1.0
+        cdf = 1.0 / (1.0 + tl.exp(-argument))
+        density = cdf * (1.0 - cdf) * slope
+    gated = gate * cdf
+    if A.name == "swiglu_clamp_output":
+        passes_gate, gated = gated <= A.limit, _clamp_max(gated, A.limit)
+    return gated * up, tl.where(passes_gate, (cdf + gate * density) * up, 0.0), tl.where(passes_up, gated, 0.0)
 
 
 @triton.jit

@@ -10,6 +10,7 @@ from moe_backends.backend import Routing
 from moe_backends.config import RouterConfig
 from moe_backends.kernels.launch.launcher import Launcher, ceil_div, next_power_of_2
 from moe_backends.kernels.launch.platform import Platform
+from moe_backends.kernels.logits import RouterLinear
 from moe_backends.routes import LocalRoutes, LogicalRoutes
 from moe_backends.specs import RouterSpec
 
@@ -233,10 +234,10 @@ def _route(
 
 
 class TritonRouter:
-    """Implements `backend.TopK`."""
+    """Implements `backend.TopK` and `backend.LinearTopK`."""
 
     def __init__(self, spec: RouterSpec, platform: Platform) -> None:
-        self.params = RouterParams.of(spec)
+        self.params, self.linear = RouterParams.of(spec), RouterLinear(platform)
         width = self.params.padded_groups * self.params.padded_size
         self._block_m = max(1, min(32, 256 // width))
         self._launch = Launcher(_route, platform, self.params, self._block_m, num_warps=ceil_div(width, 1024))

@@ -11,7 +11,7 @@ import torch
 from moe_backends.config import ACTIVATIONS, DTYPES, GROUP_SCORES, SCORINGS, Activation, MoEConfig, RouterConfig
 from moe_backends.quantization.formats import FORMATS, Quantization
 from moe_backends.specs import experts_specs, router_spec
-from moe_backends.testing import checks
+from moe_backends.testing import checks, gradients
 from moe_backends.testing.adapters import mixed_adapters
 from moe_backends.testing.subject import Subject
 
@@ -73,7 +73,7 @@ def cases_for(features: frozenset[str]) -> list[Case]:
     base = MoEConfig(256, 128, 5, 2, dtype=dtype, activation=activation)
     return [
         case
-        for case in (*_expert_cases(base), *_format_cases(base), *_router_cases(base, features))
+        for case in (*_expert_cases(base), *_format_cases(base), *_router_cases(base, features), *_gradient_cases(base))
         if (case.feature == "dense" or case.feature in features)
         and all(spec.features <= features for spec in experts_specs(case.config))
     ]
@@ -140,11 +140,47 @@ def _router_cases(base: MoEConfig, features: frozenset[str]) -> Iterator[Case]:
             )
             if router_spec(config).features <= features:
                 yield Case(feature, f"routing by {scoring}", checks.routing, config)
+                yield Case(
+                    feature, f"gradients by {scoring}", functools.partial(gradients.gradients, counts=(19,)), config
+                )
     together = [name for name in ("renormalize", "selection_bias", "scale", "group_score=top2") if name in features]
     rules = {"renormalize": False} | {key: value for name in together for key, value in _ROUTERS[name].items()}
     for scoring in SCORINGS:
         config = dataclasses.replace(base, router=RouterConfig(scoring, **rules))  # type: ignore[arg-type]
         yield Case(f"scoring={scoring}", "routing with several rules at once", checks.routing, config)
+
+
+def _gradient_cases(base: MoEConfig) -> Iterator[Case]:
+    varied = functools.partial(dataclasses.replace, base)
+    once = functools.partial(gradients.gradients, counts=(19,))
+    on_input = varied(**_OPTIONS_FOR_EVERY_FORMAT["a bias, and the weight on the input"])
+    for feature, dtype in _DTYPES.items():
+        yield Case(feature, "gradients", functools.partial(gradients.gradients, counts=(1, 129)), varied(dtype=dtype))
+    for name in ACTIVATIONS:
+        yield Case(f"activation={name}", "gradients", once, varied(activation=_activation(name)))
+    for title, sizes in {
+        **_SIZES,
+        "shared and zero experts": _OPTIONS_FOR_EVERY_FORMAT["shared and zero experts"],
+    }.items():
+        yield Case("dense", f"gradients with {title}", once, varied(**sizes))
+    for feature, config in {"dense": base, "bias": varied(expert_bias=True), "weight_on_input": on_input}.items():
+        yield Case(feature, "gradients of odd routes", gradients.odd_gradients, config)
+    yield Case("borrowed", "gradients", gradients.borrowed_gradients, base)
+    yield Case("interleaved", "gradients", functools.partial(gradients.borrowed_gradients, interleaved=True), base)
+    for name in FORMATS:
+        yield Case(f"quantization={name}", "gradients", once, varied(quantization=name, expert_bias=name == "mxfp4"))
+    for flag, name in {"zero_points": "w4a16", "group_index": "w4a16", "static_activations": "w8a8-fp8"}.items():
+        switch: dict[str, Any] = {flag: True}
+        yield Case(flag, "gradients", once, varied(quantization=Quantization(name, **switch)))
+    yield Case(
+        "weight_on_input", "gradients in fp8-block", once, dataclasses.replace(on_input, quantization="fp8-block")
+    )
+    yield Case("lora", "gradients with the weight on the input", gradients.adapter_gradients, on_input)
+    for format_name in (None, "w4a16", "fp8-block"):
+        config = varied(quantization=format_name)
+        yield Case("lora", f"gradients over {format_name or 'dense'} experts", gradients.adapter_gradients, config)
+        feature = f"quantization={format_name}" if format_name else "dense"
+        yield Case(feature, "model size gradients", gradients.model_size_gradients, config)
 
 
 def _activation(name: str) -> Activation:

@@ -25,7 +25,7 @@ from tests.test_packaging import OFFLINE, PIP
 
 ROOT = Path(__file__).parents[2]
 CPU = torch.device("cpu")
-NEED_A_DEVICE = "graph replay", "model size"
+NEED_A_DEVICE = "graph replay", "model size", "model size gradients"
 DECLARED = {"portable": FEATURES, "cuda, rocm": triton_backend.FEATURES}
 DECLARED |= {f"ascend {name}": chip.features for name, chip in CHIPS.items()}
 

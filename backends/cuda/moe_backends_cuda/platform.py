@@ -10,7 +10,8 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from moe_backends.kernels.launch.platform import no_pdl_wait
 from moe_backends.kernels.launch.strategy import Instructions
-from moe_backends.kernels.launch.tiles import PipelineConfig, Problem
+from moe_backends.kernels.launch.tiles import BackwardConfig, PipelineConfig, Problem
+from moe_backends_cuda.backward_tiles import choose_backward_tiles
 from moe_backends_cuda.gpu_info import GpuInfo
 from moe_backends_cuda.tiles import choose_tiles
 
@@ -50,6 +51,9 @@ class CudaPlatform:
 
     def tiles(self, problem: Problem) -> PipelineConfig:
         return choose_tiles(problem, self.gpu)
+
+    def backward_tiles(self, problem: Problem) -> BackwardConfig:
+        return choose_backward_tiles(problem, self.gpu)
 
     def alternatives(self, problem: Problem) -> Iterable[PipelineConfig]:
         return ()

@@ -27,8 +27,8 @@ def choose_tiles(problem: Problem, gpu: GpuInfo) -> GroupedConfig | DecodeConfig
     if quantization:
         return format_tiles.grouped_tiles(problem, quantization, gpu)
     hidden, inner = spec.hidden_size, spec.intermediate_size
-    gate_up = _gemm_tile(problem, gpu, spec.activation.parts * inner, hidden)
-    down = _gemm_tile(problem, gpu, hidden, inner)
+    gate_up = gemm_tile(problem, gpu, spec.activation.parts * inner, hidden)
+    down = gemm_tile(problem, gpu, hidden, inner)
     if not gpu.is_datacenter or not problem.aligned or spec.dtype.itemsize == 4:
         return GroupedConfig(gate_up, down)
     return GroupedConfig(
@@ -41,7 +41,7 @@ def _with_cache_hints(tiles: DecodeConfig, problem: Problem) -> DecodeConfig:
     return DecodeConfig(gate_up, down, _PREFETCH_BYTES // problem.spec.top_k)
 
 
-def _gemm_tile(problem: Problem, gpu: GpuInfo, size_n: int, size_k: int) -> GemmConfig:
+def gemm_tile(problem: Problem, gpu: GpuInfo, size_n: int, size_k: int) -> GemmConfig:
     tile, itemsize = _preferred_tile(problem, gpu, size_k), problem.spec.dtype.itemsize
     min_block_n = 32 if tile.block_m < 64 else 64
     while (

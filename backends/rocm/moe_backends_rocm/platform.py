@@ -7,9 +7,9 @@ import torch
 
 from moe_backends.kernels.launch.platform import no_pdl_wait
 from moe_backends.kernels.launch.strategy import Instructions
-from moe_backends.kernels.launch.tiles import PipelineConfig, Problem
+from moe_backends.kernels.launch.tiles import BackwardConfig, PipelineConfig, Problem
 from moe_backends_rocm.gpu_info import GpuInfo
-from moe_backends_rocm.tiles import choose_tiles
+from moe_backends_rocm.tiles import choose_backward_tiles, choose_tiles
 
 
 class RocmPlatform:
@@ -31,6 +31,9 @@ class RocmPlatform:
 
     def tiles(self, problem: Problem) -> PipelineConfig:
         return choose_tiles(problem, self.gpu)
+
+    def backward_tiles(self, problem: Problem) -> BackwardConfig:
+        return choose_backward_tiles(problem, self.gpu)
 
     def alternatives(self, problem: Problem) -> Iterable[PipelineConfig]:
         return ()

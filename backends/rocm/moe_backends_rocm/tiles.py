@@ -7,7 +7,14 @@ import math
 from dataclasses import replace
 
 from moe_backends.kernels.launch.launcher import ceil_div, next_power_of_2
-from moe_backends.kernels.launch.tiles import DecodeConfig, GemmConfig, GemvConfig, GroupedConfig, Problem
+from moe_backends.kernels.launch.tiles import (
+    BackwardConfig,
+    DecodeConfig,
+    GemmConfig,
+    GemvConfig,
+    GroupedConfig,
+    Problem,
+)
 from moe_backends.quantization.elements import ELEMENTS
 from moe_backends.quantization.packing import Matrix
 from moe_backends_rocm.gpu_info import GpuInfo
@@ -22,6 +29,19 @@ def choose_tiles(problem: Problem, gpu: GpuInfo) -> GroupedConfig | DecodeConfig
     if problem.suits_gemv and problem.spec.top_k <= _MAX_UNROLLED * (tiles := _decode_tiles(problem)).down.block_routes:
         return tiles
     return GroupedConfig(*(_gemm_tile(problem, gpu, matrix) for matrix in problem.spec.matrices.values()))
+
+
+def choose_backward_tiles(problem: Problem, gpu: GpuInfo) -> BackwardConfig:
+    spec = problem.spec
+    is_regular = spec.dtype.itemsize == 2 and spec.hidden_size % 16 == spec.intermediate_size % 16 == 0
+    wgrad = GemmConfig(*((128, 128, 32, 8) if is_regular else (64, 64, 16, 4)), _NUM_STAGES, warp_size=_WARP_SIZE)
+    if spec.quantization:  # dequantizing a transposed block needs a register for each value
+        tile = GemmConfig(64 if is_regular and problem.aligned else 32, 64, 32, 4, _NUM_STAGES, warp_size=_WARP_SIZE)
+        return BackwardConfig(tile, tile, wgrad)
+    gate_up, down = (
+        _gemm_tile(problem, gpu, Matrix(1, depth, parts * width)) for parts, width, depth in spec.matrices.values()
+    )
+    return BackwardConfig(down, gate_up, wgrad)
 
 
 def _weight_bits(problem: Problem) -> int:

@@ -24,6 +24,7 @@ def _epilogue(
     factors: tl.tensor | None,
     bias: tl.tensor | None,
     lora: tl.tuple,
+    preactivation: tl.tensor | None,
     matrix: tl.tuple,
     P: tl.constexpr,
     TILE: tl.constexpr,
@@ -39,7 +40,11 @@ def _epilogue(
     if bias is not None:
         row, exists = weight_rows(n_start, BLOCK_N, P, 2 if TILE.paired_n else 1)
         acc += load_bias(bias, expert, row, exists, P)[None, :]
-    return (acc if P.activation is None else activate(acc, P)).to(P.tl_dtype)
+    if preactivation is not None:
+        row, exists = weight_rows(n_start, BLOCK_N, P, 2 if TILE.paired_n else 1)
+        pointers = preactivation + lora[2][:, None].to(tl.int64) * (P.parts * P.size_n) + row[None, :]
+        tl.store(pointers, acc.to(P.tl_dtype), lora[3][:, None] & exists[None, :])
+    return (activate(acc, P) if P.activates else acc).to(P.tl_dtype)
 
 
 @triton.jit
@@ -55,9 +60,9 @@ def _compute_tile(
     PREP: tl.constexpr,
 ) -> None:
     """Compute and store one tile: up to BLOCK_M sorted rows in [start, end), for the outputs from `n_start` on."""
-    a, a_scales, a_desc, weight, bias, qparams, shrunk, lora_b, route_weights, out, out_scales, sorted_token_ids = (
-        pointers
-    )
+    inputs, weight, bias, qparams, shrunk, lora_b, route_weights, outputs, sorted_token_ids = pointers
+    a, a_scales, a_desc = inputs
+    out, out_scales, preactivation = outputs
     OUTPUTS: tl.constexpr = TILE.block_n // P.parts
     position = start + tl.arange(0, BLOCK_M)
     valid = position < end
@@ -89,9 +94,11 @@ def _compute_tile(
     if route_weights is not None:
         factors = tl.load(route_weights + route, valid, 0.0)
     lora = (shrunk, lora_b, position, valid)
-    result = _epilogue(acc, row_scales, factors, bias, lora, matrix, P, TILE)
+    result = _epilogue(acc, row_scales, factors, bias, lora, preactivation, matrix, P, TILE)
     if TILE.paired_n:
-        both = tl.join(result, _epilogue(next_acc, row_scales, factors, bias, lora, next_matrix, P, TILE))
+        both = tl.join(
+            result, _epilogue(next_acc, row_scales, factors, bias, lora, preactivation, next_matrix, P, TILE)
+        )
         result = tl.reshape(tl.permute(both, 0, 2, 1), [BLOCK_M, 2 * OUTPUTS])
     if PREP is None:
         column = n_start + tl.arange(0, result.shape[1])[None, :]
@@ -118,6 +125,7 @@ def _grouped_gemm(
     route_weights: tl.tensor | None,
     out: tl.tensor,
     out_scales: tl.tensor | None,
+    preactivation: tl.tensor | None,
     sorted_token_ids: tl.tensor,
     tiles: tl.tensor,
     P: tl.constexpr,
@@ -141,20 +149,8 @@ def _grouped_gemm(
         start += in_band % band_tiles * TILE.block_m
         n_start = in_band // band_tiles * (TILE.total_n // P.parts)
         qparams = (scale, zero, global_scale, group_index, input_scale)
-        pointers = (
-            a,
-            a_scales,
-            a_desc,
-            weight,
-            bias,
-            qparams,
-            shrunk,
-            lora_b,
-            route_weights,
-            out,
-            out_scales,
-            sorted_token_ids,
-        )
+        inputs, outputs = (a, a_scales, a_desc), (out, out_scales, preactivation)
+        pointers = (inputs, weight, bias, qparams, shrunk, lora_b, route_weights, outputs, sorted_token_ids)
         if TILE.halve_m and end - start <= TILE.block_m // 2:
             _compute_tile(pointers, expert, start, end, n_start, TILE.block_m // 2, P, TILE, PREP)
         else:
@@ -171,8 +167,12 @@ class Gemm(Protocol):
         schedule: Schedule,
         lora: LoraOperands,
         route_weights: torch.Tensor | None = None,
+        preactivation: torch.Tensor | None = None,
     ) -> Activations:
-        """Return the projection's output, prepared as the next GEMM's input. `route_weights` scale the input rows."""
+        """Return the projection's output, prepared as the next GEMM's input.
+
+        `route_weights` scale the input rows. `preactivation` is written if the projection `keeps_preactivation`.
+        """
 
 
 @runtime_checkable
@@ -219,6 +219,7 @@ class GroupedGemm:
         schedule: Schedule,
         lora: LoraOperands,
         route_weights: torch.Tensor | None = None,
+        preactivation: torch.Tensor | None = None,
     ) -> Activations:
         projection, tile, a = self._projection, self._tile, rows[0]
         weight = self._operand(weights["down" if projection.activation is None else "gate_up"])
@@ -229,7 +230,9 @@ class GroupedGemm:
         else:
             out = a.new_empty((routes, projection.size_n), dtype=projection.dtype), None
         programs, tensors = schedule.tiles.shape[0] * self._grid_n, projection.tensors(weights)
-        self._launch(programs, *rows, a_desc, weight, *tensors, *lora, route_weights, *out, *schedule[:2])
+        self._launch(
+            programs, *rows, a_desc, weight, *tensors, *lora, route_weights, *out, preactivation, *schedule[:2]
+        )
         return self._separate_prep(out[0]) if self._separate_prep else out
 
     def _operand(self, weight: torch.Tensor) -> object:
@@ -241,6 +244,8 @@ class GroupedGemm:
             weight = weight.view(weight_quant.operand)
         if not tile.use_tma:
             return weight
+        if projection.is_n_major:
+            return self._platform.make_tensor_descriptor(weight.mT, [1, block_k, tile.block_n])
         # Viewing the weights as [experts * parts, size_n, size_k] lets one load fetch both gate and up.
         parts = weight.view(-1, projection.size_n, weight.shape[2])
         return self._platform.make_tensor_descriptor(

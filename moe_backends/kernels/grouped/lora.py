@@ -45,7 +45,7 @@ def _shrink(
         valid = position < end
         token = tl.load(sorted_token_ids + position, valid, 0) // P.top_k
         adapter = tl.load(adapters + token, valid, -1)
-        if P.activation is not None:
+        if P.activates:
             found = (adapter == -1).to(tl.int32)
             for first in range(0, P.adapter_columns, 32):
                 owner_ids = tl.load(owners + first + tl.arange(0, 32))
@@ -63,7 +63,7 @@ def _shrink(
                 block = tl.load(matrix + k_offsets[:, None], is_inside[:, None], 0.0)
                 acc = tl.dot(inputs, block, acc, input_precision="ieee")
         acc = tl.where(owned, acc * tl.load(scales + column)[None, :], 0.0)
-        if P.activation is not None:  # an unknown adapter id gives NaN, so that it is not mistaken for -1
+        if P.activates:  # an unknown adapter id gives NaN, so that it is not mistaken for -1
             acc = tl.where(found[:, None] > 0, acc, float("nan"))
         pointers = out + position[:, None].to(tl.int64) * P.adapter_columns + column[None, :]
         tl.store(pointers, acc.to(out.dtype.element_ty), valid[:, None])

@@ -30,7 +30,7 @@ def init(BLOCK_M: tl.constexpr, P: tl.constexpr, TILE: tl.constexpr) -> tl.tenso
     that case the accumulator is bitcast to another dtype between steps. That forces the wait and costs nothing else.
     """
     BLOCK_N: tl.constexpr = TILE.block_n
-    FORCES_WAIT: tl.constexpr = P.unpacks_weights if TILE.swap_ab else P.static_act_quant
+    FORCES_WAIT: tl.constexpr = (P.unpacks_weights or P.dequantizes_transpose) if TILE.swap_ab else P.static_act_quant
     TYPE: tl.constexpr = tl.int32 if P.has_int_acc != FORCES_WAIT else tl.float32
     return tl.zeros([BLOCK_N, BLOCK_M] if TILE.swap_ab else [BLOCK_M, BLOCK_N], TYPE)
 
@@ -51,7 +51,9 @@ def step(
         _weight, qparams, expert, _n_start = matrix
         scaled = divide_by_static(rows.to(tl.float32), tl.load(qparams[4] + expert))
         rows = round_to_element(scaled, "e4m3").to(rows.dtype) if P.weight_quant.operand is None else scaled
-    if P.weight_quant is None:
+    if P.dequantizes_transpose:
+        acc = _dot(rows, _dequantize_transpose(matrix, k, P, TILE), acc, TILE)
+    elif P.weight_quant is None:
         acc = _dot(rows, _load_direct(matrix, k, P, TILE), acc, TILE)
     elif P.block_scaled:
         acc = _block_scaled_step(acc, rows, a_scales, matrix, k, P, TILE)
@@ -115,7 +117,9 @@ def _load_direct(matrix: tl.tuple, k: tl.tensor, P: tl.constexpr, TILE: tl.const
     BLOCK_N: tl.constexpr = TILE.block_n
     BLOCK_K: tl.constexpr = TILE.block_k // P.act_pack_factor
     k //= P.act_pack_factor
-    if TILE.use_tma:
+    if TILE.use_tma and P.is_n_major:
+        block = tl.reshape(weight.load([expert, k, n_start]), [BLOCK_K, BLOCK_N])
+    elif TILE.use_tma:
         block = tl.trans(tl.reshape(weight.load([expert * P.parts, n_start, k]), [BLOCK_N, BLOCK_K]))
     else:
         row, exists = _weight_rows(matrix, P, TILE)
@@ -192,6 +196,19 @@ def _dequantize(matrix: tl.tuple, k: tl.tensor, P: tl.constexpr, TILE: tl.conste
                 values = values.to(tl.float32) * scale.to(tl.float32)
         block = unpack.as_operand(_to_layer_dtype(values, P), PERMUTATION)
     return block
+
+
+@triton.jit
+def _dequantize_transpose(matrix: tl.tuple, k: tl.tensor, P: tl.constexpr, TILE: tl.constexpr) -> tl.tensor:
+    """Return weights [K, N] in the layer's dtype for the backward pass, in which K counts the stored rows."""
+    weight, qparams, expert, n_start = matrix
+    FORWARD: tl.constexpr = P.forward
+    BLOCK_N: tl.constexpr = TILE.block_n
+    row = k + tl.arange(0, TILE.block_k)[:, None]
+    exists = in_bounds(row, P.size_k, TILE.block_k)
+    IS_REGULAR: tl.constexpr = FORWARD.weight_quant.permutation is not None
+    block = load_dequantized(weight, qparams, expert, row, exists, n_start, BLOCK_N, FORWARD, IS_REGULAR)
+    return block.to(P.tl_dtype)
 
 
 @triton.jit

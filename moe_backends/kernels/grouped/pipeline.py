@@ -15,7 +15,7 @@ from moe_backends.kernels.quant.activations import ActQuantKernel
 from moe_backends.kernels.routing import TritonRouter
 from moe_backends.routes import LocalRoutes
 
-_SMALL_SORT, _LARGE_SORT = 256, 2048  # routes per program
+_SMALL_SORT, LARGE_SORT = 256, 2048  # routes per program
 
 
 class GroupedPipeline:
@@ -28,8 +28,12 @@ class GroupedPipeline:
     ) -> None:
         gate_up, down = projections
         self._router, self._weight_on_input = router, gate_up.weight_on_input
-        self._small_sort = Sorter(gate_up.experts, tiles.gate_up.block_m, _SMALL_SORT, gate_up.input_prep, platform)
-        self._large_sort = Sorter(gate_up.experts, tiles.gate_up.block_m, _LARGE_SORT, gate_up.input_prep, platform)
+        self._small_sort, self._large_sort = (
+            Sorter(
+                gate_up.experts, tiles.gate_up.block_m, block, gate_up.input_prep, platform, gate_up.keeps_preactivation
+            )
+            for block in (_SMALL_SORT, LARGE_SORT)
+        )
         self._shrinkers, self._separate_prep, input_prep = None, None, down.input_prep
         # The down projection's adapters read the unprepared activations, so the gate_up GEMM cannot prepare them.
         if gate_up.adapter_columns:
@@ -40,26 +44,37 @@ class GroupedPipeline:
         self._combine = Combiner(down, platform)
 
     def __call__(
-        self, weights: Weights, batch: Batch, routes: LocalRoutes | Routing, out: torch.Tensor | None, join: Join | None
+        self,
+        weights: Weights,
+        batch: Batch,
+        routes: LocalRoutes | Routing,
+        out: torch.Tensor | None,
+        join: Join | None,
+        preactivation: torch.Tensor | None = None,
     ) -> torch.Tensor:
         if isinstance(routes, Routing):
             assert self._router is not None
             routes = self._router.local_routes(routes)
-        sort = self._small_sort if routes.ids.numel() <= _SMALL_SORT else self._large_sort
-        schedule, rows = sort(routes.ids, batch.x)
-        input_weights = routes.weights if self._weight_on_input else None
-        rows = self._gate_up(
-            rows, weights, schedule, self._lora_operands(0, batch.x, weights, batch, schedule), input_weights
-        )
-        lora = self._lora_operands(1, rows[0], weights, batch, schedule)
-        rows = self._separate_prep(rows[0]) if self._separate_prep else rows
-        rows = self._down(rows, weights, schedule, lora)
+        rows = self.expert_outputs(weights, batch, routes, preactivation)
         if out is None:  # allocating it last lets it reuse the intermediate activations' memory
             out = torch.empty_like(batch.x)
         if join:
             join()
-        self._combine(rows[0], routes, batch.addend, out)
+        self._combine(rows, routes, batch.addend, out)
         return out
+
+    def expert_outputs(
+        self, weights: Weights, batch: Batch, routes: LocalRoutes, preactivation: torch.Tensor | None = None
+    ) -> torch.Tensor:
+        """Return the output of each route's expert, [T * K, H]. The rows of skipped routes are not written."""
+        sort = self._small_sort if routes.ids.numel() <= _SMALL_SORT else self._large_sort
+        schedule, rows = sort(routes.ids, batch.x)
+        input_weights = routes.weights if self._weight_on_input else None
+        lora = self._lora_operands(0, batch.x, weights, batch, schedule)
+        rows = self._gate_up(rows, weights, schedule, lora, input_weights, preactivation)
+        lora = self._lora_operands(1, rows[0], weights, batch, schedule)
+        rows = self._separate_prep(rows[0]) if self._separate_prep else rows
+        return self._down(rows, weights, schedule, lora)[0]
 
     def _lora_operands(
         self, index: int, rows: torch.Tensor, weights: Weights, batch: Batch, schedule: Schedule

@@ -1,7 +1,8 @@
 """A counting sort of routes by expert, which also schedules the GEMMs' tiles. It moves no activations.
 
-The order within an expert comes from integer atomics and may differ between calls. No result depends on it, because a
-GEMM computes a row in the same way at any position.
+In inference, the order within an expert comes from integer atomics and may differ between calls. No result depends on
+it, because a GEMM computes a row in the same way at any position. A weight's gradient is a sum over those rows, so
+training uses a stable sort. That also lets the backward pass find the forward's order again by sorting again.
 """
 
 from dataclasses import dataclass
@@ -28,11 +29,13 @@ class Schedule(NamedTuple):
         tiles: int32 [max tiles, 4]. Each tile's expert, then its band's first tile, first row and end row in
             `sorted_token_ids`. The end row is 0 for unused tiles.
         counters: int32 [2]. One zeroed counter for each GEMM, which a persistent kernel may use to hand out tiles.
+        offsets: int32 [experts + 1], each expert's first row and then the end of the last. Only a stable sort has it.
     """
 
     sorted_token_ids: torch.Tensor
     tiles: torch.Tensor
     counters: torch.Tensor
+    offsets: torch.Tensor | None
 
 
 @dataclass(frozen=True)
@@ -43,11 +46,14 @@ class _SortParams:
     block: int
     # An expert's tiles are split evenly into bands of about this many.
     band: int = 16
+    span: int = 64  # the routes that one program of a stable sort ranks
 
 
 @triton.jit
-def _read_block(ids: tl.tensor, routes: tl.tensor, S: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    route = tl.program_id(0) * S.block + tl.arange(0, S.block)
+def _read_block(
+    ids: tl.tensor, routes: tl.tensor, block: tl.tensor, S: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    route = block * S.block + tl.arange(0, S.block)
     expert = tl.load(ids + route, route < routes, -1)
     valid = (expert >= 0) & (expert < S.experts)
     return route, tl.where(valid, expert, 0).to(tl.int32), valid
@@ -68,8 +74,40 @@ def _rank(
 ) -> None:
     """Run the first pass, which is needed only with several blocks of routes. There is one program per block."""
     PDL_WAIT()
-    route, expert, valid = _read_block(ids, routes, S)
+    route, expert, valid = _read_block(ids, routes, tl.program_id(0), S)
     tl.store(ranks + route, _rank_block(counts, expert, valid, S), valid)
+
+
+@triton.jit(do_not_specialize=["routes"])
+def _stable_rank(
+    ids: tl.tensor,
+    counts: tl.tensor,
+    ranks: tl.tensor,
+    sorted_token_ids: tl.tensor,
+    routes: tl.tensor,
+    S: tl.constexpr,
+    PDL_WAIT: tl.constexpr,
+) -> None:
+    """Do what `_rank` does, by comparing each route with those before it in its block.
+
+    The first programs count one block each. Each later one ranks `S.span` routes, and zeroes as many of
+    `sorted_token_ids`, so that the entries after the last route are valid indices.
+    """
+    PDL_WAIT()
+    blocks = tl.cdiv(routes, S.block)
+    if tl.program_id(0) < blocks:
+        _route, expert, valid = _read_block(ids, routes, tl.program_id(0), S)
+        _rank_block(counts, expert, valid, S)
+    else:
+        first = (tl.program_id(0) - blocks) * S.span
+        route = first + tl.arange(0, S.span)
+        own = tl.load(ids + route, route < routes, -1).to(tl.int32)
+        matches = tl.zeros([S.span, S.span], tl.int32)
+        for start in range(first // S.block * S.block, first, S.span):
+            matches += (own[:, None] == tl.load(ids + start + tl.arange(0, S.span)).to(tl.int32)[None, :]).to(tl.int32)
+        matches += ((own[:, None] == own[None, :]) & (route[None, :] < route[:, None])).to(tl.int32)
+        tl.store(ranks + route, tl.sum(matches, 1), route < routes)
+        tl.store(sorted_token_ids + route, 0, route < routes)
 
 
 @triton.jit
@@ -95,6 +133,7 @@ def _scatter(
     sorted_token_ids: tl.tensor,
     tiles: tl.tensor,
     counters: tl.tensor,
+    offsets: tl.tensor | None,
     routes: tl.tensor,
     max_tiles: tl.tensor,
     x: tl.tensor,
@@ -115,7 +154,7 @@ def _scatter(
         if tl.program_id(0) >= blocks:
             prepare_block(x, prepared, prepared_scales, tokens, tl.program_id(0) - blocks, PREP_GRID)
             return
-    route, expert, valid = _read_block(ids, routes, S)
+    route, expert, valid = _read_block(ids, routes, tl.program_id(0), S)
     if ranks is None:
         rank = _rank_block(counts, expert, valid, S)
         tl.debug_barrier()
@@ -126,6 +165,10 @@ def _scatter(
         rank += tl.gather(earlier, expert, 0)
     start = tl.gather(tl.cumsum(total, 0) - total, expert, 0)
     tl.store(sorted_token_ids + start + rank, route, valid)
+    if offsets is not None:
+        index = tl.arange(0, S.padded_experts)
+        tl.store(offsets + 1 + index, tl.cumsum(total, 0), (index < S.experts) & (tl.program_id(0) == 0))
+        tl.store(offsets + route, 0, route == 0)
 
     # The route in a tile's first row writes that tile's entry, so nothing has to be searched for.
     needed = (total + (S.block_m - 1)) // S.block_m
@@ -147,18 +190,28 @@ def _scatter(
 
 
 class Sorter:
-    """Sorts ids [T, K] into a `Schedule` for tiles of `block_m`, in one launch for up to `block` routes, else two.
+    """Sorts ids [T, K] into a `Schedule` for tiles of `block_m`, in two launches.
 
-    A call also returns x [T, H] prepared as the first GEMM's input.
+    A sort that is not `stable` needs only one for up to `block` routes. A call also returns x [T, H]
+    prepared as the first GEMM's input.
     """
 
     def __init__(
-        self, experts: int, block_m: int, block: int, input_prep: InputPrep | None, platform: Platform
+        self,
+        experts: int,
+        block_m: int,
+        block: int,
+        input_prep: InputPrep | None,
+        platform: Platform,
+        stable: bool = False,
     ) -> None:
         self._sort = _SortParams(experts, next_power_of_2(experts), block_m, block)
         num_warps = 4 if max(block, experts) <= 512 else 16
         self._prep_grid = PrepGrid.of(input_prep, 1024 if num_warps == 4 else 16384) if input_prep else None
-        self._rank = Launcher(_rank, platform, self._sort, num_warps=num_warps)
+        self._is_stable = stable
+        self._rank = Launcher(
+            _stable_rank if stable else _rank, platform, self._sort, num_warps=4 if stable else num_warps
+        )
         self._scatter = Launcher(_scatter, platform, self._sort, self._prep_grid, num_warps=num_warps)
 
     def __call__(self, ids: torch.Tensor, x: torch.Tensor) -> tuple[Schedule, Activations]:
@@ -166,9 +219,13 @@ class Sorter:
         blocks, active_experts = ceil_div(routes, sort.block), min(sort.experts, routes)
         max_tiles = active_experts + (routes - active_experts) // sort.block_m
         counts = ids.new_empty((blocks, sort.padded_experts), dtype=torch.int32)
-        schedule = Schedule(counts.new_empty(routes), counts.new_empty((max_tiles, 4)), counts.new_empty(2))
+        offsets = counts.new_empty(sort.experts + 1) if self._is_stable else None
+        schedule = Schedule(counts.new_empty(routes), counts.new_empty((max_tiles, 4)), counts.new_empty(2), offsets)
         ranks = None
-        if blocks > 1:
+        if self._is_stable:
+            ranks = counts.new_empty(routes)
+            self._rank(blocks + ceil_div(routes, sort.span), ids, counts, ranks, schedule.sorted_token_ids, routes)
+        elif blocks > 1:
             ranks = counts.new_empty(routes)
             self._rank(blocks, ids, counts, ranks, routes)
         rows: Activations = x, None

@@ -8,7 +8,7 @@ import triton
 import triton.language as tl  # noqa: F401  (the interpreter looks for it in the globals of every kernel)
 
 from moe_backends.kernels.launch.strategy import Instructions
-from moe_backends.kernels.launch.tiles import PipelineConfig, Problem
+from moe_backends.kernels.launch.tiles import BackwardConfig, PipelineConfig, Problem
 
 
 class TileUnavailableError(Exception):
@@ -16,7 +16,8 @@ class TileUnavailableError(Exception):
 
 
 class Platform(Protocol):
-    """One device. A platform that has a GEMM kernel of its own also implements `grouped.gemm.GemmProvider`.
+    """One device. A platform that has a GEMM kernel of its own also implements `grouped.gemm.GemmProvider`,
+    and may implement `backward.pipeline.BackwardProvider`.
 
     Attributes:
         name: The GPU's name, under which its tuning tables are stored.
@@ -38,6 +39,9 @@ class Platform(Protocol):
 
     def tiles(self, problem: Problem) -> PipelineConfig:
         """Return the tiles that the platform's heuristics choose."""
+
+    def backward_tiles(self, problem: Problem) -> BackwardConfig:
+        """Return the tiles of the backward pass."""
 
     def alternatives(self, problem: Problem) -> Iterable[PipelineConfig]:
         """Return other tiles that are valid for these experts and might be faster, for the tuner to try."""

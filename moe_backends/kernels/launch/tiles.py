@@ -86,11 +86,26 @@ PipelineConfig = GroupedConfig | DecodeConfig
 
 
 @dataclass(frozen=True)
+class BackwardConfig:
+    """The tiles of the backward pass.
+
+    Attributes:
+        down, gate_up: The tiles of the GEMMs that multiply by those matrices' transposes, with the same `block_m`.
+        wgrad: The tile of a weight's gradient. `block_m` and `block_n` span the weight, and `block_k` counts routes.
+    """
+
+    down: GemmConfig
+    gate_up: GemmConfig
+    wgrad: GemmConfig
+
+
+@dataclass(frozen=True)
 class Problem:
     """A call for which tiles are chosen.
 
     Attributes:
-        aligned: Every weight row is contiguous and 16-byte aligned, and every scale tensor is 16-byte aligned.
+        aligned: Every weight row is contiguous and 16-byte aligned, and every scale tensor is 16-byte aligned. For
+            the backward pass, contiguous columns will do too.
         strategy: The strategy of a GEMM. With 8-bit operands `block_k` must divide the format's group size, and with
             `unpack_threads` it must be at least 32.
     """

@@ -19,7 +19,7 @@ from moe_backends.specs import ExpertsSpec
 
 VERSION = 1
 _MAX_BATCH_RATIO = 1.5  # an entry serves batches up to this many times larger or smaller
-_MAX_GEMV_TOKENS = 8
+MAX_GEMV_TOKENS = 8
 
 Entries = Mapping[int, Any]  # by the number of local routes: a `record`, or None where the default tiles were as fast
 
@@ -68,7 +68,7 @@ def candidates(problem: Problem, platform: Platform) -> list[PipelineConfig]:
 def is_plausible(tiles: PipelineConfig, problem: Problem) -> bool:
     """Return whether these tiles could be the fastest at this batch size."""
     if isinstance(tiles, DecodeConfig):
-        return problem.tokens <= _MAX_GEMV_TOKENS
+        return problem.tokens <= MAX_GEMV_TOKENS
     return min(problem.rows_per_expert / 2, 64) <= tiles.gate_up.block_m <= max(8 * problem.rows_per_expert, 64)
 
 

@@ -198,6 +198,7 @@ def load_dequantized(
     k: tl.tensor,
     BLOCK_K: tl.constexpr,
     P: tl.constexpr,
+    PIPELINED: tl.constexpr = False,
 ) -> tl.tensor:
     """Return the float32 weights of BLOCK_K columns from `k` on, for a matrix of any shape.
 
@@ -223,8 +224,8 @@ def load_dequantized(
         part = expert.to(tl.int64) * P.parts + row // P.size_n
         group = tl.load(qparams[3] + part * P.size_k + column, exists & (column < P.size_k), 0).to(tl.int32)
     if qparams[1] is not None:
-        values -= repeat_columns(load_zeros(qparams, expert, row, exists, group, P).to(tl.float32), BLOCK_K)
-    scale = load_scales(qparams, expert, row, exists, group, P).to(tl.float32)
+        values -= repeat_columns(load_zeros(qparams, expert, row, exists, group, P, PIPELINED).to(tl.float32), BLOCK_K)
+    scale = load_scales(qparams, expert, row, exists, group, P, PIPELINED).to(tl.float32)
     if qparams[2] is not None:
         scale *= load_global(qparams, expert, row, exists, P)
     return values * repeat_columns(scale, BLOCK_K)

@@ -21,13 +21,13 @@ _SWIZZLES = {
 class Kernel:
     """A cubin that is loaded on the current device. It is never unloaded."""
 
-    def __init__(self, cubin: bytes, threads: int, shared_bytes: int) -> None:
+    def __init__(self, cubin: bytes, name: bytes, threads: int, shared_bytes: int) -> None:
         self._device, self._threads, self._shared_bytes = torch.cuda.current_device(), threads, shared_bytes
         try:
             if not int(_checked(driver.cuCtxGetCurrent())):  # this thread has launched nothing yet
                 _checked(driver.cuCtxSetCurrent(_checked(driver.cuDevicePrimaryCtxRetain(self._device))))
             module = _checked(driver.cuModuleLoadData(cubin))
-            self._function = _checked(driver.cuModuleGetFunction(module, b"grouped_gemm"))
+            self._function = _checked(driver.cuModuleGetFunction(module, name))
             max_shared = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
             _checked(driver.cuFuncSetAttribute(self._function, max_shared, shared_bytes))
         except RuntimeError as error:
@@ -35,10 +35,10 @@ class Kernel:
         self.multiprocessors: int = torch.cuda.get_device_properties(self._device).multi_processor_count
 
     def __call__(self, blocks: int, maps: bytes, words: Sequence[int]) -> None:
-        """Launch on the current stream. `maps` holds the kernel's two `Maps`, and `words` its `Arguments`."""
+        """Launch on the current stream. `maps` has the first two arguments, of equal size, and `words` the third."""
         packed = ctypes.create_string_buffer(maps + struct.pack(f"{len(words)}Q", *words))
         start = ctypes.addressof(packed)
-        pointers = (ctypes.c_void_p * 3)(start, start + 2 * MAP_BYTES, start + 4 * MAP_BYTES)
+        pointers = (ctypes.c_void_p * 3)(start, start + len(maps) // 2, start + len(maps))
         stream = torch._C._cuda_getCurrentRawStream(self._device)
         config = _config(blocks, self._threads, self._shared_bytes, stream)
         _checked(driver.cuLaunchKernelEx(config, self._function, ctypes.addressof(pointers), 0))

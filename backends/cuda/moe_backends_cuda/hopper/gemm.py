@@ -1,10 +1,11 @@
-"""The native kernel as a GEMM of the grouped pipeline."""
+"""The native GEMM as a step of the forward or the backward pipeline."""
 
 import functools
 
 import torch
 
 from moe_backends.backend import Weights
+from moe_backends.kernels.backward.activation import DownGradients
 from moe_backends.kernels.grouped.lora import LoraOperands
 from moe_backends.kernels.grouped.sort import Schedule
 from moe_backends.kernels.launch.launcher import ceil_div
@@ -21,7 +22,7 @@ _NO_MAP = bytes(MAP_BYTES)
 
 @functools.cache
 def _load(plan: Plan, device: int) -> Kernel:
-    return Kernel(cubin(find_toolchain(), plan.header), plan.threads, plan.shared_bytes)
+    return Kernel(cubin(find_toolchain(), plan.header), b"grouped_gemm", plan.threads, plan.shared_bytes)
 
 
 class HopperGemm:
@@ -34,11 +35,11 @@ class HopperGemm:
         if projection.activation is not None and not plan.gathers:
             groups = projection.act_quant.num_groups if projection.act_quant else 0
             self._presort = Presorter(projection.top_k, plan.tile.block_m, projection.size_k, groups, platform)
-        self._fused_prep = plan.input_prep if plan.stored != "plain" else None
+        self._fused_prep = plan.input_prep if plan.stored in ("permuted", "e4m3") else None
         self._separate_prep = (
             ActQuantKernel(plan.input_prep, platform) if plan.input_prep and not self._fused_prep else None
         )
-        self._grid_n, self._step_bytes = ceil_div(plan.projection.size_n, plan.outputs), plan.weight_bytes
+        self.grid_n, self._step_bytes = ceil_div(plan.projection.size_n, plan.outputs), plan.weight_bytes
         self._dtypes = *plan.dtypes, None, projection.dtype
         self._kernel = _load(plan, torch.cuda.current_device())
 
@@ -49,29 +50,43 @@ class HopperGemm:
         schedule: Schedule,
         lora: LoraOperands,
         route_weights: torch.Tensor | None = None,
+        preactivation: torch.Tensor | None = None,
     ) -> Activations:
-        projection, (shrunk, lora_b) = self._projection, lora
+        projection, routes = self._projection, schedule.sorted_token_ids.shape[0]
+        if self._fused_prep:
+            out = self._fused_prep.allocate(rows[0], routes, projection.dtype)
+        else:
+            out = rows[0].new_empty((routes, projection.size_n), dtype=projection.dtype), None
+        self.launch(rows, weights, schedule, lora, route_weights, (*out, preactivation, None))
+        return self._separate_prep(out[0]) if self._separate_prep else out
+
+    def launch(
+        self,
+        rows: Activations,
+        weights: Weights,
+        schedule: Schedule,
+        lora: LoraOperands,
+        route_weights: torch.Tensor | None,
+        outputs: tuple[torch.Tensor | None, ...],
+    ) -> None:
+        """`outputs` are the fields of the kernel's `Arguments` from `out` to `grad_preactivation`."""
+        (shrunk, lora_b), matrix, max_tiles = lora, weights[self._name], schedule.tiles.shape[0]
         a, a_scales = self._presort(rows, schedule) if self._presort else rows
         if a.data_ptr() % 16:
             a = a.clone()
-        routes, max_tiles = schedule.sorted_token_ids.shape[0], schedule.tiles.shape[0]
-        if self._fused_prep:
-            out = self._fused_prep.allocate(a, routes, projection.dtype)
-        else:
-            out = a.new_empty((routes, projection.size_n), dtype=projection.dtype), None
-        bias, scales, zeros, *_ = projection.tensors(weights)
-        tensors = a, a_scales, bias, scales, zeros, route_weights, *out, *schedule
-        self._check(weights[self._name], bias, scales, zeros, lora_b)
-        gemm_maps = self._weight_map(weights[self._name]) + (_NO_MAP if self._gathers else self._activation_map(a))
+        bias, scales, zeros, *_ = self._projection.tensors(weights)
+        tensors = a, a_scales, bias, scales, zeros, route_weights, *outputs, *schedule[:3]
+        self._check(matrix, bias, scales, zeros, lora_b)
+        gemm_maps = self._n_major_map(matrix) if self._projection.is_n_major else self._weight_map(matrix)
+        gemm_maps += _NO_MAP if self._gathers else self._activation_map(a)
         lora_maps = 2 * _NO_MAP
         if shrunk is not None and lora_b is not None:
             lora_maps = self._weight_map(lora_b) + self._activation_map(shrunk)
         self._kernel(
-            min(max_tiles * self._grid_n, self._kernel.multiprocessors * self._plan.tile.blocks_per_sm),
+            min(max_tiles * self.grid_n, self._kernel.multiprocessors * self._plan.tile.blocks_per_sm),
             gemm_maps + lora_maps,
             [*(0 if tensor is None else tensor.data_ptr() for tensor in tensors), max_tiles],
         )
-        return self._separate_prep(out[0]) if self._separate_prep else out
 
     def _check(self, *tensors: torch.Tensor | None) -> None:
         """Check devices and dtypes. The kernel takes raw addresses, so it would misread a tensor that was replaced."""
@@ -94,6 +109,36 @@ class HopperGemm:
         sizes, box = (row, width, parts, projection.experts), (self._step_bytes, CONSUMER_N // parts, parts, 1)
         return tensor_map(matrix.data_ptr(), sizes, (*strides, parts * width * row), box)
 
+    def _n_major_map(self, matrix: torch.Tensor) -> bytes:
+        """Return the TMA descriptor of weights [experts, size_n, size_k] whose transpose is contiguous."""
+        (experts, size_n, size_k), box = matrix.shape, (LINE, self._plan.tile.block_k, 1)
+        row = size_n * matrix.itemsize
+        return tensor_map(matrix.data_ptr(), (row, size_k, experts), (row, size_k * row), box)
+
     def _activation_map(self, rows: torch.Tensor) -> bytes:
         row = rows.shape[1] * rows.itemsize
         return tensor_map(rows.data_ptr(), (row, rows.shape[0]), (row,), (LINE, self._plan.tile.box_rows))
+
+
+class HopperDownBackward:
+    """Implements `kernels.backward.activation.DownBackward` in one launch, and a sum over the tiles' dot products."""
+
+    def __init__(self, plan: Plan, platform: Platform) -> None:
+        self._gemm, self._size_n = HopperGemm(plan, platform), plan.projection.size_n
+
+    def __call__(
+        self,
+        grad_y: torch.Tensor,
+        weights: Weights,
+        schedule: Schedule,
+        lora: LoraOperands,
+        route_weights: torch.Tensor | None,
+        preactivation: torch.Tensor,
+    ) -> DownGradients:
+        routes = preactivation.shape[0]
+        grad, activations = torch.empty_like(preactivation), preactivation.new_empty((routes, self._size_n))
+        dots = grad.new_zeros((routes, self._gemm.grid_n), dtype=torch.float32)
+        self._gemm.launch(
+            (grad_y, None), weights, schedule, lora, route_weights, (activations, dots, preactivation, grad)
+        )
+        return DownGradients(grad, activations, dots.sum(1) if self._gemm.grid_n > 1 else dots.view(-1))

@@ -15,7 +15,7 @@ CONSUMER_N = 128  # the weight rows of each consumer warpgroup
 LINE = 128  # the bytes in one swizzled line of shared memory
 _SHARED_MEMORY, _RESERVED = 228 * 1024, 1024  # the bytes of an SM, and those that the driver reserves per block
 _QUEUE_BYTES = 16 * 24
-_TYPES = {
+TYPES = {
     torch.bfloat16: "cutlass::bfloat16_t",
     torch.float16: "cutlass::half_t",
     torch.float8_e4m3fn: "cutlass::float_e4m3_t",
@@ -73,7 +73,10 @@ def mainloop_for(spec: ExpertsSpec) -> str | None:
 
 @dataclass(frozen=True)
 class Plan:
-    """One instantiation of the kernel. `input_prep` is that of the next GEMM."""
+    """One instantiation of the kernel. `input_prep` is that of the next GEMM.
+
+    In the backward pass, a projection that has an activation gives `DownGradients`.
+    """
 
     projection: Projection
     tile: HopperGemmConfig
@@ -96,7 +99,11 @@ class Plan:
 
     @property
     def stored(self) -> str:
-        """Return the format that the storer warps write. With "plain", a separate kernel applies any `input_prep`."""
+        """Return the format that the storer warps write. A separate kernel applies any `input_prep` it lacks."""
+        if self.projection.keeps_preactivation:
+            return "with_preactivation"
+        if self.projection.activation and not self.projection.activates:
+            return "gradients"
         act_quant, permutation = (
             (self.input_prep.act_quant, self.input_prep.permutation) if self.input_prep else (None, None)
         )
@@ -162,6 +169,7 @@ class Plan:
         }
         flags = {
             "GATHERS": self.gathers,
+            "N_MAJOR": projection.is_n_major,
             "INTERLEAVED": projection.interleaved,
             "WEIGHT_ON_INPUT": projection.weight_on_input and activation is not None,
             "HAS_BIAS": projection.has_bias,
@@ -175,8 +183,8 @@ class Plan:
             "Stored": self.stored,
         }
         lines = [
-            f"using Value = {_TYPES[projection.dtype]};",
-            f"using Operand = {_TYPES[self._operand]};",
+            f"using Value = {TYPES[projection.dtype]};",
+            f"using Operand = {TYPES[self._operand]};",
             *(f"constexpr int {name} = {value};" for name, value in integers.items()),
             *(f"constexpr bool {name} = {str(value).lower()};" for name, value in flags.items()),
             *(f"constexpr {kind} {kind.upper()} = {kind}::{value};" for kind, value in choices.items()),
@@ -211,17 +219,18 @@ class Plan:
 
     @property
     def _fixed_bytes(self) -> int:
-        return self.tile.block_m * self.outputs * self.projection.dtype.itemsize + _QUEUE_BYTES + 16
+        columns = self.tile.block_n if self.projection.keeps_preactivation else self.outputs
+        return self.tile.block_m * columns * self.projection.dtype.itemsize + _QUEUE_BYTES + 16
 
     @property
     def _registers(self) -> tuple[int, int]:
         """Return the registers per consumer thread and per loader or storer thread, or zeros to split evenly."""
         equal_share = 2**16 // (self.threads * self.tile.blocks_per_sm) // 8 * 8
         needed = min(self.tile.block_m + (48 if self.mainloop == "direct" else 88), 216)
-        if equal_share >= needed - 16 or self.tile.num_warps != 4:
+        if equal_share >= needed - 16 or self.tile.num_warps % 4:
             return 0, 0
-        consumers = self.tile.block_n // CONSUMER_N
-        return needed, equal_share * (consumers + 1) - needed * consumers
+        consumers, helpers = self.tile.block_n // CONSUMER_N, self.tile.num_warps // 4
+        return needed, (equal_share * (consumers + helpers) - needed * consumers) // helpers // 8 * 8
 
 
 def _literal(value: float | None) -> str:

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from moe_backends.kernels.launch.launcher import ceil_div
-from moe_backends.kernels.launch.tiles import GroupedConfig, Problem
+from moe_backends.kernels.launch.tiles import BackwardConfig, GroupedConfig, Problem
 from moe_backends_cuda.hopper.plan import HopperGemmConfig, mainloop_for
 
 _MIN_JOBS = 64  # half of the SMs; with fewer jobs, Triton's narrower tiles keep more SMs loading
@@ -53,6 +53,21 @@ def choose_tiles(problem: Problem) -> GroupedConfig | None:
     tile = next((tile for tile in with_enough_jobs if per_expert <= 0.7 * tile.block_m), with_enough_jobs[-1])
     is_wide = mainloop_for(spec) == "blockwise" and spec.intermediate_size >= _MIN_PRESORT_WIDTH
     return _presorted(tile) if is_wide and tile == offered[-1] else GroupedConfig(tile, tile)
+
+
+def offered_backward_tiles(problem: Problem, triton_tiles: BackwardConfig) -> list[BackwardConfig]:
+    """Return every native config for the backward pass. Down's GEMM has six storer warps for the derivative."""
+    tiles = [] if problem.spec.quantization else _supported_tiles(problem)
+    return [replace(triton_tiles, down=replace(tile, num_warps=8), gate_up=tile) for tile in tiles]
+
+
+def choose_backward_tiles(problem: Problem, triton_tiles: BackwardConfig) -> BackwardConfig:
+    """Return native tiles by the rule of `choose_tiles`, or else `triton_tiles`."""
+    spec, offered = problem.spec, offered_backward_tiles(problem, triton_tiles)
+    grid_n = ceil_div(min(spec.hidden_size, spec.intermediate_size), 256)
+    offered = [tiles for tiles in offered if problem.num_programs(tiles.down.block_m, grid_n) >= _MIN_JOBS]
+    suited = [tiles for tiles in offered if problem.rows_per_expert <= 0.7 * tiles.down.block_m]
+    return (suited or offered[-1:] or [triton_tiles])[0]
 
 
 def outgrows_gemv(problem: Problem) -> bool:

@@ -32,12 +32,13 @@ class Toolchain:
         return hashlib.sha256(repr((self.nvrtc, self.cutlass, _OPTIONS, _sources(), header)).encode()).hexdigest()
 
     def compile(self, header: str) -> bytes:
-        """Return the cubin of the kernel whose `plan.h` is `header`."""
+        """Return the cubin of the kernel whose `plan.h` is `header`. It is the GEMM, unless `header` defines WGRAD."""
         from cuda.bindings import nvrtc
 
         files = {name.encode(): text.encode() for name, text in (*_sources(), ("plan.h", header))}
-        main = files.pop(b"gemm.cu")
-        program = _checked(nvrtc.nvrtcCreateProgram(main, b"gemm.cu", len(files), list(files.values()), list(files)))
+        name = b"wgrad.cu" if header.startswith("#define WGRAD") else b"gemm.cu"
+        main = files.pop(name)
+        program = _checked(nvrtc.nvrtcCreateProgram(main, name, len(files), list(files.values()), list(files)))
         try:
             options = [option.encode() for option in (*_OPTIONS, *(f"-I{path}" for path in self.includes))]
             if nvrtc.nvrtcCompileProgram(program, len(options), options)[0]:

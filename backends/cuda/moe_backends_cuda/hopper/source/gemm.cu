@@ -3,8 +3,7 @@
 //   loaders -> a ring of stages -> consumers -> one tile of results -> storers
 //
 // A tile's loads therefore overlap the previous tile's mainloop, and its stores overlap the next tile's.
-#include <cute/util/type_traits.hpp>
-#undef CUTE_STL_NAMESPACE_IS_CUDA_STD  // or CuTe declares a std::tuple_size that CCCL 3.3 contradicts
+#include "warps.cuh"
 
 #include <cutlass/arch/reg_reconfig.h>
 
@@ -14,6 +13,7 @@
 #include "mainloop_direct.cuh"
 #include "mainloop_mixed_input.cuh"
 #include "storer.cuh"
+#include "training_storer.cuh"
 
 // Compute one job with the smallest wgmma that covers its rows.
 template <int N>
@@ -48,8 +48,7 @@ extern "C" __global__ void __launch_bounds__(128 * CONSUMERS + 32 * (LOADER_WARP
     cutlass::arch::fence_view_async_shared();
   }
   __syncthreads();
-  // Wait for the previous kernel (PDL). CUTLASS's wrapper for this is empty unless particular macros are defined.
-  asm volatile("griddepcontrol.wait;" ::: "memory");
+  wait_for_previous_kernel();
 
   const int warp = uniform(threadIdx.x / 32), helper = warp - 4 * CONSUMERS;
   if (helper < 0) {
@@ -67,7 +66,7 @@ extern "C" __global__ void __launch_bounds__(128 * CONSUMERS + 32 * (LOADER_WARP
     if (helper < LOADER_WARPS) {
       Loader(a, shared, helper).run(gemm_maps, lora_maps);
     } else {
-      Storer(a, shared, helper - LOADER_WARPS).run();
+      cute::conditional_t<STORERS_ACTIVATE, TrainingStorer, Storer>(a, shared, helper - LOADER_WARPS).run();
     }
   }
 }

@@ -1,27 +1,23 @@
 // What a thread block's warps share: the kernel's arguments, its shared memory and its barriers.
 #pragma once
 
-#include <cutlass/arch/barrier.h>
-#include <cutlass/numeric_types.h>
+#include "warps.cuh"
 
 enum class Mainloop { direct, blockwise, mixed_input };
 enum class Element { plain, int4, e2m1 };
 enum class Activation { none, relu2, silu, swiglu_clamp_input, swiglu_clamp_output, swiglu_oai, gelu, gelu_tanh };
-enum class Stored { plain, permuted, e4m3 };
+enum class Stored { plain, permuted, e4m3, with_preactivation, gradients };
 
 #include "plan.h"  // the types and constants of `plan.Plan.header`
 
-// A real call would put the accumulators on the stack, and serialize the wgmmas.
-#define INLINE __forceinline__
-
-constexpr int ceil_div(int total, int step) { return (total + step - 1) / step; }
-
 constexpr bool IS_GATE_UP = ACTIVATION != Activation::none;  // gate_up writes sorted rows, and down scatters by route
 constexpr bool SWAP_AB = MAINLOOP != Mainloop::blockwise;    // the weights are the left operand
-constexpr int LINE = 128;                                    // the bytes in one swizzled line of shared memory
 constexpr int CONSUMER_N = 128;                              // the weight rows of each consumer, in two halves
 constexpr int BLOCK_N = CONSUMERS * CONSUMER_N;
 constexpr int OUTPUTS = BLOCK_N / PARTS;
+// In training the storers apply the activation or its derivative, so the consumers hand over every accumulator.
+constexpr bool STORERS_ACTIVATE = STORED == Stored::with_preactivation || STORED == Stored::gradients;
+constexpr int RESULT_COLUMNS = STORERS_ACTIVATE ? BLOCK_N : OUTPUTS;
 constexpr int GRID_N = ceil_div(SIZE_N, OUTPUTS);
 constexpr int K_STEPS = ceil_div(SIZE_K, BLOCK_K);
 constexpr int LINES = BLOCK_K * sizeof(Operand) / LINE;
@@ -33,16 +29,12 @@ constexpr int ADAPTER_STEPS = ceil_div(ADAPTER_COLUMNS, ADAPTER_BLOCK_K);
 constexpr int QUEUE = 16;
 static_assert(NUM_STAGES >= 2 && NUM_STAGES + 4 <= QUEUE);
 
-struct alignas(64) TensorMap {
-  uint8_t opaque[128];
-};
-
 // The TMA descriptors of a GEMM's two operands.
 struct Maps {
   TensorMap weights, rows;
 };
 
-// `HopperGemm.__call__` packs the fields in this order.
+// `HopperGemm.launch` packs the fields in this order.
 struct Arguments {
   const uint8_t* source;
   const float* source_scales;
@@ -51,19 +43,19 @@ struct Arguments {
   const uint8_t* zeros;
   const float* route_weights;
   uint8_t* out;
-  float* out_scales;
+  float* out_scales;  // with Stored::gradients, each tile's term of `DownGradients.route_weights`
+  uint4* preactivation;
+  uint4* grad_preactivation;
   const int* sorted_token_ids;
   const int4* tiles;
   uint32_t* counters;
   int max_tiles;
 };
 
-using Barrier = cutlass::arch::ClusterTransactionBarrier;
-
 struct Shared {
   uint8_t weights[NUM_STAGES][CONSUMERS][CONSUMER_N * WEIGHT_BYTES];
   uint8_t rows[NUM_STAGES][LINES][BLOCK_M * LINE];
-  uint8_t results[BLOCK_M * OUTPUTS * sizeof(Value)];
+  uint8_t results[BLOCK_M * RESULT_COLUMNS * sizeof(Value)];
   int4 jobs[QUEUE];
   uint32_t tables[NUM_STAGES][TABLE_WORDS];
   Barrier published[QUEUE];                     // from the scheduler to all warps
@@ -72,27 +64,9 @@ struct Shared {
 
   // Return the swizzled address of a 16-byte chunk of a row of `results`.
   uint4* result(int row, int chunk) {
-    return reinterpret_cast<uint4*>(results) + row * (OUTPUTS / 8) + (chunk ^ (row & 7));
+    return reinterpret_cast<uint4*>(results) + row * (RESULT_COLUMNS / 8) + (chunk ^ (row & 7));
   }
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES);
 
-// A position in the ring of stages.
-struct PipelineState {
-  int stage = 0;
-  uint32_t phase = 0;
-
-  void advance() {
-    if (++stage == NUM_STAGES) {
-      stage = 0;
-      phase ^= 1;
-    }
-  }
-};
-
-INLINE int lane() { return threadIdx.x % 32; }
-
-// The shuffle tells the compiler that a whole warp has the same value.
-INLINE int uniform(int value) { return __shfl_sync(~0u, value, 0); }
-
-INLINE uint32_t shared_address(const void* pointer) { return uint32_t(__cvta_generic_to_shared(pointer)); }
+using PipelineState = RingPosition<NUM_STAGES>;

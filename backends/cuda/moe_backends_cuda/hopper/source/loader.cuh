@@ -8,11 +8,6 @@
 #include "scheduler.cuh"
 #include "tables.cuh"
 
-// Copy 16 bytes, or write zeros if they do not exist.
-INLINE void copy_chunk(uint32_t to, const void* from, bool exists) {
-  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(exists ? 16 : 0));
-}
-
 class Loader {
   static constexpr int SWEEP = 4 * LOADER_WARPS;  // the rows that the loader warps cover with one cp.async each
   static constexpr int SWEEPS = BLOCK_M / SWEEP, HELD = ceil_div(SWEEPS, 8);
@@ -39,7 +34,7 @@ class Loader {
   }
 
   // Load the weights by TMA, and COUNT lines of each sorted activation row from byte `offset` on.
-  template <int COUNT>
+  template <int COUNT, bool IS_N_MAJOR = false>
   void load_boxes(const Maps& maps, const Job& job, int step, int offset) {
     shared.empty[state.stage].wait(state.phase ^ 1);
     if (warp == 0 && cute::elect_one_sync()) {
@@ -49,7 +44,13 @@ class Loader {
       uint64_t* signal = reinterpret_cast<uint64_t*>(&full);
       full.arrive_and_expect_tx(BLOCK_N * WEIGHT_BYTES + ceil_div(job.rows, BOX_ROWS) * BOX_ROWS * COUNT * LINE);
 #pragma unroll
-      for (int consumer = 0; consumer < CONSUMERS; ++consumer) {
+      for (int half = 0; half < 2 * CONSUMERS * IS_N_MAJOR; ++half) {
+        cute::SM90_TMA_LOAD_3D::copy(&maps.weights, signal, uint64_t(hint),
+                                     shared.weights[state.stage][half / 2] + half % 2 * 64 * LINE,
+                                     (job.n_start + half * 64) * sizeof(Value), step * BLOCK_K, job.expert);
+      }
+#pragma unroll
+      for (int consumer = 0; consumer < CONSUMERS * !IS_N_MAJOR; ++consumer) {
         cute::SM90_TMA_LOAD_4D::copy(&maps.weights, signal, uint64_t(hint), shared.weights[state.stage][consumer],
                                      step * WEIGHT_BYTES, job.n_start + consumer * (CONSUMER_N / PARTS), 0, job.expert);
       }
@@ -153,7 +154,7 @@ class Loader {
       }
 #pragma unroll 1
       for (int step = 0; step < K_STEPS; ++step) {
-        load_boxes<GATHERS ? 0 : LINES>(gemm_maps, job, step, step * STEP_BYTES);
+        load_boxes<GATHERS ? 0 : LINES, N_MAJOR>(gemm_maps, job, step, step * STEP_BYTES);
         if constexpr (GATHERS) gather(tokens, job, step);
         load_tables(job, sources, step);
         commit_stage();

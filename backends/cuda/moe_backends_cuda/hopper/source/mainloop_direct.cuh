@@ -6,7 +6,7 @@
 #include "tables.cuh"
 
 // Accumulate COUNT stages. Return the last stage, which the caller must release.
-template <class Input, int N, int COUNT>
+template <class Input, int N, int COUNT, bool IS_N_MAJOR = false>
 INLINE int accumulate_stages(Consumer& c, Register<Input> (&total)[N]) {
   int held = 0;
   fence_registers(total);
@@ -19,8 +19,11 @@ INLINE int accumulate_stages(Consumer& c, Register<Input> (&total)[N]) {
 #pragma unroll
     for (int byte = 0; byte < WEIGHT_BYTES; byte += 32) {
 #pragma unroll
-      for (int i = 0; i < 2; ++i)
-        multiply<Input, N>(total + i * (N / 2), true, rows.at(0, byte), weights.at(i * 64, byte));
+      for (int i = 0; i < 2; ++i) {
+        const uint64_t left = IS_N_MAJOR ? weights.at(i * 64 + byte / 2, 0) : weights.at(i * 64, byte);
+        multiply<Input, N, IS_N_MAJOR ? gmma::Major::MN : gmma::Major::K>(total + i * (N / 2), true, rows.at(0, byte),
+                                                                          left);
+      }
     }
     cute::warpgroup_commit_batch();
     cute::warpgroup_wait<1>();
@@ -42,7 +45,7 @@ INLINE void mainloop_direct(Consumer& c, const Job& job, float (&acc)[N]) {
     scales[i / 2][i % 2] = channel.exists() ? reinterpret_cast<const float*>(c.a.scales)[channel.row(job.expert)] : 0;
   }
   Register<Operand> total[N] = {};
-  const int stage = accumulate_stages<Operand, N, K_STEPS>(c, total);
+  const int stage = accumulate_stages<Operand, N, K_STEPS, N_MAJOR>(c, total);
   const float* row_scales = reinterpret_cast<const float*>(c.shared.tables[stage]);
 #pragma unroll
   for (int i = 0; i < N; ++i) {

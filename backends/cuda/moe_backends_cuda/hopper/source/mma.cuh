@@ -1,12 +1,8 @@
-// Wrappers for CuTe's wgmma instructions on plain arrays, and the state of a consumer warpgroup.
+// The GEMM's wgmma instructions, and the state of a consumer warpgroup.
 #pragma once
 
-#include <cute/arch/mma.hpp>
-#include <cute/arch/mma_sm90_gmma.hpp>
-
 #include "jobs.cuh"
-
-namespace gmma = cute::SM90::GMMA;
+#include "wgmma.cuh"
 
 template <class Input>
 using Sum = cute::conditional_t<cute::is_same_v<Input, int8_t>, int32_t, float>;
@@ -21,20 +17,24 @@ struct Instruction;
 #define INSTRUCTIONS(N)                                                              \
   template <>                                                                        \
   struct Instruction<cutlass::bfloat16_t, N> {                                       \
-    using SS = gmma::MMA_64x##N##x16_F32BF16BF16_SS<gmma::Major::K, gmma::Major::K>; \
+    template <gmma::Major LEFT>                                                      \
+    using SS = gmma::MMA_64x##N##x16_F32BF16BF16_SS<LEFT, gmma::Major::K>;           \
     using RS = gmma::MMA_64x##N##x16_F32BF16BF16_RS<gmma::Major::K, gmma::Major::K>; \
   };                                                                                 \
   template <>                                                                        \
   struct Instruction<cutlass::half_t, N> {                                           \
-    using SS = gmma::MMA_64x##N##x16_F32F16F16_SS<gmma::Major::K, gmma::Major::K>;   \
+    template <gmma::Major LEFT>                                                      \
+    using SS = gmma::MMA_64x##N##x16_F32F16F16_SS<LEFT, gmma::Major::K>;             \
     using RS = gmma::MMA_64x##N##x16_F32F16F16_RS<gmma::Major::K, gmma::Major::K>;   \
   };                                                                                 \
   template <>                                                                        \
   struct Instruction<cutlass::float_e4m3_t, N> {                                     \
+    template <gmma::Major>                                                           \
     using SS = gmma::MMA_64x##N##x32_F32E4M3E4M3_SS_TN<>;                            \
   };                                                                                 \
   template <>                                                                        \
   struct Instruction<int8_t, N> {                                                    \
+    template <gmma::Major>                                                           \
     using SS = gmma::MMA_64x##N##x32_S32S8S8_SS_TN;                                  \
   };
 INSTRUCTIONS(16)
@@ -46,46 +46,21 @@ INSTRUCTIONS(128)
 
 constexpr int widest_instruction(int n) { return n >= 32 ? n / 32 * 32 : 16; }
 
-template <class Op, class Total, size_t... I, class... Operands>
-INLINE void issue(Total* total, bool accumulates, cute::index_sequence<I...>, Operands... operands) {
-  Op::fma(operands..., total[I]..., accumulates ? gmma::ScaleOut::One : gmma::ScaleOut::Zero);
-}
-
 // Multiply [64, 32 bytes] by [N, 32 bytes], into N / 2 registers of each thread. The left operand is a descriptor or
 // four registers. The right operand is a descriptor of rows of LINE bytes.
-template <class Input, int N, class... Left>
+template <class Input, int N, gmma::Major LEFT = gmma::Major::K, class... Left>
 INLINE void multiply(Register<Input>* total, bool accumulates, uint64_t right, Left... left) {
   constexpr int FIRST = widest_instruction(N);
   if constexpr (sizeof...(Left) == 1) {
-    issue<typename Instruction<Input, FIRST>::SS>(total, accumulates, cute::make_index_sequence<FIRST / 2>(), left...,
-                                                  right);
+    using Op = typename Instruction<Input, FIRST>::template SS<LEFT>;
+    issue<Op>(total, accumulates, cute::make_index_sequence<FIRST / 2>(), left..., right);
   } else {
     issue<typename Instruction<Input, FIRST>::RS>(total, accumulates, cute::make_index_sequence<FIRST / 2>(), left...,
                                                   right);
   }
   if constexpr (FIRST < N)
-    multiply<Input, N - FIRST>(total + FIRST / 2, accumulates, right + (FIRST * LINE >> 4), left...);
+    multiply<Input, N - FIRST, LEFT>(total + FIRST / 2, accumulates, right + (FIRST * LINE >> 4), left...);
 }
-
-// Keep the compiler from moving a use of these registers past this point.
-template <class Total, int N>
-INLINE void fence_registers(Total (&total)[N]) {
-#pragma unroll
-  for (int i = 0; i < N; ++i) cute::warpgroup_fence_operand(total[i]);
-}
-
-// A shared memory operand in swizzled rows of BYTES. `at` returns its wgmma descriptor.
-template <int BYTES>
-struct Matrix {
-  uint32_t start;  // in units of 16 bytes
-
-  explicit Matrix(const void* first) : start(shared_address(first) >> 4) {}
-
-  uint64_t at(int row, int byte) const {
-    constexpr uint64_t SWIZZLE = BYTES == 128 ? 1 : 2, EIGHT_ROWS = 8 * BYTES >> 4;
-    return SWIZZLE << 62 | EIGHT_ROWS << 32 | uint64_t(start + ((row * BYTES + byte) >> 4));
-  }
-};
 
 struct Consumer {
   const Arguments& a;
@@ -102,13 +77,7 @@ struct Consumer {
     return stage;
   }
 
-  void release(int stage, bool is_held = true) {
-    __syncwarp();
-    asm volatile("{ .reg .pred p; setp.ne.u32 p, %1, 0; @p mbarrier.arrive.shared::cta.b64 _, [%0]; }" ::"r"(
-                     shared_address(&shared.empty[stage])),
-                 "r"(int(is_held && lane() == 0))
-                 : "memory");
-  }
+  void release(int stage, bool is_held = true) { arrive_as_warp(shared.empty[stage], is_held); }
 
   Matrix<WEIGHT_BYTES> weights(int stage) const { return Matrix<WEIGHT_BYTES>(shared.weights[stage][group]); }
   Matrix<LINE> rows(int stage) const { return Matrix<LINE>(shared.rows[stage]); }
