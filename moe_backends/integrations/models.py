@@ -89,12 +89,14 @@ def load_model(
         parallel: The ranks among which to divide the experts. Each reads only its own.
     """
     require_transformers()
-    from moe_backends.integrations.transformers import accelerating, loading
+    from moe_backends.integrations.transformers import accelerating, adapters, loading
 
     options = accelerating.Options(quantization, backend, graphs, parallel, requantize)
     devices = loading.Devices(device, device_map, max_memory, offload_folder)
     location = locate(model, HubOptions(revision, token, cache_dir, local_files_only))
-    return loading.load_model(location, dtype, options, devices, attn_implementation)
+    loaded = loading.load_model(location, dtype, options, devices, attn_implementation)
+    adapters.warn_of_trained(location)
+    return loaded
 
 
 def update_weights(model: nn.Module, named_tensors: Iterable[tuple[str, torch.Tensor]]) -> None:
@@ -109,22 +111,28 @@ def update_weights(model: nn.Module, named_tensors: Iterable[tuple[str, torch.Te
     updating.update_weights(model, named_tensors)
 
 
-def load_adapter(model: nn.Module, adapter: "str | os.PathLike[str] | Adapter") -> int:
+def load_adapter(model: nn.Module, adapter: "str | os.PathLike[str] | Adapter", *, trainable: bool = False) -> int:
     """Add the expert part of a LoRA adapter to an accelerated model, and select it. Return its number.
 
     Its tensors for other modules are not applied, and a warning says so.
-    """
-    from moe_backends.integrations.transformers.adapters import load_adapter
 
-    with _changing(model):
-        return load_adapter(model, adapter)
+    Args:
+        trainable: Go on training it, as after `lora.add_trainable`.
+    """
+    from moe_backends.integrations.transformers import adapters, patches
+
+    with changing(model):
+        check_type("trainable", trainable, bool)
+        if trainable:
+            patches.install_for_training()
+        return adapters.load_adapter(model, adapter, trainable)
 
 
 def unload_adapter(model: nn.Module, number: int) -> None:
     """Remove an adapter that is not selected. Later adapters reuse its memory, but not its number."""
     from moe_backends.integrations.transformers.adapters import unload_adapter
 
-    with _changing(model):
+    with changing(model):
         unload_adapter(model, number)
 
 
@@ -132,11 +140,13 @@ def select_adapters(model: nn.Module, numbers: int | Sequence[int] | torch.Tenso
     """From now on use one adapter for a whole batch, or one for each of its sequences. -1 is none."""
     from moe_backends.integrations.transformers.adapters import select_adapters
 
-    with _changing(model):
+    with changing(model):
         select_adapters(model, numbers)
 
 
-def _changing(model: nn.Module) -> AbstractContextManager[None]:
+def changing(model: nn.Module) -> AbstractContextManager[None]:
+    """Return a context in which no other thread is calling `model`."""
+    require_transformers()
     from moe_backends.integrations.transformers.model_guard import changes_of
 
     check_type("model", model, nn.Module)

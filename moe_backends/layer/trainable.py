@@ -15,8 +15,6 @@ SHARDED_DIMS = {"gate_lora_b": 1, "up_lora_b": 1, "down_lora_a": 2}
 class TrainableAdapter(nn.Module):
     """Holds this rank's slots and shard of each factor, as float32 parameters that are named by `named_factors`.
 
-    The names contain "lora_", which is what keeps PEFT from freezing a parameter when it wraps a model.
-
     Attributes:
         outline: The whole adapter's shapes, scales and name, from `outline_of`.
         slot: Its value in `adapter_ids`.

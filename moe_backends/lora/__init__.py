@@ -5,5 +5,15 @@ from moe_backends.lora.export import export_adapter_weights
 from moe_backends.lora.factors import Factors, LayerAdapter
 from moe_backends.lora.layouts import Layout
 from moe_backends.lora.loading import load
+from moe_backends.lora.training import add_trainable, from_model
 
-__all__ = ["Adapter", "Factors", "LayerAdapter", "Layout", "export_adapter_weights", "load"]
+__all__ = [
+    "Adapter",
+    "Factors",
+    "LayerAdapter",
+    "Layout",
+    "add_trainable",
+    "export_adapter_weights",
+    "from_model",
+    "load",
+]

@@ -1,5 +1,6 @@
 """What is checked before each call of a decoder layer that has adapters from `load_adapter`."""
 
+import warnings
 from typing import Any
 
 import torch
@@ -24,6 +25,9 @@ class AdapterGuard:
             raise ValueError(
                 f"adapters were selected for {len(ids)} sequences, and the batch has {batch}; each beam counts as one"
             )
+        self.remove_duplicate()
+
+    def remove_duplicate(self) -> None:
         if "base_layer" in self._parent.get()._modules["experts"]._modules:
             self._apply_once()
 
@@ -48,23 +52,43 @@ class AdapterGuard:
             )
         if any(is_ours):
             parent.experts = unwrap(parent.experts)
+        elif block.layer.adapters and block.layer.adapters.trainable:
+            warnings.warn(
+                "PEFT has an adapter for the experts too, so both apply, and lora.from_model cannot save them "
+                "together; leave the experts out of PEFT's target_parameters and target_modules",
+                stacklevel=1,
+            )
         self._compared = state
 
     def _is_ours(self, wrapper: Any, name: str) -> bool:
         lender = self._block.weights.lenders["experts"]
         role = lender.stock[f"experts.{wrapper.parameter_name}"].role
-        theirs = _sample(lender.view(role, wrapper.get_delta_weight(name))[0])
+        theirs = _sample(lender.view(role, wrapper.get_delta_weight(name)).sum(2, dtype=torch.float32).sum(0))
         ours = [samples[role.keyword] for samples in self._block.adapter_samples.values() if role.keyword in samples]
         return any(each.shape == theirs.shape and (each - theirs).norm() < 0.02 * each.norm() for each in ours)
 
 
+def remove_duplicates(model: nn.Module) -> None:
+    """Do now what the next call would, so that an optimizer or DDP never sees PEFT's copy of the experts' adapter."""
+    for hook in [hook for module in model.modules() for hook in module._forward_pre_hooks.values()]:
+        if isinstance(hook, AdapterGuard):
+            hook.remove_duplicate()
+
+
+@torch.no_grad()
 def samples_of(adapter: LayerAdapter) -> dict[str, torch.Tensor]:
-    """Return a few values that identify the adapter's update to each of the first expert's matrices."""
-    updates = {name: f.scale * f.b[0].float() @ f.a[0].float() for name, f in adapter.projections.items()}
+    """Return a few values that identify the adapter's update to each matrix: the sum of each row, over all experts.
+
+    One expert would not do, since an expert that got no tokens in training has no update.
+    """
+    updates = {
+        name: (f.scale * f.b.float() @ f.a.float().sum(2, True)).expand(adapter.num_logical_experts, -1, -1).sum((0, 2))
+        for name, f in adapter.projections.items()
+    }
     groups = {"down": [updates.pop("down")] if "down" in updates else [], "gate_up": list(updates.values())}
     return {name: _sample(torch.cat(group)) for name, group in groups.items() if group}
 
 
-def _sample(update: torch.Tensor) -> torch.Tensor:
+def _sample(sums: torch.Tensor) -> torch.Tensor:
     """The sums are sorted, so that it makes no difference whether gate and up are interleaved."""
-    return update.detach().float().sum(1).sort().values.cpu()
+    return sums.sort().values.cpu()

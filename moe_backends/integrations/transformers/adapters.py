@@ -3,19 +3,29 @@
 import contextlib
 import os
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import torch
 from torch import nn
 
 from moe_backends.base.checks import check_int, check_type
+from moe_backends.base.storage import user_path
+from moe_backends.checkpoints.files import Location, find_optional_file
+from moe_backends.checkpoints.hub import NotCachedError
 from moe_backends.checkpoints.names import layer_number
 from moe_backends.integrations.transformers.accelerated import AcceleratedBlock, accelerated_blocks
-from moe_backends.integrations.transformers.adapter_guard import AdapterGuard, samples_of
+from moe_backends.integrations.transformers.adapter_guard import AdapterGuard, remove_duplicates, samples_of
+from moe_backends.integrations.transformers.model_guard import outermost_models
 from moe_backends.lora import Adapter, LayerAdapter
+from moe_backends.lora.algebra import broadcast
+from moe_backends.lora.factors import factor_names, named_factors, with_factors
 from moe_backends.lora.formats.base_model import BaseModel, family_of
+from moe_backends.lora.formats.config_reader import CONFIG_FILE
 from moe_backends.lora.formats.names import full_block
 from moe_backends.lora.loading import check_order, read
+
+TRAINED_FOLDER = "trainable/experts"
+"""Where `save_pretrained` puts the trainable adapter. Trainer would take one in a direct subfolder for PEFT's."""
 
 # A checkpoint, a bare decoder and a model with a head name the same block with different ones of these.
 _INTERCHANGEABLE = frozenset(
@@ -24,15 +34,13 @@ _INTERCHANGEABLE = frozenset(
 )
 
 
-def load_adapter(model: nn.Module, adapter: str | os.PathLike[str] | Adapter) -> int:
-    blocks = _blocks(model)
-    sizes = {(each.layer.config.hidden_size, each.layer.config.num_logical_experts) for each in blocks.values()}
-    family = family_of(getattr(getattr(model, "config", None), "model_type", None))
-    base = BaseModel(family, *sizes.pop()) if len(sizes) == 1 else BaseModel(family)
+def load_adapter(model: nn.Module, adapter: str | os.PathLike[str] | Adapter, trainable: bool) -> int:
+    blocks = blocks_of(model)
     if isinstance(adapter, Adapter):
-        check_order("the adapter", adapter.interleaved, base)
+        check_order("the adapter", adapter.interleaved, _base(model))
     else:
-        adapter = read(adapter, base if family else None)
+        trained = user_path(adapter) / TRAINED_FOLDER
+        adapter = read_for(model, trained if trained.is_dir() else adapter)
     targets = {_block_for(number, factors, blocks): factors for number, factors in adapter.layers.items()}
     if not targets:
         raise ValueError("the adapter has nothing for routed experts; apply it with PEFT")
@@ -42,7 +50,37 @@ def load_adapter(model: nn.Module, adapter: str | os.PathLike[str] | Adapter) ->
             f"such as {others[0]}",
             stacklevel=3,
         )
+    if trainable:
+        targets = {block: _with_zeros_per_expert(factors) for block, factors in targets.items()}
+    return install(model, targets.get, trainable)
 
+
+def read_for(model: nn.Module, adapter: str | os.PathLike[str]) -> Adapter:
+    """Read an adapter's files. The model resolves what they leave ambiguous."""
+    base = _base(model)
+    return read(adapter, base if base.family else None)
+
+
+def warn_of_trained(model: Location) -> None:
+    """Warn if a model's folder has the adapter that was being trained when it was saved."""
+    with contextlib.suppress(NotCachedError):
+        if find_optional_file(model, f"{TRAINED_FOLDER}/{CONFIG_FILE}"):
+            warnings.warn(
+                f"{model} also holds a trained adapter, in {TRAINED_FOLDER}. It is not applied here; pass that folder "
+                "to load_adapter (--adapter)",
+                stacklevel=3,
+            )
+
+
+def install(model: nn.Module, adapter_for: Callable[[AcceleratedBlock], LayerAdapter | None], trainable: bool) -> int:
+    """Give each block its adapter, if it has one, and select them. Return their number. It is all or nothing."""
+    blocks = blocks_of(model)
+    for block in blocks.values() if trainable else ():
+        if block.layer.adapters and (existing := block.layer.adapters.trainable):
+            raise ValueError(
+                f"the model has a trainable adapter already, with the number {block.adapter_slots.index(existing.slot)}"
+                "; remove that with unload_adapter first"
+            )
     number = max(len(block.adapter_slots) for block in blocks.values())
     with contextlib.ExitStack() as undo:
         for name, block in blocks.items():
@@ -51,20 +89,48 @@ def load_adapter(model: nn.Module, adapter: str | os.PathLike[str] | Adapter) ->
                 undo.enter_context(_decoder_layer(model, name).register_forward_pre_hook(guard, with_kwargs=True))
             undo.callback(setattr, block, "adapter_ids", block.adapter_ids)
             slot = -1
-            if block in targets:
-                slot = block.layer.add_adapter(targets[block])
+            if (adapter := adapter_for(block)) is not None:
+                slot = block.layer.add_adapter(adapter, trainable=trainable)
                 undo.callback(block.layer.remove_adapter, slot)
-                _assign(undo, block, "adapter_samples", block.adapter_samples | {number: samples_of(targets[block])})
+                _assign(undo, block, "adapter_samples", block.adapter_samples | {number: samples_of(adapter)})
             padding = [-1] * (number - len(block.adapter_slots))
             _assign(undo, block, "adapter_slots", [*block.adapter_slots, *padding, slot])
+            for parameter in _routed_parameters(block) if trainable else ():
+                undo.callback(parameter.requires_grad_, parameter.requires_grad)
+                parameter.requires_grad_(False)
         select_adapters(model, number)
+        if trainable:
+            remove_duplicates(model)
         undo.pop_all()
     return number
 
 
+def _routed_parameters(block: AcceleratedBlock) -> list[nn.Parameter]:
+    experts = block.layer.experts
+    return [each for _, each in (experts.lender or experts).named_parameters()]
+
+
+def _with_zeros_per_expert(adapter: LayerAdapter) -> LayerAdapter:
+    """Undo the sharing of a B that is still zero, which loading cannot tell from a B that all experts are to share."""
+    tensors = named_factors(adapter)
+    shares_outer = any(len(each.a) == 1 for each in (adapter.gate, adapter.up) if each)
+    for role, (_, b) in factor_names(adapter).items():
+        if not (tensors[b].any() or (role == "down" and shares_outer)):
+            tensors[b] = broadcast(tensors[b], adapter.num_logical_experts)
+    return with_factors(adapter, tensors)
+
+
+def _base(model: nn.Module) -> BaseModel:
+    configs = [block.layer.config for block in blocks_of(model).values()]
+    sizes = {(config.hidden_size, config.num_logical_experts) for config in configs}
+    config = getattr(next(iter(outermost_models(model)), model), "config", None)
+    family = family_of(getattr(config, "model_type", None))
+    return BaseModel(family, *sizes.pop()) if len(sizes) == 1 else BaseModel(family)
+
+
 def unload_adapter(model: nn.Module, number: int) -> None:
     check_int("number", number, 0)
-    slots = {block: _slot(block, number) for block in _blocks(model).values()}
+    slots = {block: _slot(block, number) for block in blocks_of(model).values()}
     for block, slot in slots.items():
         if slot >= 0 and block.adapter_ids is not None and slot in block.adapter_ids:
             raise ValueError(f"adapter {number} is selected; call select_adapters with others, or with -1, first")
@@ -79,7 +145,7 @@ def select_adapters(model: nn.Module, numbers: int | Sequence[int] | torch.Tenso
     given = numbers.tolist() if isinstance(numbers, torch.Tensor) else numbers
     chosen = given if isinstance(given, Sequence) else [given]
     check_int("the number of sequences", len(chosen), 1)
-    slots = {block: [_slot(block, number) for number in chosen] for block in _blocks(model).values()}
+    slots = {block: [_slot(block, number) for number in chosen] for block in blocks_of(model).values()}
     used = {block: own for block, own in slots.items() if max(own) >= 0}
     ids = {block: torch.tensor(own, dtype=torch.int32, device=block.layer.device) for block, own in used.items()}
     with contextlib.ExitStack() as undo:
@@ -124,7 +190,7 @@ def _decoder_layer(model: nn.Module, name: str) -> nn.Module:
     return model.get_submodule(".".join(path))
 
 
-def _blocks(model: nn.Module) -> dict[str, AcceleratedBlock]:
+def blocks_of(model: nn.Module) -> dict[str, AcceleratedBlock]:
     check_type("model", model, nn.Module)
     if not (blocks := dict(accelerated_blocks(model))):
         raise ValueError(f"this {type(model).__name__} is not accelerated; call moe_backends.accelerate on it first")

@@ -26,6 +26,11 @@ def restore(model: nn.Module) -> None:
     modules = weakref.WeakSet(model.modules())  # so that the layers can be freed below
     for name, block in blocks.items():
         block.weights.check_owners(name, modules)
+        if block.layer.adapters and block.layer.adapters.trainable:
+            raise ValueError(
+                "a stock model cannot keep the trainable adapter; save lora.from_model(model), and then remove the "
+                "adapter with select_adapters(model, -1) and unload_adapter"
+            )
         if block.adapter_ids is not None:
             raise ValueError("a stock model cannot apply the selected adapter; call select_adapters(model, -1) first")
         if block.removed and offload_hook(block.layer.experts):

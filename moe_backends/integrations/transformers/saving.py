@@ -24,6 +24,7 @@ from moe_backends.checkpoints.shards import ShardWriter, index_name, parse_size
 from moe_backends.checkpoints.staging import set_quantization, staged, write_config
 from moe_backends.checkpoints.tensors import TensorsInMemory
 from moe_backends.checkpoints.writer import ExpertEncoder
+from moe_backends.integrations.transformers import trained_folder
 from moe_backends.integrations.transformers.accelerated import AcceleratedBlock, accelerated_blocks
 from moe_backends.integrations.transformers.blocks import MoEBlock
 from moe_backends.integrations.transformers.exporting import dense_modules, expert_encoder
@@ -59,7 +60,7 @@ class _Part(NamedTuple):
 def save_pretrained(model: Any, stock_save: Callable[..., Any], arguments: Mapping[str, Any]) -> None:
     """`arguments` are all those of `stock_save`, with their defaults. Its variable keywords are under "kwargs"."""
     blocks = dict(accelerated_blocks(model))
-    if any(block.adapter_ids is not None for block in blocks.values()):
+    if any(map(_has_frozen_selected, blocks.values())):
         warnings.warn(
             "the selected adapter is not saved, so the checkpoint will give the logits of the model without it; "
             "keep the adapter's own files, and pass them to load_adapter after loading",
@@ -69,12 +70,15 @@ def save_pretrained(model: Any, stock_save: Callable[..., Any], arguments: Mappi
     folder, hub_options = str(user_path(options.pop("save_directory"))), options.pop("kwargs")
     is_dense = not any(block.removed for block in blocks.values())
     is_distributed = options.get("distributed_checkpoint") or getattr(model.config, "distributed_config", None)
+    is_writer = model.should_save_on_this_rank(options["is_main_process"])
+    adapter = trained_folder.gather(model, options["state_dict"], is_writer)
     if getattr(model, "_hf_peft_config_loaded", False) or (is_dense and is_distributed):
+        trained_folder.write(adapter, Path(folder))
         stock_save(model, folder, **options, **hub_options)  # only an adapter, or a collective of transformers' own
         return
 
     layer = next((b.layer for b in blocks.values() if b.layer.parts.ranks.groups), next(iter(blocks.values())).layer)
-    ranks, is_writer = layer.parts.ranks, model.should_save_on_this_rank(options["is_main_process"])
+    ranks = layer.parts.ranks
     save = _Save(model, ranks, layer.device, options)
     if not any(ranks.gather(bool(is_writer), layer.device)):
         if is_dense:  # as in the stock model, where it may take part in a collective
@@ -96,6 +100,7 @@ def save_pretrained(model: Any, stock_save: Callable[..., Any], arguments: Mappi
                 push = _prepare_push(model, Path(folder), options["token"], hub_options) if is_pushed else None
                 stage = stack.enter_context(staged(Path(folder), options["variant"]))
                 stock_save(model, stage, **options | {"state_dict": state, "push_to_hub": False})
+                trained_folder.write(adapter, stage)
                 save.begin(stage, parts)
         for part in parts:
             save.add(part)
@@ -160,6 +165,12 @@ class _Save:
                 tensors = {name: values[key] for key, name in part.stock_names.items()}
                 is_original = self._options["save_original_format"]
                 self._shards.add(revert_weight_conversion(self._model, tensors) if is_original else tensors)
+
+
+def _has_frozen_selected(block: AcceleratedBlock) -> bool:
+    trainable = block.layer.adapters and block.layer.adapters.trainable
+    selected = set() if block.adapter_ids is None else set(block.adapter_ids.tolist())
+    return bool(selected - {-1, trainable.slot if trainable else -1})
 
 
 def _check_whole(model: Any, blocks: Mapping[str, AcceleratedBlock]) -> None:

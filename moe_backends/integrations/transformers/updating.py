@@ -18,7 +18,7 @@ from moe_backends.integrations.transformers.lenders import Role, role_of
 from moe_backends.integrations.transformers.model_guard import changes_of
 from moe_backends.layer.loading import write_expert_tensor
 
-_WRAPPERS = re.compile(r"\.(?:base_layer|original_module|_checkpoint_wrapped_module)\b|\b_orig_mod\.")
+WRAPPERS = re.compile(r"\.(?:base_layer|original_module|_checkpoint_wrapped_module)\b|\b_orig_mod\.")
 
 
 class InBlock(NamedTuple):
@@ -39,10 +39,10 @@ class Names:
     def __init__(self, model: nn.Module) -> None:
         named = (*model.named_parameters(remove_duplicate=False), *model.named_buffers(remove_duplicate=False))
         self.tensors: dict[str, torch.Tensor] = dict(named)
-        self._unwrapped = {_WRAPPERS.sub("", name): name for name in self.tensors}
+        self._unwrapped = {WRAPPERS.sub("", name): name for name in self.tensors}
         self._blocks: dict[str, AcceleratedBlock] = {}
         for host, block in accelerated_blocks(model):
-            host = _WRAPPERS.sub("", host)
+            host = WRAPPERS.sub("", host)
             self._blocks[host if block.stock.block else host.rpartition(".")[0]] = block
             if block.stock.shared and block.stock.shared_name is None:  # it is a child of the decoder layer
                 self._blocks[host.rpartition(".")[0]] = block
@@ -53,7 +53,7 @@ class Names:
         """Return the tensor's key in `tensors` if it has one, and its role if it is part of an accelerated block."""
         for candidate in self._spellings(name):
             key = candidate if candidate in self.tensors else self._unwrapped.get(candidate)
-            if (found := self._in_block(_WRAPPERS.sub("", candidate))) or key:
+            if (found := self._in_block(WRAPPERS.sub("", candidate))) or key:
                 return key, found
         return None, None
 

@@ -24,7 +24,7 @@ class AdapterConfig:
     def __init__(self, path: Path) -> None:
         self.path, self.content = path, read_json(path)
         try:
-            _refuse_variants(self.content)
+            refuse_variants(self.content)
             self.metadata = Metadata.read(self.content)
             self._ranks = self._patterns("rank_pattern", "r", lambda name, value: check_int(name, value, 1, MAX_WIDTH))
             self._alphas = self._patterns("alpha_pattern", "lora_alpha", check_scale)
@@ -85,7 +85,7 @@ def targets(config: Mapping[str, Any], key: str, name: str) -> bool:
     return any(f".{name}".endswith(f".{target}") for target in ([listed] if isinstance(listed, str) else listed))
 
 
-def _refuse_variants(content: Mapping[str, Any]) -> None:
+def refuse_variants(content: Mapping[str, Any]) -> None:
     if str(content.get("peft_type", "LORA")).upper() != "LORA":
         raise ValueError(f"peft_type is {content['peft_type']!r}, and only LORA is supported")
     for key, value in content.items():
