@@ -53,7 +53,7 @@ def case(name: str, label: str) -> tuple[MoEConfig, tuple[int, ...]]:
 def weights(shape: MoEConfig) -> dict[str, torch.Tensor]:
     """Return random bf16 gate_up [E, 2I, H] (gate rows first) and down [E, H, I]."""
     e, h, i = shape.num_logical_experts, shape.hidden_size, shape.intermediate_size
-    return {"gate_up": _random(e, 2 * i, h).mul_(h**-0.5), "down": _random(e, h, i).mul_(i**-0.5)}
+    return {"gate_up": random(e, 2 * i, h).mul_(h**-0.5), "down": random(e, h, i).mul_(i**-0.5)}
 
 
 def inputs(shape: MoEConfig, tokens: int, recorded: torch.Tensor | None = None) -> Batches:
@@ -64,18 +64,18 @@ def inputs(shape: MoEConfig, tokens: int, recorded: torch.Tensor | None = None) 
 
     def logits() -> torch.Tensor:
         if recorded is None:
-            return _random(tokens, shape.num_logical_experts).float()
+            return random(tokens, shape.num_logical_experts).float()
         return recorded.roll(int(torch.randint(len(recorded), ())), 0)[:tokens].cuda()
 
-    return [(_random(tokens, shape.hidden_size), logits()) for _ in range(16 if tokens <= 16 else 4)]
+    return [(random(tokens, shape.hidden_size), logits()) for _ in range(16 if tokens <= 16 else 4)]
 
 
 @functools.cache
 def ceilings() -> tuple[float, float]:
     """Measure this GPU's bytes per second (a 2 GiB copy) and bf16 FLOP per second (an 8192^3 GEMM)."""
-    source, square = _random(2**30), _random(8192, 8192)
+    source, square = random(2**30), random(8192, 8192)
     target = torch.empty_like(source)
-    copy_us, gemm_us = _median_us(lambda: target.copy_(source)), _median_us(lambda: square @ square)
+    copy_us, gemm_us = median_us(lambda: target.copy_(source)), median_us(lambda: square @ square)
     return 2 * source.nbytes / copy_us * 1e6, 2 * 8192**3 / gemm_us * 1e6
 
 
@@ -102,12 +102,12 @@ def graph_us(layer: Layer, batches: Batches) -> float:
     with torch.cuda.graph(graph):
         for batch in batches:
             layer(*batch)
-    return _median_us(graph.replay) / len(batches)
+    return median_us(graph.replay) / len(batches)
 
 
 def eager_us(layer: Layer, batches: Batches) -> float:
     """Return the median microseconds per call without a graph, which includes launch overhead."""
-    return _median_us(lambda: [layer(*batch) for batch in batches]) / len(batches)
+    return median_us(lambda: [layer(*batch) for batch in batches]) / len(batches)
 
 
 def rounds(timer: Timer, layers: Mapping[str, Layer], batches: Batches, count: int) -> dict[str, list[float]]:
@@ -132,7 +132,7 @@ def scratch_bytes(layer: Layer, hidden: torch.Tensor, logits: torch.Tensor) -> i
     return torch.cuda.max_memory_allocated() - before - output.nbytes
 
 
-def _median_us(run: Callable[[], object]) -> float:
+def median_us(run: Callable[[], object]) -> float:
     times = []
     for _ in range(9):
         start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
@@ -144,5 +144,5 @@ def _median_us(run: Callable[[], object]) -> float:
     return statistics.median(times[2:])
 
 
-def _random(*size: int) -> torch.Tensor:
+def random(*size: int) -> torch.Tensor:
     return torch.randn(size, device="cuda", dtype=torch.bfloat16)

@@ -13,8 +13,8 @@ import triton.language as tl
 
 from moe_backends.kernels.launch.launcher import Launcher, ceil_div, next_power_of_2
 from moe_backends.kernels.launch.platform import Platform
+from moe_backends.kernels.launch.tiles import MAX_ROUTER_GEMV
 
-MAX_GEMV_PRODUCTS = 2**21
 _MIN_PROGRAMS = 100
 
 
@@ -26,21 +26,23 @@ def _logits_gemv(
     out: tl.tensor,
     COLUMNS: tl.constexpr,
     HIDDEN: tl.constexpr,
+    BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
     PDL_WAIT: tl.constexpr,
 ) -> None:
-    """Compute one logit in each program, in float32."""
+    """Compute BLOCK_N logits of one token in each program, in float32."""
     PDL_WAIT()
-    token, column = tl.program_id(0) // COLUMNS, tl.program_id(0) % COLUMNS
-    products = tl.zeros([BLOCK_K], tl.float32)
+    GRID_N: tl.constexpr = (COLUMNS + BLOCK_N - 1) // BLOCK_N
+    token, column = tl.program_id(0) // GRID_N, tl.program_id(0) % GRID_N * BLOCK_N + tl.arange(0, BLOCK_N)
+    products = tl.zeros([BLOCK_N, BLOCK_K], tl.float32)
     for start in range(0, HIDDEN, BLOCK_K):
-        k = start + tl.arange(0, BLOCK_K)
-        row = tl.load(weight + column * HIDDEN + k, k < HIDDEN, 0.0).to(tl.float32)
-        products += row * tl.load(x + token * HIDDEN + k, k < HIDDEN, 0.0).to(tl.float32)
-    logit = tl.sum(products)
+        k = start + tl.arange(0, BLOCK_K)[None, :]
+        rows = tl.load(weight + column[:, None] * HIDDEN + k, (column[:, None] < COLUMNS) & (k < HIDDEN), 0.0)
+        products += rows.to(tl.float32) * tl.load(x + token * HIDDEN + k, k < HIDDEN, 0.0).to(tl.float32)
+    logits = tl.sum(products, 1)
     if bias is not None:
-        logit += tl.load(bias + column).to(tl.float32)
-    tl.store(out + tl.program_id(0), logit)
+        logits += tl.load(bias + column, column < COLUMNS, 0.0).to(tl.float32)
+    tl.store(out + token * COLUMNS + column, logits, column < COLUMNS)
 
 
 @triton.jit
@@ -116,7 +118,7 @@ class RouterLinear:
         (tokens, hidden), columns = x.shape, weight.shape[0]
         if weight.shape[1] != hidden or (bias is not None and (bias.shape, bias.device) != ((columns,), x.device)):
             return None  # torch will say what is wrong
-        is_few = tokens * columns * hidden <= MAX_GEMV_PRODUCTS
+        is_few = tokens * columns * hidden <= MAX_ROUTER_GEMV
         is_direct = x.dtype == weight.dtype and x.itemsize == 2
         if not (is_few or is_direct or x.dtype == torch.bfloat16):
             return None
@@ -126,7 +128,9 @@ class RouterLinear:
         x, weight, bias = x.contiguous(), weight.contiguous(), None if bias is None else bias.contiguous()
         out, block_k = x.new_empty((tokens, columns), dtype=torch.float32), min(4096, next_power_of_2(hidden))
         if is_few:
-            self._launcher(_logits_gemv, 4, 1, columns, hidden, block_k)(tokens * columns, x, weight, bias, out)
+            block_n = max(1, min(next_power_of_2(columns), 2048 // block_k))
+            launch = self._launcher(_logits_gemv, 8, 1, columns, hidden, block_n, block_k)
+            launch(tokens * ceil_div(columns, block_n), x, weight, bias, out)
             return out
         terms, counts = weight, None
         if not is_direct:

@@ -62,13 +62,30 @@ EVERY_ADAPTER_CASE = [
     (SHAPES["mixtral-8x7b"], (1, 128), 512),
     *((config, counts[-1:], 96) for config, counts in CASES[4:]),
 ]
-SCOPES = {"dense": CASES, "formats": FORMAT_CASES + ADAPTER_CASES, "adapters": EVERY_ADAPTER_CASE}
+TRAINING_CASES = [
+    (SHAPES["qwen3-30b"], (8192,)),
+    (dataclasses.replace(SHAPES["qwen3-30b"], quantization="w4a16"), (8192,), 32),
+]
+EVERY_TRAINING_CASE = [
+    *TRAINING_CASES,
+    (SHAPES["qwen3-30b"], (16, 512)),
+    (SHAPES["mixtral-8x7b"], (8192,)),
+    *((config, counts[-1:]) for config, counts in CASES[4:]),
+    *((dataclasses.replace(SHAPES["qwen3-30b"], quantization=name), (8192,)) for name in FORMATS),
+]
+SCOPES = {
+    "training": TRAINING_CASES,
+    "every training": EVERY_TRAINING_CASE,
+    "dense": CASES,
+    "formats": FORMAT_CASES + ADAPTER_CASES,
+    "adapters": EVERY_ADAPTER_CASE,
+}
 INSTRUCTIONS = r"mma\.sync|wgmma|tcgen05\.mma|cp\.async\.bulk|griddepcontrol\.wait|\.tf32|\.e4m3\.e4m3|\.s8\.s8"
 
 
-def report(architecture, cases):
+def report(architecture, cases, trains):
     platform = CudaPlatform(GpuInfo.of("offline", divmod(architecture, 10)))
-    for kernel, facts in compile_cases(platform, GPUTarget("cuda", architecture, 32), cases):
+    for kernel, facts in compile_cases(platform, GPUTarget("cuda", architecture, 32), cases, trains):
         loops = wgmma_loops(kernel) if "wgmma" in kernel.asm["ptx"] else []
         yield facts | {
             "shared": kernel.metadata.shared,
@@ -82,4 +99,4 @@ def report(architecture, cases):
 
 
 if __name__ == "__main__":
-    print(json.dumps(list(report(int(sys.argv[1]), SCOPES[sys.argv[2]]))))
+    print(json.dumps(list(report(int(sys.argv[1]), SCOPES[sys.argv[2]], "training" in sys.argv[2]))))

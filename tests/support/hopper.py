@@ -7,7 +7,7 @@ import torch
 
 import moe_backends as mb
 from moe_backends.specs import experts_specs
-from moe_backends.testing import checks
+from moe_backends.testing import checks, gradients
 from moe_backends.testing.adapters import mixed_adapters
 from moe_backends.testing.subject import Subject
 from moe_backends_cuda.backend import CudaBackend
@@ -18,7 +18,8 @@ from moe_backends.kernels.launch.strategy import Instructions, QuantStrategy
 from moe_backends.kernels.launch.tiles import Problem
 from moe_backends.kernels.projection import projections
 from moe_backends_cuda.hopper.plan import Plan
-from moe_backends_cuda.hopper.tiles import offered_tiles
+from moe_backends_cuda.hopper.tiles import offered_backward_tiles, offered_tiles
+from moe_backends_cuda.hopper.wgrad import HopperWgrad, WgradPlan
 
 needs_hopper = pytest.mark.skipif(
     not torch.cuda.is_available() or "and the native GEMM" not in CudaBackend().probe(torch.device("cuda", 0)).summary,
@@ -58,8 +59,19 @@ class Case:
     def subject(self, index):
         """Return a subject that uses `self.tiles[index]` at any number of tokens."""
         tiles, gpu = self.tiles[index], Target(CudaBackend(), torch.device("cuda", 0))
-        rules = gpu.backend.platform(gpu.device).tiles
-        target = with_platform(gpu, tiles=lambda problem: tiles if problem.aligned else rules(problem))
+        rules = gpu.backend.platform(gpu.device)
+        forward_rules, backward_rules = rules.tiles, rules.backward_tiles
+
+        def backward_tiles(problem):
+            offered = offered_backward_tiles(problem, backward_rules(problem))
+            return offered[min(index, 1)] if offered else backward_rules(problem)
+
+        target = with_platform(
+            gpu,
+            tiles=lambda problem: tiles if problem.aligned else forward_rules(problem),
+            backward_tiles=backward_tiles,
+            native_wgrad=lambda shape: HopperWgrad(plan) if (plan := WgradPlan(shape)).is_supported else None,
+        )
         return Subject(target.backend, target.device)
 
     def check(self, index, counts):
@@ -70,6 +82,15 @@ class Case:
             checks.borrowed(subject, self.config, interleaved=True)
         else:
             subject.compare(*subject.layer(self.config), *counts)
+
+    def check_gradients(self, index, counts):
+        subject = self.subject(index)
+        if self.adapted:
+            gradients.adapter_gradients(subject, self.config, counts)
+        elif self.interleaved:
+            gradients.borrowed_gradients(subject, self.config, True, counts[-1])
+        else:
+            gradients.gradients(subject, self.config, counts)
 
 
 def _case(hidden, inner, quantization=None, adapted=False, interleaved=False, **options):
@@ -97,6 +118,17 @@ CASES = {
     "w4a4-mxfp4": _case(288, 96, "w4a4-mxfp4"),
     **{f"{name or 'bf16'}, adapted": _case(288, 160, name, True) for name in (None, "fp8-block", "w8a8-int8", "w4a16")},
 }  # fmt: skip
+TRAINING_CASES = {
+    "a bias, and the weight on the input": _case(544, 96, activation="gelu", expert_bias=True, router=_ON_INPUT),
+    "swiglu_oai": _case(288, 288, activation="swiglu_oai", expert_bias=True),
+    "swiglu_clamp_input": _case(256, 512, activation=mb.Activation("swiglu_clamp_input", 0.5)),
+    "swiglu_clamp_output": _case(160, 96, activation=mb.Activation("swiglu_clamp_output", 0.5), dtype=_HALF),
+    "gelu_tanh": _case(96, 160, activation="gelu_tanh"),
+    **{
+        name: CASES[name]
+        for name in ("fp16, one step", "interleaved", "fp8-block, ungated", "w4a16", "bf16, adapted", "w4a16, adapted")
+    },
+}
 SANITIZED = [
     (CASES[name], index)
     for name, index in [

@@ -48,7 +48,7 @@ def compiling_for(target):
         yield compiled
 
 
-def compile_cases(platform, target, cases):
+def compile_cases(platform, target, cases, trains=False):
     """Yield each compiled kernel and a dict describing it. A case is (config, token counts[, adapter rank])."""
     backend = OfflineBackend(platform)
     for config, counts, *adapter_rank in cases:
@@ -56,10 +56,16 @@ def compile_cases(platform, target, cases):
         layer.unloaded.remove(layer.unloaded.names)
         for rank in adapter_rank:
             layer.reserve_adapters(rank)
+        layer.requires_grad_(trains)
+        for factor in layer.adapters.movable().values() if adapter_rank else ():
+            factor.requires_grad_(trains)
         for tokens in counts:
             ids = torch.empty(tokens, dtype=torch.int32, device="meta") if adapter_rank else None
             with compiling_for(target) as kernels:
-                layer(torch.empty(tokens, config.hidden_size, dtype=config.dtype, device="meta"), adapter_ids=ids)
+                x = torch.empty(tokens, config.hidden_size, dtype=config.dtype, device="meta", requires_grad=trains)
+                y = layer(x, adapter_ids=ids)
+                if trains:
+                    y.backward(torch.empty_like(y))
             quantization = config.quantizations[0]
             facts = {"hidden": config.hidden_size, "dtype": str(config.dtype), "tokens": tokens}
             facts["adapters"] = bool(adapter_rank)

@@ -17,7 +17,8 @@ from torch.nn.utils import parametrize
 from moe_backends.backend import Batch
 from moe_backends.checkpoints.schema import SHARED
 from moe_backends.integrations.transformers.block_weights import BlockWeights
-from moe_backends.integrations.transformers.graphs import Graphs, call, is_thin, router_logits
+from moe_backends.integrations.transformers.compiled import Plan, plan_for, run_plan, signature_of
+from moe_backends.integrations.transformers.graphs import Graphs, avoids_cublas, call, router_logits
 from moe_backends.integrations.transformers.offloading import onloaded
 from moe_backends.integrations.transformers.verdicts import REMEMBERED, StockModules, Verdicts
 from moe_backends.parallel.partial import Partial
@@ -53,6 +54,7 @@ class AcceleratedBlock:
         self._routed, self._guard = self.layer.experts, self.layer.guard
         self._host = (stock.block or stock.experts).module
         self._argument_names = list(inspect.signature(type(stock.experts.module.get()).forward).parameters)[1:]
+        self._signature = signature_of(stock, weights)
         self.reason = ""
         self.removed: dict[str, nn.Parameter] = {}
         self.rewritten: dict[str, set[tuple[int | None, int]]] = {}
@@ -61,9 +63,24 @@ class AcceleratedBlock:
         self.adapter_ids: torch.Tensor | None = None
 
     def block_forward(self, *arguments: Any, **keywords: Any) -> Any:
-        if len(arguments) == 1 and not torch.compiler.is_compiling() and (y := self._replay(*arguments)) is not None:
-            return (y, None) if self.stock.returns else y
+        if len(arguments) == 1 and not torch.compiler.is_compiling():
+            if (y := self._replay(*arguments)) is not None:
+                return (y, None) if self.stock.returns else y
+        elif len(arguments) == 1 and not torch.is_grad_enabled() and self.adapter_ids is None:
+            plan = self._plan(self._signature)
+            if (
+                plan is not None
+                and (y := run_plan(plan := Plan(*plan), block := self._host.get(), *arguments)) is not None
+            ):
+                y = self._add_shared_module(block._modules[plan.shared], arguments[0], y) if plan.shared else y
+                return (y, None) if plan.returns_pair else y
         return self._guarded(self._block_forward, arguments, keywords)
+
+    @torch.compiler.assume_constant_result
+    def _plan(self, signature: str) -> tuple[Any, ...] | None:
+        """Run at trace time. The guard on `signature` keeps a graph from serving a block that was built otherwise."""
+        plan = plan_for(self.stock, self.weights, self._verdicts)
+        return plan and tuple(plan)
 
     def _replay(self, x: torch.Tensor) -> torch.Tensor | None:
         """Replay the block's CUDA graph, or return None if none is valid. Decode is bound by this method's CPU time."""
@@ -109,7 +126,8 @@ class AcceleratedBlock:
 
         recorded, dtype, logits = self.stock.recorded.get(), layer.config.dtype, None
         recorders = () if recorded is None else recorded._forward_hooks.values()
-        if x.dtype == dtype and not recorders and "logits" not in self.stock.returns and is_thin(layer, x):
+        needs_logits = recorders or "logits" in self.stock.returns or torch.compiler.is_compiling()
+        if x.dtype == dtype and not needs_logits and avoids_cublas(layer, x):
             y = self._run(add_shared, x)
         else:
             logits = router_logits(layer, x)
@@ -122,13 +140,16 @@ class AcceleratedBlock:
                 else self._run(add_shared, x.to(dtype), logits).to(x.dtype)
             )
         if self.stock.shared_name is not None and not add_shared:
-            shared, rows = block._modules[self.stock.shared_name], x.reshape(-1, x.shape[-1])
-            term = shared(rows) * layer.router.shared_weights(rows) if layer.config.shared_expert_gate else shared(rows)
-            y = (y + term.view(y.shape)).to(y.dtype)
+            y = self._add_shared_module(block._modules[self.stock.shared_name], x, y)
 
         if logits is not None and self.stock.returns == "flat logits":
             return y.flatten(), logits.flatten()
         return (y, logits if self.stock.returns == "logits" else None) if self.stock.returns else y
+
+    def _add_shared_module(self, shared: nn.Module, x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
+        rows, router = x.reshape(-1, x.shape[-1]), self.layer.router
+        term = shared(rows) * router.shared_weights(rows) if router.has_shared_gate else shared(rows)
+        return (y + term.view(y.shape)).to(y.dtype)
 
     def _experts_forward(self, *arguments: Any, **keywords: Any) -> torch.Tensor:
         experts = self.stock.experts.module.get()

@@ -6,8 +6,8 @@ when a `Fingerprint`, which is much faster to compare, no longer matches.
 """
 
 import inspect
-from collections.abc import Collection, Iterable
-from typing import Any
+from collections.abc import Collection, Iterable, Iterator
+from typing import Any, NamedTuple
 
 from torch import nn
 
@@ -20,6 +20,17 @@ _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_
 
 _Record = tuple[Any, ...]
 """A module's class and `forward`, and by name its absent parameters, values, functions, methods and children."""
+
+
+class Recorded(NamedTuple):
+    """One module of a `Snapshot`. `functions` are attributes of the instance, and `methods` of its class."""
+
+    path: tuple[str, ...]
+    kind: type
+    absent: tuple[str, ...]
+    values: tuple[tuple[str, Any], ...]
+    functions: dict[str, Any]
+    methods: dict[str, Any]
 
 
 class Snapshot:
@@ -58,6 +69,21 @@ class Snapshot:
         """Return each object and attribute name that the checks read, apart from the modules' own dictionaries."""
         return self._lookups
 
+    def modules(self, path: tuple[str, ...]) -> list["Recorded"]:
+        """Return the record of each module in the tree, whose root is at `path` in a block."""
+
+        def walk(path: tuple[str, ...], record: _Record) -> Iterator[Recorded]:
+            kind, forward, absent, values, functions, methods, children = record
+            on_instance, on_class = (
+                {name: self._objects[index] for name, index in each}
+                for each in (functions, (("forward", forward), *methods))
+            )
+            yield Recorded(path, self._objects[kind], absent, values, on_instance, on_class)
+            for name, _, inside in children:
+                yield from walk((*path, name), inside)
+
+        return list(walk(path, self._root.get()))
+
     def is_untouched(self, module: Any, forward: Any = None) -> bool:
         """Whether calling `module` would only compute what it did. `forward` is our own replacement, if it has one."""
         return module is self.module.get() and _is_untouched(module, self._root.get(), self._objects, forward)
@@ -74,7 +100,7 @@ def _is_untouched(module: Any, record: _Record, objects: list[Any], forward: Any
         return False
     if module._forward_hooks and not all(map(is_recorder, module._forward_hooks.values())):
         return False
-    is_replaced = _is_overridden(module, "forward")
+    is_replaced = is_overridden(module, "forward")
     if is_replaced and getattr(own := instance_forward(module), "__func__", own) is not forward:
         return False
     return _has_same_inside(module, record, objects)
@@ -94,7 +120,7 @@ def _has_same_inside(module: Any, record: _Record, objects: list[Any]) -> bool:
         if getattr(module, name, None) != objects[index]:
             return False
     for name, index in methods:
-        if _is_overridden(module, name) or getattr(type(module), name, None) is not objects[index]:
+        if is_overridden(module, name) or getattr(type(module), name, None) is not objects[index]:
             return False
     for name, index, inside in children:
         child = module._modules.get(name)
@@ -103,7 +129,7 @@ def _has_same_inside(module: Any, record: _Record, objects: list[Any]) -> bool:
     return True
 
 
-def _is_overridden(module: Any, name: str) -> bool:
+def is_overridden(module: Any, name: str) -> bool:
     """Whether the instance has its own method. Without the lookup, `torch.compile` would put no guard on that."""
     return getattr(module, name, None) is None or name in module.__dict__
 

@@ -19,10 +19,11 @@ import torch
 from torch.nn.modules.module import _has_any_global_hook
 
 from moe_backends.integrations.transformers.lenders import StockTensor, is_plain
+from moe_backends.kernels.launch.tiles import MAX_ROUTER_GEMV
 from moe_backends.layer import MoELayer
 from moe_backends.routes import LogicalRoutes
 
-_MAX_TOKENS, _MAX_THIN_TERMS = 16, 2**21
+_MAX_TOKENS = 16
 _CALLS_BEFORE = 2  # a shape that is seen no more often than this is probably a prompt's
 # A device's graphs share their scratch memory. That is safe because they are replayed one at a time, on one stream.
 _replaying = threading.Lock()
@@ -70,7 +71,7 @@ class Graphs:
     def run(self, layer: MoELayer, add_shared: bool, *inputs: torch.Tensor) -> torch.Tensor:
         """Call the layer, from a graph if possible.
 
-        `inputs` are the tokens, and then their logits, or their ids and weights, or nothing if the router `is_thin`.
+        `inputs` are the tokens, and then their logits, or their ids and weights, or nothing if `avoids_cublas`.
         """
         if not (self.enabled and _can_capture(layer, inputs[0])):
             return call(layer, add_shared, *inputs)
@@ -99,21 +100,13 @@ def call(
     return layer(x, choice[0] if choice else router_logits(layer, x), adapter_ids=adapter_ids, add_shared=add_shared)
 
 
-def is_thin(layer: MoELayer, x: torch.Tensor) -> bool:
-    """Whether the router's matmul is small enough to be done element by element, without cuBLAS."""
-    config = layer.config
-    columns = config.num_logical_experts + config.num_zero_experts
-    return not torch.compiler.is_compiling() and x.is_cuda and x.numel() * columns <= _MAX_THIN_TERMS
+def avoids_cublas(layer: MoELayer, x: torch.Tensor) -> bool:
+    """Whether the Triton kernels compute the router's logits for x, so that a graph can contain that step too."""
+    return x.dtype == torch.bfloat16 or x.numel() * layer.router.columns <= MAX_ROUTER_GEMV
 
 
 def router_logits(layer: MoELayer, x: torch.Tensor) -> torch.Tensor:
-    router, rows = layer.router, x.reshape(-1, x.shape[-1])
-    if not is_thin(layer, x):
-        return router.logits(rows)
-    weight, bias = router.in_float32("router"), router.in_float32("router_bias")
-    assert weight is not None
-    logits = (rows[:, None] * weight).sum(2)
-    return logits if bias is None else logits + bias
+    return layer.router.logits(x.reshape(-1, x.shape[-1]))
 
 
 def _can_capture(layer: MoELayer, x: torch.Tensor) -> bool:

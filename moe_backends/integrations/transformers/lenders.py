@@ -59,8 +59,8 @@ class StockTensor:
 
     def __init__(self, module: nn.Module, name: str, role: Role) -> None:
         self.module, self.name, self.role = Ref(module), name, role
-        self._kind = "_buffers" if name in module._buffers else "_parameters"
-        self.members: dict[str, Any] = vars(module)[self._kind]
+        self.kind = "_buffers" if name in module._buffers else "_parameters"
+        self.members: dict[str, Any] = vars(module)[self.kind]
         self.shape = self.get().shape
 
     def get(self) -> torch.Tensor:
@@ -70,7 +70,7 @@ class StockTensor:
     def convert(self, fn: Callable[[torch.Tensor], torch.Tensor]) -> None:
         """Convert it and the others of its kind in its module. That module may be gone, as in a copy of the layer."""
         stand_in = nn.Module()
-        vars(stand_in)[self._kind] = self.members
+        vars(stand_in)[self.kind] = self.members
         stand_in._apply(fn)
 
 
@@ -87,7 +87,7 @@ class StockLender:
     """
 
     def __init__(self, tensors: Mapping[str, StockTensor], experts: int, is_transposed: bool) -> None:
-        self.stock, self._experts, self._is_transposed = dict(tensors), experts, is_transposed
+        self.stock, self.experts, self.is_transposed = dict(tensors), experts, is_transposed
         self._whole = {_name(each.role): each for each in tensors.values() if each.role.half is None}
         self._halves = sorted((each for each in tensors.values() if each.role.half is not None), key=lambda t: t.role)
         self.follows_layer = True
@@ -124,7 +124,7 @@ class StockLender:
         tensors = {}
         for key, owner, member, _, keyword, name in self._entries.get():
             if name is not None:
-                tensors[name] = self._view(keyword, self._get(key, owner, member))
+                tensors[name] = as_part(keyword, self._get(key, owner, member), self.experts, self.is_transposed)
             elif "gate_up" not in tensors:
                 tensors["gate_up"] = self._gate_up()[None]
         return tensors
@@ -132,7 +132,7 @@ class StockLender:
     def tensor(self, name: str) -> torch.Tensor | None:
         for key, owner, member, _, keyword, own in self._entries.get():
             if own == name:
-                return self._view(keyword, self._get(key, owner, member))
+                return as_part(keyword, self._get(key, owner, member), self.experts, self.is_transposed)
         return None
 
     def _get(self, key: str, owner: int, member: str) -> torch.Tensor:
@@ -141,16 +141,7 @@ class StockLender:
 
     def view(self, role: Role, tensor: torch.Tensor) -> torch.Tensor:
         """Return a stock tensor in the shape that the layer's part has."""
-        return self._view(role.keyword, tensor)
-
-    def _view(self, keyword: str, tensor: torch.Tensor) -> torch.Tensor:
-        if keyword in ("gate_up", "down"):
-            if tensor.shape[0] > self._experts:  # LongCat may have rows for its zero experts, which it never reads
-                tensor = tensor[: self._experts]
-            return tensor.mT if self._is_transposed else tensor
-        if keyword in ("shared_gate_up", "shared_down"):
-            return tensor[None]
-        return tensor.view(-1) if keyword == "selection_bias" and tensor.dim() > 1 else tensor
+        return as_part(role.keyword, tensor, self.experts, self.is_transposed)
 
     def write(self, name: str, slot: int | None, value: torch.Tensor) -> None:
         pairs = [(self._whole[name], value)] if name in self._whole else zip(self._halves, value.chunk(2), strict=True)
@@ -209,6 +200,17 @@ class StockLender:
             if not (is_in_place and gate.is_contiguous() and up.is_contiguous()):
                 self._joined = None  # the parameters were replaced, so their old memory can be freed
         return self._joined is not None
+
+
+def as_part(keyword: str, tensor: torch.Tensor, experts: int, is_transposed: bool) -> torch.Tensor:
+    """Return a stock tensor in the shape that the layer's part has. The last arguments are those of `StockLender`."""
+    if keyword in ("gate_up", "down"):
+        if tensor.shape[0] > experts:  # LongCat may have rows for its zero experts, which it never reads
+            tensor = tensor[:experts]
+        return tensor.mT if is_transposed else tensor
+    if keyword in ("shared_gate_up", "shared_down"):
+        return tensor[None]
+    return tensor.view(-1) if keyword == "selection_bias" and tensor.dim() > 1 else tensor
 
 
 def is_plain(tensor: Any) -> TypeGuard[torch.Tensor]:

@@ -111,7 +111,7 @@ class Verdicts:
         )
 
     def check_block(self, block: Any) -> Verdict | None:
-        if not self._can_run_block(block):
+        if not self.can_run_block(block):
             return None
         layer, recorded = self._layer, self._stock.recorded.get()
         add_shared = self._stock.shared_name is not None and self._can_run_shared(
@@ -127,7 +127,7 @@ class Verdicts:
         is_watched = layer.routing_override or layer._forward_hooks or layer._forward_pre_hooks
         return Verdict(add_shared, not (has_extras or is_watched or (recorded and recorded._forward_hooks)))
 
-    def _can_run_block(self, block: Any) -> bool:
+    def can_run_block(self, block: Any) -> bool:
         assert self._stock.block is not None
         return (
             self._stock.block.has_same_inside(block)

@@ -94,17 +94,18 @@ def _stable_rank(
     `sorted_token_ids`, so that the entries after the last route are valid indices.
     """
     PDL_WAIT()
+    SPAN: tl.constexpr = S.span
     blocks = tl.cdiv(routes, S.block)
     if tl.program_id(0) < blocks:
         _route, expert, valid = _read_block(ids, routes, tl.program_id(0), S)
         _rank_block(counts, expert, valid, S)
     else:
-        first = (tl.program_id(0) - blocks) * S.span
-        route = first + tl.arange(0, S.span)
+        first = (tl.program_id(0) - blocks) * SPAN
+        route = first + tl.arange(0, SPAN)
         own = tl.load(ids + route, route < routes, -1).to(tl.int32)
-        matches = tl.zeros([S.span, S.span], tl.int32)
-        for start in range(first // S.block * S.block, first, S.span):
-            matches += (own[:, None] == tl.load(ids + start + tl.arange(0, S.span)).to(tl.int32)[None, :]).to(tl.int32)
+        matches = tl.zeros([SPAN, SPAN], tl.int32)
+        for start in range(first // S.block * S.block, first, SPAN):
+            matches += (own[:, None] == tl.load(ids + start + tl.arange(0, SPAN)).to(tl.int32)[None, :]).to(tl.int32)
         matches += ((own[:, None] == own[None, :]) & (route[None, :] < route[:, None])).to(tl.int32)
         tl.store(ranks + route, tl.sum(matches, 1), route < routes)
         tl.store(sorted_token_ids + route, 0, route < routes)

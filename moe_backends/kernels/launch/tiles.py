@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 from moe_backends.kernels.launch.strategy import QuantStrategy
 from moe_backends.specs import ExpertsSpec
 
+MAX_ROUTER_GEMV = 2**21  # up to this many products, the router's logits come from a GEMV, which takes any dtype
+
 
 @dataclass(frozen=True)
 class GemmConfig:

@@ -8,10 +8,11 @@ import torch
 
 import moe_backends as mb
 from moe_backends import reference
+from moe_backends.testing import gradients
 from moe_backends_cuda.backend import CudaBackend
 from moe_backends_cuda.hopper.toolchain import Toolchain, ToolchainError
 from tests.support.cases import Target, assert_close
-from tests.support.hopper import CASES, Case, needs_hopper
+from tests.support.hopper import CASES, TRAINING_CASES, Case, needs_hopper
 
 pytestmark = [pytest.mark.gpu, needs_hopper, pytest.mark.filterwarnings("error:using the Triton kernels")]
 LARGE = mb.MoEConfig(1024, 512, 64, 8)
@@ -52,6 +53,44 @@ def test_a_thousand_calls_give_the_same_bits(case, index):
     weights = {name: tensor.cuda() for name, tensor in weights.items()}
     want = reference.forward(case.config, weights, x, router_logits=logits, dtype=torch.float32)
     assert ((y - want).norm(dim=1) / want.norm(dim=1)).max() <= 3 * reference.tolerance(case.config)
+
+
+@pytest.mark.parametrize(("case", "index"), every_tile(TRAINING_CASES))
+def test_gradients_of_odd_shapes(case, index):
+    case.check_gradients(index, (19, 170, 3500))
+
+
+@pytest.mark.parametrize("index", [0, 1])
+def test_gradients_of_odd_routes(index):
+    case = Case(mb.MoEConfig(288, 160, 5, 2, expert_bias=True))
+    gradients.odd_gradients(case.subject(index), case.config)
+
+
+def test_a_nan_token_spoils_only_its_own_experts_gradients():
+    """The wgrad's last step for an expert spans rows of the next one."""
+    case = Case(mb.MoEConfig(256, 128, 4, 1))
+    subject = case.subject(1)
+    (layer, _), (x, _) = subject.layer(case.config), subject.inputs(case.config, 44)
+    routes = mb.LogicalRoutes(torch.arange(44, device="cuda")[:, None] // 11, torch.ones(44, 1, device="cuda"))
+    x[22] = torch.nan
+    layer.requires_grad_()(x, routes=routes).sum().backward()
+    for weight in (layer.experts.gate_up, layer.experts.down):
+        assert weight.grad.isnan().any((1, 2)).tolist() == [False, False, True, False]
+
+
+@pytest.mark.parametrize("index", [0, 1])
+def test_two_hundred_steps_give_the_same_bits(index):
+    subject = Case(LARGE).subject(index)
+    (layer, _), (x, logits) = subject.layer(LARGE), subject.inputs(LARGE, 2000)
+    logits += torch.linspace(0, 3, logits.shape[1], device=logits.device)
+    tensors = x.requires_grad_(), logits.requires_grad_(), *layer.experts.requires_grad_().parameters()
+    first, differs = None, torch.zeros((), dtype=torch.bool, device=x.device)
+    for _ in range(200):
+        found = torch.autograd.grad(layer(x, logits), tensors, x.detach())
+        first = first or found
+        for got, want in zip(found, first, strict=True):
+            differs |= (got != want).any()
+    assert not differs
 
 
 def test_a_failed_compile_gives_the_triton_kernels(monkeypatch, tmp_path):

@@ -40,7 +40,7 @@ def replays(monkeypatch):
     monkeypatch.setattr(graphs, "_capture", capture)
     monkeypatch.setattr(graphs, "_can_capture", lambda layer, x: True)
     monkeypatch.setattr(graphs, "_is_ordinary_call", lambda x: True)
-    monkeypatch.setattr(accelerated, "is_thin", lambda layer, x: True)
+    monkeypatch.setattr(accelerated, "avoids_cublas", lambda layer, x: True)
     return calls
 
 
