@@ -141,7 +141,7 @@ def projections(
 
 
 def transposed(gate_up: Projection, down: Projection) -> tuple[Projection, Projection]:
-    """Return the backward pass's two projections, which read `transposed_weights`.
+    """Return the backward pass's two projections, which read the result of `backward.transposing.Transposer`.
 
     The first multiplies the output's gradient by down, and has the activation whose derivative follows. The second
     multiplies by gate_up. Routing weights that scale the experts' input become the factors of its combine.
@@ -158,19 +158,6 @@ def transposed(gate_up: Projection, down: Projection) -> tuple[Projection, Proje
         transpose(down, activation=gate_up.activation, interleaved=gate_up.interleaved, weight_on_input=False),
         transpose(gate_up, activation=None, interleaved=False, weight_on_input=not gate_up.weight_on_input),
     )
-
-
-def transposed_weights(weights: Weights, is_dense: bool) -> Weights:
-    """Return the weights with the names of gate_up and down swapped, and with A and B transposed and swapped."""
-    result = {}
-    for name, tensor in weights.items():
-        own, other = ("down", "gate_up") if name.startswith("down") else ("gate_up", "down")
-        suffix = name.removeprefix(own)
-        if suffix in ("_lora_a", "_lora_b"):
-            result[other + ("_lora_b" if suffix == "_lora_a" else "_lora_a")] = tensor.mT.contiguous()
-        elif suffix != "_bias":
-            result[other + suffix] = tensor.mT if is_dense and not suffix else tensor
-    return result
 
 
 @triton.jit

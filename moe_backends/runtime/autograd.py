@@ -34,12 +34,13 @@ class Route(torch.autograd.Function):
         ctx: Any, calls: BackendCalls, logits: torch.Tensor, bias: torch.Tensor | None
     ) -> tuple[torch.Tensor, torch.Tensor]:
         routes = calls.route(logits, bias)
+        ctx.set_materialize_grads(False)  # or each backward pass would fill zeros for the ids
         save_routes(ctx, calls, logits, (routes.ids, routes.weights))
         return routes.ids, routes.weights
 
     @staticmethod
-    def backward(ctx: Any, _: object, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        return None, router_backward.route(ctx.spec, grad, *ctx.saved_tensors), None
+    def backward(ctx: Any, _: object, grad: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
+        return None, None if grad is None else router_backward.route(ctx.spec, grad, *ctx.saved_tensors), None
 
 
 def save_routes(ctx: Any, calls: BackendCalls, logits: torch.Tensor, routes: Sequence[torch.Tensor]) -> None:

@@ -29,6 +29,7 @@ class Plan(NamedTuple):
     Attributes:
         key: The runner's key.
         modules: Each module's path, class, absent parameters, plain values, functions and methods.
+        experts_forward: The function with which we replaced the experts' `forward`.
         tensors: Each stock tensor's keyword, its module's path, its dictionary there, and its name.
         layout: The last arguments of `as_part`.
         shared: The name of the shared expert, which runs its own code, or None.
@@ -38,6 +39,7 @@ class Plan(NamedTuple):
     key: str
     dtype: str
     modules: tuple[Any, ...]
+    experts_forward: int
     tensors: tuple[Any, ...]
     layout: tuple[int, bool]
     shared: str | None
@@ -78,7 +80,10 @@ def plan_for(stock: StockModules, weights: BlockWeights, verdicts: Verdicts) -> 
         for path, each in lender.stock.items()
     )
     layout = weights.lenders["experts"].experts, weights.lenders["experts"].is_transposed
-    return Plan(runner.key, str(layer.config.dtype), modules, tensors, layout, stock.shared_name, bool(stock.returns))
+    forward = _index(block._modules["experts"].forward.__func__)
+    return Plan(
+        runner.key, str(layer.config.dtype), modules, forward, tensors, layout, stock.shared_name, bool(stock.returns)
+    )
 
 
 def run_plan(plan: Plan, block: Any, x: torch.Tensor) -> torch.Tensor | None:
@@ -87,6 +92,9 @@ def run_plan(plan: Plan, block: Any, x: torch.Tensor) -> torch.Tensor | None:
     if layer.routing_override is not None or layer.unloaded.names or layer._forward_hooks or layer._forward_pre_hooks:
         return None
     if str(x.dtype) != plan.dtype or not all([_is_unchanged(block, *module) for module in plan.modules]):  # noqa: C419
+        return None
+    forward = block._modules["experts"].forward
+    if getattr(forward, "__func__", forward) is not _OBJECTS[plan.experts_forward]:  # torch 2.11 takes the default
         return None
     named = {
         keyword: as_part(keyword, getattr(_at(block, path), members)[name], *plan.layout)
@@ -122,7 +130,7 @@ def _is_unchanged(block: Any, path: tuple[str, ...], kind: int, *attributes: tup
         is_ours = name == "forward" and path in ((), ("experts",))
         if getattr(_OBJECTS[kind], name, None) is not _OBJECTS[index] or (not is_ours and is_overridden(module, name)):
             return False
-    return path != ("experts",) or getattr(module.forward, "__name__", None) == "experts_forward"
+    return True
 
 
 def _records(stock: StockModules) -> list[Recorded]:

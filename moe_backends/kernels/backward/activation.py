@@ -41,7 +41,7 @@ class DownBackward(Protocol):
         route_weights: torch.Tensor | None,
         preactivation: torch.Tensor,
     ) -> DownGradients:
-        """`weights` are from `transposed_weights`. `route_weights` is None if they scale the experts' input."""
+        """`weights` are from `Transposer`. `route_weights` is None if they scale the experts' input."""
 
 
 @triton.jit

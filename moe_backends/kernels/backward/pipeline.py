@@ -14,6 +14,7 @@ import torch.nn.functional as F
 from moe_backends.backend import Batch, Weights
 from moe_backends.kernels.backward.activation import DownBackward, TwoKernelDownBackward
 from moe_backends.kernels.backward.route_dots import RouteDots
+from moe_backends.kernels.backward.transposing import Transposer
 from moe_backends.kernels.backward.wgrad import TritonWgrad, Wgrad, WgradShape
 from moe_backends.kernels.grouped.combine import Combiner
 from moe_backends.kernels.grouped.gemm import build_gemm
@@ -22,7 +23,7 @@ from moe_backends.kernels.grouped.pipeline import LARGE_SORT
 from moe_backends.kernels.grouped.sort import Schedule, Sorter
 from moe_backends.kernels.launch.platform import Platform
 from moe_backends.kernels.launch.tiles import BackwardConfig, GemmConfig
-from moe_backends.kernels.projection import Projection, transposed, transposed_weights
+from moe_backends.kernels.projection import Projection, transposed
 from moe_backends.routes import LocalRoutes
 
 
@@ -64,6 +65,7 @@ class BackwardPipeline:
         self._down = native or TwoKernelDownBackward(down, tiles.down, platform)
         self._gate_up = build_gemm(gate_up, tiles.gate_up, None, platform)
         self._combine, self._dots = Combiner(gate_up, platform), RouteDots(gate_up, platform)
+        self._transpose = Transposer(forward[0].weight_quant is None, platform)
         self._wgrad_for = functools.cache(self._build_wgrad)
         projections = {"gate_up": forward[0], "down": forward[1], "gate_up.T": gate_up, "down.T": down}
         self._shrinkers = {
@@ -86,7 +88,7 @@ class BackwardPipeline:
         forward, x, on_input = self._projection, batch.x, self._projection.weight_on_input
         schedule = self._sort(routes.ids, x)[0]
         call = _Call(weights, batch.adapters, schedule, wanted, found := {})
-        backward_weights = transposed_weights(weights, forward.weight_quant is None)
+        backward_weights = self._transpose(weights)
         quantizes_inputs = forward.act_quant is not None or forward.static_act_quant
 
         down_lora = self._shrink("down.T", grad_y, backward_weights, call)

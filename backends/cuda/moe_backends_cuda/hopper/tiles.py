@@ -39,8 +39,7 @@ def choose_tiles(problem: Problem) -> GroupedConfig | None:
     It picks the smallest `block_m` that holds nearly every expert's rows, or a smaller one if that leaves too few jobs.
     """
     spec, per_expert, offered = problem.spec, problem.rows_per_expert, _supported_tiles(problem)
-    has_large_k = min(spec.hidden_size, spec.intermediate_size) >= _LARGE_K
-    if mainloop_for(spec) == "direct" and has_large_k and per_expert > 128:
+    if mainloop_for(spec) == "direct" and _has_large_k(problem):
         return None
     if spec.quantization is None and per_expert <= 8:  # Triton's many small programs read about 2% faster
         return None
@@ -67,7 +66,12 @@ def choose_backward_tiles(problem: Problem, triton_tiles: BackwardConfig) -> Bac
     grid_n = ceil_div(min(spec.hidden_size, spec.intermediate_size), 256)
     offered = [tiles for tiles in offered if problem.num_programs(tiles.down.block_m, grid_n) >= _MIN_JOBS]
     suited = [tiles for tiles in offered if problem.rows_per_expert <= 0.7 * tiles.down.block_m]
-    return (suited or offered[-1:] or [triton_tiles])[0]
+    tiles = (suited or offered[-1:] or [triton_tiles])[0]
+    return (
+        replace(tiles, gate_up=triton_tiles.gate_up)
+        if _has_large_k(problem) and tiles.down.block_m == triton_tiles.down.block_m
+        else tiles
+    )
 
 
 def outgrows_gemv(problem: Problem) -> bool:
@@ -78,6 +82,10 @@ def outgrows_gemv(problem: Problem) -> bool:
     spec = problem.spec
     weights = problem.num_local_routes * sum(m.parts * m.width * m.depth for m in spec.matrices.values())
     return spec.quantization is not None and problem.tokens > 1 and weights > _MAX_GEMV_WEIGHTS
+
+
+def _has_large_k(problem: Problem) -> bool:
+    return min(problem.spec.hidden_size, problem.spec.intermediate_size) >= _LARGE_K and problem.rows_per_expert > 128
 
 
 def _presorted(tile: HopperGemmConfig) -> GroupedConfig:

@@ -41,6 +41,10 @@ class WgradPlan:
         return self.shape.experts * ceil_div(self.sizes[0], _BLOCK_M) * ceil_div(self.sizes[1], _BLOCK_N)
 
     @property
+    def cluster(self) -> int:
+        return 1 if ceil_div(self.sizes[0], _BLOCK_M) % 2 else 2
+
+    @property
     def is_faster(self) -> bool:
         """Return whether it beats Triton, whose smaller tiles waste less on a narrow operand and fill more SMs."""
         return self.is_supported and min(self.sizes) >= _BLOCK_M and self.jobs >= 100
@@ -50,7 +54,7 @@ class WgradPlan:
         """Return the text of `plan.h`."""
         shape, (size_m, size_n) = self.shape, self.sizes
         integers = {"EXPERTS": shape.experts, "TOP_K": shape.top_k, "SIZE_M": size_m, "SIZE_N": size_n}
-        integers |= {"NUM_STAGES": _NUM_STAGES, "SHARED_BYTES": _SHARED_BYTES}
+        integers |= {"CLUSTER": self.cluster, "NUM_STAGES": _NUM_STAGES, "SHARED_BYTES": _SHARED_BYTES}
         lines = [
             "#define WGRAD",
             f"using Value = {TYPES[shape.dtype]};",
@@ -70,7 +74,7 @@ class HopperWgrad:
 
     def __init__(self, plan: WgradPlan) -> None:
         self._shape, self._kernel = plan.shape, _load(plan, torch.cuda.current_device())
-        self._blocks = min(plan.jobs, self._kernel.multiprocessors)
+        self._blocks = min(plan.jobs, self._kernel.multiprocessors // plan.cluster * plan.cluster)
 
     def __call__(self, left: torch.Tensor, right: torch.Tensor, schedule: Schedule) -> torch.Tensor:
         shape, (tokens, rows) = self._shape, (left, right) if self._shape.gathers_left else (right, left)
@@ -89,8 +93,10 @@ class HopperWgrad:
     def _sorted_map(rows: torch.Tensor) -> bytes:
         """Return a TMA descriptor that reads zeros from any chosen row on.
 
-        Both outer dimensions step by one row, from `count` rows before the tensor. So (count - n, end) is the row n
-        before `end`, and the first coordinate leaves its bounds exactly at row `end`.
+        A row's address has three terms: (2^30 - n) rows, `end` rows, and 2^30 times a stride that cancels the first
+        2^30 rows modulo 2^64. That is the row n before `end`, and the first coordinate leaves its bounds at `end`.
+        Moving the base address back would be simpler, but a load that is out of bounds faults if the base is unmapped.
         """
-        count, line = rows.shape[0], rows.shape[1] * rows.itemsize
-        return tensor_map(rows.data_ptr() - count * line, (line, count, count + 1), (line, line), (LINE, _BLOCK_K, 1))
+        line = rows.shape[1] * rows.itemsize
+        sizes, strides = (line, 2**30, 2**31 - 1, 2**30 + 1), (line, line, 2**34 - line)
+        return tensor_map(rows.data_ptr(), sizes, strides, (LINE, _BLOCK_K, 1, 1))
