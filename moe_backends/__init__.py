@@ -14,6 +14,7 @@ from moe_backends.integrations.models import (
     update_weights,
 )
 from moe_backends.layer import MoELayer
+from moe_backends.layer.clipping import clip_grad_norm_
 from moe_backends.layer.replay import record_routes, replay_routes
 from moe_backends.parallel.options import Parallel
 from moe_backends.parallel.placement import Placement
@@ -35,6 +36,7 @@ __all__ = [
     "RouterConfig",
     "accelerate",
     "balance",
+    "clip_grad_norm_",
     "current_backend",
     "explain",
     "fused_experts",

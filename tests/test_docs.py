@@ -210,6 +210,29 @@ def check_parallel(examples):
     assert sorted(printed.split()) == ["23", "3"]
 
 
+@checks("docs/distributed-training.md")
+def check_distributed_training(examples):
+    ending = """
+whole = mb.MoELayer(config, "cpu")
+dcp.load({"model": (saved := whole.state_dict())}, checkpoint_id="checkpoint")
+whole.load_state_dict(saved)
+assert mb.reference.relative_error(y, whole(x)) <= 1e-5
+assert not torch.equal(whole.read_weights()["down"], weights["down"])
+print(f"{len(y)} ", end="")
+"""
+    assert sorted(examples.run_as_script(ending).split()) == ["23", "3"]
+    examples.run_on_ranks(_stock_model, _check_sharded_model)
+
+
+def _stock_model():
+    return {"model": small_model("qwen2_moe"), "dist": dist, "mb": mb}
+
+
+def _check_sharded_model(names):
+    torch.manual_seed(0)
+    assert_close(logits(names["model"]), logits(small_model("qwen2_moe")), 0.1)  # in bfloat16
+
+
 @checks("docs/training.md")
 def check_training(examples):
     names = examples.run()

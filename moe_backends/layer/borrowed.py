@@ -48,11 +48,13 @@ class Borrowed(NamedTuple):
     interleaved: bool = False
 
 
-def check_borrowed(tensors: Weights, shapes: Mapping[str, tuple[int, ...]], x: torch.Tensor) -> None:
+def check_borrowed(
+    tensors: Weights, shapes: Mapping[str, tuple[int, ...]], dtype: torch.dtype, device: torch.device
+) -> None:
     """Raise unless borrowed experts still suit the layer. Their owner can change them, and kernels trust them."""
     for name, tensor in tensors.items():
-        if tensor.dtype != x.dtype or tensor.device != x.device or tensor.shape != shapes[name]:
+        if tensor.dtype != dtype or tensor.device != device or tensor.shape != shapes[name]:
             raise ValueError(
                 f"the model's {name} is now {list(tensor.shape)} in {tensor.dtype} on {tensor.device}, but this layer "
-                f"needs {list(shapes[name])} in {x.dtype} on {x.device}; call the block instead of its layer"
+                f"needs {list(shapes[name])} in {dtype} on {device}; call the block instead of its layer"
             )

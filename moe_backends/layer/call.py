@@ -20,14 +20,15 @@ class Call:
     """One call. It has either `routes` or `logits`.
 
     Attributes:
-        x: [T, H].
-        original: `x` in the shape in which the caller passed it.
+        x: [T, H], in the dtype in which the experts run.
+        original: `x` in the shape and the dtype in which the caller passed it.
         routes: The caller's routes, if it gave any.
         logits: [T, E + zero experts], or None if there are `routes`.
         bias: The selection bias that goes with `logits`.
         adapter_ids: int32 [T], or None if the call uses no adapters.
         invalid: bool [T], the tokens whose output must be NaN, or None.
         add_shared: Whether the layer has a shared expert and is to run it.
+        anchor: A tensor that requires a gradient, or None if the call needs no gradients.
     """
 
     x: torch.Tensor
@@ -39,12 +40,14 @@ class Call:
     invalid: torch.Tensor | None
     capacity: int | None
     add_shared: bool
-    needs_grad: bool
+    anchor: torch.Tensor | None
 
     def output(self, y: torch.Tensor) -> torch.Tensor:
-        """Return y [T, H] in the shape of the caller's input."""
+        """Return y [T, H] in the shape and the dtype of the caller's input."""
         if self.invalid is not None:
             y = y.masked_fill(self.invalid[:, None], math.nan)
+        if y.dtype != self.original.dtype:
+            y = y.to(self.original.dtype)
         return y if self.original.dim() == 2 else y.view(self.original.shape)
 
 

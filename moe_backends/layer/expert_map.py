@@ -1,6 +1,7 @@
 """The only conversions between the three id spaces, and the load counts."""
 
 import itertools
+from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Self
 
@@ -11,6 +12,7 @@ from moe_backends.backend import Routing
 from moe_backends.base.checks import check_type
 from moe_backends.base.modes import keeping_dtype
 from moe_backends.config import ExpertCounts
+from moe_backends.parallel.gradients import Replicas
 from moe_backends.parallel.group import Group
 from moe_backends.parallel.placement import Placement, default_placement
 from moe_backends.routes import SKIP, STRAY, LocalRoutes, LogicalRoutes, PhysicalRoutes
@@ -32,12 +34,15 @@ class ExpertMap(nn.Module):
         has_remote_replicas: Whether an expert can have replicas on several ranks, which then share its tokens.
         local_slots: This rank's local slots for each logical expert that has any.
         order: The logical expert in each physical slot.
+        is_permuted: Whether `order` is not that of the default placement.
         logical_ids: [physical] `order` as a tensor. It is saved in the state dict, since it gives the weights' order.
         load: [columns + 2] The number of routes to each column so far.
         slots: [columns + 2] The local slot for each column, or `SKIP`. It is not used with remote replicas.
         replicas: The physical slots of each column, one column after another.
         first, copies: [columns + 2] Where each column starts in `replicas`, and its number of entries.
         local: [physical + 3] The local id for each physical slot, and then for the ids -3, -2 and -1.
+        replica_sources, replica_targets, replica_rows: As in `Replicas`. They exist only with redundant experts.
+        is_first: [local slots] 1 for an expert's first slot over all ranks. It too needs redundant experts.
     """
 
     logical_ids: torch.Tensor
@@ -47,6 +52,7 @@ class ExpertMap(nn.Module):
     copies: torch.Tensor
     replicas: torch.Tensor
     local: torch.Tensor
+    is_first: torch.Tensor
 
     def __init__(
         self,
@@ -77,6 +83,7 @@ class ExpertMap(nn.Module):
         """Rewrite the tables. Of an expert's replicas on one rank only the first is used, so it is read once."""
         self.placement = placement
         self.order = ids = (default_placement(self.counts) if self.is_fixed else placement).logical_ids
+        self.is_permuted = ids != default_placement(self.counts).logical_ids
         self.local_slots: dict[int, list[int]] = {}
         for index, slot in enumerate(self._own):
             self.local_slots.setdefault(ids[slot], []).append(index)
@@ -97,11 +104,30 @@ class ExpertMap(nn.Module):
             "replicas": [slot for slots in replicas for slot in slots],
             "local": local,
         }
+        if self.counts.num_redundant_experts:
+            tables |= self._replica_tables()
         for name, values in tables.items():
             if name not in self._buffers:
                 is_saved = name == "logical_ids" and not self.is_fixed
                 self.register_buffer(name, self.load.new_empty(len(values), dtype=torch.int32), is_saved)
             getattr(self, name).copy_(torch.tensor(values, device="cpu"))
+
+    def _replica_tables(self) -> dict[str, Sequence[int]]:
+        redundant, own = self.counts.num_redundant_experts, self.order[self._own.start : self._own.stop]
+        rows = {expert: row for row, expert in enumerate(e for e, count in Counter(self.order).items() if count > 1)}
+        sources = [self.local_slots.get(expert, [-1])[0] for expert in rows]
+        targets = sorted(range(len(own)), key=lambda slot: own[slot] not in rows)[: 2 * redundant]
+        return {
+            "replica_sources": sources + [-1] * (redundant - len(sources)),
+            "replica_targets": targets,
+            "replica_rows": [rows.get(own[slot], -1) for slot in targets],
+            "is_first": [self.order.index(self.order[slot]) == slot for slot in self._own],
+        }
+
+    @property
+    def replica_tables(self) -> Replicas:
+        tables: Any = self._buffers
+        return Replicas(tables["replica_sources"], tables["replica_targets"], tables["replica_rows"])
 
     def normalize(self, routes: LogicalRoutes) -> LogicalRoutes:
         """Turn a caller's ids into indices of the tables, whatever their values. A router's ids need no such step."""
@@ -129,9 +155,12 @@ class ExpertMap(nn.Module):
         tables: Any = self._buffers  # faster than attribute lookups
         return Routing(logits, bias, tables["slots"], tables["load"])
 
-    def record_load(self, routes: LogicalRoutes) -> None:
+    def record_load(self, routes: LogicalRoutes, needs_grad: bool = False) -> None:
         """Count each route, unless its weight is NaN, as it is for a padding row with non-finite logits."""
-        self.load.scatter_add_(0, routes.ids.flatten(), (routes.weights == routes.weights).long().flatten())
+        counts = (routes.weights == routes.weights).long().flatten()
+        # Only when a compiled graph runs can it tell whether it is being recomputed.
+        count = _count_when_run if needs_grad and torch.compiler.is_compiling() else _count
+        count(self.load, routes.ids.flatten(), counts)
 
     def total_load(self, groups: Iterable[Group], reset: bool) -> torch.Tensor:
         """Return the load of each logical expert, summed over `groups`."""
@@ -144,3 +173,16 @@ class ExpertMap(nn.Module):
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
         return super()._apply(keeping_dtype(fn), recurse)  # Module.type() casts integers too
+
+
+def is_recomputing() -> bool:
+    """Whether this call is made during a backward pass, by activation checkpointing."""
+    return not torch.compiler.is_compiling() and torch._C._current_graph_task_id() != -1
+
+
+def _count(load: torch.Tensor, ids: torch.Tensor, counts: torch.Tensor) -> None:
+    if not is_recomputing():
+        load.scatter_add_(0, ids, counts)
+
+
+_count_when_run = torch.library.custom_op("moe_backends::count_load", _count, mutates_args=["load"])

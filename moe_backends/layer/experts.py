@@ -10,6 +10,7 @@ from moe_backends.backend import Addend, BackendError, Batch, CanonicalExperts, 
 from moe_backends.base.modes import keeping_dtype
 from moe_backends.layer.adapter_pool import AdapterPool
 from moe_backends.layer.borrowed import Lender, check_borrowed
+from moe_backends.layer.gradient_sums import GradientSums
 from moe_backends.layer.unloaded import is_loaded
 from moe_backends.parallel.sharding import Shard
 from moe_backends.quantization.packing import Matrix, dequantize, layouts
@@ -25,10 +26,14 @@ class GroupedExperts(nn.Module):
 
     Every write is in place. Dense weights and biases are parameters. Quantized tensors are buffers: they have no
     gradient, and a cast does not change them. With a `lender` it allocates nothing, and runs on the lender's tensors.
+    `sums` is None for a layer on one rank without redundant experts, whose gradients need no sum.
     """
 
-    def __init__(self, runner: Runner, shard: Shard, lender: Lender | None = None) -> None:
+    def __init__(
+        self, runner: Runner, shard: Shard, lender: Lender | None = None, sums: GradientSums | None = None
+    ) -> None:
         super().__init__()
+        self.sums, self._is_shared = sums, runner.router_spec is None
         self.runner, self.shard, self.lender = runner, shard, lender
         count = runner.spec.num_local_experts
         self._shapes = {name: (count, *layout.shape) for name, layout in runner.spec.tensors.items()}
@@ -50,7 +55,13 @@ class GroupedExperts(nn.Module):
         tensors: Any = {**self._buffers, **self._parameters} if self._buffers else self._parameters
         return tensors
 
-    def run(self, batch: Batch, routes: LocalRoutes, adapters: AdapterPool | None = None) -> torch.Tensor:
+    def run(self, batch: Batch, routes: LocalRoutes) -> torch.Tensor:
+        """Do what `run_term` does, for a caller outside the layer's forward path, which prepares the input for it."""
+        x = batch.x if self.sums is None else self.sums.of_input(batch.x)
+        dtypes = [weight.dtype for weight in self._parameters.values() if weight is not None]  # FSDP may have cast them
+        return self.run_term(Batch(x.to(dtypes[0]) if dtypes else x, batch.addend), routes).to(x.dtype)
+
+    def run_term(self, batch: Batch, routes: LocalRoutes, adapters: AdapterPool | None = None) -> torch.Tensor:
         """Return the weighted sum over each token's local experts, [T, H]."""
         runner, weights = self._for_call(batch, adapters)
         return runner.run(weights, batch, routes)
@@ -65,9 +76,13 @@ class GroupedExperts(nn.Module):
     def _for_call(self, batch: Batch, adapters: AdapterPool | None) -> tuple[Runner, Weights]:
         weights = self.weights
         if self.lender is not None:
-            check_borrowed(weights, self._shapes, batch.x)
+            check_borrowed(weights, self._shapes, self.runner.spec.dtype, batch.x.device)
+        if self.sums is not None and torch.is_grad_enabled():
+            weights = self.sums.of_experts(weights, self._is_shared)
         if batch.adapters is None or adapters is None:
             return self.runner, weights
+        if self.sums is not None and adapters.trainable is not None and torch.is_grad_enabled():
+            return adapters.runner, {**weights, **adapters.weights_with(self.sums.of_adapter(adapters.trainable))}
         return adapters.runner, {**weights, **adapters.weights}
 
     @property
@@ -159,7 +174,8 @@ class GroupedExperts(nn.Module):
                     codes.masked_fill_(is_negative_zero, 0)
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
-        if self.lender is not None:
+        # FSDP refills its parameters' memory for each call, so a lender must not move them.
+        if self.lender is not None and not any("_is_fsdp_managed_module" in vars(m) for m in self.lender.owners()):
             self.lender.convert(fn)
         packed, move = {id(tensor) for tensor in self.buffers()}, keeping_dtype(fn)
         return super()._apply(lambda tensor: move(tensor) if id(tensor) in packed else fn(tensor), recurse)

@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 
 import torch
 from torch import nn
@@ -10,9 +10,11 @@ from torch import nn
 from moe_backends.backend import Backend, BackendError, CanonicalExperts
 from moe_backends.checkpoints.schema import ROUTED
 from moe_backends.config import MoEConfig
+from moe_backends.layer import ddp, fsdp
 from moe_backends.layer.adapter_pool import AdapterPool
 from moe_backends.layer.borrowed import Borrowed
 from moe_backends.layer.experts import GroupedExperts
+from moe_backends.layer.optimizers import movable_state
 from moe_backends.layer.parts import Parts, keyword_for
 from moe_backends.layer.router import Router
 from moe_backends.layer.unloaded import mark_unloaded
@@ -77,13 +79,37 @@ def is_to_empty(convert: Callable[[torch.Tensor], torch.Tensor]) -> bool:
 
 
 @torch.no_grad()
-def rebalance(parts: Parts, placement: Placement, layer_id: str) -> None:
-    """Move every tensor that belongs to an expert to that expert's new slots, then switch to `placement`."""
+def check_peers(parts: Parts, placement: Placement) -> None:
+    """Raise unless the ranks with which DDP or FSDP shares the layer's slots are given the same placement."""
+    is_same = True
+    for group in (*ddp.peers(parts), *fsdp.peers(parts)):
+        answers = group.all_gather_json([str(placement), is_same], parts.device)
+        is_same = all(each == [str(placement), True] for each in answers)
+    if not is_same:
+        raise ValueError(
+            "DDP or FSDP combines this layer's gradients slot by slot, so all its ranks need the same placement; "
+            "all-reduce expert_load() over them before calling balance"
+        )
+
+
+@torch.no_grad()
+def rebalance(
+    parts: Parts,
+    placement: Placement,
+    layer_id: str,
+    optimizers: list[torch.optim.Optimizer] | None = None,
+    in_order: Collection[str] = (),
+) -> None:
+    """Move every tensor that belongs to an expert to that expert's new slots, then switch to `placement`.
+
+    `in_order` names the experts' tensors that have been overwritten in the new order already.
+    """
     experts, expert_map, ranks = parts.experts, parts.expert_map, parts.ranks
     with ranks.together("rebalancing", parts.device) as facts:
         expert_map.check(placement)
         loaded = [name for name in parts.unloaded.expected if name in ROUTED and name not in parts.unloaded.names]
         tensors = {**(experts.movable() if loaded else {}), **(parts.adapters.movable() if parts.adapters else {})}
+        tensors |= movable_state(parts, optimizers)
         layout = "canonical" if isinstance(experts.runner.experts, CanonicalExperts) else experts.runner.backend.name
         facts |= {"which layer this is": layer_id, "the placement": placement, "what is loaded": loaded}
         facts["the weights' layout"] = layout, {name: tensor.dtype for name, tensor in tensors.items()}
@@ -92,7 +118,7 @@ def rebalance(parts: Parts, placement: Placement, layer_id: str) -> None:
         migration = Migration(expert_map.placement, placement, parts.layout.slots_by_rank, ranks, parts.device)
     try:
         with parts.writing([name for name in parts.unloaded.expected if name in ROUTED and tensors]):
-            migration.run(tensors.values())
+            migration.run(tensor for name, tensor in tensors.items() if name not in in_order)
             expert_map.assign(placement)
             with ranks.together("finishing a rebalance", parts.device):
                 pass

@@ -14,19 +14,31 @@ from moe_backends.backend import Backend, Batch
 from moe_backends.base.checks import FLOATS, check_int, check_tensor, check_tokens, check_type
 from moe_backends.base.devices import DeviceLike, resolve_device
 from moe_backends.base.guard import Guard
-from moe_backends.base.modes import needs_gradients
 from moe_backends.checkpoints.files import locate
 from moe_backends.checkpoints.hub import HubOptions
 from moe_backends.checkpoints.schema import EXPERT_TENSORS, expected_tensors
 from moe_backends.config import DTYPES, MoEConfig
-from moe_backends.layer import adapters, lifecycle, loading, state_dict
+from moe_backends.layer import (
+    adapters,
+    ddp,
+    fsdp,
+    lifecycle,
+    loading,
+    optimizers,
+    precision,
+    router_training,
+    state_dict,
+    whole_state,
+)
 from moe_backends.layer.adapter_pool import AdapterPool
 from moe_backends.layer.borrowed import Borrowed
 from moe_backends.layer.call import Call, checked_adapter_ids, checked_logical_routes, logits_for
-from moe_backends.layer.expert_map import ExpertMap
+from moe_backends.layer.expert_map import ExpertMap, is_recomputing
 from moe_backends.layer.experts import GroupedExperts
+from moe_backends.layer.gradient_sums import GradientSums
 from moe_backends.layer.parts import Parts
 from moe_backends.layer.router import Router
+from moe_backends.layer.router_training import OuterGroup
 from moe_backends.layer.shared_expert import SharedRoutes, shared_expert_output, zero_experts_output
 from moe_backends.layer.state_dict import check_keys
 from moe_backends.layer.unloaded import Unloaded
@@ -56,6 +68,8 @@ class MoELayer(nn.Module):
         parallel: The ranks that share the layer, all of which must build it and call it. None for a single rank.
     """
 
+    _is_fsdp_managed_module = False  # FSDP sets it on every module inside one that it wraps
+
     def __init__(
         self,
         config: MoEConfig,
@@ -77,21 +91,34 @@ class MoELayer(nn.Module):
             self.config, self.dispatcher = config, TokenDispatcher(config, ranks)
             layout = self.dispatcher.layout
             runners = lifecycle.select_runners(config, layout, device, backend, _borrowed)
-
-            # These submodules' names are the keys of stored state dicts, so they cannot change.
-            self.gates = Router(config, runners[0], _borrowed.router)
-            self.slot_map = ExpertMap(
+            expert_map = ExpertMap(
                 config.counts, ranks.expert.size, layout.slots_by_rank, layout.rank, device,
                 self.dispatcher.dp_rank, is_fixed=_borrowed.experts is not None,
             )  # fmt: skip
-            self.experts, *shared = map(GroupedExperts, runners, layout.shards, (_borrowed.experts, _borrowed.shared))
+            has_sums = ranks.groups or config.num_redundant_experts
+            self._sums = sums = GradientSums(self.dispatcher, expert_map) if has_sums else None
+
+            # These submodules' names are the keys of stored state dicts, so they cannot change.
+            self.gates = Router(config, runners[0], _borrowed.router, sums)
+            self.slot_map = expert_map
+            lenders = _borrowed.experts, _borrowed.shared
+            self.experts, *shared = map(GroupedExperts, runners, layout.shards, lenders, (sums, sums))
             self.shared = shared[0] if shared else None
             if shared:
                 self.shared_routes = SharedRoutes(layout.shared_offset, layout.shared_stride, device)
             self.adapters: AdapterPool | None = None
             self.unloaded = Unloaded(expected_tensors(config))
             lifecycle.discard_weights(self.parts)
+            for name in state_dict.record_names(self.parts):  # torch's `get_state_dict` expects a tensor for each key
+                self.register_buffer(name, torch.empty(0, dtype=torch.int64, device=device))
         self._id = LayerId(ranks.gather(uuid.uuid4().hex, device)[0])
+        self._watch()
+
+    def _watch(self) -> None:
+        """Install the hooks by which DDP and optimizers learn which of the layer's tensors are not whole."""
+        ddp.watch()
+        if self._ranks.groups or self.expert_map.is_permuted:
+            optimizers.watch(self)
 
     # The forward path.
 
@@ -128,16 +155,20 @@ class MoELayer(nn.Module):
             return experts.route_and_run(Batch(x, None, call.adapter_ids), routing, shared_expert, self.adapters)
 
         routes = call.routes or experts.runner.route(call.logits, call.bias)  # 1. route: logical ids [T, K]
+        if call.anchor is not None and self._sums is not None:
+            x, routes = self._sums.of_input(x), LogicalRoutes(routes.ids, self._sums.of_input(routes.weights))
         physical = expert_map.to_physical(routes, call.adapter_ids)
 
         zero = zero_experts_output(self.config, x, routes, self.dispatcher.reduce_groups)
-        handle = self.dispatcher.dispatch(x, physical, zero, call.capacity, progress, self._id)  # 2. dispatch
+        handle = self.dispatcher.dispatch(
+            x, physical, zero, call.capacity, progress, self._id, call.anchor
+        )  # 2. dispatch
         shared = self._shared_expert(handle.x) if call.add_shared else None  # 3. shared expert, during the exchange
         batch, physical = handle.receive(addend=shared)
 
-        y = experts.run(batch, expert_map.to_local(physical), self.adapters)  # 4. routed experts
+        y = experts.run_term(batch, expert_map.to_local(physical), self.adapters)  # 4. routed experts
         y = handle.combine(y)  # 5. combine
-        expert_map.record_load(routes)
+        expert_map.record_load(routes, call.anchor is not None)
         return y
 
     def partial(
@@ -191,8 +222,12 @@ class MoELayer(nn.Module):
         capacity: int | None,
         add_shared: bool,
     ) -> Call:
-        config = self.config
-        check_tokens(x, config.hidden_size, config.dtype, self.device)
+        config, is_under_fsdp = self.config, self._is_fsdp_managed_module
+        if is_under_fsdp and self._ranks.groups:
+            fsdp.follow(self._id.name)
+        is_mixed = is_under_fsdp or torch._C._is_any_autocast_enabled()
+        dtype = precision.accepted_dtype(self.parts, x, is_under_fsdp) if is_mixed else config.dtype
+        check_tokens(x, config.hidden_size, dtype, self.device)
         if capacity is not None:
             check_int("capacity", capacity, 1)
         self.unloaded.require(EXPERT_TENSORS)
@@ -205,28 +240,32 @@ class MoELayer(nn.Module):
         else:
             routes = self.expert_map.normalize(checked_logical_routes(routes, router_logits, x, config))
         tokens = x if x.dim() == 2 else x.reshape(-1, config.hidden_size)
-        needs_grad = torch.is_grad_enabled() and self._needs_gradients(tokens, routes.weights if routes else logits)
+        anchor = self._anchor(tokens, routes.weights if routes else logits) if torch.is_grad_enabled() else None
+        if is_mixed:
+            is_trained = anchor is not None or (self.training and self._anchor() is not None)
+            tokens = tokens.to(precision.compute_dtype(self.parts, x, is_trained, is_under_fsdp))
         add_shared = add_shared and config.shared_intermediate_size > 0
-        return Call(tokens, x, routes, logits, bias, adapter_ids, invalid, capacity, add_shared, needs_grad)
+        return Call(tokens, x, routes, logits, bias, adapter_ids, invalid, capacity, add_shared, anchor)
 
     def _can_fuse(self, call: Call) -> bool:
         """Whether nothing has to happen between routing and the experts, and the backend can do both at once."""
-        if call.routes or call.needs_grad or self.config.num_zero_experts:
+        config = self.config
+        if call.routes or call.anchor is not None or config.num_zero_experts or call.x.dtype != config.dtype:
             return False
         is_local = not (self.dispatcher.moves_tokens or self.expert_map.has_remote_replicas)
-        return is_local and self._routed_experts.runner.can_fuse
+        return is_local and self._routed_experts.runner.can_fuse and not is_recomputing()  # it would count the load
 
-    def _needs_gradients(self, *inputs: torch.Tensor | None) -> bool:
-        shared = (
-            ()
-            if self.shared is None
-            else (*self.shared.weights.values(), self.router.weights.get("shared_expert_gate"))
-        )
-        factors = () if self.adapters is None else self.adapters.parameters()
-        needed = needs_gradients(*inputs, *self._routed_experts.weights.values(), *shared, *factors)
-        if needed and not self._ranks.is_alone:
-            raise RuntimeError("a parallel layer gives no gradients: call it under torch.no_grad() or inference_mode()")
-        return needed
+    def _anchor(self, *inputs: torch.Tensor | None) -> torch.Tensor | None:
+        """Return `Call.anchor`. A parameter is preferred, since that requires a gradient on all ranks or on none."""
+        tensors: list[torch.Tensor | None] = [*self._routed_experts.weights.values()]
+        if self.shared is not None:
+            tensors += [*self.shared.weights.values(), self.router.tensor("shared_expert_gate")]
+        if self.adapters is not None:
+            tensors += self.adapters.parameters()
+        for tensor in (*tensors, *inputs):
+            if tensor is not None and tensor.requires_grad:
+                return tensor
+        return None
 
     def _selection_bias(self) -> torch.Tensor | None:
         if not self.config.router.selection_bias:
@@ -344,16 +383,66 @@ class MoELayer(nn.Module):
         this. `reset` sets them back to zero.
         """
         recovery.begin_call(self._ranks.groups, f"expert_load of {self._id.name}")
-        return self.expert_map.total_load(self.dispatcher.dp_groups, reset)
+        return self.expert_map.total_load(self.dispatcher.data_groups, reset)
 
-    def rebalance(self, placement: Placement) -> None:
+    def rebalance(self, placement: Placement, *, optimizer: optimizers.Optimizers = None) -> None:
         """Move the experts to the slots of `placement`, in place. Every rank must call it. The output does not change.
 
+        Gradients move with the experts, and so does their state in `optimizer`, which may be a list of several.
         After an error before the move, the layer keeps its old placement. After an error during the move, it refuses
         to run until its routed experts are loaded again.
         """
         with self._changing():
-            lifecycle.rebalance(self.parts, placement, self._id.name)
+            fsdp.reshard(self.parts)
+            lifecycle.check_peers(self.parts, placement)
+            given = optimizers.listed(optimizer)
+            lifecycle.rebalance(self.parts, placement, self._id.name, given)
+            self._watch()
+            for each in given or ():
+                optimizers.add_hooks(each)
+
+    # Training the router. Every rank of a parallel layer must make the same calls.
+
+    def router_logits(self, x: torch.Tensor) -> torch.Tensor:
+        """Return the float32 logits of the layer's router for x [..., H], as [..., E + zero experts]."""
+        check_tensor("x", x, FLOATS, self.device)
+        check_tokens(x, self.config.hidden_size, x.dtype, self.device)
+        if self._is_fsdp_managed_module and self._ranks.groups:
+            fsdp.follow(self._id.name)
+        return logits_for(x, None, self.router, self.unloaded).view(*x.shape[:-1], self.expert_map.columns)
+
+    def load_balancing_loss(
+        self, logits: torch.Tensor, mask: torch.Tensor | None = None, *, group: OuterGroup = None
+    ) -> torch.Tensor:
+        """Return the load-balancing loss of Switch Transformer, which is 1 for an even load, over all ranks' tokens.
+
+        Args:
+            logits: [..., E + zero experts].
+            mask: One entry for each token, which is false or 0 for padding.
+            group: Further ranks with tokens of their own, over which DDP or FSDP averages the gradients.
+        """
+        return router_training.balancing_loss(self.parts, logits, mask, group)
+
+    def z_loss(
+        self, logits: torch.Tensor, mask: torch.Tensor | None = None, *, group: OuterGroup = None
+    ) -> torch.Tensor:
+        """Return the mean of the squared log-sum-exp of `logits`. The arguments are as in `load_balancing_loss`."""
+        return router_training.z_loss(self.parts, logits, mask, group)
+
+    def update_selection_bias(
+        self,
+        rate: float = 1e-3,
+        *,
+        logits: torch.Tensor | None = None,
+        mask: torch.Tensor | None = None,
+        group: OuterGroup = None,
+    ) -> torch.Tensor:
+        """Raise the selection bias of each expert below the mean load by `rate`, and lower that of each above it.
+
+        The load is `expert_load(reset=True)`, or if `logits` are given, that of their tokens. It is returned. The other
+        arguments are as in `load_balancing_loss`.
+        """
+        return router_training.update_selection_bias(self.parts, rate, logits, mask, group)
 
     # LoRA adapters. Every rank of a parallel layer must make the same calls.
 
@@ -397,6 +486,18 @@ class MoELayer(nn.Module):
             for key, parameter in module.lender.named_parameters() if module.lender else ():
                 yield ".".join(filter(None, (prefix, name, key))), parameter
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._watch()
+
+    def state_dict(self, *arguments: Any, **keywords: Any) -> Any:
+        """As torch's. It holds this rank's part, in values from which a distributed checkpoint makes the whole."""
+        state = super().state_dict(*arguments, **keywords)
+        given = dict(zip(("destination", "prefix", "keep_vars"), arguments, strict=False)) | keywords
+        if not given.get("keep_vars"):
+            whole_state.mark(self.parts, state, given.get("prefix", ""))
+        return state
+
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         state_dict.save_records(self.parts, destination, prefix)
         if not prefix:  # In a model's state dict, the owners of borrowed tensors save them.
@@ -412,13 +513,17 @@ class MoELayer(nn.Module):
         """Check `saved`, adopt its placement, which gives the experts' order, and load it."""
         assign = metadata.get("assign_to_params_buffers", False)
         with self._changing():
+            fsdp.reshard(self.parts)
             tensors, placement = state_dict.checked(self.parts, saved, prefix)
             for weight in [tensor for key, tensor in tensors.items() if key.startswith("experts.") and assign][:1]:
                 self.to(self.config.dtype if self.config.quantization else weight.dtype)
                 (self.to_empty if self.device.type == "meta" else self.to)(device=weight.device)
-            self.rebalance(placement)
+            in_order = state_dict.overwritten(self.parts, saved, prefix)
+            lifecycle.rebalance(self.parts, placement, self._id.name, in_order=in_order)
+            self._watch()
             state_dict.load(self.parts, tensors, placement, assign)
             state_dict.skip_loaded(self.parts, saved, prefix)
+        saved |= {prefix + name: buffer for name, buffer in self._buffers.items()}  # the records were checked above
         super()._load_from_state_dict(saved, prefix, metadata, *others)
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:

@@ -2,9 +2,10 @@
 
 import contextlib
 from collections.abc import Collection, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
+from torch import nn
 
 from moe_backends.config import MoEConfig
 from moe_backends.layer.adapter_pool import AdapterPool
@@ -78,6 +79,11 @@ class Parts(NamedTuple):
         """Return the tensors that the layer borrows, by the keys that they would have if it owned them."""
         borrowed = {name: module.weights for name, module in self.modules.items() if module.lender}
         return {f"{name}.{key}": tensor for name, tensors in borrowed.items() for key, tensor in tensors.items()}
+
+
+def layers_in(model: nn.Module) -> list[tuple[str, Any]]:
+    """Return each `MoELayer` in `model` with its name, for code that may not import that class."""
+    return [(name, m) for name, m in model.named_modules() if isinstance(m._modules.get("slot_map"), ExpertMap)]
 
 
 def keyword_for(key: str) -> str:

@@ -10,6 +10,7 @@ from torch import nn
 
 from moe_backends.base.checks import INTEGERS, as_rows, check_tensor, check_type
 from moe_backends.layer.call import checked_logical_routes, logits_for
+from moe_backends.layer.expert_map import is_recomputing
 from moe_backends.layer.moe_layer import MoELayer, RoutingOverride
 from moe_backends.portable import router
 from moe_backends.routes import LogicalRoutes
@@ -85,20 +86,15 @@ def _record(
         routes = layer.route(logits_for(x, logits, layer.router, layer.unloaded))
     else:
         checked_logical_routes(routes, logits, x, layer.config)
-    if not _is_recomputing():
+    if not is_recomputing():
         shape = *x.shape[:-1], layer.config.top_k
         calls.append(LogicalRoutes(*(each.detach().reshape(shape).clone() for each in (routes.ids, routes.weights))))
     return routes
 
 
-def _is_recomputing() -> bool:
-    """Whether this call is made during a backward pass, by activation checkpointing."""
-    return not torch.compiler.is_compiling() and torch._C._current_graph_task_id() != -1
-
-
 def _refuse_recomputing(layer: MoELayer, *arguments: object) -> None:
     """Raise if a replayed call is recomputed after the replay has ended. The next ordinary call removes this."""
-    if _is_recomputing():
+    if is_recomputing():
         raise RuntimeError(
             "activation checkpointing would recompute a replayed call with other routes; call backward within the block"
         )
@@ -120,7 +116,7 @@ class _Replay:
         self, layer: MoELayer, x: torch.Tensor, logits: torch.Tensor | None, given: LogicalRoutes | None
     ) -> LogicalRoutes:
         item, self.has_trained = self._entry, self.has_trained or layer.training
-        if isinstance(item, Sequence) and _is_recomputing():
+        if isinstance(item, Sequence) and is_recomputing():
             if len(item) != 1:
                 raise RuntimeError("checkpointing does not say which call it recomputes; replay one call in each block")
             item = item[0]

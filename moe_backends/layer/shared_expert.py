@@ -59,8 +59,8 @@ def shared_expert_output(x: torch.Tensor, expert: GroupedExperts, routes: Shared
 
     It joins the routed experts' float32 sum as `Batch.addend`. Adding it to their output would round twice.
     """
-    output = expert.run(Batch(x), routes.of(x))
-    return output * router.shared_weights(x) if router.has_shared_gate else output
+    output = expert.run_term(Batch(x), routes.of(x))
+    return output * router.shared_weights(x, is_term=True) if router.has_shared_gate else output
 
 
 def zero_experts_output(

@@ -18,6 +18,8 @@ from moe_backends.layer.loading import load_weights
 from moe_backends.layer.parts import Parts, keyword_for
 from moe_backends.layer.router import Router
 from moe_backends.layer.unloaded import is_loaded
+from moe_backends.layer.whole_state import unmarked
+from moe_backends.parallel.dtensors import gathered, is_dtensor, local
 from moe_backends.parallel.placement import Placement, default_placement
 
 _PACKING_VERSION = 1
@@ -26,11 +28,14 @@ _IDS = "slot_map.logical_ids"
 _MEANINGS = {"packing": "version and group sizes", "share": "version, slot range and shard ranges"}
 
 
-def save_records(parts: Parts, destination: dict[str, Any], prefix: str) -> None:
+def record_names(parts: Parts) -> list[str]:
     is_needed = {"packing": any(parts.config.quantizations), "share": not parts.ranks.is_alone}
-    for name, values in _records(parts).items():
-        if is_needed[name]:
-            destination[prefix + name] = torch.tensor(values, device="cpu")
+    return [name for name in _MEANINGS if is_needed[name]]
+
+
+def save_records(parts: Parts, destination: dict[str, Any], prefix: str) -> None:
+    for name in record_names(parts):
+        destination[prefix + name] = torch.tensor(_records(parts)[name], device="cpu")
 
 
 def save_borrowed(parts: Parts, destination: dict[str, Any]) -> None:
@@ -51,6 +56,9 @@ def checked(parts: Parts, saved: dict[str, Any], prefix: str) -> tuple[dict[str,
     """
     owned = parts.tensors()
     own = {**parts.borrowed_tensors(), _IDS: parts.expert_map.logical_ids, **owned}
+    for key, tensor in (own | parts.adapter_tensors()).items():
+        if prefix + key in saved:
+            saved[prefix + key] = unmarked(tensor, saved[prefix + key])
     with parts.ranks.together("loading a state dict", parts.device):
         tensors = {key: saved[prefix + key] for key in own if prefix + key in saved}
         # Ignoring another format's tensors would give wrong weights, so they are refused even without `strict`.
@@ -115,6 +123,23 @@ def load(parts: Parts, tensors: Weights, placement: Placement, assign: bool) -> 
     parts.unloaded.add([name for name, flag in has_values.items() if not flag])
 
 
+def overwritten(parts: Parts, saved: Mapping[str, Any], prefix: str) -> list[str]:
+    """Return the `movable` names of the tensors that `saved` aliases, as it does after a load in place."""
+
+    def is_alias(key: str, own: torch.Tensor) -> bool:
+        tensor = saved.get(prefix + key)
+        if tensor is None or is_dtensor(tensor) != is_dtensor(own) or tensor.is_meta:
+            return False
+        return len({local(each).data_ptr() for each in (tensor, own)}) == 1
+
+    own = parts.tensors() | parts.adapter_tensors()
+    if _IDS not in own or not is_alias(_IDS, own[_IDS]):
+        return []
+    return [
+        key.partition(".")[2] for key in own if key.startswith(("experts.", "adapters.")) and is_alias(key, own[key])
+    ]
+
+
 def skip_loaded(parts: Parts, saved: dict[str, Any], prefix: str) -> None:
     """Put the layer's own tensors into `saved`. torch goes on to load the submodules, which then changes nothing."""
     for name, module in {**parts.modules, "slot_map": parts.expert_map}.items():
@@ -146,7 +171,7 @@ def _check_tensors(parts: Parts, own: Weights, tensors: Weights, prefix: str) ->
         if key == _IDS or not is_loaded(tensors.get(f"{matrix}_scale", tensor)):
             continue
         if key not in packed or key.endswith("_input_scale"):
-            check_values(parts.config, keyword_for(key), tensor, prefix + key)
+            check_values(parts.config, keyword_for(key), gathered(tensor), prefix + key)
         elif key.endswith(("_scale", "_global")):
             is_e4m3 = key.endswith("_scale") and f"{matrix}_global" in own
             check_scales(prefix + key, tensor.view(torch.float8_e4m3fn) if is_e4m3 else tensor, key.endswith("_global"))

@@ -8,6 +8,8 @@ from collections.abc import Collection, Iterable
 
 import torch
 
+from moe_backends.parallel.dtensors import gathered, local
+
 
 class Unloaded:
     """The tensors that still have to be loaded, by their keywords in `MoELayer.load_weights`."""
@@ -29,6 +31,7 @@ class Unloaded:
 
 
 def mark_unloaded(tensor: torch.Tensor) -> None:
+    tensor = local(tensor)
     if tensor.is_floating_point() or tensor.dtype == torch.uint8:
         _first_values(tensor).fill_(torch.nan if tensor.is_floating_point() else 255)
     elif tensor.dtype == torch.int16:  # a group index, which must never point outside its scales
@@ -37,7 +40,7 @@ def mark_unloaded(tensor: torch.Tensor) -> None:
 
 def is_loaded(tensor: torch.Tensor) -> bool:
     """Whether a tensor of floats or of scales has values, rather than the mark."""
-    first = _first_values(tensor)
+    first = gathered(_first_values(tensor))
     return not (tensor.is_meta or (first == 255 if first.dtype == torch.uint8 else first.isnan()).all())
 
 

@@ -31,13 +31,26 @@ class AllGatherExchange:
     def receive(self, addend: torch.Tensor | None) -> tuple[Batch, PhysicalRoutes]:
         self._addend = addend
         x, routes = self._message.read(self._arrival())
+        del self._message, self._arrival
         return Batch(x), routes
 
     def combine(self, rows: torch.Tensor) -> torch.Tensor:
-        """Reduce-scatter as an all-to-all and a local sum. It moves as many bytes as a ring, and sums in float32."""
+        addend, self._addend = self._addend, None
+        return self._reduce_scatter(rows, addend)
+
+    def combine_backward(self, grad_y: torch.Tensor) -> torch.Tensor:
+        return self._group.all_gather(grad_y, self._counts)()
+
+    def dispatch_backward(
+        self, grad_rows: torch.Tensor, grad_weights: torch.Tensor
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        return self._reduce_scatter(grad_rows, None), self._reduce_scatter(grad_weights, None)
+
+    def _reduce_scatter(self, rows: torch.Tensor, addend: torch.Tensor | None) -> torch.Tensor:
+        """Do an all-to-all and a local sum. That moves as many bytes as a ring, and sums in float32."""
         ranks, own = self._group.size, self._counts[self._group.rank]
         terms = self._group.all_to_all(rows, self._counts, [own] * ranks)()
-        return sum_terms(terms.unflatten(0, (ranks, own)), self._addend)
+        return sum_terms(terms.unflatten(0, (ranks, own)), addend)
 
 
 def sum_terms(terms: torch.Tensor, addend: torch.Tensor | None) -> torch.Tensor:

@@ -37,8 +37,8 @@ class _AllToAllExchange:
         counts, ones = wanted.sum(1), [1] * group.size
         self._sent, self._received = torch.stack([counts, group.all_to_all(counts, ones, ones)()]).tolist()
         total = sum(self._sent)
-        tokens = wanted.nonzero_static(size=total)[:, 1]
-        self._arrival = group.all_to_all(message.rows[tokens], self._sent, self._received)
+        self._tokens = wanted.nonzero_static(size=total)[:, 1]
+        self._arrival = group.all_to_all(message.rows[self._tokens], self._sent, self._received)
         # The index of each token's terms among the returned rows, in rank order. Index `total` is a row of zeros.
         places = (wanted.flatten().cumsum(0) - 1).view(wanted.shape).where(wanted, total)
         self._places = places.topk(min(top_k, group.size), 0, largest=False).values
@@ -46,8 +46,22 @@ class _AllToAllExchange:
     def receive(self, addend: torch.Tensor | None) -> tuple[Batch, PhysicalRoutes]:
         self._addend = addend
         x, routes = self._message.read(self._arrival())
+        del self._message, self._arrival
         return Batch(x), routes
 
     def combine(self, rows: torch.Tensor) -> torch.Tensor:
+        addend, self._addend = self._addend, None
+        return self._send_back(rows, addend)
+
+    def combine_backward(self, grad_y: torch.Tensor) -> torch.Tensor:
+        return self._group.all_to_all(grad_y[self._tokens], self._sent, self._received)()
+
+    def dispatch_backward(
+        self, grad_rows: torch.Tensor, grad_weights: torch.Tensor
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        return self._send_back(grad_rows, None), self._send_back(grad_weights, None)
+
+    def _send_back(self, rows: torch.Tensor, addend: torch.Tensor | None) -> torch.Tensor:
+        """Return each received row to its token's rank, which sums them."""
         terms = self._group.all_to_all(rows, self._received, self._sent)()
-        return sum_terms(F.pad(terms, (0, 0, 0, 1))[self._places], self._addend)
+        return sum_terms(F.pad(terms, (0, 0, 0, 1))[self._places], addend)

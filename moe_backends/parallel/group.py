@@ -27,6 +27,16 @@ class Group:
     def goes_through_host(self) -> bool:
         return self.process_group is not None and dist.get_backend(self.process_group) == "gloo"
 
+    @property
+    def members(self) -> frozenset[int]:
+        """The global ranks of a process group."""
+        assert self.process_group is not None
+        return frozenset(dist.get_process_group_ranks(self.process_group))
+
+    def overlaps(self, members: frozenset[int]) -> bool:
+        """Whether another rank than this one is both here and in `members`, which has this rank."""
+        return self.size > 1 and len(self.members & members) > 1
+
     def all_reduce(self, tensor: torch.Tensor) -> torch.Tensor:
         """Return the sum over the ranks. This may overwrite `tensor`."""
         assert self.process_group is not None

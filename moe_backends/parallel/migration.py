@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import torch
 
+from moe_backends.parallel.dtensors import gathered, write_back
 from moe_backends.parallel.group import Group
 from moe_backends.parallel.placement import Placement
 from moe_backends.parallel.ranks import Ranks
@@ -80,13 +81,16 @@ class Migration:
             raise
 
     def _move(self, tensors: Iterable[torch.Tensor], progress: Progress) -> None:
-        for tensor in tensors if self._most else ():
+        for own in tensors if self._most else ():
+            tensor = gathered(own).to(self._targets.device)  # FSDP shards by slot, and an optimizer may offload
             rows = tensor.unsqueeze(1) if tensor.dim() == 1 else tensor
             for piece in rows.split(max(1, PIECE_BYTES // (self._most * rows[0, 0].nbytes)), 1):
                 moving = piece
                 for hop in self._hops:
                     moving = progress.step(hop.group.all_to_all, moving[hop.picks], hop.sent, hop.received)()
                 piece[self._targets] = moving
+            if tensor is not own:
+                write_back(own, tensor)
 
 
 def _plan(old: Placement, new: Placement, slots: Sequence[_Slot]) -> list[_Move]:

@@ -30,6 +30,10 @@ class Parallel:
         capacity: The most tokens that a rank will be given. Exchanges then have a fixed size and can be captured.
         round_per_shard: Shard the experts even if the format has one activation scale per token. Each shard then
             computes its own scale, which changes the output by the format's quantization error.
+        replica_group: For training: its ranks hold the same part of the layer, and have different tokens. The layer
+            sums gradients and load counts over them too.
+        average_gradients: Whether parameters get the gradient of the mean of the ranks' losses, or of their sum. By
+            default it is the mean if DDP or FSDP2 averages the model's other gradients over these ranks.
     """
 
     expert_group: dist.ProcessGroup | DeviceMesh | None = None
@@ -39,14 +43,18 @@ class Parallel:
     sequence_parallel: bool = False
     capacity: int | None = None
     round_per_shard: bool = False
+    replica_group: dist.ProcessGroup | DeviceMesh | None = None
+    average_gradients: bool | None = None
 
     def __post_init__(self) -> None:
-        for name in ("expert_group", "tensor_group"):
-            object.__setattr__(self, name, _process_group(name, getattr(self, name)))
+        for name in ("expert_group", "tensor_group", "replica_group"):
+            object.__setattr__(self, name, process_group(name, getattr(self, name)))
         if not callable(self.dispatch):
             check_choice("dispatch", self.dispatch, DISPATCHERS)
         check_type("sequence_parallel", self.sequence_parallel, bool)
         check_type("round_per_shard", self.round_per_shard, bool)
+        if self.average_gradients is not None:
+            check_type("average_gradients", self.average_gradients, bool)
         if self.capacity is not None:
             check_int("capacity", self.capacity, 1)
         if self.sequence_parallel and self.dispatch == "replicated":
@@ -63,7 +71,7 @@ class Parallel:
         return named
 
 
-def _process_group(name: str, group: Any) -> dist.ProcessGroup | None:
+def process_group(name: str, group: Any) -> dist.ProcessGroup | None:
     if isinstance(group, DeviceMesh):
         if group.ndim != 1:
             raise ValueError(f"{name} is a mesh of {group.ndim} dimensions; pass one of them, as in mesh['experts']")

@@ -3,6 +3,7 @@
 import torch
 import torch.distributed as dist
 
+from moe_backends.parallel.gradients import sum_terms_of_ranks
 from moe_backends.parallel.group import Group
 from moe_backends.parallel.recovery import check_in_step, report_failed_collective
 
@@ -21,6 +22,8 @@ class Partial:
             return total
         check_in_step(groups)
         try:
+            if total.requires_grad:
+                return sum_terms_of_ranks(total, [Group(group) for group in groups])
             for group in groups:
                 total = Group(group).all_reduce(total)
         except BaseException:
@@ -32,6 +35,7 @@ class Partial:
         """Return the term and the groups over which the caller must all-reduce it.
 
         There are no groups after a reduce-scatter or an all-to-all, because those have already summed the output.
+        In training, the caller's all-reduce must pass the gradient through unchanged.
         """
         term, self._term = self._term, None
         if term is None:

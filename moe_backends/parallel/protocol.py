@@ -1,7 +1,7 @@
 """The dispatcher protocol: how tokens reach experts on other ranks, and how their outputs come back."""
 
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
 import torch
 import torch.distributed as dist
@@ -40,6 +40,25 @@ class Exchange(Protocol):
 
     def combine(self, rows: torch.Tensor) -> torch.Tensor:
         """Take this rank's output for each received token. Return a new tensor with one for each dispatched token."""
+
+
+@runtime_checkable
+class TrainableExchange(Exchange, Protocol):
+    """An exchange that can send gradients back. Without these methods, a call that needs gradients raises an error.
+
+    The exchange lives until the backward pass, so after `combine` it should not hold the tokens or the addend.
+    """
+
+    def combine_backward(self, grad_y: torch.Tensor) -> torch.Tensor:
+        """Take the gradient of the result of `combine`. Return that of its `rows`."""
+
+    def dispatch_backward(
+        self, grad_rows: torch.Tensor, grad_weights: torch.Tensor
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """Take the gradients of the received tokens and routing weights. Return those of the dispatched ones.
+
+        Over `Dispatcher.reduce_groups`, the layer sums them.
+        """
 
 
 class Dispatcher(Protocol):

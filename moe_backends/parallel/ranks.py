@@ -1,6 +1,7 @@
 """The grid of ranks that share a layer, and operations that succeed on all of them or raise on all."""
 
 import contextlib
+import itertools
 import textwrap
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -28,11 +29,13 @@ class LayerId:
 
 
 class Ranks:
-    """This rank's expert-parallel and tensor-parallel groups.
+    """This rank's expert-parallel, tensor-parallel and replica groups.
 
     Attributes:
         is_alone: Whether the layer was built without any process group.
-        groups: The process groups that have more than one rank.
+        axes: Those of the three groups that have more than one rank.
+        groups: The process groups of `axes`.
+        members: The global ranks of the whole grid. They are known after the first `together`.
     """
 
     def __init__(self, parallel: Parallel | None) -> None:
@@ -40,21 +43,25 @@ class Ranks:
         check_type("parallel", self.options, Parallel)
         self.expert = Group(cast(dist.ProcessGroup | None, self.options.expert_group))
         self.tensor = Group(cast(dist.ProcessGroup | None, self.options.tensor_group))
-        self.is_alone = self.expert.process_group is None and self.tensor.process_group is None
-        self.groups = [g.process_group for g in (self.expert, self.tensor) if g.process_group and g.size > 1]
+        self.replica = Group(cast(dist.ProcessGroup | None, self.options.replica_group))
+        self.is_alone = all(group.process_group is None for group in (self.expert, self.tensor, self.replica))
+        self.axes = [group for group in (self.expert, self.tensor, self.replica) if group.size > 1]
+        self.groups = [group.process_group for group in self.axes if group.process_group]
+        self.members = frozenset[int]()
 
     def __deepcopy__(self, memo: object) -> Self:
         return self
 
     def gather(self, value: object, device: torch.device) -> list[Any]:
-        """Return every rank's `value`, ordered by expert rank and then by tensor rank."""
+        """Return every rank's `value`, ordered by replica, then by expert rank and then by tensor rank."""
         recovery.check_in_step(self.groups)
         try:
             rows = self.expert.all_gather_json(self.tensor.all_gather_json(value, device), device)
+            grids = self.replica.all_gather_json(rows, device)
         except BaseException:
             recovery.report_failed_collective(self.groups)
             raise
-        return [each for row in rows for each in row]
+        return [each for rows in grids for row in rows for each in row]
 
     @contextlib.contextmanager
     def together(self, action: str, device: torch.device) -> Iterator[dict[str, object]]:
@@ -65,7 +72,8 @@ class Ranks:
         """
         recovery.begin_call(self.groups, action)
         facts: dict[str, object] = {"what they are doing": action}
-        own = {"rank": 0 if self.is_alone else dist.get_rank(), "place": [self.expert.rank, self.tensor.rank]}
+        grid = self.replica, self.expert, self.tensor
+        own = {"rank": 0 if self.is_alone else dist.get_rank(), "place": [group.rank for group in grid]}
         try:
             yield facts
         except Exception as error:
@@ -75,12 +83,15 @@ class Ranks:
             recovery.report_error(self.groups, action, recovery.Progress())
             raise
         reports = self.gather(own | {"facts": {name: str(fact) for name, fact in facts.items()}}, device)
-        places = [[e, t] for e in range(self.expert.size) for t in range(self.tensor.size)]
+        places = [list(place) for place in itertools.product(*(range(group.size) for group in grid))]
         if [report["place"] for report in reports] != places or len({r["rank"] for r in reports}) < len(reports):
+            axes = "replica_group, expert_group and tensor_group must be the three"
             raise ValueError(
-                "expert_group and tensor_group must be the two axes of one grid of ranks, as in a DeviceMesh; "
+                f"{axes if self.replica.size > 1 else 'expert_group and tensor_group must be the two'} "
+                "axes of one grid of ranks, as in a DeviceMesh; "
                 f"these give the grid {[report['rank'] for report in reports]}"
             )
+        self.members = frozenset(report["rank"] for report in reports)
         for report in reports:
             if "error" in report:
                 raise RuntimeError(f"{action} failed on rank {report['rank']}: {report['error']}")

@@ -17,6 +17,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple, ParamSpec, TypeVar
 
 import torch.distributed as dist
+from torch.utils.checkpoint import _StopRecomputationError
 
 TIMEOUT = datetime.timedelta(seconds=30)
 
@@ -56,7 +57,7 @@ class Progress:
 def report_error(groups: Sequence[dist.ProcessGroup], name: str, progress: Progress) -> None:
     """Tell the other ranks that the call `name` raised here, and at which point. Call it in an `except` block."""
     error, point = sys.exception(), f"{name} {progress.count}"
-    if isinstance(error, CaptureError):
+    if isinstance(error, CaptureError | _StopRecomputationError):  # the second ends a recomputation that has enough
         return
     if _is_from_transport(error) or any(group in _lost for group in groups):
         report_failed_collective(groups)  # The store may have died with a rank, so it is not used.

@@ -3,12 +3,23 @@
 import dataclasses
 import math
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 
 from moe_backends.parallel.placement import divide
 from moe_backends.quantization.elements import ELEMENTS
 from moe_backends.specs import ExpertsSpec
+
+
+class Cut(NamedTuple):
+    """One expert's tensor has `parts` times `width` entries along `dim`. A shard has `start` to `end` of each part."""
+
+    dim: int
+    parts: int
+    start: int
+    end: int
+    width: int
 
 
 @dataclass(frozen=True)
@@ -56,6 +67,17 @@ class Shard:
             whole[:, self._span(covered)] = own
         else:
             whole.unflatten(0, (parts, -1))[:, self._span(covered)] = own.unflatten(0, (parts, -1))
+
+    def cut(self, spec: ExpertsSpec, name: str) -> Cut | None:
+        """Return what `take` keeps of a tensor, or None if every shard has all of it."""
+        covered, (dim, parts) = (
+            _width_per_entry(spec, name),
+            (1, 1) if name.startswith("down") else (0, spec.activation.parts),
+        )
+        if covered is None or spec.tensors[name].shape[dim] != parts * (width := -(-self.width // covered)):
+            return None
+        span = self._span(covered)
+        return Cut(dim, parts, span.start, span.stop, width)
 
     def _span(self, width_per_entry: int) -> slice:
         return slice(self.start // width_per_entry, -(-self.end // width_per_entry))

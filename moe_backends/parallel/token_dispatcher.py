@@ -6,13 +6,16 @@ from typing import Any, Self
 
 import torch
 import torch.distributed as dist
+import torch.nn.functional as F
 
 from moe_backends.backend import Batch
 from moe_backends.config import MoEConfig
 from moe_backends.parallel.all_gather import AllGather
 from moe_backends.parallel.capacity import check_capturable, check_overflow, defer_overflow, pad_to_capacity
+from moe_backends.parallel.gradients import DifferentiableExchange
+from moe_backends.parallel.group import Group
 from moe_backends.parallel.options import DISPATCHERS
-from moe_backends.parallel.protocol import Dispatcher, DispatchSpec
+from moe_backends.parallel.protocol import Dispatcher, DispatchSpec, Exchange
 from moe_backends.parallel.rank_layout import Position, RankLayout, slots_of_ranks
 from moe_backends.parallel.ranks import LayerId, Ranks
 from moe_backends.parallel.recovery import Progress
@@ -30,6 +33,10 @@ class TokenDispatcher:
         reduce_groups: The groups over which the combined output still needs an all-reduce.
         dp_groups: The groups whose ranks are given different tokens, as in data parallelism.
         dp_rank: This rank's index among all the ranks of `dp_groups`.
+        data_groups: `dp_groups` and the replica group: all whose ranks have losses of their own.
+        term_groups: `reduce_groups`, each as a `Group`.
+        slot_groups: The groups whose ranks hold different slots.
+        shard_groups: For each of `layout.shards`, the groups whose ranks hold the other shards.
     """
 
     def __init__(self, config: MoEConfig, ranks: Ranks) -> None:
@@ -49,6 +56,12 @@ class TokenDispatcher:
         self.reduce_groups = (*ep_reduce, *_reduce_groups(self.tp))
         self.dp_groups = [g for g in (experts, tensor) if g.size > 1 and g.process_group not in self.reduce_groups]
         self.dp_rank = functools.reduce(lambda index, group: index * group.size + group.rank, self.dp_groups, 0)
+        self.data_groups = [g for g in ranks.axes if g in self.dp_groups or g is ranks.replica]
+        self.term_groups = [Group(group) for group in self.reduce_groups]
+        routed, *shared = self.layout.shards
+        self.slot_groups = [g for g in ranks.axes if g is experts or (g is tensor and routed.is_whole)]
+        sharing = [g for g in ranks.axes if g is tensor or g not in self.data_groups]
+        self.shard_groups = [[] if routed.is_whole else [tensor], *([] if s.is_whole else sharing for s in shared)]
 
     def __deepcopy__(self, memo: object) -> Self:
         return self
@@ -61,10 +74,14 @@ class TokenDispatcher:
         capacity: int | None,
         progress: Progress,
         layer_id: LayerId,
+        anchor: torch.Tensor | None = None,
     ) -> "DispatchHandle":
-        """Start sending x [T, H] to the ranks of its experts. `addend` [T, H] stays here, and joins the output."""
+        """Start sending x [T, H] to the ranks of its experts. `addend` [T, H] stays here, and joins the output.
+
+        A call that needs gradients passes as `anchor` a tensor that requires them; see `DifferentiableExchange`.
+        """
         capacity = (capacity or self.ranks.options.capacity) if self.moves_tokens else None
-        return DispatchHandle(self, x, routes, addend, capacity, progress, layer_id)
+        return DispatchHandle(self, x, routes, addend, capacity, progress, layer_id, anchor)
 
 
 class DispatchHandle:
@@ -83,6 +100,7 @@ class DispatchHandle:
         capacity: int | None,
         progress: Progress,
         layer_id: LayerId,
+        anchor: torch.Tensor | None,
     ) -> None:
         self._ranks, self._step, self._capacity = dispatcher.ranks, progress.step, capacity
         self._tokens, self._has_adapters = x.shape[0], routes.adapters is not None
@@ -90,9 +108,9 @@ class DispatchHandle:
             check_capturable(x, capacity)
             self._layer_id, self._shares_tokens = layer_id, not dispatcher.dp_groups
             x, routes, addend = pad_to_capacity(x, routes, addend, capacity)
-        self._tp = progress.step(dispatcher.tp.dispatch, x, routes, capacity is not None)
+        self._tp = progress.step(_start, dispatcher.tp, x, routes, capacity is not None, anchor)
         (self.x, self._addend, _), routes = progress.step(self._tp.receive, addend)
-        self._ep = progress.step(dispatcher.ep.dispatch, self.x, routes, capacity is not None)
+        self._ep = progress.step(_start, dispatcher.ep, self.x, routes, capacity is not None, anchor)
 
     def receive(self, addend: torch.Tensor | None) -> tuple[Batch, PhysicalRoutes]:
         """Wait for this rank's tokens and their routes. `addend` has a row for each of `x`, and joins the output."""
@@ -113,8 +131,17 @@ class DispatchHandle:
         check_overflow(self._tokens, self._capacity, self._received, self._ranks, self._shares_tokens)
         if self._tokens > self._capacity:
             defer_overflow(self._tokens, self._capacity, self._ranks, self._layer_id)
-            return y.new_full((self._tokens, y.shape[1]), math.nan)
+            return F.pad(y[:0], (0, 0, 0, self._tokens), value=math.nan)  # which keeps this rank in the backward pass
         return y[: self._tokens]
+
+
+def _start(
+    dispatcher: Dispatcher, x: torch.Tensor, routes: PhysicalRoutes, even: bool, anchor: torch.Tensor | None
+) -> Exchange:
+    if anchor is None or isinstance(dispatcher, Replicated):
+        return dispatcher.dispatch(x, routes, even)
+    detached = PhysicalRoutes(routes.ids, routes.weights.detach(), routes.adapters)
+    return DifferentiableExchange(dispatcher.dispatch(x.detach(), detached, even), x, routes.weights, anchor)
 
 
 def _tp_dispatcher(ranks: Ranks) -> Dispatcher:

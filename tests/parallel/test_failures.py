@@ -171,9 +171,9 @@ def call_that_raises(layer, x, point):
         "router": (layer.experts.runner, "route"),
         "physical ids": (layer.expert_map, "to_physical"),
         "inside dispatch": (Group, "all_gather"),
-        "shared expert": (layer.shared, "run"),  # the all-gather has been started, but not waited for
+        "shared expert": (layer.shared, "run_term"),  # the all-gather has been started, but not waited for
         "local ids": (layer.expert_map, "to_local"),
-        "routed experts": (layer.experts, "run"),
+        "routed experts": (layer.experts, "run_term"),
         "inside combine": (Group, "all_to_all"),
     }[point]
     with mock.patch.object(owner, name, side_effect=MemoryError(point)), pytest.raises(MemoryError, match=point):
@@ -250,14 +250,11 @@ def test_each_rank_restores_its_own_state_and_no_other(tmp_path):
 
 def refusing():
     layer, _, x, _ = built(mb.Parallel(dist.group.WORLD))
-    with pytest.raises(RuntimeError, match="no gradients"):
-        layer(x.clone().requires_grad_())
-    layer.shared.requires_grad_()
-    with pytest.raises(RuntimeError, match="no gradients"):
-        layer(x)
+    with pytest.raises(RuntimeError, match="only first derivatives"):
+        torch.autograd.grad(layer(x.requires_grad_()).sum(), x, create_graph=True)
     with pytest.raises(RuntimeError, match="whole tensors"):
         layer.read_weights()
 
 
-def test_gradients_and_whole_weights_are_refused():
+def test_second_derivatives_and_whole_weights_are_refused():
     run_ranks(2, refusing)

@@ -1,7 +1,6 @@
 """Every layout and dispatcher gives the output of one process."""
 
 import dataclasses
-import random
 
 import pytest
 import torch
@@ -11,6 +10,7 @@ from moe_backends import reference
 from moe_backends.parallel.placement import default_placement
 from tests.support.cases import EVERY_OPTION, QUANTIZATIONS, Target, assert_close
 from tests.support.ranks import Layout, parallel_layer, run_ranks
+from tests.support.training import shuffled
 
 LAYOUTS = [Layout(2), Layout(1, 2), Layout(3), Layout(1, 3), Layout(4), Layout(1, 4), Layout(2, 2)]
 BATCHES = [(9, 1, 0, 4), (0, 0, 0, 0), (0, 5, 3, 0), (1, 1, 1, 1)]
@@ -24,13 +24,6 @@ DENSE = [
     ),
 ]
 FAMILIES = ["fp8-block", "w8a8-int8", "w4a16", "w4a4-mxfp4"]
-
-
-def shuffled(layer, seed):
-    chance, config = random.Random(seed), layer.config
-    experts = range(config.num_logical_experts)
-    ids = [*experts, *chance.choices(experts, k=config.num_redundant_experts)]
-    return mb.Placement(chance.sample(ids, len(ids)), layer.placement.num_ranks)
 
 
 def compare(target, layout, configs, capacities=(None, 9), batches=BATCHES):

@@ -16,7 +16,7 @@ from torch.distributed.device_mesh import init_device_mesh
 import moe_backends as mb
 
 # Each rank is forked from a server that has imported these, which takes a fraction of the time of a new interpreter.
-multiprocessing.set_forkserver_preload(["pytest", "moe_backends", "tests.support.cases"])
+multiprocessing.set_forkserver_preload(["pytest", "moe_backends", "tests.support.cases", "torch._dynamo"])
 _COLLECTIVES = (
     "all_reduce", "all_gather", "all_gather_single", "all_gather_into_tensor", "all_to_all", "all_to_all_single",
     "reduce_scatter", "reduce_scatter_tensor", "broadcast", "barrier", "send", "isend",
@@ -73,7 +73,7 @@ class Layout:
 
     def own_rows(self, parallel, counts):
         """Return this rank's rows and the total. Each rank with tokens of its own takes the next entry of `counts`."""
-        owner, owners = dist.get_rank(), self.size
+        owner, owners = dist.get_rank() if self.size > 1 else 0, self.size
         if parallel.dispatch == "replicated":
             owner, owners = 0, 1
         elif not parallel.sequence_parallel:
