@@ -31,15 +31,19 @@ def route(
     spec: RouterSpec, grad: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor, logits: torch.Tensor | None
 ) -> torch.Tensor:
     """Return the float32 gradient of the logits, from that of the routing weights [T, K]."""
-    rule, is_invalid = spec.rule, weights[:, :1].isnan()
-    by_log = grad * weights  # the gradient of each chosen score's logarithm
-    if _is_normalized(spec):
-        by_log = by_log.addcmul(weights, by_log.sum(1, keepdim=True), value=-1 / rule.scale)
+    rule, is_valid = spec.rule, weights == weights
+    # The gradient of each chosen score's logarithm. Normalized scores are a softmax over those logarithms.
+    if not _is_normalized(spec):
+        by_log = grad * weights
+    elif rule.scale == 1:
+        by_log = torch._softmax_backward_data(grad, weights, 1, torch.float32)
+    else:
+        by_log = torch._softmax_backward_data(grad * rule.scale, weights / rule.scale, 1, torch.float32)
     if logits is not None and rule.scoring != "softmax":
         by_log = by_log * _log_slope(rule.scoring, logits.gather(1, ids).float())
-    result = grad.new_zeros((grad.shape[0], spec.num_columns)).scatter_(1, ids, by_log.masked_fill(is_invalid, 0))
+    result = grad.new_zeros((grad.shape[0], spec.num_columns)).scatter_(1, ids, by_log.where(is_valid, 0))
     if logits is not None and rule.scoring == "softmax":
-        result = result - (logits.float().softmax(1) * by_log.sum(1, keepdim=True)).masked_fill(is_invalid, 0)
+        result = result - (logits.float().softmax(1) * by_log.sum(1, keepdim=True)).where(is_valid[:, :1], 0)
     return result
 
 

@@ -15,7 +15,7 @@ from moe_backends.kernels.quant.activations import ActQuantKernel
 from moe_backends.kernels.routing import TritonRouter
 from moe_backends.routes import LocalRoutes
 
-_SMALL_SORT, LARGE_SORT = 256, 2048  # routes per program
+_SMALL_SORT, _LARGE_SORT, STABLE_SORT = 256, 2048, 1024  # routes per block; a stable sort's work grows with the block
 
 
 class GroupedPipeline:
@@ -28,11 +28,10 @@ class GroupedPipeline:
     ) -> None:
         gate_up, down = projections
         self._router, self._weight_on_input = router, gate_up.weight_on_input
+        is_stable = gate_up.keeps_preactivation
         self._small_sort, self._large_sort = (
-            Sorter(
-                gate_up.experts, tiles.gate_up.block_m, block, gate_up.input_prep, platform, gate_up.keeps_preactivation
-            )
-            for block in (_SMALL_SORT, LARGE_SORT)
+            Sorter(gate_up.experts, tiles.gate_up.block_m, block, gate_up.input_prep, platform, is_stable)
+            for block in (_SMALL_SORT, STABLE_SORT if is_stable else _LARGE_SORT)
         )
         self._shrinkers, self._separate_prep, input_prep = None, None, down.input_prep
         # The down projection's adapters read the unprepared activations, so the gate_up GEMM cannot prepare them.

@@ -46,7 +46,7 @@ class _SortParams:
     block: int
     # An expert's tiles are split evenly into bands of about this many.
     band: int = 16
-    span: int = 32  # the routes that one program of a stable sort ranks
+    span: int = 64  # the routes that one program of a stable sort ranks
 
 
 @triton.jit
@@ -103,11 +103,10 @@ def _stable_rank(
         first = (tl.program_id(0) - blocks) * SPAN
         route = first + tl.arange(0, SPAN)
         own = tl.load(ids + route, route < routes, -1).to(tl.int32)
-        matches = tl.zeros([SPAN, 256], tl.int32)
-        for start in range(first // S.block * S.block, first + SPAN, 256):
-            other = start + tl.arange(0, 256)[None, :]
-            is_same = own[:, None] == tl.load(ids + other, other < routes, -1).to(tl.int32)
-            matches += (is_same & (other < route[:, None])).to(tl.int32)
+        matches = tl.zeros([SPAN, SPAN], tl.int32)
+        for start in range(first // S.block * S.block, first, SPAN):
+            matches += (own[:, None] == tl.load(ids + start + tl.arange(0, SPAN)).to(tl.int32)[None, :]).to(tl.int32)
+        matches += ((own[:, None] == own[None, :]) & (route[None, :] < route[:, None])).to(tl.int32)
         tl.store(ranks + route, tl.sum(matches, 1), route < routes)
         tl.store(sorted_token_ids + route, 0, route < routes)
 

@@ -41,10 +41,6 @@ class WgradPlan:
         return self.shape.experts * ceil_div(self.sizes[0], _BLOCK_M) * ceil_div(self.sizes[1], _BLOCK_N)
 
     @property
-    def cluster(self) -> int:
-        return 1 if ceil_div(self.sizes[0], _BLOCK_M) % 2 else 2
-
-    @property
     def is_faster(self) -> bool:
         """Return whether it beats Triton, whose smaller tiles waste less on a narrow operand and fill more SMs."""
         return self.is_supported and min(self.sizes) >= _BLOCK_M and self.jobs >= 100
@@ -54,7 +50,7 @@ class WgradPlan:
         """Return the text of `plan.h`."""
         shape, (size_m, size_n) = self.shape, self.sizes
         integers = {"EXPERTS": shape.experts, "TOP_K": shape.top_k, "SIZE_M": size_m, "SIZE_N": size_n}
-        integers |= {"CLUSTER": self.cluster, "NUM_STAGES": _NUM_STAGES, "SHARED_BYTES": _SHARED_BYTES}
+        integers |= {"NUM_STAGES": _NUM_STAGES, "SHARED_BYTES": _SHARED_BYTES}
         lines = [
             "#define WGRAD",
             f"using Value = {TYPES[shape.dtype]};",
@@ -74,7 +70,7 @@ class HopperWgrad:
 
     def __init__(self, plan: WgradPlan) -> None:
         self._shape, self._kernel = plan.shape, _load(plan, torch.cuda.current_device())
-        self._blocks = min(plan.jobs, self._kernel.multiprocessors // plan.cluster * plan.cluster)
+        self._blocks = min(plan.jobs, self._kernel.multiprocessors)
 
     def __call__(self, left: torch.Tensor, right: torch.Tensor, schedule: Schedule) -> torch.Tensor:
         shape, (tokens, rows) = self._shape, (left, right) if self._shape.gathers_left else (right, left)

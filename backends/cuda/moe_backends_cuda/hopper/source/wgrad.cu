@@ -3,8 +3,7 @@
 // For each expert it multiplies gathered tokens [rows, SIZE_M], transposed, by sorted rows [rows, SIZE_N]. Both operands
 // are MN-major, since the sum runs over the rows. A job is one expert's 128 x 256 tile, and each of two consumer
 // warpgroups takes 64 x 256 of it. Every block sees nearly every expert, so a static round robin balances the load.
-//
-// The two blocks of a cluster take adjacent tiles along M. Each loads half of their sorted operand, and multicasts it.
+// Multicasting the sorted operand to a cluster of two blocks was no faster on an H100.
 #include "wgmma.cuh"
 
 #include <cute/arch/copy_sm90.hpp>
@@ -17,7 +16,7 @@ constexpr int GRID_M = ceil_div(SIZE_M, BLOCK_M), GRID_N = ceil_div(SIZE_N, BLOC
 constexpr int BOXES = BLOCK_N / 64, ROW_LIMIT = 1 << 30;
 
 using Position = RingPosition<NUM_STAGES>;
-static_assert(LOADER_WARPS <= NUM_STAGES && SIZE_M % 8 == 0 && GRID_M % CLUSTER == 0);
+static_assert(LOADER_WARPS <= NUM_STAGES && SIZE_M % 8 == 0);
 
 // `HopperWgrad.__call__` packs the fields in this order.
 struct Arguments {
@@ -67,13 +66,10 @@ INLINE void load_stage(const Arguments& a, const TensorMap& map, Shared& shared,
   if (cute::elect_one_sync()) {
     shared.full[at.stage].arrive_and_expect_tx(sizeof(shared.sorted[0]));
 #pragma unroll
-    for (int i = 0; i < BOXES / CLUSTER; ++i) {
-      const int box = blockIdx.x % CLUSTER * (BOXES / CLUSTER) + i, byte = (job.n_start() + box * 64) * sizeof(Value);
-      const int row = ROW_LIMIT - (job.end - first);
-      const uint64_t hint = uint64_t(cute::TMA::CacheHintSm90::EVICT_NORMAL);
-      void* to = shared.sorted[at.stage][box];
-      if (CLUSTER == 1) cute::SM90_TMA_LOAD_4D::copy(&map, signal, hint, to, byte, row, job.end, ROW_LIMIT);
-      if (CLUSTER == 2) cute::SM90_TMA_LOAD_MULTICAST_4D::copy(&map, signal, 3, hint, to, byte, row, job.end, ROW_LIMIT);
+    for (int box = 0; box < BOXES; ++box) {
+      cute::SM90_TMA_LOAD_4D::copy(&map, signal, uint64_t(cute::TMA::CacheHintSm90::EVICT_NORMAL),
+                                   shared.sorted[at.stage][box], (job.n_start() + box * 64) * sizeof(Value),
+                                   ROW_LIMIT - (job.end - first), job.end, ROW_LIMIT);
     }
   }
   __syncwarp();
@@ -104,22 +100,6 @@ INLINE void load(const Arguments& a, const TensorMap& map, Shared& shared, int w
   asm volatile("cp.async.wait_all;" ::: "memory");
 }
 
-// Tell the loaders of the cluster's blocks that this warp has read a stage, if `condition` holds.
-INLINE void release(Barrier& empty, bool condition) {
-  if (CLUSTER == 1) return arrive_as_warp(empty, condition);
-  __syncwarp();
-  asm volatile(
-      "{ .reg .pred p; .reg .b32 remote; setp.ne.u32 p, %2, 0; mapa.shared::cluster.u32 remote, %0, %1;\n"
-      "@p mbarrier.arrive.shared::cluster.b64 _, [remote]; }" ::"r"(shared_address(&empty)),
-      "r"(lane() % CLUSTER), "r"(int(condition && lane() < CLUSTER))
-      : "memory");
-}
-
-INLINE void sync_cluster() {
-  if (CLUSTER == 1) return __syncthreads();
-  asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
-}
-
 INLINE void multiply(Shared& shared, int group, int steps, Position& at, float (&acc)[BLOCK_N / 2]) {
   constexpr auto MN = gmma::Major::MN;
   using Op = cute::conditional_t<cute::is_same_v<Value, cutlass::bfloat16_t>, gmma::MMA_64x256x16_F32BF16BF16_SS<MN, MN>,
@@ -137,12 +117,12 @@ INLINE void multiply(Shared& shared, int group, int steps, Position& at, float (
       issue<Op>(acc, true, cute::make_index_sequence<BLOCK_N / 2>(), left.at(row, 0), right.at(row, 0));
     cute::warpgroup_commit_batch();
     cute::warpgroup_wait<1>();
-    release(shared.empty[held], step > 0);
+    arrive_as_warp(shared.empty[held], step > 0);
     held = at.stage;
   }
   cute::warpgroup_wait<0>();
   fence_registers(acc);
-  release(shared.empty[held], steps > 0);
+  arrive_as_warp(shared.empty[held], steps > 0);
 }
 
 // Round a consumer's accumulators into shared memory, from where TMA stores them during the next job.
@@ -177,19 +157,7 @@ INLINE void store(const TensorMap& map, Shared& shared, int group, const Job& jo
   }
 }
 
-INLINE void consume(const Arguments& a, const TensorMap& out_map, Shared& shared, int group) {
-  Position at;
-  for (Job job(a, blockIdx.x); job.index < JOBS;) {
-    const Job next(a, job.index + gridDim.x);
-    float acc[BLOCK_N / 2] = {};
-    multiply(shared, group, uniform(job.steps()), at, acc);
-    store(out_map, shared, group, job, acc);
-    job = next;
-  }
-  asm volatile("cp.async.bulk.wait_group 0;" ::: "memory");
-}
-
-extern "C" __global__ void __launch_bounds__(128 * CONSUMERS + 32 * LOADER_WARPS, 1) __cluster_dims__(CLUSTER, 1, 1)
+extern "C" __global__ void __launch_bounds__(128 * CONSUMERS + 32 * LOADER_WARPS, 1)
     grouped_wgrad(const __grid_constant__ TensorMap sorted_map, const __grid_constant__ TensorMap out_map,
                   const __grid_constant__ Arguments a) {
   extern __shared__ __align__(1024) uint8_t memory[];
@@ -199,19 +167,22 @@ extern "C" __global__ void __launch_bounds__(128 * CONSUMERS + 32 * LOADER_WARPS
     cute::prefetch_tma_descriptor(reinterpret_cast<const cute::TmaDescriptor*>(&out_map));
     for (int stage = 0; stage < NUM_STAGES; ++stage) {
       shared.full[stage].init(1 + 32);
-      shared.empty[stage].init(4 * CONSUMERS * CLUSTER);
+      shared.empty[stage].init(4 * CONSUMERS);
     }
     cutlass::arch::fence_view_async_shared();
-    cutlass::arch::fence_barrier_init();
   }
-  sync_cluster();
+  __syncthreads();
   wait_for_previous_kernel();
 
   const int warp = uniform(threadIdx.x / 32);
-  if (warp < 4 * CONSUMERS) {
-    consume(a, out_map, shared, warp / 4);
-  } else {
-    load(a, sorted_map, shared, warp - 4 * CONSUMERS);
+  if (warp >= 4 * CONSUMERS) return load(a, sorted_map, shared, warp - 4 * CONSUMERS);
+  Position at;
+  for (Job job(a, blockIdx.x); job.index < JOBS;) {
+    const Job next(a, job.index + gridDim.x);
+    float acc[BLOCK_N / 2] = {};
+    multiply(shared, warp / 4, uniform(job.steps()), at, acc);
+    store(out_map, shared, warp / 4, job, acc);
+    job = next;
   }
-  sync_cluster();  // a block must not exit while the other can still arrive on its barriers
+  asm volatile("cp.async.bulk.wait_group 0;" ::: "memory");
 }
