@@ -13,7 +13,7 @@ import triton.language as tl
 
 from moe_backends.kernels.launch.launcher import Launcher, ceil_div, next_power_of_2
 from moe_backends.kernels.launch.platform import Platform
-from moe_backends.kernels.launch.tiles import MAX_ROUTER_GEMV
+from moe_backends.kernels.launch.tiles import router_suits_gemv
 
 _MIN_PROGRAMS = 100
 
@@ -118,7 +118,7 @@ class RouterLinear:
         (tokens, hidden), columns = x.shape, weight.shape[0]
         if weight.shape[1] != hidden or (bias is not None and (bias.shape, bias.device) != ((columns,), x.device)):
             return None  # torch will say what is wrong
-        is_few = tokens * columns * hidden <= MAX_ROUTER_GEMV
+        is_few = router_suits_gemv(tokens, columns * hidden)
         is_direct = x.dtype == weight.dtype and x.itemsize == 2
         if not (is_few or is_direct or x.dtype == torch.bfloat16):
             return None

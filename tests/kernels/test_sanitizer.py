@@ -11,10 +11,11 @@ import pytest
 import torch
 
 import moe_backends as mb
+from moe_backends.testing import gradients
 from moe_backends.testing.adapters import mixed_adapters
 from moe_backends.testing.subject import Subject
 from tests.support.cases import EVERY_OPTION, Target
-from tests.support.hopper import SANITIZED, needs_hopper
+from tests.support.hopper import SANITIZED, TRAINING_CASES, needs_hopper
 
 SANITIZER = shutil.which("compute-sanitizer")
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(SANITIZER is None, reason="needs compute-sanitizer")]
@@ -38,6 +39,19 @@ def odd_shapes():
     print("all checked")
 
 
+def training():
+    subject, on_input = Subject.find("cuda"), mb.RouterConfig(weight_on_input=True)
+    gradients.gradients(subject, mb.MoEConfig(37, 19, 5, 3, expert_bias=True, router=on_input), (7, 401))
+    gradients.adapter_gradients(subject, mb.MoEConfig(96, 160, 3, 2, quantization="w4a16"), (170,))
+    gradients.gradients(subject, mb.MoEConfig(264, 8, 37, 1, router=mb.RouterConfig("sigmoid", False)), (40,))
+    print("all checked")
+
+
+def native_training(name):
+    TRAINING_CASES[name].check_gradients(1, (19, 170))
+    print("all checked")
+
+
 def native(number):
     case, index = SANITIZED[number]
     case.check(index, (3, 150))
@@ -52,7 +66,10 @@ def overrun():
 
 
 def sanitize(tool, call):
-    ours = "regex=^_(route|act_quant|rank|scatter|presort|shrink|combine|gate_up|down)$|grouped_gemm$"
+    ours = (
+        "regex=^_(route|act_quant|rank|scatter|presort|shrink|combine|gate_up|down|stable_rank|transpose|route_dots)$"
+    )
+    ours += "|^_(activation_backward|split_weight|logits_gem.)$|grouped_gemm$|wgrad$"
     command = [SANITIZER, "--tool", tool, "--error-exitcode", "1", "--kernel-name", ours]
     if tool == "memcheck":  # cuda.bindings asks the driver for functions that it may lack
         command += ["--report-api-errors", "no"]
@@ -67,7 +84,13 @@ def sanitize(tool, call):
 
 @pytest.mark.parametrize("tool", ["memcheck", "racecheck"])
 @pytest.mark.parametrize(
-    "call", ["odd_shapes()", *(pytest.param(f"native({n})", marks=needs_hopper) for n in range(len(SANITIZED)))]
+    "call",
+    [
+        "odd_shapes()",
+        "training()",
+        *(pytest.param(f"native_training({name!r})", marks=needs_hopper) for name in ("swiglu_oai", "interleaved")),
+        *(pytest.param(f"native({n})", marks=needs_hopper) for n in range(len(SANITIZED))),
+    ],
 )
 def test_it_finds_nothing(tool, call):
     result = sanitize(tool, call)

@@ -31,6 +31,16 @@ def test_the_schedule_covers_each_route_once_with_its_own_expert(kernels, shape,
     assert sorted(covered) == [route for route, expert in enumerate(ids.tolist()) if 0 <= expert < experts]
 
 
+@pytest.mark.parametrize(("experts", "block", "routes"), [(1, 256, 1), (5, 256, 257), (600, 1024, 2100)])
+def test_a_stable_sort_keeps_each_experts_routes_in_order(kernels, experts, block, routes):
+    ids = (3 * torch.randn(experts + 2)).softmax(0).multinomial(routes, replacement=True) - 1  # with invalid ids
+    sort = Sorter(experts, 16, block, None, kernels.backend.platform(kernels.device), stable=True)
+    schedule, _ = sort(ids.to(kernels.device), kernels.randn(routes, 1))
+    want = [route for route in ids.argsort(stable=True).tolist() if 0 <= ids[route] < experts]
+    assert schedule.sorted_token_ids.tolist() == want + [0] * (routes - len(want))
+    assert schedule.offsets.tolist() == [0, *ids[want].bincount(minlength=experts).cumsum(0).tolist()]
+
+
 @pytest.mark.parametrize(("size_k", "groups"), [(32, 1), (416, 4), (288, 0)])
 def test_presorting_copies_each_routes_token(kernels, size_k, groups):
     platform, ids = kernels.backend.platform(kernels.device), torch.randint(-1, 3, (500, 2), device=kernels.device)

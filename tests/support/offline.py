@@ -16,6 +16,8 @@ from moe_backends.backend import Capabilities
 from moe_backends.kernels.backend import FEATURES, TritonBackend
 from moe_backends.kernels.launch.launcher import Launcher
 
+SAME_IN_TRAINING = "_split_weight", "_logits_gemm", "_logits_gemv", "_route", "_act_quant", "_combine"
+
 
 class OfflineBackend(TritonBackend):
     name = "offline"
@@ -29,8 +31,8 @@ class OfflineBackend(TritonBackend):
 
 
 @contextlib.contextmanager
-def compiling_for(target):
-    """Yield a list that receives the compiled kernel of every launch."""
+def compiling_for(target, skipped=()):
+    """Yield a list that receives the compiled kernel of every launch, except for the kernels named in `skipped`."""
     compiled = []
     driver = SimpleNamespace(
         get_current_target=lambda: target,
@@ -39,7 +41,8 @@ def compiling_for(target):
     )
 
     def compile_only(self, programs, *arguments):
-        compiled.append(self._kernel.warmup(*arguments, *self._constants, grid=(programs,), **self._options))
+        if self._kernel.__name__ not in skipped:
+            compiled.append(self._kernel.warmup(*arguments, *self._constants, grid=(programs,), **self._options))
 
     with (
         mock.patch.object(triton.runtime.driver, "_active", driver),
@@ -61,7 +64,7 @@ def compile_cases(platform, target, cases, trains=False):
             factor.requires_grad_(trains)
         for tokens in counts:
             ids = torch.empty(tokens, dtype=torch.int32, device="meta") if adapter_rank else None
-            with compiling_for(target) as kernels:
+            with compiling_for(target, SAME_IN_TRAINING if trains else ()) as kernels:
                 x = torch.empty(tokens, config.hidden_size, dtype=config.dtype, device="meta", requires_grad=trains)
                 y = layer(x, adapter_ids=ids)
                 if trains:

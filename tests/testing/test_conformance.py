@@ -126,6 +126,17 @@ class RoutingWeightsDowncast(PortableExperts):
         return super().run(weights, batch, LocalRoutes(routes.ids, routes.weights.bfloat16().float()))
 
 
+class IdleExpertsNotZeroed(PortableExperts):
+    def backward(self, *arguments):
+        found = super().backward(*arguments)
+        return {name: each + 1e-6 * (name == "down") for name, each in found.items()}
+
+
+class RoutingWeightsDetached(PortableExperts):
+    def backward(self, *arguments):
+        return {name: each * (name != "route_weights") for name, each in super().backward(*arguments).items()}
+
+
 class Planted(PortableBackend):
     name = "planted"
     features = frozenset({
@@ -164,6 +175,8 @@ def test_an_obvious_fault_fails(experts):
         (LateRoutesDropped, "dense: ten routes"),
         (StridesIgnored, "dense: many tokens"),
         (RoutingWeightsDowncast, "dtype=bfloat16: float32 sum"),
+        (IdleExpertsNotZeroed, "dense: gradients of odd routes"),
+        (RoutingWeightsDetached, "dtype=bfloat16: gradients"),
     ],
 )
 def test_a_fault_that_a_plain_call_would_miss_fails(experts, caught_by):

@@ -19,7 +19,7 @@ import torch
 from torch.nn.modules.module import _has_any_global_hook
 
 from moe_backends.integrations.transformers.lenders import StockTensor, is_plain
-from moe_backends.kernels.launch.tiles import MAX_ROUTER_GEMV
+from moe_backends.kernels.launch.tiles import router_suits_gemv
 from moe_backends.layer import MoELayer
 from moe_backends.routes import LogicalRoutes
 
@@ -102,7 +102,7 @@ def call(
 
 def avoids_cublas(layer: MoELayer, x: torch.Tensor) -> bool:
     """Whether the Triton kernels compute the router's logits for x, so that a graph can contain that step too."""
-    return x.dtype == torch.bfloat16 or x.numel() * layer.router.columns <= MAX_ROUTER_GEMV
+    return x.dtype == torch.bfloat16 or router_suits_gemv(x.shape[:-1].numel(), x.shape[-1] * layer.router.columns)
 
 
 def router_logits(layer: MoELayer, x: torch.Tensor) -> torch.Tensor:

@@ -6,7 +6,10 @@ from dataclasses import dataclass, field
 from moe_backends.kernels.launch.strategy import QuantStrategy
 from moe_backends.specs import ExpertsSpec
 
-MAX_ROUTER_GEMV = 2**21  # up to this many products, the router's logits come from a GEMV, which takes any dtype
+
+def router_suits_gemv(tokens: int, weights: int) -> bool:
+    """Return whether the router's logits come from a GEMV, which takes any dtype and reads the weight for each token."""
+    return tokens <= 16 and tokens * weights <= 2**21
 
 
 @dataclass(frozen=True)

@@ -31,6 +31,9 @@ def compiled(architecture, scope):
 def test_every_kernel_compiles_and_fits(architecture, instruction):
     kernels, gpu = compiled(architecture, "dense"), GpuInfo.of("offline", divmod(architecture, 10))
     assert {kernel["kernel"] for kernel in kernels} == {
+        "_logits_gemv",
+        "_split_weight",
+        "_logits_gemm",
         "_route",
         "_rank",
         "_scatter",
@@ -77,6 +80,23 @@ def test_adapters_compile_and_fit_in_every_format(architecture):
     for kernel in kernels:
         assert kernel["shared"] <= GpuInfo.of("offline", divmod(architecture, 10)).shared_memory, kernel
         assert not any(kernel[fault] for fault in ("overwritten", "converted_constants", "scattered")), kernel
+
+
+@pytest.mark.parametrize(
+    ("architecture", "scope"),
+    [
+        *((architecture, "training") for architecture in (80, 90, 100)),
+        *(pytest.param(each, "every training", marks=pytest.mark.exhaustive) for each in (80, 89, 90, 100, 120)),
+    ],
+)
+def test_the_backward_compiles_and_fits(architecture, scope):
+    kernels = compiled(architecture, scope)
+    assert {"_stable_rank", "_activation_backward", "_transpose", "_wgrad"} <= {kernel["kernel"] for kernel in kernels}
+    for kernel in kernels:
+        assert kernel["shared"] <= GpuInfo.of("offline", divmod(architecture, 10)).shared_memory, kernel
+        assert not any(kernel[fault] for fault in ("overwritten", "converted_constants", "scattered")), kernel
+        assert ".tf32" not in kernel["instructions"], kernel
+        assert kernel["stack"] == 0 or scope != "training", kernel
 
 
 def test_an_operand_that_is_overwritten_too_early_is_noticed():

@@ -21,8 +21,12 @@ from tests.support.hopper import CASES, Case, offered_tiles, plans, problem_of
 from tests.support.machine_code import disassemble, stack_bytes
 
 pytest.importorskip("cuda.bindings")
+from moe_backends.kernels.backward.wgrad import WgradShape
+from moe_backends.kernels.projection import transposed
+from moe_backends_cuda.hopper.plan import Plan
 from moe_backends_cuda.hopper.platform import HopperPlatform
 from moe_backends_cuda.hopper.tiles import choose_tiles
+from moe_backends_cuda.hopper.wgrad import WgradPlan
 
 GPT_OSS = mb.MoEConfig(2880, 2880, 32, 4, activation="swiglu_oai", expert_bias=True, quantization="mxfp4")
 COMPILED = {
@@ -39,13 +43,13 @@ COMPILED = {
 } | {"mxfp4": Case(GPT_OSS)}
 
 
-def check_compiled(plan):
+def check_compiled(plan, mmas_per_wait=2):
     kernel = SimpleNamespace(asm={"cubin": toolchain.find_toolchain().compile(plan.header)})
     code = disassemble(kernel)
     mmas, waits = len(re.findall(r"\b[HQI]GMMA\.", code)), code.count("WARPGROUP.DEPBAR")
     assert "UTMALDG" in code
     assert "ACQBULK" in code, "it does not wait for the previous kernel"
-    assert 0 < 2 * waits <= mmas, "ptxas waits after each wgmma"
+    assert 0 < mmas_per_wait * waits <= mmas, "ptxas waits after each wgmma"
     return stack_bytes(kernel)
 
 
@@ -54,6 +58,19 @@ def test_it_compiles_with_no_spill(name):
     case = COMPILED[name]
     tiles = case.tiles[-1 if name == "w8a8-int8" else -2]
     assert [check_compiled(plan) for plan in plans(case.problem, tiles)] == [0, 0]
+
+
+@pytest.mark.parametrize("kernel", ["gate_up", "down backward", "wgrad"])
+def test_the_kernels_for_training_compile_with_no_spill(kernel):
+    problem = problem_of(SHAPES["qwen3-30b"], 8192)
+    gate_up, down = plans(problem, choose_tiles(problem))
+    tile = HopperPlatform(GpuInfo.of("a card", (9, 0))).backward_tiles(problem).down
+    plan = {
+        "gate_up": Plan(dataclasses.replace(gate_up.projection, keeps_preactivation=True), gate_up.tile, None),
+        "down backward": Plan(transposed(gate_up.projection, down.projection)[0], tile, None),
+        "wgrad": WgradPlan(WgradShape(128, 8, torch.bfloat16, 1536, 2048, False, True)),
+    }[kernel]
+    assert check_compiled(plan, mmas_per_wait=1 if kernel == "wgrad" else 2) == 0
 
 
 @pytest.mark.exhaustive

@@ -17,7 +17,7 @@ from moe_backends.specs import experts_specs
 from moe_backends_rocm.gpu_info import GPUS
 from moe_backends_rocm.platform import RocmPlatform
 from tests.support.cases import QUANTIZATIONS
-from tests.support.compile_report import ADAPTER_CASES, CASES, EVERY_ADAPTER_CASE
+from tests.support.compile_report import ADAPTER_CASES, CASES, EVERY_ADAPTER_CASE, SCOPES
 from tests.support.machine_code import scattered_reductions
 from tests.support.offline import compile_cases
 
@@ -42,14 +42,19 @@ def shipped(platform, exhaustive):
             yield config, [tokens]
 
 
-def report(target, exhaustive):
-    platform = RocmPlatform(GPUS[target])
+def inference_cases(platform, exhaustive):
     cases = [*shipped(platform, exhaustive), *ADAPTER_CASES, *((config, counts[-1:]) for config, counts in CASES[4:7])]
     if exhaustive:
         cases += CASES + EVERY_ADAPTER_CASE
         for (sizes, dtype), quantization in itertools.product(UNUSUAL.items(), QUANTIZATIONS):
             cases.append((mb.MoEConfig(*sizes, dtype=dtype, quantization=quantization), (1, 600)))
-    for kernel, facts in compile_cases(platform, GPUTarget("hip", target, 64), cases):
+    return cases
+
+
+def report(target, scope):
+    platform, trains = RocmPlatform(GPUS[target]), "training" in scope
+    cases = SCOPES[scope] if trains else inference_cases(platform, scope == "exhaustive")
+    for kernel, facts in compile_cases(platform, GPUTarget("hip", target, 64), cases, trains):
         code = kernel.asm["amdgcn"]
         yield facts | {
             "lds": kernel.metadata.shared,
@@ -62,4 +67,4 @@ def report(target, exhaustive):
 
 
 if __name__ == "__main__":
-    print(json.dumps(list(report(sys.argv[1], "exhaustive" in sys.argv))))
+    print(json.dumps(list(report(*sys.argv[1:]))))

@@ -12,6 +12,7 @@ from torch.nn.utils import parametrize
 import moe_backends as mb
 from moe_backends.integrations.transformers import accelerated, graphs, verdicts
 from tests.support.cases import assert_close
+from tests.support.fusing import FUSING
 from tests.support.models import small_model
 
 
@@ -57,6 +58,12 @@ def negate(module, inputs, output):
     return -output
 
 
+def negated_copy(gate):
+    gate = copy.deepcopy(gate)
+    gate.weight.neg_()
+    return gate
+
+
 def negated_forward(block, x):
     return -type(block).__base__.forward(block, x)
 
@@ -70,6 +77,8 @@ CHANGES = {
     "activation": lambda block: setattr(block.experts, "act_fn", nn.Tanh()),
     "method": lambda block: setattr(block.experts, "_apply_gate", lambda rows: rows.chunk(2, -1)[0]),
     "router's forward": lambda block: setattr(gate := router(block), "forward", lambda x, own=gate.forward: own(-x)),
+    "experts' forward": lambda block: setattr(block.experts, "forward", lambda x, *routes: x),
+    "router": lambda block: setattr(block, "gate", negated_copy(block.gate)),
     "hook": lambda block: block.experts.register_forward_hook(negate),
     "parametrization": lambda block: parametrize.register_parametrization(block.experts, "down_proj", Negated()),
     "shared hook": lambda block: block.shared_expert.up_proj.register_forward_hook(negate),
@@ -108,11 +117,12 @@ def test_no_graph_hides_a_change(replays, family, name):
 
 # A compiled stock model misses a new hook too, and on torch 2.11 also the new class of an activation.
 @pytest.mark.parametrize("name", [name for name in CHANGES if "hook" not in name and name != "shared class"])
+@pytest.mark.parametrize("backend", ["portable", FUSING], ids=["traced", "planned"])
 @torch.no_grad()
-def test_no_compiled_call_hides_a_change(name):
+def test_no_compiled_call_hides_a_change(name, backend):
     stock = small_model("qwen2_moe", num_hidden_layers=1)
     stock.set_experts_implementation("batched_mm")
-    mb.accelerate(model := copy.deepcopy(stock))
+    mb.accelerate(model := copy.deepcopy(stock), backend=backend)
     blocks, x = [each.model.layers[0].mlp for each in (model, stock)], torch.randn(1, 2, 32)
     torch.compiler.reset()
     compiled = torch.compile(lambda rows: blocks[0](rows), backend="eager")
@@ -123,14 +133,36 @@ def test_no_compiled_call_hides_a_change(name):
     assert_close(compiled(x), blocks[1](x), 1e-4)
 
 
+@pytest.mark.parametrize(
+    ("family", "quantization"),
+    [*((name, None) for name in ("deepseek_v3", "gpt_oss", "qwen2_moe", "mixtral")), ("qwen3_moe", "w8a16")],
+)
 @torch.no_grad()
-def test_blocks_share_a_compiled_graph_only_if_they_are_alike():
+def test_a_planned_call_follows_its_layer(family, quantization, monkeypatch):
+    mb.accelerate(model := small_model(family), quantization, backend=FUSING)
+    block, x = model.model.layers[-1].mlp, torch.randn(1, 2, 32)
+    torch.compiler.reset()
+    compiled, want = torch.compile(lambda rows: block(rows)[0], backend="eager", fullgraph=True), block(x)[0]
+    with monkeypatch.context() as patch:
+        patch.setattr(mb.MoELayer, "forward", None)  # a planned call does not trace the layer
+        assert_close(compiled(x), want, 1e-5)
+    assert block.layer.expert_load().sum() == 2 * 2 * block.layer.config.top_k
+    with mb.record_routes(block) as routes:
+        compiled(x)
+    assert len(routes["layer"]) == 1
+    model.bfloat16()
+    assert_close(compiled(x.bfloat16()), block(x.bfloat16())[0])
+
+
+@pytest.mark.parametrize("backend", ["portable", FUSING], ids=["traced", "planned"])
+@torch.no_grad()
+def test_blocks_share_a_compiled_graph_only_if_they_are_alike(backend):
     models = [small_model("qwen2_moe", num_experts_per_tok=top_k, num_hidden_layers=4) for top_k in (2, 3)]
     torch.compiler.reset()
     counter, x = CompileCounter(), torch.randn(1, 2, 32)
     compiled = torch.compile(lambda block: block(x), backend=counter, fullgraph=True)
     for model in models:
-        mb.accelerate(model)
+        mb.accelerate(model, backend=backend)
         for decoder in model.model.layers:
             y = compiled(decoder.mlp)
             assert decoder.mlp.layer.expert_load().sum() == 2 * model.config.num_experts_per_tok  # so the layer ran
