@@ -3,6 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import torch
 
@@ -32,7 +33,7 @@ def gradients(subject: Subject, config: MoEConfig, counts: Sequence[int] = (1, 1
         x = (x.round().clamp(-1, 1) if config.activations[0].limit else x).requires_grad_()
         exact = _exact({"x": x, **weights})
         want = reference.forward(config, exact, exact["x"])
-        _compare(config, lambda x=x: layer(x), {"x": x, **_parameters(layer)}, want, exact, f"with {tokens} tokens")
+        _compare(config, partial(layer, x), {"x": x, **_parameters(layer)}, want, exact, f"with {tokens} tokens")
 
 
 @torch.enable_grad()
@@ -47,9 +48,7 @@ def odd_gradients(subject: Subject, config: MoEConfig) -> None:
         exact, routes = _exact({**own, **weights}), LogicalRoutes(ids.to(x.device), own["routing weights"])
         want = reference.forward(config, exact, exact["x"], routes=LogicalRoutes(ids, exact["routing weights"]))
         tensors = own | {name: tensor for name, tensor in _parameters(layer).items() if name != "router"}
-        _compare(
-            config, lambda x=x, routes=routes: layer(x, routes=routes), tensors, want, exact, f"for ids {rows[-3:]}"
-        )
+        _compare(config, partial(layer, x, routes=routes), tensors, want, exact, f"for ids {rows[-3:]}")
 
 
 @torch.enable_grad()
@@ -68,7 +67,7 @@ def adapter_gradients(subject: Subject, config: MoEConfig, counts: Sequence[int]
         exact = _exact(own)
         want = mixed_reference(config, weights, adapters, exact["x"], exact["logits"], ids)
         _compare(
-            config, lambda x=x, logits=logits, ids=ids: layer(x, logits, adapter_ids=ids),
+            config, partial(layer, x, logits, adapter_ids=ids),
             {**own, **layer.adapters.trainable.factors}, want, exact | factors, f"with adapters and {tokens} tokens",
         )  # fmt: skip
 
@@ -129,8 +128,8 @@ def _compare(
     """Compare the output of `run` with `want`, and the gradients of `tensors` with those of their `exact` copies."""
     try:
         y = run()
-    except BackendError as error:
-        raise NotApplicableError(str(error)) from error
+    except BackendError as refusal:
+        raise NotApplicableError(str(refusal)) from refusal
     limit, error = reference.tolerance(config), reference.relative_error(y, want)
     expect(error <= limit, f"{what}, the output of a call that needs gradients is off by {error:.2g}")
     direction = torch.randn(y.shape, generator=torch.Generator().manual_seed(0)).to(y)

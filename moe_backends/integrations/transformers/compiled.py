@@ -55,7 +55,8 @@ def signature_of(stock: StockModules, weights: BlockWeights) -> str:
 
 def plan_for(stock: StockModules, weights: BlockWeights, verdicts: Verdicts) -> Plan | None:
     """Return a plan if the block is now just the router's logits and one fused call, plus a stock shared expert."""
-    layer, records, block = weights.layer, _records(stock), stock.block and stock.block.module.get()
+    layer, records = weights.layer, _records(stock)
+    block = None if stock.block is None else stock.block.module.get()
     if block is None or block._modules.get("layer") is not layer or not verdicts.can_run_block(block):
         return None
     runner, lenders = layer.experts.runner, [weights.lenders[part] for part in weights.borrows if part != "shared"]

@@ -8,7 +8,7 @@ from moe_backends.specs import ExpertsSpec
 
 
 def router_suits_gemv(tokens: int, weights: int) -> bool:
-    """Return whether the router's logits come from a GEMV, which takes any dtype and reads the weight for each token."""
+    """Return whether the router's logits come from a GEMV. It takes any dtype, and reads the weight per token."""
     return tokens <= 16 and tokens * weights <= 2**21
 
 
