@@ -31,8 +31,12 @@ def follow(layer_id: str) -> None:
     """Check a parallel layer at its first call under FSDP. A compiled function does so while it is traced."""
     if layer_id not in _followed:
         layers = (layer for module in _all_wrappers() for _, layer in layers_in(module) if layer._id.name == layer_id)
-        if (layer := next(layers, None)) is not None:
-            _follow(layer.parts)
+        if (layer := next(layers, None)) is None:
+            raise RuntimeError(
+                "FullyShardedDataParallel would mix the experts of a parallel layer's ranks; "
+                "build the model again, and use fully_shard or name the layer in ignored_modules="
+            )
+        _follow(layer.parts)
         _followed.add(layer_id)
 
 
