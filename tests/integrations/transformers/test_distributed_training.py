@@ -97,5 +97,22 @@ def sharded_models():
         assert model.model.layers[0].mlp.layer.expert_load().any()
 
 
+def sharded_parallel_model():
+    mesh, tokens = init_device_mesh("cpu", (2,)), torch.randint(3, 64, (2, 3, 2, 7))[dist.get_rank()]
+    stock, model = accelerated("qwen2_moe", parallel=mb.Parallel(mesh, dispatch="all-gather"))
+    for each in (stock, model):
+        experts = {parameter for name, parameter in each.named_parameters() if ".layer." in name}
+        for module in (*each.model.layers, each):
+            fully_shard(module, mesh=mesh, ignored_params=experts)
+    for got, want in zip(steps(model, model, tokens), steps(stock, stock, tokens, stock_clip), strict=True):
+        assert_near(got[0], want[0], 1e-4)
+        assert_near(got[1], want[1], 1e-4)
+
+
+def under_fsdp():
+    sharded_models()
+    sharded_parallel_model()
+
+
 def test_fsdp():
-    run_ranks(2, sharded_models)
+    run_ranks(2, under_fsdp)
