@@ -109,8 +109,9 @@ class MoELayer(nn.Module):
             self.adapters: AdapterPool | None = None
             self.unloaded = Unloaded(expected_tensors(config))
             lifecycle.discard_weights(self.parts)
-            for name in state_dict.record_names(self.parts):  # torch's `get_state_dict` expects a tensor for each key
-                self.register_buffer(name, torch.empty(0, dtype=torch.int64, device=device))
+            # torch's `get_state_dict` and Accelerate's offloading expect a tensor of the same shape behind each key.
+            for name, record in state_dict.saved_records(self.parts).items():
+                self.register_buffer(name, record.to(device))
         self._id = LayerId(ranks.gather(uuid.uuid4().hex, device)[0])
         self._watch()
 
@@ -499,7 +500,7 @@ class MoELayer(nn.Module):
         return state
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
-        state_dict.save_records(self.parts, destination, prefix)
+        destination.update({prefix + name: each for name, each in state_dict.saved_records(self.parts).items()})
         if not prefix:  # In a model's state dict, the owners of borrowed tensors save them.
             state_dict.save_borrowed(self.parts, destination)
 

@@ -28,14 +28,9 @@ _IDS = "slot_map.logical_ids"
 _MEANINGS = {"packing": "version and group sizes", "share": "version, slot range and shard ranges"}
 
 
-def record_names(parts: Parts) -> list[str]:
+def saved_records(parts: Parts) -> dict[str, torch.Tensor]:
     is_needed = {"packing": any(parts.config.quantizations), "share": not parts.ranks.is_alone}
-    return [name for name in _MEANINGS if is_needed[name]]
-
-
-def save_records(parts: Parts, destination: dict[str, Any], prefix: str) -> None:
-    for name in record_names(parts):
-        destination[prefix + name] = torch.tensor(_records(parts)[name], device="cpu")
+    return {name: torch.tensor(values, device="cpu") for name, values in _records(parts).items() if is_needed[name]}
 
 
 def save_borrowed(parts: Parts, destination: dict[str, Any]) -> None:
