@@ -39,6 +39,7 @@ COMPILED = {
         ("fp8-block", True),
         ("w8a8-int8", False),
         ("w4a16", True),
+        ("nvfp4", False),
     ]
 } | {"mxfp4": Case(GPT_OSS)}
 
@@ -98,7 +99,8 @@ def test_every_offered_tile_fits_at_least_two_stages():
     [
         {"dtype": torch.float32},
         {"hidden_size": 2056},
-        {"quantization": "nvfp4"},
+        {"quantization": "nvfp4", "hidden_size": 2080},
+        {"quantization": mb.Quantization("w8a16", zero_points=True)},
         {"quantization": mb.Quantization("w4a16", group_size=96)},
         {"quantization": mb.Quantization("w4a16", group_index=True)},
         {"quantization": mb.Quantization("w4a16", scale_dtype=torch.float32)},
@@ -208,6 +210,16 @@ def test_another_toolchain_does_not_share_entries(cache):
     cubin(ECHO, "a")
     with pytest.raises(AssertionError, match="compiled again"):
         cubin(dataclasses.replace(BROKEN, nvrtc=(13, 1)), "a")
+
+
+def test_the_key_follows_a_header_that_another_header_includes(tmp_path):
+    keys = []
+    for number, content in enumerate(["int a;", "int a;", "int b;"]):
+        (folder := tmp_path / str(number) / "cutlass").mkdir(parents=True)
+        (folder / "numeric_types.h").write_text('#include "half.h"')
+        (folder / "half.h").write_text(content)
+        keys.append(dataclasses.replace(ECHO, includes=(str(folder.parent),)).key("a"))
+    assert keys[0] == keys[1] != keys[2]
 
 
 def test_a_cache_that_cannot_be_written_only_warns(cache):

@@ -3,6 +3,7 @@
 import functools
 import hashlib
 import importlib.util
+import os
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -28,8 +29,10 @@ class Toolchain:
         return f"CUTLASS {_dotted(self.cutlass)}, NVRTC {_dotted(self.nvrtc)}"
 
     def key(self, header: str) -> str:
-        """Return a cache key that covers `plan.h`, the sources, the options, and the versions of NVRTC and CUTLASS."""
-        return hashlib.sha256(repr((self.nvrtc, self.cutlass, _OPTIONS, _sources(), header)).encode()).hexdigest()
+        """Return a cache key that covers `plan.h`, the sources, the headers, the options and NVRTC's version."""
+        return hashlib.sha256(
+            repr((self.nvrtc, _headers_hash(self.includes), _OPTIONS, _sources(), header)).encode()
+        ).hexdigest()
 
     def compile(self, header: str) -> bytes:
         """Return the cubin of the kernel whose `plan.h` is `header`. It is the GEMM, unless `header` defines WGRAD."""
@@ -90,6 +93,25 @@ def _cutlass() -> tuple[str, tuple[int, ...]]:
 @functools.cache
 def _sources() -> tuple[tuple[str, str], ...]:
     return tuple((path.name, path.read_text()) for path in sorted(_SOURCE.glob("*.cu*")))
+
+
+@functools.cache
+def _headers_hash(includes: tuple[str, ...]) -> str:
+    """Hash every header that the sources can include from these folders, whether or not a condition skips it."""
+    digest, seen = hashlib.sha256(), set()
+    pending = [(str(_SOURCE), text.encode()) for _, text in _sources()]
+    while pending:
+        folder, text = pending.pop()
+        for quote, name in re.findall(rb'# *include *(["<])([^">]+)', text):
+            paths = (
+                os.path.normpath(os.path.join(place, name.decode()))
+                for place in [folder] * (quote == b'"') + [*includes]
+            )
+            if (path := next(filter(os.path.isfile, paths), None)) is not None and path not in seen:
+                seen.add(path)
+                pending.append((os.path.dirname(path), Path(path).read_bytes()))
+                digest.update(pending[-1][1])
+    return digest.hexdigest()
 
 
 def _checked(result: tuple[Any, ...]) -> Any:
