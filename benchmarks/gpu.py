@@ -32,22 +32,23 @@ _LONG_BATCH = 10 * grid.TOKENS[-1]  # measured for memory only
 _WARM_UP_PROCESSES = 12  # each uses up to 5 GiB of GPU memory
 
 
-def contenders(label: str) -> tuple[Contender, ...]:
-    return *PEERS.get(label, ()), moe_backends
+def contenders(name: str, label: str) -> tuple[Contender, ...]:
+    return *(() if name == "gpt-oss-20b" else PEERS.get(label, ())), moe_backends
 
 
 @torch.inference_mode()
 def warm_up(name: str, label: str, contender: int) -> None:
     shape, counts = grid.case(name, label)
-    layer = contenders(label)[contender](shape, grid.weights(shape))
+    layer = contenders(name, label)[contender](shape, grid.weights(shape))
     for tokens in counts:
-        layer(*grid.inputs(shape, tokens)[0])
+        for each in (layer, with_own_router(layer, grid.router(shape))):
+            each(*grid.inputs(shape, tokens)[0])
 
 
 def warm_up_all(cases: list[tuple[str, str]]) -> None:
     """Compile the kernels in parallel processes. If one fails, its kernels are compiled later, on first use."""
     running: list[Any] = []
-    for job in ((*case, n) for case in cases for n in range(len(contenders(case[1])))):
+    for job in ((*case, n) for case in cases for n in range(len(contenders(*case)))):
         if len(running) == _WARM_UP_PROCESSES:
             ended = connection.wait([process.sentinel for process in running])
             running = [process for process in running if process.sentinel not in ended]
@@ -55,6 +56,13 @@ def warm_up_all(cases: list[tuple[str, str]]) -> None:
         running[-1].start()
     for process in running:
         process.join()
+
+
+def with_own_router(layer: grid.Layer, router: torch.Tensor) -> grid.Layer:
+    """Return a layer that ignores the given logits. A peer computes its own with a bf16 matmul, as vLLM's models do."""
+    if isinstance(layer, MoELayer):
+        return lambda x, logits: layer(x)
+    return lambda x, logits: layer(x, torch.nn.functional.linear(x, router))
 
 
 @torch.inference_mode()
@@ -66,15 +74,18 @@ def measure(name: str, label: str, recorded: torch.Tensor | None) -> Iterator[di
     """
     shape, counts = grid.case(name, label)
     dense, weights = dataclasses.replace(shape, quantization=None), grid.weights(shape)
-    layers = {build.__name__: build(shape, weights) for build in contenders(label)}
+    layers = {build.__name__: build(shape, weights) for build in contenders(name, label)}
     ours = layers["moe_backends"]
     assert isinstance(ours, MoELayer)
     is_main = shape == dense and name in grid.SHAPES
+    router = ours.router.weights["router"].bfloat16()
+    routed = {contender: with_own_router(layer, router) for contender, layer in layers.items()}
     dequantized, checked = (ours.read_weights(), 8) if shape.quantization else (weights, 64)
     for tokens in counts:
         batches = grid.inputs(shape, tokens, recorded if name == grid.RECORDED else None)
         x, logits = batches[0]
         graph = grid.in_turns(grid.graph_us, layers, batches)
+        from_hidden = grid.in_turns(grid.graph_us, routed, batches) if is_main else {}
         for contender, layer in layers.items():
             config, tensors = (shape, dequantized) if layer is ours else (dense, weights)
             want = reference.forward(config, tensors, x[:checked], router_logits=logits[:checked], dtype=torch.float32)
@@ -84,8 +95,8 @@ def measure(name: str, label: str, recorded: torch.Tensor | None) -> Iterator[di
                 "error": reference.relative_error(layer(x, logits)[:checked], want),
                 "scratch_mib": grid.scratch_bytes(layer, x, logits) / 2**20,
             }
-            if layer is ours and is_main:
-                row["own_router_us"] = grid.graph_us(lambda x, logits: ours(x), batches)
+            if is_main:
+                row["own_router_us"] = from_hidden[contender]
             figures = {column: f"{value:.5g}" for column, value in row.items()}
             yield {"tokens": tokens, "layer": contender, **figures}
     for contender, layer in layers.items() if is_main else ():

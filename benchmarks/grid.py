@@ -22,14 +22,21 @@ SHAPES = {name: BUILT_IN[name] for name in ("mixtral-8x7b", "olmoe", "qwen3-30b"
 TOKENS = (1, 16, 128, 1024, 8192)
 
 WITH_PEERS = ("bf16", "fp8-block", "w8a8-int8", "w4a16")
-CASES = {
-    (name, label): dataclasses.replace(shape, quantization=None if label == "bf16" else label)
-    for name, shape in SHAPES.items()
-    for label in (("bf16", *FORMATS) if name == "qwen3-30b" else (*WITH_PEERS, "mxfp8"))
-} | {
-    ("gpt-oss-20b", "w4a16-g32"): MoEConfig(2880, 2880, 32, 4, quantization=Quantization("w4a16", group_size=32)),
-    ("gpt-oss-20b", "mxfp4"): MoEConfig(2880, 2880, 32, 4, quantization="mxfp4"),
-}
+CASES = (
+    {
+        (name, label): dataclasses.replace(shape, quantization=None if label == "bf16" else label)
+        for name, shape in SHAPES.items()
+        for label in (("bf16", *FORMATS) if name == "qwen3-30b" else (*WITH_PEERS, "mxfp8"))
+    }
+    | {
+        ("mixtral-8x7b", label): dataclasses.replace(SHAPES["mixtral-8x7b"], quantization=label)
+        for label in ("w8a8-fp8", "w8a16", "mxfp4", "nvfp4")
+    }
+    | {
+        ("gpt-oss-20b", "w4a16-g32"): MoEConfig(2880, 2880, 32, 4, quantization=Quantization("w4a16", group_size=32)),
+        ("gpt-oss-20b", "mxfp4"): MoEConfig(2880, 2880, 32, 4, quantization="mxfp4"),
+    }
+)
 
 # The tile configs were not tuned on these shapes. `RECORDED` uses router logits recorded from the real model.
 RECORDED, OTHER_TOKENS = "granite-1b", (3, 48, 300, 3000)
@@ -54,6 +61,11 @@ def weights(shape: MoEConfig) -> dict[str, torch.Tensor]:
     """Return random bf16 gate_up [E, 2I, H] (gate rows first) and down [E, H, I]."""
     e, h, i = shape.num_logical_experts, shape.hidden_size, shape.intermediate_size
     return {"gate_up": random(e, 2 * i, h).mul_(h**-0.5), "down": random(e, h, i).mul_(i**-0.5)}
+
+
+def router(shape: MoEConfig) -> torch.Tensor:
+    """Return a random router [E, H] in bf16, as checkpoints have it."""
+    return random(shape.num_logical_experts, shape.hidden_size) / 64
 
 
 def inputs(shape: MoEConfig, tokens: int, recorded: torch.Tensor | None = None) -> Batches:

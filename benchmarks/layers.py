@@ -14,21 +14,27 @@ from unittest.mock import MagicMock
 import torch
 
 import moe_backends as mb
-from benchmarks.grid import Layer
+from benchmarks.grid import Layer, router
 
 Dense = Mapping[str, torch.Tensor]
 Contender = Callable[[mb.MoEConfig, Dense], Layer]
 _Pair = tuple[torch.Tensor, torch.Tensor]
+_HUMMING_FORMATS: Mapping[str, Mapping[str, object]] = {
+    "w4a16": {"dtype": "uint4", "group_size": 128},
+    "w8a16": {"dtype": "uint8", "group_size": 128},
+    "mxfp4": {"dtype": "float4e2m1", "group_size": 32, "scale_dtype": "float8e8m0"},
+    "nvfp4": {"dtype": "float4e2m1", "group_size": 16, "scale_dtype": "float8e4m3", "scale_2_type": "tensor"},
+}
 
 
 def moe_backends(shape: mb.MoEConfig, weights: Dense) -> Layer:
     layer = mb.MoELayer(shape, "cuda", "cuda")
-    layer.load_weights(**weights, router=torch.randn(shape.num_logical_experts, shape.hidden_size) / 64)
+    layer.load_weights(**weights, router=router(shape))
     return layer
 
 
 def vllm_triton(shape: mb.MoEConfig, weights: Dense) -> Layer:
-    """vLLM's default on one Hopper GPU for bf16, block FP8 and int8, with its shipped tuning."""
+    """vLLM's default on one Hopper GPU for bf16, FP8 and int8, with its shipped tuning."""
     route = _vllm_router(shape)
     from vllm.model_executor.layers.fused_moe import config
     from vllm.model_executor.layers.fused_moe.fused_moe import fused_experts
@@ -40,6 +46,9 @@ def vllm_triton(shape: mb.MoEConfig, weights: Dense) -> Layer:
     elif shape.quantization == "w8a8-int8":
         (gate_up, first), (down, second) = _each_matrix(_int8_channels, weights)
         quantization = config.int8_w8a8_moe_quant_config(first, second, None, None, per_act_token_quant=True)
+    elif shape.quantization == "w8a8-fp8":
+        (gate_up, first), (down, second) = _each_matrix(_fp8_channels, weights)
+        quantization = config.fp8_w8a8_moe_quant_config(first, second, per_act_token_quant=True, per_out_ch_quant=True)
     return lambda x, logits: fused_experts(x, gate_up, down, *route(x, logits), quant_config=quantization)
 
 
@@ -100,7 +109,7 @@ def vllm_marlin(shape: mb.MoEConfig, weights: Dense) -> Layer:
 
 
 def vllm_humming(shape: mb.MoEConfig, weights: Dense) -> Layer:
-    """Humming's int4 in groups of 128, in the indexed form that vLLM prefers to Marlin on Hopper."""
+    """Humming with 16-bit activations, in the indexed form that vLLM prefers to Marlin on Hopper."""
     route = _vllm_router(shape)
     from humming.layer import HummingLayer
     from humming.tune import get_heuristics_config
@@ -111,7 +120,9 @@ def vllm_humming(shape: mb.MoEConfig, weights: Dense) -> Layer:
 
     def projection(weight: torch.Tensor, top_k: int) -> Callable[..., torch.Tensor]:
         experts, n, k = weight.shape
-        gemm = HummingLayer(n, k, {"dtype": "uint4", "group_size": 128}, num_experts=experts, torch_dtype=weight.dtype)
+        gemm = HummingLayer(
+            n, k, dict(_HUMMING_FORMATS[str(shape.quantization)]), num_experts=experts, torch_dtype=weight.dtype
+        )
         gemm.cuda().load_from_unquantized(weight)
         gemm.transform()
         table = get_heuristics_config(gemm.humming_config, gemm_type="indexed")
@@ -167,6 +178,11 @@ def _fp8_blocks(weight: torch.Tensor) -> _Pair:
     return (blocks / scale).to(torch.float8_e4m3fn).view(weight.shape), scale[:, 0, :, 0]
 
 
+def _fp8_channels(weight: torch.Tensor) -> _Pair:
+    scale = weight.abs().amax(-1, keepdim=True).float() / 448
+    return (weight / scale).to(torch.float8_e4m3fn), scale
+
+
 def _int8_channels(weight: torch.Tensor) -> _Pair:
     scale = weight.abs().amax(-1, keepdim=True).float() / 127
     return (weight / scale).round().to(torch.int8), scale
@@ -177,4 +193,6 @@ PEERS: Mapping[str, tuple[Contender, ...]] = {
     "fp8-block": (vllm_triton, vllm_deepgemm),
     "w8a8-int8": (vllm_triton,),
     "w4a16": (vllm_marlin, vllm_humming),
+    "w8a8-fp8": (vllm_triton,),
+    **dict.fromkeys(("w8a16", "mxfp4", "nvfp4"), (vllm_humming,)),
 }

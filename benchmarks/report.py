@@ -27,6 +27,9 @@ class Results:
     def value(self, shape: str, label: str, tokens: int, layer: str = OURS, column: str = "graph_us") -> float:
         return float(self._rows[shape, label, tokens, layer][column])
 
+    def has(self, column: str) -> bool:
+        return any(row[column] for row in self._rows.values())
+
     def speedup(self, shape: str, label: str, tokens: int, peer: str) -> float:
         return self.value(shape, label, tokens, peer) / self.value(shape, label, tokens)
 
@@ -46,7 +49,7 @@ class Results:
 
 
 def beside_peers(results: Results, label: str) -> Iterator[str]:
-    shapes, peers, value = results.shapes(label), results.peers(label), results.value
+    shapes, peers, value = [s for s in results.shapes(label) if s in SHAPES], results.peers(label), results.value
 
     def cell(shape: str, tokens: int) -> str:
         ratios = ", ".join(f"{results.speedup(shape, label, tokens, peer):.2f}x" for peer in peers)
@@ -70,10 +73,22 @@ def beside_peers(results: Results, label: str) -> Iterator[str]:
         best = [results.lead(shape, label, t) for shape in shapes for t in TOKENS]
         overall.append(f"{geometric_mean(best):.2f}x over the faster of them in each cell")
     rows.append(["Our time divided by the floor", *means(lambda s, t: 1 / ours("floor_us")(s, t))])
-    if label == "bf16":
-        rows.append(["Slowdown from computing the logits", *means(ours("own_router_us"))])
     yield _table([f"`{label}`", *_BY_TOKENS], rows)
     yield f"Our mean speed-up in these {len(shapes) * len(TOKENS)} cells is {'; '.join(overall)}."
+
+
+def from_hidden_states(results: Results) -> Iterator[str]:
+    """Yield the bf16 table in which each layer computes its own logits."""
+
+    def times(shape: str, tokens: int) -> tuple[float, ...]:
+        return tuple(results.value(shape, "bf16", tokens, layer, "own_router_us") for layer in (OURS, TRITON))
+
+    cells = {shape: [times(shape, tokens) for tokens in TOKENS] for shape in results.shapes("bf16")}
+    rows = [[shape, *(f"{ours:.0f} ({peer / ours:.2f}x)" for ours, peer in row)] for shape, row in cells.items()]
+    ratios = [peer / ours for row in cells.values() for ours, peer in row]
+    yield _table(["`bf16` from hidden states", *_BY_TOKENS], rows)
+    mean, worst = geometric_mean(ratios), min(ratios)
+    yield f"Our mean speed-up in these {len(ratios)} cells is {mean:.2f}x ({worst:.2f}x at worst)."
 
 
 def off_the_grid(results: Results) -> Iterator[str]:
@@ -97,13 +112,14 @@ def memory(results: Results) -> Iterator[str]:
 def among_ours(results: Results) -> Iterator[str]:
     """Yield a table that compares each format that has no peer with the closest other format of ours."""
     rows = []
-    for label in (label for label in results.labels() if not results.peers(label)):
-        for shape in results.shapes(label):
+    for label in results.labels():
+        for shape in (each for each in results.shapes(label) if each not in SHAPES or not results.peers(label)):
             base = "bf16" if shape in SHAPES else "w4a16-g32"
             if base != label and base in results.labels(shape):
                 times = [(results.value(shape, label, t), results.value(shape, base, t)) for t in TOKENS]
                 rows.append([f"`{label}`", shape, f"`{base}`", *(f"{a:.0f} ({b / a:.2f}x)" for a, b in times)])
-    yield _table(["Format", "Shape", "Compared with", *_BY_TOKENS], rows)
+    if rows:
+        yield _table(["Format", "Shape", "Compared with", *_BY_TOKENS], rows)
 
 
 def report(text: str) -> str:
@@ -111,6 +127,8 @@ def report(text: str) -> str:
     results, parts = Results(lines), [header.removeprefix("# ")]
     for label in results.labels():
         parts += beside_peers(results, label) if results.peers(label) and results.shapes(label) else ()
+    if results.has("own_router_us"):
+        parts += from_hidden_states(results)
     parts += off_the_grid(results)
     if results.shapes("bf16"):
         parts += memory(results)

@@ -29,6 +29,7 @@ class ExpertMap(nn.Module):
         dp_rank: As in `TokenDispatcher`. Ranks with different tokens start their round robin at different replicas.
         is_fixed: The experts are borrowed, so they stay in logical order under any placement. That is possible
             because they are all on one rank, where the placement has no effect.
+        is_alone: The layer has no process group, so no dispatcher changes its routes.
 
     Attributes:
         has_remote_replicas: Whether an expert can have replicas on several ranks, which then share its tokens.
@@ -63,10 +64,12 @@ class ExpertMap(nn.Module):
         device: torch.device,
         dp_rank: int = 0,
         is_fixed: bool = False,
+        is_alone: bool = False,
     ) -> None:
         super().__init__()
         self.counts, self.columns, self.is_fixed = counts, counts.num_router_columns, is_fixed
         self._slots_by_rank, self._own, self._dp_rank = slots_by_rank, slots_by_rank[rank], dp_rank
+        self._is_identity = is_alone  # physical ids are then local ones
         self.has_remote_replicas = len(slots_by_rank) > 1 and counts.num_redundant_experts > 0
         self.register_buffer("load", torch.zeros(self.columns + 2, device=device).long(), persistent=False)
         self.assign(default_placement(counts, num_ranks))
@@ -148,6 +151,8 @@ class ExpertMap(nn.Module):
 
     def to_local(self, routes: PhysicalRoutes) -> LocalRoutes:
         """Return the routes by local slot. Those to other ranks' slots become `SKIP`."""
+        if self._is_identity:
+            return LocalRoutes(routes.ids, routes.weights)
         return LocalRoutes(self.local[routes.ids], routes.weights)
 
     def routing(self, logits: torch.Tensor, bias: torch.Tensor | None) -> Routing:

@@ -93,7 +93,7 @@ class MoELayer(nn.Module):
             runners = lifecycle.select_runners(config, layout, device, backend, _borrowed)
             expert_map = ExpertMap(
                 config.counts, ranks.expert.size, layout.slots_by_rank, layout.rank, device,
-                self.dispatcher.dp_rank, is_fixed=_borrowed.experts is not None,
+                self.dispatcher.dp_rank, is_fixed=_borrowed.experts is not None, is_alone=ranks.is_alone,
             )  # fmt: skip
             has_sums = ranks.groups or config.num_redundant_experts
             self._sums = sums = GradientSums(self.dispatcher, expert_map) if has_sums else None
@@ -161,15 +161,14 @@ class MoELayer(nn.Module):
         physical = expert_map.to_physical(routes, call.adapter_ids)
 
         zero = zero_experts_output(self.config, x, routes, self.dispatcher.reduce_groups)
-        handle = self.dispatcher.dispatch(
-            x, physical, zero, call.capacity, progress, self._id, call.anchor
-        )  # 2. dispatch
+        capacity, anchor = call.capacity, call.anchor
+        handle = self.dispatcher.dispatch(x, physical, zero, capacity, progress, self._id, anchor)  # 2. dispatch
         shared = self._shared_expert(handle.x) if call.add_shared else None  # 3. shared expert, during the exchange
         batch, physical = handle.receive(addend=shared)
 
         y = experts.run_term(batch, expert_map.to_local(physical), self.adapters)  # 4. routed experts
         y = handle.combine(y)  # 5. combine
-        expert_map.record_load(routes, call.anchor is not None)
+        expert_map.record_load(routes, anchor is not None)
         return y
 
     def partial(

@@ -123,7 +123,8 @@ def _can_capture(layer: MoELayer, x: torch.Tensor) -> bool:
 def _is_ordinary_call(x: torch.Tensor) -> bool:
     """Whether no gradient is needed, no dispatch mode or global hook is watching, and nobody can be capturing."""
     return (
-        not (torch.is_grad_enabled() or torch._C._len_torch_dispatch_stack() or _has_any_global_hook())
+        not (x.dtype == torch.float32 and torch.is_autocast_enabled("cuda"))  # the call might use another dtype
+        and not (torch.is_grad_enabled() or torch._C._len_torch_dispatch_stack() or _has_any_global_hook())
         and torch._C._cuda_getCurrentRawStream(x.get_device()) == 0  # the default stream cannot be captured
     )
 
