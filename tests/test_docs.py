@@ -264,6 +264,10 @@ def check_lora(examples):
 
     assert_accelerated(examples.run()["model"], stock(QWEN))
 
+    names, served = examples.run(), mb.load_model(GRANITE, quantization="w4a16")
+    mb.load_adapter(served, "adapters/tuned")
+    assert_close(logits(names["peft"].PeftModel.from_pretrained(served, "adapters/tuned")), logits(names["model"]))
+
 
 def given_for_streaming():
     config, own = mb.MoEConfig(8, 4, 4, 1), slice(2 * dist.get_rank(), 2 * dist.get_rank() + 2)
