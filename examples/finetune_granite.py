@@ -15,6 +15,7 @@ import json
 from pathlib import Path
 from typing import Any
 
+import jinja2
 import torch
 import transformers
 
@@ -34,15 +35,54 @@ LINES = [
 ]
 
 
-def text_of(line: dict[str, Any], tokenizer: Any) -> str:
+def string(line: dict[str, Any], key: str) -> str:
+    if not (isinstance(value := line.get(key), str) and value.strip()):
+        raise ValueError(f'"{key}" must be a string that is not empty, got {json.dumps(value):.40}')
+    return value
+
+
+def text_of(line: Any, tokenizer: Any) -> str:
+    if not isinstance(line, dict):
+        raise ValueError(f"each line must be a JSON object, got {json.dumps(line):.40}")
+    line = {key: value for key, value in line.items() if value is not None}  # tables export empty cells as null
     if "question" in line and "answer" in line:
-        chat = [{"role": "user", "content": line["question"]}, {"role": "assistant", "content": line["answer"]}]
-        line = {"messages": chat}
+        roles = {"user": "question", "assistant": "answer"}
+        line = {"messages": [{"role": role, "content": string(line, key)} for role, key in roles.items()]}
     if "messages" in line:
-        return str(tokenizer.apply_chat_template(line["messages"], tokenize=False))
+        chat = line["messages"]
+        if not (isinstance(chat, list) and chat and all(isinstance(message, dict) for message in chat)):
+            raise ValueError('"messages" must be a list of objects with "role" and "content"')
+        for message in chat:
+            string(message, "role")
+            if not (message.get("tool_calls") or isinstance(message.get("content"), str | list)):
+                raise ValueError('each message needs "content" or "tool_calls"')
+        return str(tokenizer.apply_chat_template(chat, tokenize=False))
     if "text" not in line:
-        raise SystemExit(f'each line of --data needs "messages", "question" and "answer", or "text"; got {list(line)}')
-    return str(line["text"])
+        raise ValueError('it needs "messages", "question" and "answer", or "text", with values that are not null')
+    return string(line, "text")
+
+
+def read_texts(path: Path, tokenizer: Any) -> list[str]:
+    texts = []
+    try:
+        # Bytes that are not UTF-8 are let through here, so that the error can name their line.
+        with path.open(encoding="utf-8-sig", errors="surrogateescape") as file:
+            for number, line in enumerate(file, 1):
+                try:
+                    if line.strip():
+                        line.encode()
+                        texts.append(text_of(json.loads(line.rstrip()), tokenizer))
+                except UnicodeError:
+                    raise SystemExit(f"{path}, line {number}: it is not UTF-8; save the file as UTF-8") from None
+                except json.JSONDecodeError as error:
+                    raise SystemExit(f"{path}, line {number}, column {error.colno}: bad JSON: {error.msg}") from None
+                except (ValueError, jinja2.TemplateError) as error:
+                    raise SystemExit(f"{path}, line {number}: {error}") from None
+    except OSError as error:
+        raise SystemExit(f"cannot read {path}: {error.strerror}") from None
+    if not texts:
+        raise SystemExit(f"{path} is empty; it needs one JSON object on each line")
+    return texts
 
 
 def open_model(options: argparse.Namespace) -> Any:
@@ -74,10 +114,9 @@ def finetune(options: argparse.Namespace) -> transformers.Trainer:
         report_to=[],
     )
     transformers.set_seed(0)
-    tokenizer, lines = transformers.AutoTokenizer.from_pretrained(options.model), LINES
-    if options.data:
-        lines = [json.loads(line) for line in options.data.read_text().splitlines() if line.strip()]
-    data = [tokenizer(text_of(line, tokenizer), truncation=True, max_length=options.max_length) for line in lines]
+    tokenizer = transformers.AutoTokenizer.from_pretrained(options.model)
+    texts = read_texts(options.data, tokenizer) if options.data else [text_of(line, tokenizer) for line in LINES]
+    data = [tokenizer(text, truncation=True, max_length=options.max_length) for text in texts]
 
     def collate(rows: list[Any]) -> Any:
         batch = tokenizer.pad(rows, padding_side="right", return_tensors="pt")

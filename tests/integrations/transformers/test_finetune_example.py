@@ -59,3 +59,26 @@ def test_the_lora_runs_adapter_is_served_and_opened_by_peft(base, tmp_path):
     assert_close(logits(peft.PeftModel.from_pretrained(served, tmp_path / "adapter")), logits(model))
     mb.restore(dequantized := mb.load_model(base, dtype=torch.float32, quantization="w4a16"))
     assert_close(logits(peft.PeftModel.from_pretrained(dequantized, tmp_path / "adapter")), logits(model), 1e-4)
+
+
+def test_data_is_read_as_jsonl_and_errors_name_the_line(base, tmp_path):
+    tokenizer, path = transformers.AutoTokenizer.from_pretrained(base), tmp_path / "data.jsonl"
+    path.write_bytes('\ufeff{"text": "a\u2028b\x85c"}\r\n\r\n{"question": "d", "answer": "e", "text": null}'.encode())
+    assert EXAMPLE["read_texts"](path, tokenizer) == ["a\u2028b\x85c", "d e "]
+    for line, message in [
+        (b'{"text": "a"},', ", column 14: bad JSON"),
+        (b'{"text": "\xe9"}', ": it is not UTF-8"),
+        (b'[{"text": "a"}]', ": each line must be a JSON object"),
+        (b'{"text": null}', ": it needs .* not null"),
+        (b'{"text": " "}', ': "text" must be a string that is not empty'),
+        (b'{"question": "a", "answer": 1}', ': "answer" must be a string'),
+        (b'{"messages": []}', ': "messages" must be a list'),
+        (b'{"messages": [{"role": "user", "content": null}]}', ': each message needs "content"'),
+    ]:
+        path.write_bytes(b'{"text": "a"}\n\n' + line + b"\n")
+        with pytest.raises(SystemExit, match=f"data.jsonl, line 3{message}"):
+            EXAMPLE["read_texts"](path, tokenizer)
+    path.write_text("\n")
+    for data, message in [(path, "data.jsonl is empty"), (tmp_path / "absent", "cannot read .*absent")]:
+        with pytest.raises(SystemExit, match=message):
+            finetune("lora", base, tmp_path, "--data", data)
