@@ -6,6 +6,8 @@ result is multiplied by B. So adapters of different ranks need no padding, and a
 
 Frozen adapters are stored in that form. The trainable one keeps only its parameters, and each call copies them into
 columns after the frozen ones.
+
+An adapter's outline is a `LayerAdapter` with its shapes, scales and name but no values, from `outline_of`.
 """
 
 import dataclasses

@@ -16,11 +16,13 @@ class TrainableAdapter(nn.Module):
     """Holds this rank's slots and shard of each factor, as float32 parameters that are named by `named_factors`.
 
     Attributes:
-        outline: The whole adapter's shapes, scales and name, from `outline_of`.
+        outline: The whole adapter without its values: a `LayerAdapter` whose tensors are on the meta device. It gives
+            the shapes, scales and name, which this rank's parameters alone do not.
         slot: Its value in `adapter_ids`.
         padded_rank: The rank that it takes in a call, a multiple of `ADAPTER_RANK_STEP`.
         shared: The names of the factors that all experts share. Every rank has the one row of these, whereas the
             other factors have a row for each local slot.
+        suspended_ids: While PEFT has its adapters disabled, the `adapter_ids` to select again when it enables them.
     """
 
     def __init__(
@@ -28,6 +30,7 @@ class TrainableAdapter(nn.Module):
     ) -> None:
         super().__init__()
         self.outline, self.slot, self.padded_rank = outline, slot, padded_rank
+        self.suspended_ids: torch.Tensor | None = None
         self.shared = frozenset(name for name, factor in named_factors(outline).items() if len(factor) == 1)
         for name, factor in factors.items():
             value = torch.empty(factor.shape, dtype=torch.float32, device=device).copy_(factor)

@@ -4,8 +4,10 @@ import contextlib
 import os
 import warnings
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 
 import torch
+from safetensors import SafetensorError, safe_open
 from torch import nn
 
 from moe_backends.base.checks import check_int, check_type
@@ -15,6 +17,7 @@ from moe_backends.checkpoints.hub import NotCachedError
 from moe_backends.checkpoints.names import layer_number
 from moe_backends.integrations.transformers.accelerated import AcceleratedBlock, accelerated_blocks
 from moe_backends.integrations.transformers.adapter_guard import AdapterGuard, remove_duplicates, samples_of
+from moe_backends.integrations.transformers.fingerprints import TRAINED_FOLDER, peft_files, why_stale
 from moe_backends.integrations.transformers.model_guard import outermost_models
 from moe_backends.lora import Adapter, LayerAdapter
 from moe_backends.lora.algebra import broadcast
@@ -23,9 +26,6 @@ from moe_backends.lora.formats.base_model import BaseModel, family_of
 from moe_backends.lora.formats.config_reader import CONFIG_FILE
 from moe_backends.lora.formats.names import full_block
 from moe_backends.lora.loading import check_order, read
-
-TRAINED_FOLDER = "trainable/experts"
-"""Where `save_pretrained` puts the trainable adapter. Trainer would take one in a direct subfolder for PEFT's."""
 
 # A checkpoint, a bare decoder and a model with a head name the same block with different ones of these.
 _INTERCHANGEABLE = frozenset(
@@ -38,9 +38,10 @@ def load_adapter(model: nn.Module, adapter: str | os.PathLike[str] | Adapter, tr
     blocks = blocks_of(model)
     if isinstance(adapter, Adapter):
         check_order("the adapter", adapter.interleaved, _base(model))
+    elif (user_path(adapter) / TRAINED_FOLDER).is_dir():
+        adapter = _read_checkpoint(model, user_path(adapter))
     else:
-        trained = user_path(adapter) / TRAINED_FOLDER
-        adapter = read_for(model, trained if trained.is_dir() else adapter)
+        adapter = read_for(model, adapter)
     targets = {_block_for(number, factors, blocks): factors for number, factors in adapter.layers.items()}
     if not targets:
         raise ValueError("the adapter has nothing for routed experts; apply it with PEFT")
@@ -61,13 +62,43 @@ def read_for(model: nn.Module, adapter: str | os.PathLike[str]) -> Adapter:
     return read(adapter, base if base.family else None)
 
 
+def _read_checkpoint(model: nn.Module, folder: Path) -> Adapter:
+    """Read the experts' adapter from a folder that has the subfolder for a trained one."""
+    if stale := why_stale(folder):
+        if (folder / CONFIG_FILE).is_file() and (own := read_for(model, folder)).layers:
+            warnings.warn(f"{stale}, so the folder's own adapter is loaded instead", stacklevel=4)
+            return own
+        raise ValueError(f"{stale}; to load that adapter anyway, name the subfolder itself")
+    if (files := peft_files(folder)) and not any(_has_values_of(model, file) for file in files):
+        warnings.warn(
+            f"{files[0].parent} also holds PEFT's adapter, which is not applied here; unless it is merged already, "
+            "pass that folder to PeftModel.from_pretrained too",
+            stacklevel=4,
+        )
+    return read_for(model, folder / TRAINED_FOLDER)
+
+
+def _has_values_of(model: nn.Module, path: Path) -> bool:
+    """Return whether the model has the adapter in one of PEFT's files, going by one tensor: a B, if there is one."""
+    try:
+        with safe_open(path, "pt", "cpu") as file:
+            saved = file.get_tensor(min(file.keys(), key=lambda name: "lora_B" not in name)).float()
+    except (SafetensorError, ValueError):
+        return False
+    alike = (each for each in model.parameters() if type(each) is nn.Parameter and each.shape == saved.shape)
+    return any(not each.is_meta and (each.detach().cpu() - saved).norm() <= 0.01 * saved.norm() for each in alike)
+
+
 def warn_of_trained(model: Location) -> None:
     """Warn if a model's folder has the adapter that was being trained when it was saved."""
     with contextlib.suppress(NotCachedError):
         if find_optional_file(model, f"{TRAINED_FOLDER}/{CONFIG_FILE}"):
+            stale = why_stale(user_path(model)) if isinstance(model, str | os.PathLike) else None
             warnings.warn(
-                f"{model} also holds a trained adapter, in {TRAINED_FOLDER}. It is not applied here; pass that folder "
-                "to load_adapter (--adapter)",
+                f"{stale}. It is not applied here"
+                if stale
+                else f"{model} also holds a trained adapter, in {TRAINED_FOLDER}. It is not applied here; pass that "
+                "folder to load_adapter (--adapter)",
                 stacklevel=3,
             )
 
@@ -151,13 +182,15 @@ def select_adapters(model: nn.Module, numbers: int | Sequence[int] | torch.Tenso
     with contextlib.ExitStack() as undo:
         for block in slots:
             _assign(undo, block, "adapter_ids", ids.get(block))
+            if block.layer.adapters and (trainable := block.layer.adapters.trainable):
+                _assign(undo, trainable, "suspended_ids", None)
         undo.pop_all()
 
 
-def _assign(undo: contextlib.ExitStack, block: AcceleratedBlock, name: str, value: object) -> None:
+def _assign(undo: contextlib.ExitStack, owner: object, name: str, value: object) -> None:
     """Set an attribute, and have `undo` put its old value back."""
-    undo.callback(setattr, block, name, getattr(block, name))
-    setattr(block, name, value)
+    undo.callback(setattr, owner, name, getattr(owner, name))
+    setattr(owner, name, value)
 
 
 def _slot(block: AcceleratedBlock, number: int) -> int:

@@ -5,37 +5,55 @@ import functools
 import importlib
 import importlib.util
 import inspect
+import os
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 
 import transformers
 
 from moe_backends.base.storage import user_path
-from moe_backends.integrations.transformers import saving, trained_folder
+from moe_backends.integrations.transformers import fingerprints, saving, trained_folder
 from moe_backends.integrations.transformers.accelerated import accelerated_blocks
 from moe_backends.integrations.transformers.adapter_guard import remove_duplicates
-from moe_backends.integrations.transformers.trainable import deselected, trained_blocks
+from moe_backends.integrations.transformers.imports import when_imported
+from moe_backends.integrations.transformers.trainable import deselected, set_enabled, trained_blocks
 
 _Method = Callable[..., Any]
 
 
 def install() -> None:
-    """Make `save_pretrained` hand an accelerated model to `saving`."""
+    """Make `save_pretrained` hand an accelerated model to `saving`, and loaders notice a trained adapter's subfolder.
+
+    Trainer and PEFT are slow to import, so each is changed only if the program imports it.
+    """
     _wrap(transformers.PreTrainedModel, "save_pretrained", _save_model)
+    _wrap(transformers.PreTrainedModel, "load_adapter", _load_peft_adapter)
+    when_imported("peft.peft_model", lambda module: _wrap(module.PeftModel, "load_adapter", _load_peft_adapter))
+    when_imported("transformers.trainer", _install_in_trainer)
+
+
+def _install_in_trainer(module: Any) -> None:
+    # The method is private, and a version without it must still be importable.
+    if hasattr(getattr(module, "Trainer", None), "_load_from_checkpoint"):
+        _wrap(module.Trainer, "_load_from_checkpoint", _resume)
 
 
 @functools.cache
 def install_for_training() -> None:
     """Make Trainer and PEFT treat a trainable adapter as they treat PEFT's own. Both are slow to import."""
     if importlib.util.find_spec("accelerate"):
-        _wrap(transformers.Trainer, "_load_from_checkpoint", _resume)
         _wrap(transformers.Trainer, "_load_best_model", _load_best)
         _wrap(transformers.Trainer, "_issue_warnings_after_load", _warn_of_other_keys)
     if importlib.util.find_spec("peft"):
         peft = importlib.import_module("peft")
-        _wrap(peft.tuners.tuners_utils.BaseTuner, "inject_adapter", _inject)
+        tuner = peft.tuners.tuners_utils.BaseTuner
+        _wrap(tuner, "inject_adapter", _inject)
+        _wrap(tuner, "disable_adapter_layers", functools.partial(_switch, False))
+        _wrap(tuner, "enable_adapter_layers", functools.partial(_switch, True))
+        _wrap(transformers.PreTrainedModel, "disable_adapters", functools.partial(_switch, False))
+        _wrap(transformers.PreTrainedModel, "enable_adapters", functools.partial(_switch, True))
         _wrap(peft.PeftModel, "save_pretrained", _save_peft_model)
-        _wrap(peft.PeftModel, "load_adapter", _load_peft_adapter)
         _wrap(peft.PeftModel, "disable_adapter", _disable)
 
 
@@ -60,7 +78,11 @@ def _bound(method: _Method, *arguments: Any, **keywords: Any) -> dict[str, Any]:
 def _save_model(stock: _Method, self: Any, *arguments: Any, **keywords: Any) -> Any:
     if not any(accelerated_blocks(self)):
         return stock(self, *arguments, **keywords)
-    return saving.save_pretrained(self, stock, _bound(stock, *arguments, **keywords))
+    options = _bound(stock, *arguments, **keywords)
+    saving.save_pretrained(self, stock, options)
+    if trained_blocks(self) and self.should_save_on_this_rank(options["is_main_process"]):
+        fingerprints.record(user_path(options["save_directory"]))
+    return None
 
 
 def _save_peft_model(stock: _Method, self: Any, *arguments: Any, **keywords: Any) -> Any:
@@ -68,7 +90,9 @@ def _save_peft_model(stock: _Method, self: Any, *arguments: Any, **keywords: Any
     options = _bound(stock, *arguments, **keywords)
     adapter = trained_folder.gather(self, keywords.get("state_dict"), options["is_main_process"])
     result = stock(self, *arguments, **keywords)
-    trained_folder.write(adapter, user_path(options["save_directory"]))
+    if adapter is not None:
+        trained_folder.write(adapter, folder := user_path(options["save_directory"]))
+        fingerprints.record(folder)
     return result
 
 
@@ -76,27 +100,49 @@ def _load_peft_adapter(stock: _Method, self: Any, *arguments: Any, **keywords: A
     result = stock(self, *arguments, **keywords)
     if trained_blocks(self):
         remove_duplicates(self)
+    source = arguments[0] if arguments else keywords.get("model_id", keywords.get("peft_model_id"))
+    if isinstance(source, str | os.PathLike):
+        trained_folder.warn_unless_loaded(self, Path(source, keywords.get("subfolder") or ""))
     return result
 
 
 def _inject(stock: _Method, self: Any, model: Any, *arguments: Any, **keywords: Any) -> Any:
-    """PEFT freezes every parameter that is not its own."""
-    factors = [each for trained in trained_blocks(model) for each in trained.adapter.parameters() if each.requires_grad]
+    """PEFT freezes every parameter that is not its own, and `prepare_model_for_kbit_training` freezes all of them.
+
+    Programs import that function by name, so it cannot be wrapped. Instead, factors that are all frozen become
+    trainable together with PEFT's first adapter.
+    """
+    factors = [each for trained in trained_blocks(model) for each in trained.adapter.parameters()]
+    trainable, is_first = [each for each in factors if each.requires_grad], not hasattr(model, "peft_config")
     try:
-        return stock(self, model, *arguments, **keywords)
+        result = stock(self, model, *arguments, **keywords)
+        if not trainable and is_first and any(each.requires_grad for each in model.parameters()):
+            trainable = factors
+        return result
     finally:
-        for factor in factors:
+        for factor in trainable:
             factor.requires_grad_()
+
+
+def _switch(is_enabled: bool, stock: _Method, self: Any, *arguments: Any, **keywords: Any) -> Any:
+    result = stock(self, *arguments, **keywords)
+    set_enabled(self, is_enabled)
+    return result
 
 
 @contextlib.contextmanager
 def _disable(stock: _Method, self: Any) -> Iterator[None]:
     """DPO and its relatives get the reference model's logits this way."""
-    with stock(self), deselected(self):
+    with deselected(self), stock(self):
         yield
 
 
 def _resume(stock: _Method, self: Any, resume_from_checkpoint: str, *arguments: Any, **keywords: Any) -> Any:
+    if not trained_blocks(self.model) and fingerprints.has_trained(Path(resume_from_checkpoint)):
+        raise ValueError(
+            f"{resume_from_checkpoint} has a trainable adapter for the experts, and the model has none; call "
+            "moe_backends.lora.add_trainable with the same arguments as before, and then create the Trainer"
+        )
     _restore(self, resume_from_checkpoint)
     return stock(self, resume_from_checkpoint, *arguments, **keywords)
 
@@ -108,10 +154,9 @@ def _load_best(stock: _Method, self: Any) -> Any:
 
 def _restore(trainer: Any, folder: str) -> None:
     """DeepSpeed restores every trainable parameter by itself, and so does FSDP unless it saves only PEFT's."""
-    is_peft = transformers.trainer._is_peft_model(trainer.model)
-    if trained_blocks(trainer.model) and not (
-        trainer.is_deepspeed_enabled or (trainer.is_fsdp_enabled and not is_peft)
-    ):
+    if not trained_blocks(trainer.model) or trainer.is_deepspeed_enabled:
+        return
+    if not trainer.is_fsdp_enabled or transformers.trainer._is_peft_model(trainer.model):
         trained_folder.restore(trainer.model, folder)
 
 

@@ -95,6 +95,14 @@ def from_model(model: nn.Module) -> Adapter:
             "left out; keep them with save_pretrained, or call model.requires_grad_(False) before adding adapters",
             stacklevel=3,
         )
+    factors = [item for each in trained_blocks(model) for item in each.adapter.factors.items()]
+    is_zero = not any(each.b.any() for layer in adapter.layers.values() for each in layer.projections.values())
+    if is_zero and not any(factor.requires_grad for name, factor in factors if name.endswith("_b")):
+        warnings.warn(
+            "the experts' adapter is frozen and every B is still zero, so it has learned nothing; freeze the model "
+            "before lora.add_trainable, not after it",
+            stacklevel=3,
+        )
     config = {**found.config, **adapter.source_config}
     return dataclasses.replace(adapter, others=found.tensors, other_scales=found.scales, source_config=config)
 
@@ -133,6 +141,19 @@ def deselected(model: nn.Module) -> Iterator[None]:
         for _, block, adapter in trained_blocks(model):
             if (ids := block.adapter_ids) is not None:
                 undo.callback(setattr, block, "adapter_ids", ids)
-                others = ids.masked_fill(ids == adapter.slot, -1)
-                block.adapter_ids = others if (others >= 0).any() else None
+                block.adapter_ids = _without(ids, adapter.slot)
         yield
+
+
+def set_enabled(model: nn.Module, is_enabled: bool) -> None:
+    """Deselect the trainable adapter, or undo that unless `select_adapters` has been called since."""
+    for _, block, adapter in trained_blocks(model):
+        if is_enabled and adapter.suspended_ids is not None:
+            block.adapter_ids, adapter.suspended_ids = adapter.suspended_ids, None
+        elif not is_enabled and (ids := block.adapter_ids) is not None and adapter.slot in ids:
+            block.adapter_ids, adapter.suspended_ids = _without(ids, adapter.slot), ids
+
+
+def _without(ids: torch.Tensor, slot: int) -> torch.Tensor | None:
+    others = ids.masked_fill(ids == slot, -1)
+    return others if (others >= 0).any() else None

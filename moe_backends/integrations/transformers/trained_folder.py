@@ -16,7 +16,11 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 
 from moe_backends.base.scratch import scratch_folder
 from moe_backends.checkpoints.names import layer_number
-from moe_backends.integrations.transformers.adapters import TRAINED_FOLDER, read_for
+from moe_backends.integrations.transformers import fingerprints
+from moe_backends.integrations.transformers.accelerated import accelerated_blocks
+from moe_backends.integrations.transformers.adapter_guard import samples_of
+from moe_backends.integrations.transformers.adapters import read_for
+from moe_backends.integrations.transformers.fingerprints import TRAINED_FOLDER
 from moe_backends.integrations.transformers.model_guard import changes_of
 from moe_backends.integrations.transformers.trainable import experts_adapter, trained_blocks
 from moe_backends.integrations.transformers.updating import WRAPPERS
@@ -51,7 +55,10 @@ def _using(model: nn.Module, state_dict: Mapping[str, Any]) -> Iterator[None]:
 
 
 def write(adapter: Adapter | None, folder: Path) -> None:
-    """Write the result of `gather` into a checkpoint's folder, replacing an earlier one."""
+    """Write the result of `gather` into a checkpoint's folder, replacing an earlier one.
+
+    Call `fingerprints.record` once the checkpoint's own files are complete.
+    """
     if adapter is None:
         return
     # Only a layout that fuses gate and up is compact and opens in PEFT for every family, but it joins two A's into one.
@@ -62,6 +69,7 @@ def write(adapter: Adapter | None, folder: Path) -> None:
         adapter.save(scratch / "adapter", Layout.FUSED if is_joined else Layout.PER_EXPERT)
         for file in sorted((scratch / "adapter").iterdir()):
             file.replace(target / file.name)
+    fingerprints.clear(folder)
     warnings.warn(
         f"the experts' trainable adapter is saved in the subfolder {TRAINED_FOLDER}, which only Trainer and "
         "moe_backends.load_adapter look for; for other programs, save moe_backends.lora.from_model(model)",
@@ -77,6 +85,8 @@ def restore(model: nn.Module, folder: str | os.PathLike[str]) -> None:
             f"the model has a trainable adapter, but {folder} has no {TRAINED_FOLDER} to restore it from; it was saved "
             'without one, or by FSDP with another state_dict_type than "FULL_STATE_DICT"'
         )
+    if stale := fingerprints.why_stale(Path(folder)):
+        raise ValueError(f"{stale}; resume from another checkpoint")
     saved, trained = read_for(model, source), {layer_number(each.host): each for each in trained_blocks(model)}
     if set(saved.layers) != set(trained):
         raise ValueError(
@@ -91,10 +101,41 @@ def restore(model: nn.Module, folder: str | os.PathLike[str]) -> None:
                 if isinstance(factor, DTensor):
                     value = distribute_tensor(value, factor.device_mesh, factor.placements, src_data_rank=None)
                 factor.copy_(value)
+            block.adapter_samples[block.adapter_slots.index(adapter.slot)] = samples_of(layer)
+
+
+def warn_unless_loaded(model: nn.Module, folder: Path) -> None:
+    """Warn if `folder`, from which PEFT has loaded its adapter, has one for the experts that the model lacks."""
+    with contextlib.suppress(OSError):  # PEFT also takes hub ids
+        if fingerprints.has_trained(folder) and not _is_loaded(model, folder / TRAINED_FOLDER):
+            warnings.warn(
+                f"{folder} also holds an adapter for the experts, in {TRAINED_FOLDER}, which is not applied here; "
+                "pass the same folder to moe_backends.load_adapter too",
+                stacklevel=1,
+            )
+
+
+def _is_loaded(model: nn.Module, source: Path) -> bool:
+    """Return whether the model was given the adapter in `source`, going by its first layer."""
+    loaded = [each for _, block in accelerated_blocks(model) for each in block.adapter_samples.values()]
+    if not loaded:
+        return False
+    saved = samples_of(next(iter(read_for(model, source).layers.values())))
+    return any(
+        each.keys() == saved.keys()
+        and all(
+            each[name].shape == value.shape and (each[name] - value).norm() <= 1e-4 * value.norm()
+            for name, value in saved.items()
+        )
+        for each in loaded
+    )
 
 
 def _fitted(saved: LayerAdapter, outline: LayerAdapter, source: Path) -> LayerAdapter:
-    """Return `outline` with the values of `saved`, in which a factor that is the same for all experts has one row."""
+    """Return the model's adapter, whose shapes and scales are in `outline`, with the values of `saved`.
+
+    In `saved`, a factor that is the same for all experts has one row.
+    """
     tensors: dict[str, torch.Tensor] = {}
     fits = saved.projections.keys() == outline.projections.keys()
     for role, names in factor_names(outline).items() if fits else ():

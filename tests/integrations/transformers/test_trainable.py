@@ -2,6 +2,10 @@
 
 import copy
 import json
+import shutil
+import subprocess
+import sys
+import warnings
 
 import pytest
 import torch
@@ -255,6 +259,144 @@ def test_an_adapter_that_was_saved_before_its_first_step_resumes_with_the_same_s
     assert_close(step(resumed), want)
     model.load_state_dict(state)
     assert_close(logits(model), logits(base))
+
+
+def warnings_of(function, *arguments, **keywords):
+    """Return the call's result, and its warnings about a part of a checkpoint that it leaves out."""
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        result = function(*arguments, **keywords)
+    return result, " ".join(str(each.message) for each in caught if "not applied" in str(each.message))
+
+
+@pytest.fixture(scope="module")
+def checkpoint(tmp_path_factory):
+    """A base model, the folder of both adapters after training, and the logits with them."""
+    base, folder = small_model("qwen3_moe"), tmp_path_factory.mktemp("checkpoint")
+    mb.lora.add_trainable(model := frozen(base), 2)
+    want = step(model := with_peft(model))
+    model.save_pretrained(folder)
+    return base, folder, want
+
+
+def test_a_subfolder_from_an_earlier_save_is_not_taken_for_the_adapter(checkpoint, tmp_path):
+    base, folder, _ = checkpoint
+    shutil.copytree(folder, copied := tmp_path / "copy", copy_function=shutil.copyfile)
+    mb.load_adapter(frozen(base), copied)
+    newer = with_peft(copy.deepcopy(base), target_parameters=["experts.down_proj"], init_lora_weights=False)
+    newer.save_pretrained(copied)
+    with pytest.warns(UserWarning, match="left from an earlier save.* own adapter is loaded instead"):
+        mb.load_adapter(served := frozen(base), copied)
+    served, said = warnings_of(peft.PeftModel.from_pretrained, served, copied)
+    assert not said
+    assert_close(logits(served), logits(newer))
+
+    with_peft(frozen(base)).save_pretrained(copied)
+    mb.lora.add_trainable(model := frozen(base), 2)
+    for load in (mb.load_adapter, trained_folder.restore):
+        with pytest.raises(ValueError, match=r"earlier save, because adapter_model\.safetensors was written after it"):
+            load(model, copied)
+    mb.load_adapter(frozen(base), copied / "trainable/experts")
+
+    for _ in range(2):  # the second makes the subfolder current again
+        model.save_pretrained(whole := tmp_path / "whole")
+        trained_folder.restore(model, whole)
+        small_model("qwen3_moe", vocab_size=96).save_pretrained(whole)
+        with pytest.warns(UserWarning, match=r"earlier save, because model\.safetensors"):
+            other = mb.load_model(whole, "cpu")
+        with pytest.raises(ValueError, match="earlier save"):
+            mb.load_adapter(other, whole)
+    (whole / "model.safetensors").unlink()
+    mb.load_adapter(frozen(base), whole)
+
+
+def test_loading_half_of_a_checkpoint_warns_and_loading_the_other_half_does_not(checkpoint):
+    base, folder, want = checkpoint
+    for model in (with_peft(frozen(base)), served := frozen(base)):
+        assert "PeftModel.from_pretrained" in warnings_of(mb.load_adapter, model, folder)[1]
+    served, said = warnings_of(peft.PeftModel.from_pretrained, served, folder)
+    assert not said
+    assert_close(logits(served), want)
+
+    assert "moe_backends.load_adapter" in warnings_of(frozen(base).load_adapter, str(folder))[1]
+    mb.lora.add_trainable(untrained := frozen(base), 2)
+    for model in (untrained, frozen(base)):
+        resumed, said = warnings_of(peft.PeftModel.from_pretrained, model, folder, is_trainable=True)
+        assert "moe_backends.load_adapter" in said
+    assert not warnings_of(mb.load_adapter, resumed, folder, trainable=True)[1]
+    assert_close(logits(resumed), want)
+    assert all(each.requires_grad == ("lora_" in name) for name, each in resumed.named_parameters())
+
+    trained_folder.restore(untrained, folder)  # as Trainer does
+    assert not warnings_of(peft.PeftModel.from_pretrained, untrained, folder)[1]
+
+
+_WITHOUT_TRAINING = """
+import sys, pytest, moe_backends as mb
+from tests.support.models import small_model
+
+mb.accelerate(model := small_model("qwen3_moe"))
+assert not {"peft", "transformers.trainer"} & sys.modules.keys()
+import peft, transformers
+
+with pytest.warns(UserWarning, match="also holds an adapter for the experts"):
+    model = peft.PeftModel.from_pretrained(model, sys.argv[1], is_trainable=True)
+arguments = transformers.TrainingArguments(sys.argv[2], report_to=[], use_cpu=True)
+with pytest.raises(ValueError, match="call moe_backends.lora.add_trainable"):
+    transformers.Trainer(model, arguments, None, [{"input_ids": [3]}]).train(sys.argv[1])
+"""
+
+
+def test_a_program_that_never_adds_a_trainable_adapter_is_told_that_the_checkpoint_has_one(checkpoint, tmp_path):
+    subprocess.run([sys.executable, "-c", _WITHOUT_TRAINING, checkpoint[1], tmp_path], check=True)
+
+
+@pytest.mark.parametrize("quantization", [None, "w8a16"])
+def test_the_qlora_recipe_trains_the_experts(quantization):
+    mb.lora.add_trainable(model := frozen(small_model("qwen3_moe").bfloat16(), quantization), 2)
+    model = peft.prepare_model_for_kbit_training(model)
+    with pytest.warns(UserWarning, match="is frozen and every B is still zero"):
+        mb.lora.from_model(model)
+    step(model := with_peft(model))
+    assert all(each.any() for each in factors(model).values())
+
+
+def test_peft_leaves_factors_frozen_that_were_frozen_on_purpose():
+    mb.lora.add_trainable(model := frozen(small_model("qwen3_moe")), 2)
+    for_inference = with_peft(copy.deepcopy(model).requires_grad_(False), inference_mode=True)
+    for_inference.add_adapter("second", peft.LoraConfig(target_modules=["q_proj"]))
+    assert not any(each.requires_grad for each in factors(for_inference).values())
+    for name, each in factors(model).items():
+        each.requires_grad_(name.endswith("_b"))
+    assert all(each.requires_grad == name.endswith("_b") for name, each in factors(with_peft(model)).items())
+
+
+@pytest.mark.parametrize("is_wrapped", [True, False])
+def test_pefts_switches_turn_both_adapters_off_and_on(is_wrapped):
+    base = small_model("qwen3_moe")
+    mb.lora.add_trainable(model := frozen(base), 2)
+    if is_wrapped:
+        model = with_peft(model)
+        disable, enable = model.disable_adapter_layers, model.enable_adapter_layers
+    else:
+        model.add_adapter(peft.LoraConfig(target_modules=["q_proj"]))
+        disable, enable = model.disable_adapters, model.enable_adapters
+    want = step(model)
+    disable(), disable()
+    if is_wrapped:
+        with model.disable_adapter():
+            assert_close(logits(model), logits(base))
+    assert_close(logits(model), logits(base))
+    enable(), enable()
+    assert torch.equal(logits(model), want)
+
+    mb.select_adapters(model, -1)
+    only_peft = logits(model)
+    mb.select_adapters(model, 0)
+    disable()
+    mb.select_adapters(model, -1)
+    enable()
+    assert torch.equal(logits(model), only_peft)
 
 
 def _on_two_ranks(folder):
