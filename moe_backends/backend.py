@@ -198,7 +198,8 @@ class DifferentiableExperts(Protocol):
 
         `wanted` has names from `weights`, "x" and "route_weights". The core computes any that the result leaves out
         with the portable backward. An idle expert and a skipped route get zeros. Quantized activations pass gradients
-        straight through. `batch.addend` is None, and `grad_y` is contiguous.
+        straight through. `batch.addend` is None, and `grad_y` is contiguous. Under `torch.compile` this runs inside a
+        custom operator, where `torch.autograd.grad` does not work but `torch.func.vjp` does.
         """
 
 

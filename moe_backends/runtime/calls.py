@@ -101,7 +101,7 @@ class BackendCalls:
                 found = self._saving.backward(*arguments, wanted, saved or [self.run_for_backward(*arguments[:3])[1]])
             elif self._differentiable is not None:
                 found = self._differentiable.backward(*arguments, wanted)
-            if missing := wanted - found.keys():
+            if missing := {name for name in wanted if found.get(name) is None}:
                 found = found | self.portable().backward(*arguments, missing, [])
         return found
 

@@ -144,7 +144,8 @@ class OwnBackward(PortableExperts):
 
     def backward(self, weights, batch, routes, grad_y, wanted):
         return {
-            "x": 2 * super().backward(weights, batch, routes, grad_y, {"x"}, self.saved(weights, batch, routes))["x"]
+            "down": None,
+            "x": 2 * super().backward(weights, batch, routes, grad_y, {"x"}, self.saved(weights, batch, routes))["x"],
         }
 
     def saved(self, *arguments):

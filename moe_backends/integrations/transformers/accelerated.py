@@ -67,13 +67,12 @@ class AcceleratedBlock:
             if (y := self._replay(*arguments)) is not None:
                 return (y, None) if self.stock.returns else y
         elif len(arguments) == 1 and not torch.is_grad_enabled() and self.adapter_ids is None:
-            plan = self._plan(self._signature)
-            if (
-                plan is not None
-                and (y := run_plan(plan := Plan(*plan), block := self._host.get(), *arguments)) is not None
-            ):
-                y = self._add_shared_module(block._modules[plan.shared], arguments[0], y) if plan.shared else y
-                return (y, None) if plan.returns_pair else y
+            fields = self._plan(self._signature)
+            if fields is not None:
+                plan, block, (x,) = Plan(*fields), self._host.get(), arguments
+                if (y := run_plan(plan, block, self, x)) is not None:
+                    y = self._add_shared_module(block._modules[plan.shared], x, y) if plan.shared else y
+                    return (y, None) if plan.returns_pair else y
         return self._guarded(self._block_forward, arguments, keywords)
 
     @torch.compiler.assume_constant_result

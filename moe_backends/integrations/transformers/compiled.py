@@ -3,7 +3,7 @@
 Before each call, `torch.compile` evaluates a guard for every object and attribute that the traced code read, and a
 compiled decode step is bound by the CPU. So the full checks run only at trace time, untraced, and give a `Plan` of
 plain data. The traced code reads only what a user can change afterwards, which puts a guard on just that. It takes
-tensors from the block's present modules, so a child that was replaced by its like needs no guard of its own.
+borrowed tensors from the block's present modules, so it follows a child that was replaced by one of the same kind.
 """
 
 import inspect
@@ -23,14 +23,34 @@ _OBJECTS: list[Any] = []
 """Classes and functions, which plans name by index. All blocks read this one list, so they share its guards."""
 
 
+class _Module(NamedTuple):
+    """A `Recorded` module, with an index into `_OBJECTS` in place of its class and of each function."""
+
+    path: tuple[str, ...]
+    kind: int
+    absent: tuple[str, ...]
+    values: tuple[tuple[str, Any], ...]
+    functions: tuple[tuple[str, int], ...]
+    methods: tuple[tuple[str, int], ...]
+
+
+class _Tensor(NamedTuple):
+    """A borrowed tensor. `members` is "_parameters" or "_buffers" of the module at `path`."""
+
+    keyword: str
+    path: tuple[str, ...]
+    members: str
+    name: str
+
+
 class Plan(NamedTuple):
-    """What a compiled call checks and runs.
+    """What a compiled call checks and runs. The compiler takes only plain tuples as constants.
 
     Attributes:
         key: The runner's key.
-        modules: Each module's path, class, absent parameters, plain values, functions and methods.
+        modules: The fields of each `_Module`.
         experts_forward: The function with which we replaced the experts' `forward`.
-        tensors: Each stock tensor's keyword, its module's path, its dictionary there, and its name.
+        tensors: The fields of each `_Tensor`.
         layout: The last arguments of `as_part`.
         shared: The name of the shared expert, which runs its own code, or None.
         returns_pair: Whether the block returns a second value, which is None.
@@ -87,20 +107,24 @@ def plan_for(stock: StockModules, weights: BlockWeights, verdicts: Verdicts) -> 
     )
 
 
-def run_plan(plan: Plan, block: Any, x: torch.Tensor) -> torch.Tensor | None:
+def run_plan(plan: Plan, block: Any, accelerated: Any, x: torch.Tensor) -> torch.Tensor | None:
     """Return the routed experts' output, or None if the general path must run. Only the compiler calls this."""
     layer = block._modules["layer"]
     if layer.routing_override is not None or layer.unloaded.names or layer._forward_hooks or layer._forward_pre_hooks:
         return None
-    if str(x.dtype) != plan.dtype or not all([_is_unchanged(block, *module) for module in plan.modules]):  # noqa: C419
+    if str(x.dtype) != plan.dtype or not all([_is_unchanged(block, _Module(*module)) for module in plan.modules]):  # noqa: C419
         return None
     forward = block._modules["experts"].forward
     if getattr(forward, "__func__", forward) is not _OBJECTS[plan.experts_forward]:  # torch 2.11 takes the default
         return None
-    named = {
-        keyword: as_part(keyword, getattr(_at(block, path), members)[name], *plan.layout)
-        for keyword, path, members, name in plan.tensors
-    }
+    if forward.__self__ is not accelerated:
+        return None
+    named = {}
+    for fields in plan.tensors:
+        each = _Tensor(*fields)
+        named[each.keyword] = as_part(
+            each.keyword, getattr(_at(block, each.path), each.members)[each.name], *plan.layout
+        )
     weights = {name: tensor for name, tensor in named.items() if name.startswith(("gate_up", "down"))}
     if not weights:
         if block._modules["experts"]._parameters:  # a user has given the module new weights
@@ -114,8 +138,9 @@ def run_plan(plan: Plan, block: Any, x: torch.Tensor) -> torch.Tensor | None:
     return operators.route_and_run(plan.key, *flatten(weights, Batch(rows)), *routing).view(x.shape)
 
 
-def _is_unchanged(block: Any, path: tuple[str, ...], kind: int, *attributes: tuple[Any, ...]) -> bool:
-    module, (absent, values, functions, methods) = _at(block, path), attributes
+def _is_unchanged(block: Any, recorded: _Module) -> bool:
+    path, kind, absent, values, functions, methods = recorded
+    module = _at(block, path)
     if path and (module._forward_hooks or module._forward_pre_hooks):
         return False
     for name in absent:

@@ -10,7 +10,7 @@ from moe_backends.integrations.transformers.block_weights import BlockWeights
 from moe_backends.integrations.transformers.changes import Fingerprint, Snapshot
 from moe_backends.integrations.transformers.graphs import Graphs
 from moe_backends.integrations.transformers.lenders import is_plain
-from moe_backends.integrations.transformers.stock import Ref
+from moe_backends.integrations.transformers.stock import Ref, instance_forward
 
 REMEMBERED = "_moe_backends_verdict"
 """The attribute under which the module that has the layer keeps its last verdict, with a fingerprint of its state."""
@@ -132,9 +132,14 @@ class Verdicts:
         return (
             self._stock.block.has_same_inside(block)
             and self._stock.experts.is_untouched(block._modules.get("experts"), self._experts_forward)
+            and self._has_own_forward(block._modules["experts"])
             and self._weights.are_usable()
             and self._weights.lenders["router"].fits(self._layer.device)
         )
+
+    def _has_own_forward(self, experts: Any) -> bool:
+        """Whether their `forward` was not taken from the experts of another accelerated block."""
+        return instance_forward(experts) is None or instance_forward(experts).__self__.layer is self._layer
 
     def _can_run_shared(self, shared: Any) -> bool:
         assert self._stock.shared is not None

@@ -154,6 +154,22 @@ def test_a_planned_call_follows_its_layer(family, quantization, monkeypatch):
     assert_close(compiled(x.bfloat16()), block(x.bfloat16())[0])
 
 
+@pytest.mark.parametrize("quantization", [None, "w8a16"])
+@torch.no_grad()
+def test_a_block_follows_experts_from_another_block(quantization):
+    mb.accelerate(model := small_model("qwen3_moe"), quantization, backend=FUSING)
+    (block, other), x = (decoder.mlp for decoder in model.model.layers), torch.randn(1, 2, 32)
+    torch.compiler.reset()
+    compiled, own = torch.compile(lambda rows: block(rows), backend="eager"), block.experts
+    before = compiled(x)
+    block.experts = other.experts
+    want = block(x)
+    assert not torch.allclose(want, before)
+    assert_close(compiled(x), want, 1e-5)
+    block.experts, own.forward = own, other.experts.forward
+    assert_close(block(x), want, 1e-5)
+
+
 @pytest.mark.parametrize("backend", ["portable", FUSING], ids=["traced", "planned"])
 @torch.no_grad()
 def test_blocks_share_a_compiled_graph_only_if_they_are_alike(backend):
