@@ -28,7 +28,9 @@ class Call:
         adapter_ids: int32 [T], or None if the call uses no adapters.
         invalid: bool [T], the tokens whose output must be NaN, or None.
         add_shared: Whether the layer has a shared expert and is to run it.
-        anchor: A tensor that requires a gradient, or None if the call needs no gradients.
+        anchor: None if the call needs no gradients. Otherwise it is any one parameter or input that requires a
+            gradient. Its values are never read: an exchange takes it as an extra input, so that autograd runs the
+            exchange's backward on every rank.
     """
 
     x: torch.Tensor
@@ -48,7 +50,17 @@ class Call:
             y = y.masked_fill(self.invalid[:, None], math.nan)
         if y.dtype != self.original.dtype:
             y = y.to(self.original.dtype)
+        if self.anchor is not None:
+            return as_output(y, self.original.shape)
         return y if self.original.dim() == 2 else y.view(self.original.shape)
+
+
+def as_output(tensor: torch.Tensor, shape: tuple[int, ...]) -> torch.Tensor:
+    """Reshape a result that no backward reads, without a copy, to a tensor that autograd does not take for a view.
+
+    FSDP hooks a module's output, and a view loses its hooks when it is changed in place.
+    """
+    return torch.ops.aten._unsafe_view.default(tensor, shape)
 
 
 def logits_for(x: torch.Tensor, given: torch.Tensor | None, router: Router, unloaded: Unloaded) -> torch.Tensor:

@@ -4,6 +4,7 @@ import sys
 from typing import Any
 
 import torch
+from torch import nn
 
 from moe_backends.layer.parts import Parts, layers_in
 from moe_backends.layer.spread import spreads
@@ -26,6 +27,25 @@ def peers(parts: Parts) -> list[Group]:
     return [Group(group) for mesh in meshes for group in mesh.get_all_groups()]
 
 
+def data_parallel_groups(parts: Parts) -> list[Group]:
+    """Return the axes of the largest mesh over which FSDP has wrapped the layer or a module around it."""
+    meshes = [group.mesh_info.mesh for group in _parameter_groups(parts)]
+    return [Group(group) for group in max(meshes, key=lambda mesh: mesh.size()).get_all_groups()] if meshes else []
+
+
+def register_router_logits(layer: nn.Module, parts: Parts) -> bool:
+    """Make FSDP gather the parameters for `router_logits`, as it does for a call. Return whether that is new."""
+    if hasattr(layer, "_get_fsdp_state") and "router_logits" not in vars(layer):
+        sys.modules["torch.distributed.fsdp"].register_fsdp_forward_method(layer, "router_logits")
+        return True
+    if is_dtensor(parts.router.tensor("router")) and not hasattr(parts.router, "_get_fsdp_state"):
+        raise RuntimeError(
+            "FSDP has sharded the router; call router_logits inside the forward of the module that fully_shard "
+            "wrapped, or name the method that calls it in torch's register_fsdp_forward_method"
+        )
+    return False
+
+
 @torch.compiler.assume_constant_result
 def follow(layer_id: str) -> None:
     """Check a parallel layer at its first call under FSDP. A compiled function does so while it is traced."""
@@ -42,12 +62,9 @@ def follow(layer_id: str) -> None:
 
 def _follow(parts: Parts) -> None:
     managed = {}
-    for module in _wrappers(parts):
-        state = module._get_fsdp_state()
-        groups = state._fsdp_param_groups if hasattr(state, "_fsdp_param_groups") else [state._fsdp_param_group]
-        for each in (each for group in filter(None, groups) for each in group.fsdp_params):
-            tensor = getattr(each._module_info.module, each._module_info.param_name)
-            managed[id(tensor)] = frozenset(each.sharded_param.device_mesh.mesh.flatten().tolist())
+    for each in (each for group in _parameter_groups(parts) for each in group.fsdp_params):
+        tensor = getattr(each._module_info.module, each._module_info.param_name)
+        managed[id(tensor)] = frozenset(each.sharded_param.device_mesh.mesh.flatten().tolist())
     everyone, members = frozenset().union(*managed.values()), parts.ranks.members
     for key, spread in spreads(parts).items():
         mesh = managed.get(id(spread.tensor))
@@ -64,6 +81,14 @@ def _follow(parts: Parts) -> None:
             )
     if parts.experts.sums is not None:
         parts.experts.sums.follow_wrapper(everyone)
+        parts.experts.sums.warn_of_own_tokens("FSDP", everyone)
+
+
+def _parameter_groups(parts: Parts) -> list[Any]:
+    found = []
+    for state in (module._get_fsdp_state() for module in _wrappers(parts)):
+        found += state._fsdp_param_groups if hasattr(state, "_fsdp_param_groups") else [state._fsdp_param_group]
+    return [group for group in found if group is not None]
 
 
 def _all_wrappers() -> list[Any]:

@@ -4,6 +4,7 @@ After a backward pass, a parameter has the gradient of the sum of the losses of 
 """
 
 import math
+import warnings
 from collections.abc import Sequence
 
 import torch
@@ -31,6 +32,18 @@ class GradientSums:
         """Average too, unless the user has chosen, if DDP or FSDP averages over ranks of the layer's groups."""
         if self._dispatcher.ranks.options.average_gradients is None:
             self.is_averaged |= any(group.overlaps(members) for group in self._dispatcher.data_groups)
+
+    def warn_of_own_tokens(self, wrapper: str, members: frozenset[int]) -> None:
+        """Warn if DDP or FSDP spans ranks that must have the same tokens, since it usually gives each its own."""
+        axes, data_groups = self._dispatcher.ranks.axes, self._dispatcher.data_groups
+        if any(group.overlaps(members) for group in axes if group not in data_groups):
+            warnings.warn(
+                'moe_backends: the ranks of a tensor group, and with dispatch="replicated" those of an expert group, '
+                f'must be given the same tokens. If {wrapper} gives each its own, use dispatch="all-to-all", and '
+                "sequence_parallel=True for a tensor group",
+                RuntimeWarning,
+                stacklevel=1,
+            )
 
     @property
     def divisor(self) -> int:

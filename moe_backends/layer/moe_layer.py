@@ -117,9 +117,8 @@ class MoELayer(nn.Module):
 
     def _watch(self) -> None:
         """Install the hooks by which DDP and optimizers learn which of the layer's tensors are not whole."""
-        ddp.watch()
-        if self._ranks.groups or self.expert_map.is_permuted:
-            optimizers.watch(self)
+        ddp.watch(self)
+        optimizers.watch(self, is_whole=not (self._ranks.groups or self.expert_map.is_permuted))
 
     # The forward path.
 
@@ -395,11 +394,10 @@ class MoELayer(nn.Module):
         with self._changing():
             fsdp.reshard(self.parts)
             lifecycle.check_peers(self.parts, placement)
-            given = optimizers.listed(optimizer)
+            if (given := optimizers.listed(optimizer)) is None:
+                optimizers.warn_of_state_left_behind(self.parts, placement)
             lifecycle.rebalance(self.parts, placement, self._id.name, given)
             self._watch()
-            for each in given or ():
-                optimizers.add_hooks(each)
 
     # Training the router. Every rank of a parallel layer must make the same calls.
 
@@ -407,9 +405,13 @@ class MoELayer(nn.Module):
         """Return the float32 logits of the layer's router for x [..., H], as [..., E + zero experts]."""
         check_tensor("x", x, FLOATS, self.device)
         check_tokens(x, self.config.hidden_size, x.dtype, self.device)
-        if self._is_fsdp_managed_module and self._ranks.groups:
-            fsdp.follow(self._id.name)
-        return logits_for(x, None, self.router, self.unloaded).view(*x.shape[:-1], self.expert_map.columns)
+        if self._is_fsdp_managed_module:
+            if fsdp.register_router_logits(self, self.parts):
+                return self.router_logits(x)  # which is now FSDP's wrapper around this method
+            if self._ranks.groups:
+                fsdp.follow(self._id.name)
+        logits, shape = logits_for(x, None, self.router, self.unloaded), (*x.shape[:-1], self.expert_map.columns)
+        return logits.view(shape).clone() if self._is_fsdp_managed_module else logits.view(shape)  # see `as_output`
 
     def load_balancing_loss(
         self, logits: torch.Tensor, mask: torch.Tensor | None = None, *, group: OuterGroup = None
@@ -440,9 +442,10 @@ class MoELayer(nn.Module):
         """Raise the selection bias of each expert below the mean load by `rate`, and lower that of each above it.
 
         The load is `expert_load(reset=True)`, or if `logits` are given, that of their tokens. It is returned. The other
-        arguments are as in `load_balancing_loss`.
+        arguments are as in `load_balancing_loss`, but `group` defaults to the ranks of a DDP or FSDP around the layer.
         """
-        return router_training.update_selection_bias(self.parts, rate, logits, mask, group)
+        wrapper = ddp.data_parallel_groups(self.parts) or fsdp.data_parallel_groups(self.parts)
+        return router_training.update_selection_bias(self.parts, rate, logits, mask, group, wrapper)
 
     # LoRA adapters. Every rank of a parallel layer must make the same calls.
 

@@ -1,8 +1,9 @@
-"""An optimizer's state for a layer's experts: moving it in a rebalance, and saving it whole."""
+"""Optimizers of a layer's experts: moving their state, saving it whole, and skipping a step on all ranks."""
 
 import functools
+import warnings
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -16,10 +17,13 @@ from moe_backends.layer import fsdp
 from moe_backends.layer.parts import Parts
 from moe_backends.layer.spread import Spread, spreads
 from moe_backends.layer.whole_state import has_rows_for_slots, marked, unmarked
+from moe_backends.parallel.group import Group
+from moe_backends.parallel.placement import Placement
 
 Optimizers = Optimizer | Iterable[Optimizer] | None
 
 _layers: "weakref.WeakSet[Any]" = weakref.WeakSet()
+_optimizers: "weakref.WeakSet[Optimizer]" = weakref.WeakSet()
 
 
 def listed(optimizers: Optimizers) -> list[Optimizer] | None:
@@ -58,21 +62,88 @@ _UNMOVABLE = (
 )
 
 
-def watch(layer: nn.Module) -> None:
-    """Make every optimizer that steps mark its state for this layer's experts, as the layer's state dict does."""
-    _layers.add(layer)
-    _watch_steps()
+def warn_of_state_left_behind(parts: Parts, placement: Placement) -> None:
+    """Warn if a rebalance that was given no optimizer would part experts from their state in one."""
+    if parts.expert_map.is_fixed or getattr(placement, "logical_ids", None) in (None, parts.expert_map.order):
+        return
+    tensors = [spread.tensor for spread in spreads(parts).values() if spread.has_slots and spread.tensor.requires_grad]
+    for optimizer in list(_optimizers):
+        if not all(_is_scalar(value) for each in tensors for value in optimizer.state.get(each, {}).values()):
+            warnings.warn(
+                f"moe_backends: {type(optimizer).__name__} has state for these experts, which stays in the old slots "
+                "and so goes to other experts; pass optimizer= to rebalance, or build a new optimizer after it",
+                RuntimeWarning,
+                stacklevel=3,
+            )
 
 
-def add_hooks(optimizer: Optimizer, *arguments: object) -> None:
+def watch(layer: nn.Module, is_whole: bool) -> None:
+    """Keep track of optimizers. Unless the layer `is_whole`, they mark their state for it, as its state dict does."""
+    _watch_optimizers()
+    if not is_whole and layer not in _layers:
+        _layers.add(layer)
+        _watch_steps()
+        for optimizer in list(_optimizers):
+            _add_hooks(optimizer)
+
+
+def _add_hooks(optimizer: Optimizer, *arguments: object) -> None:
     if _mark not in optimizer._optimizer_state_dict_post_hooks.values():
         optimizer.register_state_dict_post_hook(_mark)
         optimizer.register_load_state_dict_pre_hook(_unmark)
 
 
+def _call_after(owner: type, name: str, hook: Callable[..., None]) -> None:
+    """Make a method of torch's, which has no hook of its own, pass its arguments to `hook` before it returns."""
+    stock = getattr(owner, name)
+
+    @functools.wraps(stock)
+    def method(*arguments: Any, **keywords: Any) -> Any:
+        result = stock(*arguments, **keywords)
+        hook(*arguments, **keywords)
+        return result
+
+    setattr(owner, name, method)
+
+
+@functools.cache
+def _watch_optimizers() -> None:
+    for name in ("__init__", "__setstate__"):
+        _call_after(Optimizer, name, _adopt)
+
+
+def _adopt(optimizer: Optimizer, /, *arguments: object, **keywords: object) -> None:
+    _optimizers.add(optimizer)
+    if _layers:
+        _add_hooks(optimizer)
+
+
+def _share_overflow(scaler: Any, optimizer: Optimizer) -> None:
+    """Make a GradScaler skip the step on all of a layer's ranks if one of them has a gradient that is not finite."""
+    if not scaler.is_enabled():
+        return
+    owners = {
+        id(spread.tensor): layer
+        for layer in list(_layers)
+        for spread in spreads(layer.parts).values()
+        if spread.groups and spread.tensor.requires_grad
+    }
+    held = [owners[id(each)] for group in optimizer.param_groups for each in group["params"] if id(each) in owners]
+    if groups := dict.fromkeys(group for layer in held for group in layer.parts.ranks.groups):
+        flags = scaler._per_optimizer_states[id(optimizer)]["found_inf_per_device"].values()
+        total = sum((flag.sum().to(held[0].device) for flag in flags), torch.zeros((), device=held[0].device))
+        for group in groups:
+            total = Group(group).all_reduce(total)
+        for flag in flags:
+            flag.copy_(total.clamp(max=1))
+
+
 @functools.cache
 def _watch_steps() -> None:
-    register_optimizer_step_pre_hook(_disable_dynamo(add_hooks))
+    for name in ("unscale_", "_check_inf_per_device"):  # a fused optimizer's step uses the second
+        _call_after(torch.amp.GradScaler, name, _share_overflow)
+    # This finds an optimizer that was unpickled before any layer was.
+    register_optimizer_step_pre_hook(_disable_dynamo(_add_hooks))
 
 
 def _is_scalar(value: object) -> bool:

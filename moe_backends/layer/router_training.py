@@ -46,8 +46,14 @@ def z_loss(parts: Parts, logits: torch.Tensor, mask: torch.Tensor | None, group:
 
 @torch.no_grad()
 def update_selection_bias(
-    parts: Parts, rate: float, logits: torch.Tensor | None, mask: torch.Tensor | None, group: OuterGroup
+    parts: Parts,
+    rate: float,
+    logits: torch.Tensor | None,
+    mask: torch.Tensor | None,
+    group: OuterGroup,
+    wrapper: list[Group],
 ) -> torch.Tensor:
+    """`wrapper` has the groups of a DDP or FSDP around the layer. They are used if there is no `group`."""
     check_positive("rate", rate)
     bias, experts = parts.router.tensor("selection_bias"), parts.config.num_logical_experts
     if bias is None:
@@ -66,8 +72,17 @@ def update_selection_bias(
         load = _counts(parts, tokens)[:experts]
         for each in groups:
             load = each.all_reduce(load)
+    if group is None and any(each.size > 1 and not each.members <= parts.ranks.members for each in wrapper):
+        load = _sum_over_layers(parts, load, wrapper)
     bias[:experts] += rate * (load.sum() - load * experts).sign()
     return load
+
+
+def _sum_over_layers(parts: Parts, load: torch.Tensor, groups: list[Group]) -> torch.Tensor:
+    """Return the sum of `load` over the copies of the layer that the ranks of `groups` belong to, each counted once."""
+    for each in groups:
+        load = each.all_reduce(load)
+    return load // math.prod(max(1, len(each.members & parts.ranks.members)) for each in groups)
 
 
 def _checked(parts: Parts, logits: torch.Tensor, mask: torch.Tensor | None) -> _Tokens:

@@ -5,6 +5,7 @@ from it, so a load moves no expert and works on any ranks.
 """
 
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -24,16 +25,16 @@ def mark(parts: Parts, state: dict[str, Any], prefix: str) -> None:
     if (key := f"{prefix}slot_map.logical_ids") in state and parts.expert_map.is_permuted:
         count = len(parts.expert_map.order)
         reads, writes = _slot_spans(parts, range(count))
-        state[key] = TensorPart.of(state[key], Geometry((count,), (reads,), (writes,)))
+        state[key] = TensorPart.of(state[key], _placed(parts, Geometry((count,), (reads,), (writes,))))
     if (key := f"{prefix}share") in state:
-        state[key] = RankRecord.of(state[key])
+        state[key] = RankRecord.of(state[key], _placed(parts, Geometry((), (), ())))
 
 
 def marked(parts: Parts, spread: Spread, value: Any) -> Any:
     """Return `value`, which is the tensor of `spread` or an optimizer's state for it, as a part of the whole."""
     if not (spread.groups or (spread.has_slots and parts.expert_map.is_permuted)):
         return value
-    geometry = _geometry(parts, spread, value.shape)
+    geometry = _placed(parts, _geometry(parts, spread, value.shape))
     if is_dtensor(value):
         return TensorPart.of(value.to_local(), geometry.within(*local_box(value)))
     return TensorPart.of(value, geometry)
@@ -45,6 +46,13 @@ def unmarked(own: Any, value: Any) -> Any:
         is_shard = value.shape == own.to_local().shape
         return sharded_like(own, plain(value).to(own.device)) if is_shard else plain(value)
     return plain(value)
+
+
+def _placed(parts: Parts, geometry: Geometry) -> Geometry:
+    expert, tensor = parts.ranks.expert, parts.ranks.tensor
+    if expert.size * tensor.size == 1 or any(is_dtensor(spread.tensor) for spread in spreads(parts).values()):
+        return geometry
+    return replace(geometry, layer=id(parts.expert_map), place=expert.rank * tensor.size + tensor.rank)
 
 
 def _geometry(parts: Parts, spread: Spread, shape: torch.Size) -> Geometry:

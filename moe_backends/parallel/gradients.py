@@ -51,8 +51,9 @@ class DifferentiableExchange:
 
     Args:
         exchange: It was dispatched with `x` and `weights`, both detached.
-        anchor: A tensor that requires a gradient, and gets none from here. It keeps this rank in the backward exchange
-            when its own `x` needs no gradient, since another rank's may.
+        anchor: Any tensor that requires a gradient; see `Call.anchor`. As an extra input, it makes autograd run the
+            backward exchange on this rank even if `x` needs no gradient here, since another rank's may. It gets no
+            gradient from the exchange.
     """
 
     def __init__(self, exchange: Exchange, x: torch.Tensor, weights: torch.Tensor, anchor: torch.Tensor) -> None:
@@ -111,7 +112,9 @@ class _SumReplicas(torch.autograd.Function):
 class _SumTerms(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, term: torch.Tensor, groups: tuple[Group, ...]) -> torch.Tensor:
-        return _all_reduce(term.clone(memory_format=torch.contiguous_format), groups)
+        total = _all_reduce(term.clone(memory_format=torch.contiguous_format), groups)
+        # Dynamo in torch 2.11 gives a zero gradient to an output that is also one of the function's intermediates.
+        return total.clone() if torch.compiler.is_compiling() else total
 
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor) -> Any:

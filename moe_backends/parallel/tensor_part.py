@@ -5,6 +5,7 @@ other code expects a state dict to hold plain tensors. So these values are plain
 local shape, their operations return plain tensors, and they are pickled as plain tensors.
 """
 
+import importlib
 import itertools
 import sys
 from collections.abc import Mapping
@@ -18,7 +19,8 @@ import torch
 _PLANNER = "torch.distributed.checkpoint.default_planner"  # it compares size() with the size of the whole
 _STAGER = "torch.distributed.checkpoint._state_dict_stager"  # async_save copies with new_empty()
 _BLOCKING_STAGER = "torch.distributed._state_dict_utils"  # or, given a storage writer, into a plain tensor
-_COPIES = ("to", "cpu", "cuda", "detach", "clone", "contiguous", "pin_memory")
+_COPIES = ("to", "cpu", "cuda", "detach", "clone", "contiguous", "pin_memory", "data")
+_CASTS = ("bfloat16", "half", "float", "double", "type", "type_as")
 
 
 class Span(NamedTuple):
@@ -41,12 +43,17 @@ class Geometry:
         reads: What the part loads. It may load one box of the whole several times. With none, it is zero.
         writes: What the part saves.
         refusal: Why it has no place in a whole, if it has none.
+        layer: A number that all parts of one layer have in this process.
+        place: This rank's number among those that hold different parts of the layer. It is None if there are no
+            others, or if FSDP has sharded the layer further. See `own_checkpoints`.
     """
 
     size: tuple[int, ...]
     reads: Spans
     writes: Spans
     refusal: str = ""
+    layer: int = 0
+    place: int | None = None
 
     def within(self, offsets: tuple[int, ...], shape: tuple[int, ...]) -> Self:
         """Return the geometry of one box of the part."""
@@ -63,12 +70,13 @@ class Geometry:
 
 
 class _Marked(torch.Tensor):
-    """A plain tensor whose copies keep its class and its `geometry`."""
+    """A plain tensor whose copies and casts keep its class and its `geometry`."""
 
     geometry: Any = None
 
     @classmethod
     def of(cls, tensor: torch.Tensor, geometry: Geometry | None = None) -> Self:
+        importlib.import_module("moe_backends.parallel.own_checkpoints")  # it imports DCP, which is slow
         marked: Any = plain(tensor).as_subclass(cls)
         marked.geometry = geometry
         return marked
@@ -78,9 +86,12 @@ class _Marked(torch.Tensor):
         with torch._C.DisableTorchFunctionSubclass():
             result = function(*arguments, **keywords or {})
         name, caller = getattr(function, "__name__", ""), sys._getframe(1).f_globals.get("__name__")
+        if name == "__get__":  # a property
+            name = getattr(function.__self__, "__name__", "")
+        is_copy = name in _COPIES or name in _CASTS or (name == "new_empty" and caller == _STAGER)
         if name == "copy_" and caller == _BLOCKING_STAGER and isinstance(arguments[1], _Marked):
             result.__class__, result.geometry = type(arguments[1]), arguments[1].geometry
-        elif (name in _COPIES or (name == "new_empty" and caller == _STAGER)) and isinstance(arguments[0], _Marked):
+        elif is_copy and arguments and isinstance(arguments[0], _Marked) and isinstance(result, torch.Tensor):
             return arguments[0].of(result, arguments[0].geometry)
         return result
 

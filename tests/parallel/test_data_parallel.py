@@ -2,11 +2,14 @@
 
 import copy
 import dataclasses
+import warnings
 
 import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed._composable import replicate
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.nn.parallel import DistributedDataParallel
@@ -47,6 +50,27 @@ def train(wrapped, model, plain, limit=2e-5, ranks_per_batch=1, call=None):
         assert_same(model[1], plain[1], limit=limit)
 
 
+def updates_the_bias_by_all_tokens(layer, plain, ranks_per_batch=1):
+    logits = torch.randn(dist.get_world_size() // ranks_per_batch, 5, CONFIG.num_logical_experts)
+    load = layer.update_selection_bias(logits=logits[dist.get_rank() // ranks_per_batch])
+    assert torch.equal(load, plain.update_selection_bias(logits=logits))
+    assert torch.equal(layer.router.selection_bias, plain.router.selection_bias)
+
+
+def skips_a_step_on_all_ranks(layer):
+    for is_fused in (False, True):
+        optimizer, scaler = torch.optim.AdamW(layer.parameters(), fused=is_fused), torch.amp.GradScaler("cpu", 4.0)
+        before = layer.router.router.clone()
+        scaler.scale(layer(torch.randn(3, HIDDEN)).sum()).backward()
+        if dist.get_rank() == 1:
+            layer.experts.down.grad[0, 0, 0] = torch.inf
+        scaler.step(optimizer)
+        scaler.update()
+        optimizer.zero_grad()
+        assert scaler.get_scale() == 2
+        assert torch.equal(layer.router.router, before)
+
+
 def refuses_different_placements(layer):
     with pytest.raises(ValueError, match="need the same placement"):
         layer.rebalance(shuffled(layer, dist.get_rank()))
@@ -58,18 +82,24 @@ def under_ddp():
     train(wrapped := DistributedDataParallel(model), model, plain)
     dist.all_reduce(load := model[1].expert_load())
     assert torch.equal(load, plain[1].expert_load())
+    updates_the_bias_by_all_tokens(model[1], plain[1])
     refuses_different_placements(model[1])
     del wrapped
     model[1].rebalance(shuffled(model[1], dist.get_rank()))
     with pytest.raises(ValueError, match="different placements"):
         DistributedDataParallel(model)
 
-    plain, model = models(mb.Parallel(world, dispatch="all-to-all"))
-    train(DistributedDataParallel(model), model, plain)
+    for wrap in (DistributedDataParallel, lambda model: DistributedDataParallel(checkpoint_wrapper(model)), replicate):
+        plain, model = models(mb.Parallel(world, dispatch="all-to-all"))
+        train(wrapped := wrap(model), model, plain)
+        updates_the_bias_by_all_tokens(model[1], plain[1])
+    skips_a_step_on_all_ranks(layers(CONFIG, mb.Parallel(world, dispatch="all-to-all"))[1])
 
     mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("replicas", "inner"))
     plain, model = models(mb.Parallel(tensor_group=mesh["inner"]))
-    train(DistributedDataParallel(model, process_group=mesh["replicas"].get_group()), model, plain, ranks_per_batch=2)
+    wrapped = DistributedDataParallel(model, process_group=mesh["replicas"].get_group())
+    train(wrapped, model, plain, ranks_per_batch=2)
+    updates_the_bias_by_all_tokens(model[1], plain[1], ranks_per_batch=2)
 
     _, model = models(mb.Parallel(mesh["inner"], dispatch="all-gather"))
     with pytest.raises(ValueError, match="replica_group"):
@@ -105,7 +135,23 @@ def under_fsdp():
     everyone = init_device_mesh("cpu", (4,))
     plain, model = models(None)
     train(fully_shard(model, mesh=everyone), model, plain)
+    updates_the_bias_by_all_tokens(model[1], plain[1])
     refuses_different_placements(model[1])
+    with pytest.raises(RuntimeError, match="register_fsdp_forward_method"):
+        model[1].router_logits(torch.randn(3, HIDDEN))
+
+    plain, layer = layers(CONFIG, None)
+    fully_shard(layer, mesh=everyone, reshard_after_forward=True)
+    for x in (torch.randn(2, 3, HIDDEN), torch.randn(3, HIDDEN, requires_grad=True)):
+        for each in (layer, plain):
+            y = each(x, logits := each.router_logits(x))
+            y += x
+            (y.square().sum() + each.z_loss(logits)).backward()
+        assert_same(layer, plain, gradient)
+
+    _, model = models(mb.Parallel(dist.group.WORLD))
+    with pytest.warns(RuntimeWarning, match="same tokens"):
+        fully_shard(model, mesh=everyone, ignored_params=set(model[1].parameters()))(torch.randn(3, HIDDEN))
 
     plain, model = models(None)
     fully_shard(model[1], mesh=everyone, mp_policy=MIXED)
@@ -127,6 +173,7 @@ def under_fsdp():
     plain, model = models(parallel)
     fully_shard(model[1], mesh=mesh["replicas"])
     train(fully_shard(model, mesh=everyone), model, plain)
+    updates_the_bias_by_all_tokens(model[1], plain[1])
     _, model = models(parallel)
     with pytest.raises(RuntimeError, match="replica_group"):
         fully_shard(model, mesh=everyone, ignored_params=set(model[1].parameters()))(torch.randn(3, HIDDEN))
@@ -159,6 +206,19 @@ def test_autocast(target):
     assert_near(layer.router.router.grad, halved.router.router.grad)
     assert layer.experts.down.grad.dtype == torch.float32
     assert_near(layer.experts.down.grad, halved.experts.down.grad)
+
+
+def test_a_rebalance_that_leaves_momentum_behind_warns():
+    _, layer = layers(CONFIG, None)
+    optimizer = torch.optim.AdamW(layer.parameters())
+    with warnings.catch_warnings(action="error"):
+        layer.rebalance(shuffled(layer, 0))
+        layer(torch.randn(3, HIDDEN)).sum().backward()
+        optimizer.step()
+        layer.rebalance(layer.placement)
+        layer.rebalance(shuffled(layer, 1), optimizer=optimizer)
+    with pytest.warns(RuntimeWarning, match="pass optimizer="):
+        layer.rebalance(shuffled(layer, 2))
 
 
 def test_clipping_checks_its_arguments():

@@ -131,6 +131,29 @@ def test_training_resumes_in_another_layout_with_its_optimizer(tmp_path):
     run_ranks(4, resuming, tmp_path)
 
 
+def own_checkpoints(folder, parallel):
+    """Each rank saves under its own key or in its own folder, now and as release 0.1.0 did."""
+    config = dataclasses.replace(CONFIG, intermediate_size=64, num_redundant_experts=2)  # so that parts have one shape
+    layer, x, rank = built(config, parallel, 0, 1), torch.randn(5, CONFIG.hidden_size), dist.get_rank()
+    ways = [
+        (lambda rank: f"r{rank}", lambda rank: {"checkpoint_id": folder / "keys"}),
+        (lambda rank: "layer", lambda rank: {"checkpoint_id": folder / str(rank), "no_dist": True}),
+    ]
+    for key, place in ways:
+        for state in (layer.state_dict(), {name: each + 0 for name, each in layer.state_dict().items()}):
+            dcp.save({key(rank): state}, **place(rank))
+            dist.barrier()
+            for placement in (0, 2):
+                other = built(config, parallel, 1, placement)
+                dcp.load({key(rank): (loaded := other.state_dict())}, **place(rank))
+                other.load_state_dict(loaded)
+                assert other.placement == layer.placement
+                assert torch.equal(other(x), layer(x))
+            dcp.load({key(1 - rank): (loaded := other.state_dict())}, **place(1 - rank))
+            with pytest.raises(ValueError, match="slot range and shard ranges"):
+                other.load_state_dict(loaded)
+
+
 def own_files(folder):
     parallel = mb.Parallel(dist.group.WORLD)
     layer, x = built(CONFIG, parallel, 0, 1), torch.randn(5, CONFIG.hidden_size)
@@ -150,6 +173,19 @@ def own_files(folder):
     dcp.save(pickle.loads(ForkingPickler.dumps(copy.deepcopy(state))), checkpoint_id=folder)
     dcp.load((other := built(CONFIG, parallel, 1, 0)).state_dict(), checkpoint_id=folder)
     assert_near(other(x), layer(x))
+
+    for cast in (torch.Tensor.double, lambda each: each.data, lambda each: each.type(torch.float64)):
+        dcp.save({k: cast(v) if v.is_floating_point() else v for k, v in state.items()}, checkpoint_id=folder)
+        dcp.load((other := built(CONFIG, parallel, 1, 0)).state_dict(), checkpoint_id=folder)
+        assert_near(other(x), layer(x))
+
+    optimizer = torch.optim.Adagrad(layer.requires_grad_().parameters())  # it has state before its first step
+    dcp.save(get_state_dict(layer, optimizer)[1], checkpoint_id=folder)
+    stored = dcp.FileSystemReader(folder).read_metadata().state_dict_metadata
+    assert stored["state.experts.down.sum"].size[0] == CONFIG.counts.num_physical_experts
+
+    for each in (parallel, mb.Parallel(tensor_group=dist.group.WORLD)):
+        own_checkpoints(folder, each)
 
     _, layer = layers(CONFIG, mb.Parallel(tensor_group=dist.group.WORLD))
     optimizer = torch.optim.Adafactor(layer.parameters())

@@ -110,6 +110,16 @@ def compiling():
             layer.rebalance(shuffled(layer, seed))
         assert torch.equal(layer.expert_load(), plain.expert_load())
 
+    def losses(layer, x):
+        logits = layer.router_logits(x)
+        return layer.z_loss(logits) + layer.load_balancing_loss(logits)
+
+    x = torch.randn(2, 5, CONFIG.hidden_size)
+    layer.zero_grad(), plain.zero_grad()
+    torch.compile(losses, backend="aot_eager")(layer, x[dist.get_rank()]).backward()
+    losses(plain, x).backward()
+    assert_near(layer.router.router.grad, plain.router.router.grad)
+
 
 def test_a_compiled_layer_sums_its_gradients_in_any_placement():
     run_ranks(2, compiling)

@@ -16,7 +16,7 @@ from moe_backends.checkpoints.names import Block, layer_number
 from moe_backends.checkpoints.reader import LayerReader, Source
 from moe_backends.checkpoints.schema import check_weight
 from moe_backends.checkpoints.tensors import TensorsInMemory
-from moe_backends.integrations.transformers import state_dicts
+from moe_backends.integrations.transformers import parallel_trainer, state_dicts
 from moe_backends.integrations.transformers.accelerated import AcceleratedBlock
 from moe_backends.integrations.transformers.blocks import MoEBlock, find_blocks
 from moe_backends.integrations.transformers.installing import borrowable, build_layer, install, roots, uninstall
@@ -118,6 +118,7 @@ def finish(model: nn.Module, entries: Iterable[Entry]) -> Report:
     if left == report:
         raise ValueError(f"no experts of this {type(model).__name__} can be taken:\n{report}")
     state_dicts.attach(model)
+    parallel_trainer.install_for(model)
     if left.entries:
         warnings.warn(f"moe_backends did not take every layer:\n{left}", RuntimeWarning, stacklevel=4)
     return report

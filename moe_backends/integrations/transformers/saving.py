@@ -32,8 +32,12 @@ from moe_backends.integrations.transformers.lenders import StockTensor
 from moe_backends.integrations.transformers.model_guard import guards_of
 from moe_backends.integrations.transformers.offloading import onloaded
 from moe_backends.integrations.transformers.restoring import gather_stock_values
+from moe_backends.layer import fsdp
 from moe_backends.layer.experts import GroupedExperts
 from moe_backends.layer.loading import gather_expert
+from moe_backends.layer.spread import spreads
+from moe_backends.layer.whole_state import unmarked
+from moe_backends.parallel.dtensors import gathered, is_dtensor
 from moe_backends.parallel.ranks import Ranks
 from moe_backends.specs import experts_specs
 
@@ -71,6 +75,7 @@ def save_pretrained(model: Any, stock_save: Callable[..., Any], arguments: Mappi
     is_dense = not any(block.removed for block in blocks.values())
     is_distributed = options.get("distributed_checkpoint") or getattr(model.config, "distributed_config", None)
     is_writer = model.should_save_on_this_rank(options["is_main_process"])
+    options["state_dict"] = _with_whole_parts(model, blocks, options["state_dict"])
     adapter = trained_folder.gather(model, options["state_dict"], is_writer)
     if getattr(model, "_hf_peft_config_loaded", False) or (is_dense and is_distributed):
         trained_folder.write(adapter, Path(folder))
@@ -173,6 +178,27 @@ def _has_frozen_selected(block: AcceleratedBlock) -> bool:
     return bool(selected - {-1, trainable.slot if trainable else -1})
 
 
+def _with_whole_parts(model: Any, blocks: Mapping[str, AcceleratedBlock], given: Any) -> Any:
+    """Gather this rank's part of each parallel layer that FSDP has sharded, which no full state dict does.
+
+    Every rank of FSDP's mesh takes part, also one whose own layer has no rank that writes.
+    """
+    sharded = {}
+    for host, block in blocks.items():
+        if (parts := block.layer.parts).ranks.groups:
+            fsdp.reshard(parts)
+            own = {f"{host}.layer.{key}": spread for key, spread in spreads(parts).items()}
+            sharded |= {key: each.tensor for key, each in own.items() if each.groups and is_dtensor(each.tensor)}
+    if not sharded:
+        return given
+    state = dict(model.state_dict() if given is None else given)
+    for key, tensor in sharded.items():
+        whole = gathered(unmarked(tensor, state.get(key, tensor.detach())))
+        if key in state:
+            state[key] = whole
+    return state
+
+
 def _check_whole(model: Any, blocks: Mapping[str, AcceleratedBlock]) -> None:
     """Raise if the model would refuse a call, so that a half-changed model does not replace a good checkpoint."""
     for guard in guards_of(model):
@@ -208,7 +234,6 @@ def _split_state(
 
 
 def _check_given(prefix: str, module: GroupedExperts, tensors: Mapping[str, torch.Tensor]) -> None:
-    module.packed(0)  # which raises if the backend's layout cannot be read
     for name, own in module.weights.items():
         if name not in tensors:
             raise ValueError(f"state_dict lacks {prefix}.{name}; a layer's experts are saved whole or not at all")
@@ -218,6 +243,8 @@ def _check_given(prefix: str, module: GroupedExperts, tensors: Mapping[str, torc
                 f"state_dict has {prefix}.{name} as {given.dtype} {list(given.shape)}, "
                 f"but the model has it as {own.dtype} {list(own.shape)}"
             )
+    with _using(module, tensors):  # indexing a tensor that FSDP has sharded would be a collective
+        module.packed(0)  # which raises if the backend's layout cannot be read
 
 
 def _quantized_part(

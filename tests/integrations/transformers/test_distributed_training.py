@@ -1,11 +1,14 @@
 """Accelerated models on two ranks get the stock model's logits and gradients."""
 
 import copy
+import os
 
+import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-from torch.distributed.checkpoint.state_dict import get_model_state_dict, set_model_state_dict
+import transformers
+from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict, set_model_state_dict
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.nn.parallel import DistributedDataParallel
@@ -14,7 +17,7 @@ import moe_backends as mb
 from moe_backends.parallel.dtensors import gathered
 from tests.support.models import logits, small_model
 from tests.support.ranks import run_ranks
-from tests.support.training import assert_near
+from tests.support.training import assert_near, shuffled
 
 
 def accelerated(family, dtype=torch.float32, **options):
@@ -65,10 +68,43 @@ def parallel_models(folder):
             assert_near(logits(model), logits(stock), 1e-4, family)
 
     dcp.save(get_model_state_dict(wrapped), checkpoint_id=folder)
-    _, other = accelerated(family, parallel=ways[1])
-    dcp.load(state := get_model_state_dict(other), checkpoint_id=folder)
-    set_model_state_dict(other, state)
-    assert_near(logits(other), logits(stock), 1e-4)
+    for parallel in (ways[1], mb.Parallel()):
+        _, other = accelerated(family, parallel=parallel)
+        dcp.load(state := get_model_state_dict(other), checkpoint_id=folder)
+        set_model_state_dict(other, state)
+        assert_near(logits(other), logits(stock), 1e-4)
+    under_trainer(folder)
+
+
+class Rebalancing(transformers.TrainerCallback):
+    def on_step_end(self, arguments, state, control, model, optimizer, **others):
+        for layer in (each for each in model.modules() if isinstance(each, mb.MoELayer)):
+            layer.rebalance(shuffled(layer, state.global_step), optimizer=optimizer)
+
+
+def under_trainer(folder):
+    rank = str(dist.get_rank())
+    os.environ.update(RANK=rank, LOCAL_RANK=rank, WORLD_SIZE="2", LOCAL_WORLD_SIZE="2")
+    data = [{"input_ids": each, "labels": each} for each in torch.randint(3, 64, (4, 7))]
+    parallel = mb.Parallel(dist.group.WORLD, dispatch="all-to-all")
+
+    def trained(model, name, resume=None):
+        arguments = transformers.TrainingArguments(
+            folder / name, use_cpu=True, ddp_backend="gloo", per_device_train_batch_size=1, max_steps=4, save_steps=2,
+            learning_rate=0.02, adam_epsilon=1e-3, max_grad_norm=0.1, report_to=[], disable_tqdm=True,
+        )  # fmt: skip
+        trainer = transformers.Trainer(model, arguments, train_dataset=data, callbacks=[Rebalancing()])
+        trainer.train(resume and str(folder / resume / "checkpoint-2"))
+        dist.barrier()
+        return logits(model.eval())
+
+    stock, model = accelerated("qwen2_moe", parallel=parallel)
+    want = trained(stock, "stock")
+    assert_near(trained(model, "parallel"), want, 1e-4)
+    assert_near(logits(type(stock).from_pretrained(folder / "parallel" / "checkpoint-4")), want, 1e-4)
+    assert_near(trained(accelerated("qwen2_moe", parallel=parallel)[1], "resumed", "parallel"), want, 1e-4)
+    with pytest.raises(ValueError, match="same ranks and Parallel"):
+        trained(model, "refused", "stock")
 
 
 def test_parallel_layers(tmp_path):
@@ -107,6 +143,23 @@ def sharded_parallel_model():
     for got, want in zip(steps(model, model, tokens), steps(stock, stock, tokens, stock_clip), strict=True):
         assert_near(got[0], want[0], 1e-4)
         assert_near(got[1], want[1], 1e-4)
+
+
+def saving_sharded_layers(folder):
+    mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("replicas", "experts"))
+    stock, model = accelerated("qwen2_moe", parallel=mb.Parallel(mesh["experts"], dispatch="all-to-all"))
+    for decoder_layer in model.model.layers:
+        fully_shard(decoder_layer.mlp.layer, mesh=mesh["replicas"])
+    fully_shard(model, mesh=init_device_mesh("cpu", (4,)))
+    model.save_pretrained(
+        folder, state_dict=get_model_state_dict(model, options=StateDictOptions(full_state_dict=True))
+    )
+    if dist.get_rank() == 0:
+        assert_near(logits(type(stock).from_pretrained(folder)), logits(stock.eval()))
+
+
+def test_saving_parallel_layers_that_fsdp_has_sharded(tmp_path):
+    run_ranks(4, saving_sharded_layers, tmp_path)
 
 
 def under_fsdp():
