@@ -60,7 +60,7 @@ def _on_registration(parent: nn.Module, name: str, module: nn.Module | None) -> 
 
 def _owners(module: nn.Module) -> dict[str, Any]:
     """Return the layers that have parameters in `module`, in the order of those."""
-    owners = {}
+    owners: dict[int, Any] = {}
     for layer in list(_layers):
         lenders = [owner for part in layer.parts.modules.values() if part.lender for owner in part.lender.owners()]
         owners |= {id(each): layer for holder in (layer, *lenders) for _, each in nn.Module.named_parameters(holder)}

@@ -85,7 +85,7 @@ def _follow(parts: Parts) -> None:
 
 
 def _parameter_groups(parts: Parts) -> list[Any]:
-    found = []
+    found: list[Any] = []
     for state in (module._get_fsdp_state() for module in _wrappers(parts)):
         found += state._fsdp_param_groups if hasattr(state, "_fsdp_param_groups") else [state._fsdp_param_group]
     return [group for group in found if group is not None]

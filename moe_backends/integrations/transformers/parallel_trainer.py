@@ -119,7 +119,7 @@ def _load_optimizer(stock: _Method, self: Any, checkpoint: str | None) -> None:
     layers, file = _parallel_layers(self.model), _own_file(self, checkpoint)
     with layers[0].parts.ranks.together("resuming an optimizer", layers[0].device) as facts:
         facts["whether the checkpoint has one"] = has_optimizer = Path(checkpoint, "optimizer.pt").is_file()
-        saved = torch.load(file, map_location="cpu", weights_only=True) if file.is_file() else {}
+        saved = _read(file) if file.is_file() else {}
         if has_optimizer and saved.get("layout") != _layout(layers):
             raise ValueError(
                 f"the optimizer in {checkpoint} was not saved with this rank's part of the experts; resume with the "
@@ -132,9 +132,13 @@ def _load_optimizer(stock: _Method, self: Any, checkpoint: str | None) -> None:
         if (placement := Placement(ids, layer.placement.num_ranks)) != layer.placement:
             self.optimizer.state.clear()  # it is about to be replaced, so it need not move
             layer.rebalance(placement)
-    stock(self, checkpoint)
-    state = self.optimizer.state_dict()
+    state = _read(Path(checkpoint, "optimizer.pt"))
     self.optimizer.load_state_dict(state | {"state": state["state"] | saved["state"]})
+    self.lr_scheduler.load_state_dict(_read(Path(checkpoint, "scheduler.pt")))
+
+
+def _read(file: Path) -> Any:
+    return torch.load(file, map_location="cpu", weights_only=True)
 
 
 def _warn_of_other_keys(stock: _Method, self: Any, load_result: Any) -> Any:

@@ -183,7 +183,7 @@ def _with_whole_parts(model: Any, blocks: Mapping[str, AcceleratedBlock], given:
 
     Every rank of FSDP's mesh takes part, also one whose own layer has no rank that writes.
     """
-    sharded = {}
+    sharded: dict[str, torch.Tensor] = {}
     for host, block in blocks.items():
         if (parts := block.layer.parts).ranks.groups:
             fsdp.reshard(parts)
