@@ -68,6 +68,27 @@ def test_it_shows_progress_and_sizes_and_copies_the_other_files(source, tmp_path
     assert facts["layers"] == {"0": "w8a16", "1": "w8a16"}
 
 
+@pytest.mark.filterwarnings("ignore:.*(trainable adapter|trained adapter|earlier save)")
+def test_a_trained_adapter_is_copied_and_a_stale_one_stays_stale(tmp_path):
+    mb.accelerate(model := small_model("qwen3_moe"))
+    mb.lora.add_trainable(model, 2)
+    for factor in (each for each in model.parameters() if each.requires_grad and not each.any()):
+        torch.nn.init.normal_(factor)
+    model.save_pretrained(source := tmp_path / "source")
+    quantize(source, out := tmp_path / "out", "--quantization", "w8a16")
+    got, want = mb.load_model(out, "cpu"), mb.load_model(source, "cpu", quantization="w8a16")
+    without = logits(got)
+    mb.load_adapter(got, out)
+    mb.load_adapter(want, source)
+    assert torch.equal(logits(got), logits(want))
+    assert not torch.equal(logits(got), without)
+
+    small_model("qwen3_moe", vocab_size=96).save_pretrained(source)
+    quantize(source, out, "--quantization", "w8a16")
+    with pytest.raises(ValueError, match="earlier save"):
+        mb.load_adapter(mb.load_model(out, "cpu"), out)
+
+
 @pytest.mark.parametrize(
     ("words", "formats"),
     [

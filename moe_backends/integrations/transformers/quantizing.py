@@ -20,6 +20,7 @@ from moe_backends.checkpoints.reader import LayerReader
 from moe_backends.checkpoints.shards import ShardWriter
 from moe_backends.checkpoints.staging import QUANTIZATION_FILES, set_quantization, staged, write_config
 from moe_backends.checkpoints.writer import ExpertEncoder
+from moe_backends.integrations.transformers import fingerprints
 from moe_backends.integrations.transformers.accelerating import Options
 from moe_backends.integrations.transformers.blocks import find_blocks
 from moe_backends.integrations.transformers.exporting import dense_modules, expert_encoder
@@ -57,7 +58,7 @@ def quantize_checkpoint(
     model: Location, folder: Path, options: Options, device: torch.device, max_shard_size: int, progress: Progress
 ) -> Result:
     """Write the checkpoint that `load_model` reopens as it would load `model` with `options`."""
-    _check_destination(folder, find_file(model, "config.json").parent)
+    _check_destination(folder, source := find_file(model, "config.json").parent)
     plan = plan_model(model, None, options, device)
     jobs = _quantized_parts(plan, options)
     extras = {name: find_file(model, name) for name in list_files(model) if _is_copied(name)}
@@ -80,6 +81,8 @@ def quantize_checkpoint(
                 (stage / name).write_bytes(texts[name])
             else:
                 shutil.copyfile(path, stage / name)
+        if fingerprints.has_trained(source):
+            fingerprints.record(stage)
     if others := sorted(set(filter(TEXT_FILES.fullmatch, os.listdir(folder))) - {"config.json", *extras}):
         warnings.warn(
             f"{folder} already had {', '.join(others)}, which {model} lacks. transformers reads those files, so "
@@ -148,7 +151,8 @@ def _read_expert(part: QuantizedPart, reader: LayerReader, index: int) -> dict[s
 
 
 def _is_copied(name: str) -> bool:
-    if name == "adapter_model.safetensors":  # transformers needs it if adapter_config.json is there
+    # An adapter's config is copied, and is of no use without its weights.
+    if name.removeprefix(f"{fingerprints.TRAINED_FOLDER}/") == "adapter_model.safetensors":
         return True
     return name != "config.json" and name not in QUANTIZATION_FILES and not _WEIGHTS.fullmatch(name)
 
