@@ -13,6 +13,7 @@ from torch.optim import LBFGS, Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from moe_backends.base.checks import check_type
+from moe_backends.base.patching import Method, wrap_method
 from moe_backends.layer import fsdp
 from moe_backends.layer.parts import Parts
 from moe_backends.layer.spread import Spread, spreads
@@ -95,15 +96,13 @@ def _add_hooks(optimizer: Optimizer, *arguments: object) -> None:
 
 def _call_after(owner: type, name: str, hook: Callable[..., None]) -> None:
     """Make a method of torch's, which has no hook of its own, pass its arguments to `hook` before it returns."""
-    stock = getattr(owner, name)
 
-    @functools.wraps(stock)
-    def method(*arguments: Any, **keywords: Any) -> Any:
+    def method(stock: Method, /, *arguments: Any, **keywords: Any) -> Any:
         result = stock(*arguments, **keywords)
         hook(*arguments, **keywords)
         return result
 
-    setattr(owner, name, method)
+    wrap_method(owner, name, method)
 
 
 @functools.cache

@@ -15,9 +15,9 @@ from torch.distributed.checkpoint.default_planner import DefaultLoadPlanner, Def
 from torch.distributed.checkpoint.planner import SavePlan, WriteItem
 from torch.distributed.checkpoint.planner_helpers import _create_write_item_for_tensor
 
+from moe_backends.base.patching import Method, wrap_method
 from moe_backends.parallel.tensor_part import RankRecord, TensorPart, plain
 
-_Method = Callable[..., Any]
 _Path = tuple[Any, ...]
 
 
@@ -29,18 +29,12 @@ class _Offer(WriteItem):
     refusal: str = ""
 
 
-def _wraps(owner: type, name: str) -> Callable[[_Method], None]:
-    """Replace a method by a function that takes the old method first."""
-
-    def install(replacement: _Method) -> None:
-        stock = getattr(owner, name)
-        setattr(owner, name, functools.wraps(stock)(lambda *given, **named: replacement(stock, *given, **named)))
-
-    return install
+def _wraps(owner: type, name: str) -> Callable[[Method], None]:
+    return functools.partial(wrap_method, owner, name)
 
 
 @_wraps(DefaultSavePlanner, "set_up_planner")
-def _set_up_save(stock: _Method, self: Any, state_dict: Any, *arguments: Any, **keywords: Any) -> None:
+def _set_up_save(stock: Method, self: Any, state_dict: Any, *arguments: Any, **keywords: Any) -> None:
     stock(self, state_dict, *arguments, **keywords)
     self._rank_records = {}
     for key, path, record in _records(state_dict) if self.flatten_state_dict else ():
@@ -48,7 +42,7 @@ def _set_up_save(stock: _Method, self: Any, state_dict: Any, *arguments: Any, **
 
 
 @_wraps(DefaultSavePlanner, "create_local_plan")
-def _offer(stock: _Method, self: Any) -> Any:
+def _offer(stock: Method, self: Any) -> Any:
     state = self.state_dict
     values = _placed(state) | getattr(self, "_rank_records", {})
     if not values or type(self).create_global_plan is not DefaultSavePlanner.create_global_plan:
@@ -70,7 +64,7 @@ def _offer(stock: _Method, self: Any) -> Any:
 
 
 @_wraps(DefaultSavePlanner, "_create_global_plan")
-def _choose(stock: _Method, self: Any, all_plans: list[SavePlan]) -> Any:
+def _choose(stock: Method, self: Any, all_plans: list[SavePlan]) -> Any:
     """Take the offers for the keys under which all ranks have the same part, and drop the others."""
     offers = [item for plan in all_plans for item in plan.items if isinstance(item, _Offer)]
     places = defaultdict(set)
@@ -87,7 +81,7 @@ def _choose(stock: _Method, self: Any, all_plans: list[SavePlan]) -> Any:
 
 
 @_wraps(DefaultSavePlanner, "resolve_data")
-def _resolve(stock: _Method, self: Any, write_item: WriteItem) -> Any:
+def _resolve(stock: Method, self: Any, write_item: WriteItem) -> Any:
     if not isinstance(write_item, _Offer):
         return stock(self, write_item)
     key = write_item.index.fqn
@@ -96,7 +90,7 @@ def _resolve(stock: _Method, self: Any, write_item: WriteItem) -> Any:
 
 
 @_wraps(DefaultLoadPlanner, "set_up_planner")
-def _set_up_load(stock: _Method, self: Any, *arguments: Any, **keywords: Any) -> None:
+def _set_up_load(stock: Method, self: Any, *arguments: Any, **keywords: Any) -> None:
     stock(self, *arguments, **keywords)
     stored, parts = getattr(self.metadata, "state_dict_metadata", {}), _placed(self.state_dict)
     own = {

@@ -6,12 +6,13 @@ import importlib
 import importlib.util
 import inspect
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import transformers
 
+from moe_backends.base.patching import Method, wrap_method
 from moe_backends.base.storage import user_path
 from moe_backends.integrations.transformers import fingerprints, saving, trained_folder
 from moe_backends.integrations.transformers.accelerated import accelerated_blocks
@@ -19,63 +20,50 @@ from moe_backends.integrations.transformers.adapter_guard import remove_duplicat
 from moe_backends.integrations.transformers.imports import when_imported
 from moe_backends.integrations.transformers.trainable import deselected, set_enabled, trained_blocks
 
-_Method = Callable[..., Any]
-
 
 def install() -> None:
     """Make `save_pretrained` hand an accelerated model to `saving`, and loaders notice a trained adapter's subfolder.
 
     Trainer and PEFT are slow to import, so each is changed only if the program imports it.
     """
-    _wrap(transformers.PreTrainedModel, "save_pretrained", _save_model)
-    _wrap(transformers.PreTrainedModel, "load_adapter", _load_peft_adapter)
-    when_imported("peft.peft_model", lambda module: _wrap(module.PeftModel, "load_adapter", _load_peft_adapter))
+    wrap_method(transformers.PreTrainedModel, "save_pretrained", _save_model)
+    wrap_method(transformers.PreTrainedModel, "load_adapter", _load_peft_adapter)
+    when_imported("peft.peft_model", lambda module: wrap_method(module.PeftModel, "load_adapter", _load_peft_adapter))
     when_imported("transformers.trainer", _install_in_trainer)
 
 
 def _install_in_trainer(module: Any) -> None:
     # The method is private, and a version without it must still be importable.
     if hasattr(getattr(module, "Trainer", None), "_load_from_checkpoint"):
-        _wrap(module.Trainer, "_load_from_checkpoint", _resume)
+        wrap_method(module.Trainer, "_load_from_checkpoint", _resume)
 
 
 @functools.cache
 def install_for_training() -> None:
     """Make Trainer and PEFT treat a trainable adapter as they treat PEFT's own. Both are slow to import."""
     if importlib.util.find_spec("accelerate"):
-        _wrap(transformers.Trainer, "_load_best_model", _load_best)
-        _wrap(transformers.Trainer, "_issue_warnings_after_load", _warn_of_other_keys)
+        wrap_method(transformers.Trainer, "_load_best_model", _load_best)
+        wrap_method(transformers.Trainer, "_issue_warnings_after_load", _warn_of_other_keys)
     if importlib.util.find_spec("peft"):
         peft = importlib.import_module("peft")
         tuner = peft.tuners.tuners_utils.BaseTuner
-        _wrap(tuner, "inject_adapter", _inject)
-        _wrap(tuner, "disable_adapter_layers", functools.partial(_switch, False))
-        _wrap(tuner, "enable_adapter_layers", functools.partial(_switch, True))
-        _wrap(transformers.PreTrainedModel, "disable_adapters", functools.partial(_switch, False))
-        _wrap(transformers.PreTrainedModel, "enable_adapters", functools.partial(_switch, True))
-        _wrap(peft.PeftModel, "save_pretrained", _save_peft_model)
-        _wrap(peft.PeftModel, "disable_adapter", _disable)
+        wrap_method(tuner, "inject_adapter", _inject)
+        wrap_method(tuner, "disable_adapter_layers", functools.partial(_switch, False))
+        wrap_method(tuner, "enable_adapter_layers", functools.partial(_switch, True))
+        wrap_method(transformers.PreTrainedModel, "disable_adapters", functools.partial(_switch, False))
+        wrap_method(transformers.PreTrainedModel, "enable_adapters", functools.partial(_switch, True))
+        wrap_method(peft.PeftModel, "save_pretrained", _save_peft_model)
+        wrap_method(peft.PeftModel, "disable_adapter", _disable)
 
 
-def _wrap(owner: type, name: str, replacement: _Method) -> None:
-    """Replace a method by a function that takes the old method first."""
-    stock = getattr(owner, name)
-
-    @functools.wraps(stock)
-    def method(*arguments: Any, **keywords: Any) -> Any:
-        return replacement(stock, *arguments, **keywords)
-
-    setattr(owner, name, method)
-
-
-def _bound(method: _Method, *arguments: Any, **keywords: Any) -> dict[str, Any]:
+def _bound(method: Method, *arguments: Any, **keywords: Any) -> dict[str, Any]:
     """Return all the arguments of a call but `self`, by name."""
     bound = inspect.signature(method).bind(None, *arguments, **keywords)
     bound.apply_defaults()
     return dict(list(bound.arguments.items())[1:])
 
 
-def _save_model(stock: _Method, self: Any, *arguments: Any, **keywords: Any) -> Any:
+def _save_model(stock: Method, self: Any, *arguments: Any, **keywords: Any) -> Any:
     if not any(accelerated_blocks(self)):
         return stock(self, *arguments, **keywords)
     options = _bound(stock, *arguments, **keywords)
@@ -85,7 +73,7 @@ def _save_model(stock: _Method, self: Any, *arguments: Any, **keywords: Any) -> 
     return None
 
 
-def _save_peft_model(stock: _Method, self: Any, *arguments: Any, **keywords: Any) -> Any:
+def _save_peft_model(stock: Method, self: Any, *arguments: Any, **keywords: Any) -> Any:
     """PEFT saves only the tensors of its own layers."""
     options = _bound(stock, *arguments, **keywords)
     adapter = trained_folder.gather(self, keywords.get("state_dict"), options["is_main_process"])
@@ -96,7 +84,7 @@ def _save_peft_model(stock: _Method, self: Any, *arguments: Any, **keywords: Any
     return result
 
 
-def _load_peft_adapter(stock: _Method, self: Any, *arguments: Any, **keywords: Any) -> Any:
+def _load_peft_adapter(stock: Method, self: Any, *arguments: Any, **keywords: Any) -> Any:
     result = stock(self, *arguments, **keywords)
     if trained_blocks(self):
         remove_duplicates(self)
@@ -106,7 +94,7 @@ def _load_peft_adapter(stock: _Method, self: Any, *arguments: Any, **keywords: A
     return result
 
 
-def _inject(stock: _Method, self: Any, model: Any, *arguments: Any, **keywords: Any) -> Any:
+def _inject(stock: Method, self: Any, model: Any, *arguments: Any, **keywords: Any) -> Any:
     """PEFT freezes every parameter that is not its own, and `prepare_model_for_kbit_training` freezes all of them.
 
     Programs import that function by name, so it cannot be wrapped. Instead, factors that are all frozen become
@@ -124,20 +112,20 @@ def _inject(stock: _Method, self: Any, model: Any, *arguments: Any, **keywords: 
             factor.requires_grad_()
 
 
-def _switch(is_enabled: bool, stock: _Method, self: Any, *arguments: Any, **keywords: Any) -> Any:
+def _switch(is_enabled: bool, stock: Method, self: Any, *arguments: Any, **keywords: Any) -> Any:
     result = stock(self, *arguments, **keywords)
     set_enabled(self, is_enabled)
     return result
 
 
 @contextlib.contextmanager
-def _disable(stock: _Method, self: Any) -> Iterator[None]:
+def _disable(stock: Method, self: Any) -> Iterator[None]:
     """DPO and its relatives get the reference model's logits this way."""
     with deselected(self), stock(self):
         yield
 
 
-def _resume(stock: _Method, self: Any, resume_from_checkpoint: str, *arguments: Any, **keywords: Any) -> Any:
+def _resume(stock: Method, self: Any, resume_from_checkpoint: str, *arguments: Any, **keywords: Any) -> Any:
     if not trained_blocks(self.model) and fingerprints.has_trained(Path(resume_from_checkpoint)):
         raise ValueError(
             f"{resume_from_checkpoint} has a trainable adapter for the experts, and the model has none; call "
@@ -147,7 +135,7 @@ def _resume(stock: _Method, self: Any, resume_from_checkpoint: str, *arguments: 
     return stock(self, resume_from_checkpoint, *arguments, **keywords)
 
 
-def _load_best(stock: _Method, self: Any) -> Any:
+def _load_best(stock: Method, self: Any) -> Any:
     _restore(self, self.state.best_model_checkpoint)
     return stock(self)
 
@@ -160,7 +148,7 @@ def _restore(trainer: Any, folder: str) -> None:
         trained_folder.restore(trainer.model, folder)
 
 
-def _warn_of_other_keys(stock: _Method, self: Any, load_result: Any) -> Any:
+def _warn_of_other_keys(stock: Method, self: Any, load_result: Any) -> Any:
     """The factors are not in the checkpoint's own files, so they would be reported as missing."""
     missing = [key for key in load_result.missing_keys if ".adapters.trainable." not in key]
     return stock(self, type(load_result)(missing, load_result.unexpected_keys))

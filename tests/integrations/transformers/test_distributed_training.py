@@ -105,6 +105,9 @@ def under_trainer(folder):
     assert_near(trained(accelerated("qwen2_moe", parallel=parallel)[1], "resumed", "parallel"), want, 1e-4)
     with pytest.raises(ValueError, match="same ranks and Parallel"):
         trained(model, "refused", "stock")
+    (folder / f"parallel/checkpoint-2/optimizer_experts/rank_{rank}.safetensors").write_bytes(b"cut short")
+    with pytest.raises(ValueError, match=f"rank_{rank}.safetensors is damaged"):
+        trained(model, "damaged", "parallel")
 
 
 def test_parallel_layers(tmp_path):
