@@ -113,8 +113,8 @@ def rebalance(
         layout = "canonical" if isinstance(experts.runner.experts, CanonicalExperts) else experts.runner.backend.name
         facts |= {"which layer this is": layer_id, "the placement": placement, "what is loaded": loaded}
         facts["the weights' layout"] = layout, {name: tensor.dtype for name, tensor in tensors.items()}
-        if expert_map.is_fixed:
-            tensors = {}
+        if expert_map.is_fixed or placement == expert_map.placement:
+            tensors = {}  # nothing moves, so an interruption loses nothing
         migration = Migration(expert_map.placement, placement, parts.layout.slots_by_rank, ranks, parts.device)
     try:
         with parts.writing([name for name in parts.unloaded.expected if name in ROUTED and tensors]):

@@ -236,3 +236,17 @@ def test_a_tensor_that_was_never_loaded_opens_as_not_loaded_by_either_way():
     for each in (layer, copied):
         with pytest.raises(RuntimeError, match=r"^router not loaded"):
             each(x)
+
+
+def test_an_interrupted_load_keeps_the_adapters_if_no_expert_moves():
+    layer, _ = CPU.layer(config := mb.MoEConfig(16, 8, 4, 2, dtype=torch.float32))
+    slot, saved = layer.add_adapter(random_adapter(config, 2)), copy.deepcopy(layer.state_dict())
+    x, ids = torch.randn(3, 16), torch.full((3,), slot)
+    want = layer(x, adapter_ids=ids)
+    for count in itertools.count():
+        with contextlib.suppress(KeyboardInterrupt), Interrupting(count, KeyboardInterrupt):
+            layer.load_state_dict(saved)
+            break
+        layer.load_state_dict(saved)
+        assert torch.equal(layer(x, adapter_ids=ids), want), count
+    assert count > 10
