@@ -50,7 +50,7 @@ def path(kernels):
 def used(monkeypatch):
     """Return a list that receives the tiles of each pipeline that is built."""
     built, build = [], experts.TritonExperts._build_pipeline
-    monkeypatch.setattr(experts.TritonExperts, "_build_pipeline", lambda *args: built.append(args[-1]) or build(*args))
+    monkeypatch.setattr(experts.TritonExperts, "_build_pipeline", lambda *args: built.append(args[4]) or build(*args))
     return built
 
 

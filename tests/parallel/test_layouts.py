@@ -1,5 +1,6 @@
 """Every layout and dispatcher gives the output of one process."""
 
+import copy
 import dataclasses
 
 import pytest
@@ -26,10 +27,22 @@ DENSE = [
 FAMILIES = ["fp8-block", "w8a8-int8", "w4a16", "w4a4-mxfp4"]
 
 
+def with_ties_rounded_like(y, single, x, logits, own):
+    """Return, for each row of `y`, the closest of the layer's outputs for `x` and for `x` a few last bits away.
+
+    A CPU's matmul sums a shard in another order than the whole. So an activation that lies on the boundary between two
+    quantized values may round either way, and each of the two outputs is right.
+    """
+    layer = copy.deepcopy(single)  # whose load counts stay as they are
+    outputs = torch.stack([layer(x * (1 + step), logits)[own] for step in (0, -1e-6, 1e-6)])
+    return outputs[(outputs - y).norm(dim=2).argmin(0), torch.arange(len(y))]
+
+
 def compare(target, layout, configs, capacities=(None, 9), batches=BATCHES):
     ways = layout.every_way()
     for config in configs:
         single, weights = target.layer(config)
+        rounds_inputs = any(each and each.format.inputs for each in config.quantizations)
         for parallel in ways:
             layer = parallel_layer(target, config, weights, parallel)
             assert layer.placement == default_placement(config.counts, layout.experts)
@@ -44,6 +57,8 @@ def compare(target, layout, configs, capacities=(None, 9), batches=BATCHES):
                     case = f"{config} {parallel} {counts} {capacity}"
                     assert (y.dtype, y.shape) == (want.dtype, want.shape), case
                     error = reference.relative_error(y, want)
+                    if error > 1e-5 and config.dtype == torch.float32 and rounds_inputs:
+                        error = reference.relative_error(y, with_ties_rounded_like(y, single, x, logits, own))
                     assert error <= (1e-5 if config.dtype == torch.float32 else 1e-2), f"{error:.2e} {case}"
                     assert torch.equal(layer.expert_load(), single.expert_load()), case
                     assert torch.equal(layer(x[own], logits[own], capacity=capacity), y), case

@@ -38,8 +38,14 @@ def test_the_kit_passes(ascend, chip):
     others = {
         f"{r.feature}: {r.title}": r.reason for r in results if r.status != "passed" and r.title not in NEED_A_DEVICE
     }
-    refused = {"310P": ["dense: odd widths"], "A5": []}.get(chip, ["zero_points: w4a16", "zero_points: w4a8"])
-    assert list(others) == refused, others
+    # Quantized weights are in the vendor's layout, which the portable backward pass cannot read.
+    no_gradients = {name for name, reason in others.items() if "cannot give gradients" in reason}
+    assert all("gradients" in name and not name.startswith("dense") for name in no_gradients)
+    odd_widths, zero_points = ["dense: odd widths", "dense: gradients with odd widths"], "zero_points: w4a"
+    refused = {"310P": odd_widths, "A5": []}.get(
+        chip, [f"{zero_points}16", f"{zero_points}8", "zero_points: gradients"]
+    )
+    assert [name for name in others if name not in no_gradients] == refused, others
     assert report.conforms(results)
     formats = {feature for feature in CHIPS[chip].features if feature.startswith("quantization")}
     assert {result.feature for result in results if result.title == "expert range"} == {"dense", *formats}
