@@ -40,8 +40,7 @@ CASES = [
         (1, 9),
     ),
 ]
-
-
+SAMPLE_CASES = [(SHAPES["qwen3-30b"], (1, 16, 8192)), *((config, counts[-1:]) for config, counts in CASES[4:7])]
 FORMAT_CASES = [
     (dataclasses.replace(SHAPES["qwen3-30b"], quantization=name), counts)
     for names, counts in [(("fp8-block", "w4a16"), (1, 16, 8192)), (("w8a8-int8", "w4a8", "mxfp8", "nvfp4"), (8192,))]
@@ -77,6 +76,8 @@ SCOPES = {
     "training": TRAINING_CASES,
     "every training": EVERY_TRAINING_CASE,
     "dense": CASES,
+    "dense sample": SAMPLE_CASES,
+    "format sample": [(config, counts[-1:]) for config, counts in FORMAT_CASES[:-1]] + ADAPTER_CASES[-1:],
     "formats": FORMAT_CASES + ADAPTER_CASES,
     "adapters": EVERY_ADAPTER_CASE,
 }

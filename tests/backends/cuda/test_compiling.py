@@ -24,12 +24,18 @@ def compiled(architecture, scope):
     return json.loads(python(*arguments, cwd=Path(__file__).parents[3], timeout=1800, TRITON_INTERPRET=None).stdout)
 
 
-@pytest.mark.parametrize(
-    ("architecture", "instruction"),
-    [(80, "mma.sync"), (89, "mma.sync"), (90, "wgmma"), (100, "tcgen05.mma"), (120, "mma.sync")],
-)
-def test_every_kernel_compiles_and_fits(architecture, instruction):
-    kernels, gpu = compiled(architecture, "dense"), GpuInfo.of("offline", divmod(architecture, 10))
+def whole_on_hopper(whole, sample, others):
+    """Compiling is slow, so the other architectures get a sample of the cases, and all of them with --exhaustive."""
+    slow = [pytest.param(each, whole, marks=pytest.mark.exhaustive) for each in others]
+    return pytest.mark.parametrize(
+        ("architecture", "scope"), [(90, whole), *((each, sample) for each in others), *slow]
+    )
+
+
+@whole_on_hopper("dense", "dense sample", (80, 89, 100, 120))
+def test_every_kernel_compiles_and_fits(architecture, scope):
+    kernels, gpu = compiled(architecture, scope), GpuInfo.of("offline", divmod(architecture, 10))
+    instruction = {90: "wgmma", 100: "tcgen05.mma"}.get(architecture, "mma.sync")
     assert {kernel["kernel"] for kernel in kernels} == {
         "_logits_gemv",
         "_split_weight",
@@ -54,9 +60,9 @@ def test_every_kernel_compiles_and_fits(architecture, instruction):
             assert ("cp.async.bulk" in instructions) == (architecture in (90, 100)), kernel
 
 
-@pytest.mark.parametrize("architecture", [80, 90, 100])
-def test_formats_compile_fit_and_use_8_bit_instructions_where_there_are_any(architecture):
-    kernels = compiled(architecture, "formats")
+@whole_on_hopper("formats", "format sample", (80, 100))
+def test_formats_compile_fit_and_use_8_bit_instructions_where_there_are_any(architecture, scope):
+    kernels = compiled(architecture, scope)
     assert kernels
     for kernel in kernels:
         assert kernel["shared"] <= GpuInfo.of("offline", divmod(architecture, 10)).shared_memory, kernel
