@@ -115,8 +115,17 @@ CASES = {
         768, 288, mb.Quantization("w4a16", group_size=256, zero_points=True), activation="relu2"
     ),
     "mxfp4": _case(96, 160, "mxfp4", activation="swiglu_oai", expert_bias=True),
+    "mxfp4, whole steps": _case(512, 256, "mxfp4"),
+    "nvfp4": _case(320, 192, "nvfp4", expert_bias=True),
+    "nvfp4, whole steps": _case(512, 256, "nvfp4", activation="relu2"),
+    "w8a16": _case(352, 160, "w8a16", expert_bias=True),
+    "w8a16, narrow groups": _case(256, 96, mb.Quantization("w8a16", group_size=32), activation="relu2"),
+    "w4a16, whole steps": _case(512, 256, mb.Quantization("w4a16", group_size=32, zero_points=True)),
     "w4a4-mxfp4": _case(288, 96, "w4a4-mxfp4"),
-    **{f"{name or 'bf16'}, adapted": _case(288, 160, name, True) for name in (None, "fp8-block", "w8a8-int8", "w4a16")},
+    **{
+        f"{name or 'bf16'}, adapted": _case(288, 160, name, True)
+        for name in (None, "fp8-block", "w8a8-int8", "w4a16", "w8a16")
+    },
 }  # fmt: skip
 TRAINING_CASES = {
     "a bias, and the weight on the input": _case(544, 96, activation="gelu", expert_bias=True, router=_ON_INPUT),
@@ -134,5 +143,6 @@ SANITIZED = [
     for name, index in [
         ("bf16", 1), ("fp16, one step", 0), ("fp8-block", 1), ("fp8-block, ungated", 2), ("w8a8-int8", 0), ("w4a16", 0),
         ("w4a16, fp16", 2), ("mxfp4", 1), ("w4a16, adapted", 2), ("fp8-block, adapted", 1),
+        ("nvfp4", 2), ("nvfp4, whole steps", 0), ("w8a16", 1),
     ]
 ]  # fmt: skip

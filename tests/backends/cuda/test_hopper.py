@@ -37,7 +37,7 @@ def test_odd_shapes(case, index):
     every_tile(
         {
             str(name): Case(dataclasses.replace(LARGE, quantization=name))
-            for name in (None, "fp8-block", "w8a8-int8", "w4a16", "mxfp4")
+            for name in (None, "fp8-block", "w8a8-int8", "w4a16", "mxfp4", "nvfp4", "w8a16")
         }
     ),
 )
@@ -132,3 +132,15 @@ def test_a_bias_of_another_dtype_is_an_error():
     layer.experts.down_bias.data = layer.experts.down_bias.float()
     with pytest.raises(ValueError, match=r"a tensor of down has become torch\.float32"):
         layer(*subject.inputs(config, 40))
+
+
+@pytest.mark.parametrize("index", [0, 2])
+def test_nvfp4_takes_every_finite_scale(index):
+    """That includes subnormal and negative ones, which our quantizer seldom or never writes."""
+    case = CASES["nvfp4, whole steps"]
+    subject = case.subject(index)
+    layer, _ = subject.layer(case.config)
+    for largest in (7, 126):
+        scales = layer.experts.down_scale
+        scales.copy_(torch.randint_like(scales, largest + 1) | 128 * torch.randint_like(scales, 2))
+        subject.compare(layer, {name: tensor.cpu() for name, tensor in layer.read_weights().items()}, 100)

@@ -39,6 +39,7 @@ COMPILED = {
         ("fp8-block", True),
         ("w8a8-int8", False),
         ("w4a16", True),
+        ("nvfp4", False),
     ]
 } | {"mxfp4": Case(GPT_OSS)}
 
@@ -98,7 +99,8 @@ def test_every_offered_tile_fits_at_least_two_stages():
     [
         {"dtype": torch.float32},
         {"hidden_size": 2056},
-        {"quantization": "nvfp4"},
+        {"quantization": "nvfp4", "hidden_size": 2080},
+        {"quantization": mb.Quantization("w8a16", zero_points=True)},
         {"quantization": mb.Quantization("w4a16", group_size=96)},
         {"quantization": mb.Quantization("w4a16", group_index=True)},
         {"quantization": mb.Quantization("w4a16", scale_dtype=torch.float32)},

@@ -40,7 +40,7 @@ class HopperGemm:
             ActQuantKernel(plan.input_prep, platform) if plan.input_prep and not self._fused_prep else None
         )
         self.grid_n, self._step_bytes = ceil_div(plan.projection.size_n, plan.outputs), plan.weight_bytes
-        self._dtypes = *plan.dtypes, None, projection.dtype
+        self._dtypes = *plan.dtypes, None, torch.float32, projection.dtype
         self._kernel = _load(plan, torch.cuda.current_device())
 
     def __call__(
@@ -74,9 +74,9 @@ class HopperGemm:
         a, a_scales = self._presort(rows, schedule) if self._presort else rows
         if a.data_ptr() % 16:
             a = a.clone()
-        bias, scales, zeros, *_ = self._projection.tensors(weights)
-        tensors = a, a_scales, bias, scales, zeros, route_weights, *outputs, *schedule[:3]
-        self._check(matrix, bias, scales, zeros, lora_b)
+        bias, scales, zeros, global_scales, *_ = self._projection.tensors(weights)
+        tensors = a, a_scales, bias, scales, zeros, global_scales, route_weights, *outputs, *schedule[:3]
+        self._check(matrix, bias, scales, zeros, global_scales, lora_b)
         gemm_maps = self._n_major_map(matrix) if self._projection.is_n_major else self._weight_map(matrix)
         gemm_maps += _NO_MAP if self._gathers else self._activation_map(a)
         lora_maps = 2 * _NO_MAP

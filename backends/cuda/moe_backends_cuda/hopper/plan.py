@@ -63,9 +63,13 @@ def mainloop_for(spec: ExpertsSpec) -> str | None:
         return "blockwise"
     if quantization.name == "w8a8-int8":  # not w8a8-fp8, as an FP8 wgmma accumulates too coarsely for a whole row
         return "direct"
+    is_bfloat16 = spec.dtype == torch.bfloat16
     if quantization.name in ("mxfp4", "w4a4-mxfp4"):
-        return "mixed_input" if spec.dtype == torch.bfloat16 else None
-    if quantization.name == "w4a16" and quantization.scale_dtype == spec.dtype:
+        return "mixed_input" if is_bfloat16 else None
+    if quantization.name == "nvfp4":  # its scales are read a word at a time
+        return "mixed_input" if is_bfloat16 and spec.hidden_size % 64 == spec.intermediate_size % 64 == 0 else None
+    is_symmetric_int8 = quantization.name == "w8a16" and is_bfloat16 and not quantization.zero_points
+    if (quantization.name == "w4a16" or is_symmetric_int8) and quantization.scale_dtype == spec.dtype:
         groups = [quantization.group_width(matrix.depth) for matrix in spec.matrices.values()]
         return "mixed_input" if all(group & (group - 1) == 0 for group in groups) else None
     return None
@@ -118,7 +122,7 @@ class Plan:
         weight_quant, dtype = self.projection.weight_quant, self.projection.dtype
         scales: torch.dtype | None = torch.float32
         if self.mainloop == "mixed_input":
-            scales = dtype if weight_quant and weight_quant.element == "int4" else None
+            scales = dtype if weight_quant and weight_quant.scale == "float" else None
         return None if weight_quant else dtype, dtype, scales
 
     @property
@@ -128,7 +132,8 @@ class Plan:
     @property
     def weight_bytes(self) -> int:
         """Return the bytes of one weight row in one stage."""
-        return self.tile.block_k // 2 if self.mainloop == "mixed_input" else LINE
+        weight_quant = self.projection.weight_quant
+        return self.tile.block_k * 4 // weight_quant.per_word if weight_quant and weight_quant.permutation else LINE
 
     @property
     def num_stages(self) -> int:
@@ -174,6 +179,7 @@ class Plan:
             "WEIGHT_ON_INPUT": projection.weight_on_input and activation is not None,
             "HAS_BIAS": projection.has_bias,
             "HAS_ZEROS": weight_quant is not None and weight_quant.has_zeros,
+            "HAS_GLOBAL_SCALES": weight_quant is not None and weight_quant.scale == "e4m3",
             "HAS_LIMIT": limit is not None,
         }
         choices = {
@@ -209,7 +215,7 @@ class Plan:
             return ceil_div(size + 4 - math.gcd(4, size, weight_quant.num_groups * itemsize), 4)
 
         return tile.block_n * (
-            words(1 if weight_quant.scale == "e8m0" else 2) + (words(1) if weight_quant.has_zeros else 0)
+            words(2 if weight_quant.scale == "float" else 1) + (words(1) if weight_quant.has_zeros else 0)
         )
 
     @property

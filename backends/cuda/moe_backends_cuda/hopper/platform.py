@@ -15,6 +15,7 @@ from moe_backends_cuda.hopper.gemm import HopperDownBackward, HopperGemm
 from moe_backends_cuda.hopper.plan import HopperGemmConfig, Plan
 from moe_backends_cuda.hopper.tiles import choose_backward_tiles, choose_tiles, offered_tiles, outgrows_gemv
 from moe_backends_cuda.hopper.toolchain import ToolchainError
+from moe_backends_cuda.hopper.wgrad import HopperWgrad, WgradPlan
 from moe_backends_cuda.platform import CudaPlatform
 
 
@@ -50,7 +51,9 @@ class HopperPlatform(CudaPlatform):
             return HopperDownBackward(Plan(projection, tile, None), self)
 
     def native_wgrad(self, shape: WgradShape) -> Wgrad | None:
-        """`HopperWgrad` is not offered, because its results have been checked on a GPU only for small layers."""
+        if not self._has_failed and (plan := WgradPlan(shape)).is_faster:
+            with contextlib.suppress(TileUnavailableError), self._building():
+                return HopperWgrad(plan)
         return None
 
     @contextlib.contextmanager

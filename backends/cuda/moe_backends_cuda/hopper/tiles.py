@@ -14,6 +14,9 @@ _MAX_GEMV_WEIGHTS = 2**27
 
 def _supported_tiles(problem: Problem) -> list[HopperGemmConfig]:
     mainloop = mainloop_for(problem.spec) if problem.aligned else None
+    if mainloop == "mixed_input" and problem.spec.quantization and problem.spec.quantization.name == "w8a16":
+        small = [HopperGemmConfig(block_m, 128, 128, blocks_per_sm=2) for block_m in (32, 64)]
+        return [*small, HopperGemmConfig(128, 256, 64)]
     if mainloop == "mixed_input":
         return [
             HopperGemmConfig(32, 128, 256, blocks_per_sm=2),

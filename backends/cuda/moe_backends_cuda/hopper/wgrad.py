@@ -41,6 +41,11 @@ class WgradPlan:
         return self.shape.experts * ceil_div(self.sizes[0], _BLOCK_M) * ceil_div(self.sizes[1], _BLOCK_N)
 
     @property
+    def is_faster(self) -> bool:
+        """Return whether it beats Triton, whose smaller tiles waste less on a narrow operand and fill more SMs."""
+        return self.is_supported and min(self.sizes) >= _BLOCK_M and self.jobs >= 100
+
+    @property
     def header(self) -> str:
         """Return the text of `plan.h`."""
         shape, (size_m, size_n) = self.shape, self.sizes

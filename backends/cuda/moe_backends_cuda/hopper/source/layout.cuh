@@ -4,7 +4,7 @@
 #include "warps.cuh"
 
 enum class Mainloop { direct, blockwise, mixed_input };
-enum class Element { plain, int4, e2m1 };
+enum class Element { plain, int4, int8, e2m1 };
 enum class Activation { none, relu2, silu, swiglu_clamp_input, swiglu_clamp_output, swiglu_oai, gelu, gelu_tanh };
 enum class Stored { plain, permuted, e4m3, with_preactivation, gradients };
 
@@ -21,7 +21,8 @@ constexpr int RESULT_COLUMNS = STORERS_ACTIVATE ? BLOCK_N : OUTPUTS;
 constexpr int GRID_N = ceil_div(SIZE_N, OUTPUTS);
 constexpr int K_STEPS = ceil_div(SIZE_K, BLOCK_K);
 constexpr int LINES = BLOCK_K * sizeof(Operand) / LINE;
-constexpr int WEIGHT_BYTES = ELEMENT == Element::plain ? LINE : BLOCK_K / 2;  // per weight row and stage
+constexpr int PACKED_BITS = ELEMENT == Element::int8 ? 8 : 4;
+constexpr int WEIGHT_BYTES = ELEMENT == Element::plain ? LINE : BLOCK_K * PACKED_BITS / 8;  // per weight row and stage
 constexpr int ADAPTER_BLOCK_K = WEIGHT_BYTES / sizeof(Value);
 constexpr int ADAPTER_STEPS = ceil_div(ADAPTER_COLUMNS, ADAPTER_BLOCK_K);
 
@@ -41,6 +42,7 @@ struct Arguments {
   const Value* bias;
   const uint8_t* scales;
   const uint8_t* zeros;
+  const float* global_scales;
   const float* route_weights;
   uint8_t* out;
   float* out_scales;  // with Stored::gradients, each tile's term of `DownGradients.route_weights`

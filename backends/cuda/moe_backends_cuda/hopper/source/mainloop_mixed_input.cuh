@@ -1,89 +1,29 @@
-// The mainloop for 4-bit weights, which are dequantized in registers while the previous 32 columns' wgmma runs.
-//
-// A word's nibbles n and n + 4 form one register. The activations were permuted to match (`unpack.KPermutation`), so
-// the weights stay in their canonical packing.
+// The mainloop for packed weights and 16-bit activations. The weights are dequantized in registers while the previous
+// 32 columns' wgmma runs.
 #pragma once
 
 #include <cute/arch/copy_sm75.hpp>
 
+#include "dequantizers.cuh"
 #include "mma.cuh"
 #include "tables.cuh"
 
-constexpr bool IS_BFLOAT16 = cute::is_same_v<Value, cutlass::bfloat16_t>;
-
-INLINE uint32_t fma_pair(uint32_t x, uint32_t y, uint32_t z) {
-  uint32_t result;
-  if constexpr (IS_BFLOAT16) {
-    asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(result) : "r"(x), "r"(y), "r"(z));
-  } else {
-    asm("fma.rn.f16x2 %0, %1, %2, %3;" : "=r"(result) : "r"(x), "r"(y), "r"(z));
+// Give a row's dequantizer its scale and zero point for a chunk of 32 columns, if they change there.
+template <class Own, class Scale>
+INLINE void update(Own& dequantize, const Scale* scales, const int8_t* zeros, int row_offset, int chunk) {
+  const int group = chunk * 32 / GROUP_SIZE;
+  if constexpr (cute::is_same_v<Own, Nvfp4>) {
+    if (chunk % 2 == 0) dequantize.set_two(reinterpret_cast<const uint32_t*>(scales)[row_offset * Scales::WORDS + group / 4]);
+    dequantize.select(chunk);
+  } else if (chunk * 32 % GROUP_SIZE == 0) {
+    dequantize.set(Scales::entry(scales, row_offset, group), HAS_ZEROS ? Zeros::entry(zeros, row_offset, group) : 0);
   }
-  return result;
 }
-
-constexpr uint32_t twice(uint32_t bits) { return bits * 0x10001; }
-constexpr uint32_t bfloat16_power(int exponent) { return twice((127 + exponent) << 7); }
-constexpr uint32_t SIGNS = twice(0x8000);
-
-INLINE uint32_t multiply_pair(uint32_t x, uint32_t y) { return fma_pair(x, y, SIGNS); }
-
-// Each dequantizer returns register `r` of a word: the weights divided by RESCALE, and rounded only once.
-
-// A nibble in a bfloat16's lowest bits is its code times 2^-133, so one FMA centers and scales it. That is valid for
-// scales from 2^-89 up to 2^31. Larger scales give non-finite results.
-struct SubnormalInt4 {
-  static constexpr float RESCALE = 0x1p37f;
-  uint32_t factors[2], center;
-
-  void set(uint16_t scale, int8_t) {
-    factors[0] = multiply_pair(twice(scale), bfloat16_power(96));
-    factors[1] = multiply_pair(twice(scale), bfloat16_power(92));
-    center = multiply_pair(twice(scale), bfloat16_power(-34) | SIGNS);
-  }
-
-  uint32_t operator()(uint32_t word, int r) const {
-    return fma_pair(word >> r / 2 * 8 & twice(15 << r % 2 * 4), factors[r % 2], center);
-  }
-};
-
-// The nibble becomes the low bits of a float whose ULP is 1.
-struct OffsetInt4 {
-  static constexpr float RESCALE = 1;
-  static constexpr uint32_t BASE = IS_BFLOAT16 ? 0x4300 : 0x6400, ONE = IS_BFLOAT16 ? 0x3F80 : 0x3C00;
-  uint32_t factor, center;
-
-  void set(uint16_t scale, int8_t zero) {
-    factor = twice(scale);
-    center = twice(Value(-float((IS_BFLOAT16 ? 128 : 1024) + 8 + zero)).raw());
-  }
-
-  uint32_t operator()(uint32_t word, int r) const {
-    uint32_t based;
-    asm("lop3.b32 %0, %1, %2, %3, 0xEA;" : "=r"(based) : "r"(word >> r * 4), "n"(twice(15)), "r"(twice(BASE)));
-    return multiply_pair(fma_pair(based, twice(ONE), center), factor);
-  }
-};
-
-// One integer multiply puts the sign and the other three bits where a bfloat16 has them, giving the value times 2^-126.
-// That is valid for scales from 2^-102 to 2^31. Larger scales give NaN.
-struct E2m1 {
-  static constexpr float RESCALE = 0x1p30f;
-  uint32_t factor;
-
-  void set(uint8_t code, int8_t) { factor = twice(min((code + 96) << 7, 0x7FC0)); }
-
-  uint32_t operator()(uint32_t word, int r) const {
-    const uint32_t nibbles = word >> r / 2 * 8 & twice(15 << r % 2 * 4);
-    return multiply_pair(nibbles * (0x1040 >> r % 2 * 4) & twice(0x81C0), factor);
-  }
-};
-
-using Dequantizer = cute::conditional_t<ELEMENT == Element::e2m1, E2m1,
-                                        cute::conditional_t<IS_BFLOAT16 && !HAS_ZEROS, SubnormalInt4, OffsetInt4>>;
 
 template <int N>
 INLINE void mainloop_mixed_input(Consumer& c, const Job& job, float (&acc)[N]) {
-  constexpr int CHUNKS = BLOCK_K / 32, AHEAD = N <= 64 ? 4 : N <= 128 ? 2 : 1;
+  // A thread has WORDS words of each row in a chunk, and loads AHEAD words at a time.
+  constexpr int CHUNKS = BLOCK_K / 32, WORDS = PACKED_BITS / 4, AHEAD = N <= 64 ? 4 : 2;
   // A thread has four weight rows, two in each half. It also supplies one row's address to its warp's ldmatrix.
   const int own = c.group * CONSUMER_N + c.warp * 16 + lane() / 4,
             ldsm_row = lane() / 16 * 64 + c.warp * 16 + lane() % 16;
@@ -102,21 +42,19 @@ INLINE void mainloop_mixed_input(Consumer& c, const Job& job, float (&acc)[N]) {
 #pragma unroll
     for (int chunk = 0; chunk < CHUNKS; ++chunk) {
 #pragma unroll
-      for (int i = 0; i < (chunk % AHEAD ? 0 : AHEAD); ++i) {
-        cute::SM75_U32x4_LDSM_N::copy(packed[(chunk + i) ^ swizzle], words[i][0], words[i][1], words[i][2],
+      for (int i = 0; i < (chunk * WORDS % AHEAD ? 0 : AHEAD); ++i) {
+        cute::SM75_U32x4_LDSM_N::copy(packed[(chunk * WORDS + i) ^ swizzle], words[i][0], words[i][1], words[i][2],
                                       words[i][3]);
       }
       uint32_t left[4][4];
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
-        if (chunk * 32 % GROUP_SIZE == 0) {
-          const int row_offset = i / 2 * 64 + i % 2 * 8, group = chunk * 32 / GROUP_SIZE;
-          dequantize[i].set(Scales::entry(scales, row_offset, group),
-                            HAS_ZEROS ? Zeros::entry(zeros, row_offset, group) : 0);
-        }
+        update(dequantize[i], scales, zeros, i / 2 * 64 + i % 2 * 8, chunk);
 #pragma unroll
-        for (int r = 0; r < 4; ++r)
-          left[r / 2 * 2 + i / 2][r % 2 * 2 + i % 2] = dequantize[i](words[chunk % AHEAD][i], r);
+        for (int r = 0; r < 4; ++r) {
+          const uint32_t word = words[(chunk * WORDS + r * WORDS / 4) % AHEAD][i];
+          left[r / 2 * 2 + i / 2][r % 2 * 2 + i % 2] = dequantize[i](word, r % (4 / WORDS));
+        }
       }
 #pragma unroll
       for (int i = 0; i < 4; ++i) fence_registers(left[i]);
@@ -136,4 +74,10 @@ INLINE void mainloop_mixed_input(Consumer& c, const Job& job, float (&acc)[N]) {
   fence_registers(acc);
 #pragma unroll
   for (int i = 0; i < N; ++i) acc[i] *= Dequantizer::RESCALE;
+  if constexpr (HAS_GLOBAL_SCALES) {
+    const float* own_scales = c.a.global_scales + job.expert * PARTS;
+    const float first = own_scales[0], second = own_scales[PARTS - 1];
+#pragma unroll
+    for (int i = 0; i < N; ++i) acc[i] *= i < N / 2 ? first : second;
+  }
 }

@@ -60,15 +60,17 @@ class Storer {
     }
   }
 
-  // This must match `unpack.permute_k`: chunk r gets values r and r + 4 of each chunk.
+  // This must match `unpack.permute_k`. Of REGISTERS chunks, number r gets register r of each of four threads' words.
   void store_permuted(const Segment& segment, int64_t position, int column) const {
+    constexpr int REGISTERS = 16 / PACKED_BITS;
     uint4* out = reinterpret_cast<uint4*>(a.out) + position * (SIZE_N / 8) + column / 8;
 #pragma unroll
     for (int r = 0; r < 4; ++r) {
       uint32_t pairs[4];
 #pragma unroll
       for (int t = 0; t < 4; ++t) {
-        pairs[t] = __byte_perm(segment.pairs[t * 4 + r / 2], segment.pairs[t * 4 + 2 + r / 2], r % 2 ? 0x7632 : 0x5410);
+        const uint32_t* low = segment.pairs + (r / REGISTERS * 4 + t) * REGISTERS + r % REGISTERS / 2;
+        pairs[t] = __byte_perm(low[0], low[REGISTERS / 2], r % 2 ? 0x7632 : 0x5410);
       }
       out[r] = {pairs[0], pairs[1], pairs[2], pairs[3]};
     }

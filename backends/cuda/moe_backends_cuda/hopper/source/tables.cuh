@@ -8,6 +8,12 @@ INLINE void copy_word(uint32_t* to, const void* from, int bytes = 4) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(shared_address(to)), "l"(from), "r"(bytes));
 }
 
+template <int BYTES>
+INLINE void copy_words(uint32_t* to, const void* from, bool exists) {
+  asm volatile("cp.async.ca.shared.global.L2::128B [%0], [%1], %2, %3;" ::"r"(shared_address(to)), "l"(from),
+               "n"(BYTES), "r"(exists ? BYTES : 0));
+}
+
 // A table [experts, rows, NUM_GROUPS] of Entry, whose part of a stage starts at word FIRST. cp.async copies aligned
 // words, so a row's entries may start a few bytes (the skew) into its first word.
 template <class Entry, int FIRST>
@@ -16,6 +22,7 @@ struct GroupTable {
   static constexpr int STEP_BYTES = ceil_div(BLOCK_K, GROUP_SIZE) * sizeof(Entry);
   static constexpr int ALIGNMENT = (ROW_BYTES | STEP_BYTES | 4) & -(ROW_BYTES | STEP_BYTES | 4);
   static constexpr int WORDS = ceil_div(STEP_BYTES + 4 - ALIGNMENT, 4);
+  static constexpr bool IS_ONE_COPY = (STEP_BYTES == 8 || STEP_BYTES == 16) && ROW_BYTES % STEP_BYTES == 0;
   static constexpr int END = FIRST + BLOCK_N * WORDS;
 
   static int offset(int step) { return step * BLOCK_K / GROUP_SIZE * sizeof(Entry); }
@@ -31,8 +38,12 @@ struct GroupTable {
     for (int index = 0; index < BLOCK_N; index += 32 * LOADER_WARPS) {
       const Channel row_offset = Job{}.channel(index);
       const bool exists = Channel{0, own.column + row_offset.column}.exists();
+      if constexpr (IS_ONE_COPY) {
+        const uint8_t* entries = origin + int64_t(row_offset.row()) * ROW_BYTES;
+        copy_words<STEP_BYTES>(words + FIRST + (thread + index) * WORDS, exists ? entries : table, exists);
+      }
 #pragma unroll
-      for (int word = 0; word < WORDS; ++word) {
+      for (int word = 0; word < WORDS * !IS_ONE_COPY; ++word) {
         const int bytes = !exists                            ? 0
                           : ROW_BYTES % 4 == 0 && WORDS == 1 ? 4
                                                              : max(0, min(4, ROW_BYTES - from - 4 * word));

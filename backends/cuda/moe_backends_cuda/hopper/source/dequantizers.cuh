@@ -1,0 +1,117 @@
+// Turning a word of packed weights into registers of two 16-bit floats each.
+//
+// A register takes one value from each half of the word. The activations were permuted to match
+// (`unpack.KPermutation`), so the weights stay in their canonical packing.
+#pragma once
+
+#include "layout.cuh"
+
+constexpr bool IS_BFLOAT16 = cute::is_same_v<Value, cutlass::bfloat16_t>;
+
+INLINE uint32_t fma_pair(uint32_t x, uint32_t y, uint32_t z) {
+  uint32_t result;
+  if constexpr (IS_BFLOAT16) {
+    asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(result) : "r"(x), "r"(y), "r"(z));
+  } else {
+    asm("fma.rn.f16x2 %0, %1, %2, %3;" : "=r"(result) : "r"(x), "r"(y), "r"(z));
+  }
+  return result;
+}
+
+constexpr uint32_t twice(uint32_t bits) { return bits * 0x10001; }
+constexpr uint32_t bfloat16_power(int exponent) { return twice((127 + exponent) << 7); }
+constexpr uint32_t SIGNS = twice(0x8000);
+
+INLINE uint32_t multiply_pair(uint32_t x, uint32_t y) { return fma_pair(x, y, SIGNS); }
+
+// Each dequantizer returns register `r` of a word: the weights divided by RESCALE, and rounded only once.
+
+// A nibble in a bfloat16's lowest bits is its code times 2^-133, so one FMA centers and scales it. That is valid for
+// scales from 2^-89 up to 2^31. Larger scales give non-finite results.
+struct SubnormalInt4 {
+  static constexpr float RESCALE = 0x1p37f;
+  uint32_t factors[2], center;
+
+  void set(uint16_t scale, int8_t) {
+    factors[0] = multiply_pair(twice(scale), bfloat16_power(96));
+    factors[1] = multiply_pair(twice(scale), bfloat16_power(92));
+    center = multiply_pair(twice(scale), bfloat16_power(-34) | SIGNS);
+  }
+
+  uint32_t operator()(uint32_t word, int r) const {
+    return fma_pair(word >> r / 2 * 8 & twice(15 << r % 2 * 4), factors[r % 2], center);
+  }
+};
+
+// The same works for a byte, because the first binade of normal values continues the subnormals' spacing.
+struct SubnormalInt8 {
+  static constexpr float RESCALE = 0x1p37f;
+  uint32_t factor, center;
+
+  void set(uint16_t scale, int8_t) {
+    factor = multiply_pair(twice(scale), bfloat16_power(96));
+    center = multiply_pair(twice(scale), bfloat16_power(-30) | SIGNS);
+  }
+
+  uint32_t operator()(uint32_t word, int r) const {
+    uint32_t code;
+    asm("lop3.b32 %0, %1, %2, %3, 0x6A;" : "=r"(code) : "r"(word >> r * 8), "n"(twice(255)), "r"(twice(128)));
+    return fma_pair(code, factor, center);
+  }
+};
+
+// The nibble becomes the low bits of a float whose ULP is 1.
+struct OffsetInt4 {
+  static constexpr float RESCALE = 1;
+  static constexpr uint32_t BASE = IS_BFLOAT16 ? 0x4300 : 0x6400, ONE = IS_BFLOAT16 ? 0x3F80 : 0x3C00;
+  uint32_t factor, center;
+
+  void set(uint16_t scale, int8_t zero) {
+    factor = twice(scale);
+    center = twice(Value(-float((IS_BFLOAT16 ? 128 : 1024) + 8 + zero)).raw());
+  }
+
+  uint32_t operator()(uint32_t word, int r) const {
+    uint32_t based;
+    asm("lop3.b32 %0, %1, %2, %3, 0xEA;" : "=r"(based) : "r"(word >> r * 4), "n"(twice(15)), "r"(twice(BASE)));
+    return multiply_pair(fma_pair(based, twice(ONE), center), factor);
+  }
+};
+
+// One integer multiply puts the sign and the other three bits where a bfloat16 has them, giving the value times 2^-126.
+// That is valid for scales from 2^-102 to 2^31. Larger scales give NaN.
+struct E2m1 {
+  static constexpr float RESCALE = 0x1p30f;
+  uint32_t factor;
+
+  void set(uint8_t code, int8_t) { factor = twice(min((code + 96) << 7, 0x7FC0)); }
+
+  uint32_t operator()(uint32_t word, int r) const {
+    const uint32_t nibbles = word >> r / 2 * 8 & twice(15 << r % 2 * 4);
+    return multiply_pair(nibbles * (0x1040 >> r % 2 * 4) & twice(0x81C0), factor);
+  }
+};
+
+// NVFP4 has an e4m3 scale for every 16 columns, so the two pairs of threads in a row have different ones. A word of four
+// scales covers two chunks of 32 columns, and a thread converts its scales for both at once.
+struct Nvfp4 : E2m1 {
+  uint32_t both;
+
+  // Shifted into a bfloat16, an e4m3 has its value times 2^-120. The permutation also extends each byte's sign.
+  void set_two(uint32_t codes) {
+    asm("prmt.b32 %0, %1, 0, %2;" : "=r"(both) : "r"(codes), "r"(lane() % 4 / 2 ? 0xB391 : 0xA280));
+    both = multiply_pair(multiply_pair(both << 4 & twice(0x87F0), bfloat16_power(108)), bfloat16_power(108));
+  }
+
+  // Written this way, ptxas folds the choice of a half into the multiplications.
+  void select(int chunk) {
+    if (chunk % 2 == 0) asm("{ .reg .b16 a, b; mov.b32 {a, b}, %1; mov.b32 %0, {a, a}; }" : "=r"(factor) : "r"(both));
+    if (chunk % 2 == 1) asm("{ .reg .b16 a, b; mov.b32 {a, b}, %1; mov.b32 %0, {b, b}; }" : "=r"(factor) : "r"(both));
+  }
+};
+
+using IntegerDequantizer =
+    cute::conditional_t<ELEMENT == Element::int8, SubnormalInt8,
+                        cute::conditional_t<IS_BFLOAT16 && !HAS_ZEROS, SubnormalInt4, OffsetInt4>>;
+using Dequantizer = cute::conditional_t<ELEMENT != Element::e2m1, IntegerDequantizer,
+                                        cute::conditional_t<HAS_GLOBAL_SCALES, Nvfp4, E2m1>>;
