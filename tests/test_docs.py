@@ -203,6 +203,19 @@ def check_layer(examples):
     assert examples.printed.splitlines()[0] == names["layer"].backend.name
 
 
+@checks("docs/engines.md")
+def check_engines(examples):
+    examples.run()
+    names = examples.run()
+    config, weights, tokens = names["config"], names["weights"], names["tokens"]
+    assert_close(names["y"], mb.reference.forward(config, weights, tokens))
+    assert not names["output"][len(tokens) :].any()
+    assert names["layer"].expert_load().sum() == (3 + 8 + 5) * config.top_k
+
+    examples.run()
+    assert_close(names["from_packed"], names["quantized"](tokens, routes=names["routes"]))
+
+
 @checks("docs/parallel.md")
 def check_parallel(examples):
     error = "mb.reference.relative_error(y, mb.reference.forward(config, weights, x))"

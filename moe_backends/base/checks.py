@@ -61,6 +61,16 @@ def as_rows(name: str, value: torch.Tensor, x: torch.Tensor, width: int, meaning
     return value
 
 
+def check_out(out: torch.Tensor, x: torch.Tensor, needs_gradients: bool) -> None:
+    """Raise unless `out` can take the output for the tokens `x`."""
+    check_tensor("out", out, (x.dtype,), x.device)
+    check_shape("out", out, x.shape, "that of x")
+    if not out.is_contiguous():
+        raise ValueError("out must be contiguous")
+    if needs_gradients or (out.requires_grad and torch.is_grad_enabled()):
+        raise ValueError("a call with out= gives no gradients; leave out= out, or call under torch.no_grad()")
+
+
 def check_tokens(x: torch.Tensor, hidden_size: int, dtype: torch.dtype, device: torch.device) -> None:
     check_tensor("x", x, (dtype,), device)
     if not x.dim() or x.shape[-1] != hidden_size:

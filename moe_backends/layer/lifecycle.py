@@ -1,14 +1,16 @@
-"""What building, rebalancing and `.to()` do to a layer's parts."""
+"""What building, preparing to serve, rebalancing and `.to()` do to a layer's parts."""
 
 import contextlib
 import dataclasses
+import math
 from collections.abc import Callable, Collection, Iterator
 
 import torch
 from torch import nn
 
 from moe_backends.backend import Backend, BackendError, CanonicalExperts
-from moe_backends.checkpoints.schema import ROUTED
+from moe_backends.base.checks import check_int
+from moe_backends.checkpoints.schema import EXPERT_TENSORS, ROUTED
 from moe_backends.config import MoEConfig
 from moe_backends.layer import ddp, fsdp
 from moe_backends.layer.adapter_pool import AdapterPool
@@ -21,7 +23,9 @@ from moe_backends.layer.unloaded import mark_unloaded
 from moe_backends.parallel.migration import Migration
 from moe_backends.parallel.placement import Placement
 from moe_backends.parallel.rank_layout import RankLayout
+from moe_backends.runtime import warmup
 from moe_backends.runtime.discovery import select
+from moe_backends.runtime.memory import PeakMemory
 from moe_backends.runtime.runner import Runner, runner_for
 from moe_backends.specs import router_spec
 
@@ -154,3 +158,54 @@ def undoing_conversion(layer: nn.Module, parts: Parts) -> Iterator[None]:
                 grad.data = grad_data
         parts.expert_map.assign(parts.expert_map.placement)
         raise
+
+
+def warm_up(parts: Parts, max_tokens: int) -> None:
+    """Compile every kernel that an inference call can launch on this rank. No rank waits for another."""
+    check_int("max_tokens", max_tokens, 1)
+    parts.unloaded.require(EXPERT_TENSORS)
+    config, router, experts, dispatcher = parts.config, parts.router, parts.experts, parts.dispatcher
+    runner, bias = experts.runner, router.in_float32("selection_bias")
+    logits = dict.fromkeys([torch.float32, config.dtype])
+    if (weight := router.tensor("router")) is not None:
+        warmup.warm_up_logits(runner, max_tokens, weight, router.tensor("router_bias"))
+    warmup.warm_up_top_k(runner, max_tokens, bias, logits)
+
+    received = max_tokens * math.prod(group.size for group in dispatcher.dp_groups)
+    addends: dict[torch.dtype | None, None] = {None: None}
+    if parts.shared is not None:
+        warmup.warm_up_experts(parts.shared.runner, parts.shared.weights, received)
+        addends[torch.float32 if config.shared_expert_gate else config.dtype] = None
+    if config.num_zero_experts:
+        addends[torch.float32] = None
+    is_local = not (dispatcher.moves_tokens or parts.expert_map.has_remote_replicas or config.num_zero_experts)
+    variants = [(runner, experts.weights)]
+    if parts.adapters is not None:
+        variants.append((parts.adapters.runner, {**experts.weights, **parts.adapters.weights}))
+    for each, weights in variants:
+        warmup.warm_up_experts(each, weights, received, addends)
+        if is_local and each.can_fuse:
+            warmup.warm_up_fused(each, weights, max_tokens, bias, logits, addends)
+
+
+@torch.no_grad()
+def workspace_bytes(parts: Parts, forward: Callable[..., torch.Tensor], tokens: int) -> int:
+    """Return the peak memory of a trial call of `forward`, on the rank that needs the most.
+
+    The tokens are all alike, so they go to the same experts and ranks, which is the worst routing for memory.
+    """
+    check_int("tokens", tokens, 0)
+    config, device, load = parts.config, parts.device, parts.expert_map.load
+    x = torch.zeros(tokens, config.hidden_size, dtype=config.dtype, device=device)
+    options = {"token_mask": x.new_ones(tokens, dtype=torch.bool)}
+    if {"router", "router_bias"} & set(parts.unloaded.names):
+        options["router_logits"] = x.new_zeros((tokens, parts.expert_map.columns), dtype=torch.float32)
+    if parts.adapters is not None:
+        options["adapter_ids"] = x.new_full([tokens], -1, dtype=torch.int32)
+    counted = load.clone()
+    try:
+        with PeakMemory(device) as memory:
+            forward(x, **options)
+    finally:
+        load.copy_(counted)
+    return max(parts.ranks.gather(memory.peak, device))

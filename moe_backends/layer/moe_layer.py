@@ -1,6 +1,7 @@
 """`MoELayer`: its constructor, its forward path, and public methods that delegate to the other files here."""
 
 import dataclasses
+import math
 import os
 import uuid
 from collections.abc import Callable, Iterator, Mapping
@@ -11,7 +12,7 @@ import torch
 from torch import nn
 
 from moe_backends.backend import Backend, Batch
-from moe_backends.base.checks import FLOATS, check_int, check_tensor, check_tokens, check_type
+from moe_backends.base.checks import FLOATS, check_int, check_out, check_tensor, check_tokens, check_type
 from moe_backends.base.devices import DeviceLike, resolve_device
 from moe_backends.base.guard import Guard
 from moe_backends.checkpoints.files import locate
@@ -32,7 +33,14 @@ from moe_backends.layer import (
 )
 from moe_backends.layer.adapter_pool import AdapterPool
 from moe_backends.layer.borrowed import Borrowed
-from moe_backends.layer.call import Call, checked_adapter_ids, checked_logical_routes, logits_for
+from moe_backends.layer.call import (
+    Call,
+    checked_adapter_ids,
+    checked_logical_routes,
+    checked_padding,
+    logits_for,
+    without_padding,
+)
 from moe_backends.layer.expert_map import ExpertMap, is_recomputing
 from moe_backends.layer.experts import GroupedExperts
 from moe_backends.layer.gradient_sums import GradientSums
@@ -50,6 +58,7 @@ from moe_backends.parallel.placement import Placement
 from moe_backends.parallel.ranks import LayerId, Ranks
 from moe_backends.parallel.token_dispatcher import TokenDispatcher
 from moe_backends.routes import LogicalRoutes
+from moe_backends.runtime.ranges import profiled
 
 _NOTHING = Borrowed()
 
@@ -131,6 +140,8 @@ class MoELayer(nn.Module):
         adapter_ids: torch.Tensor | None = None,
         capacity: int | None = None,
         add_shared: bool = True,
+        token_mask: torch.Tensor | None = None,
+        out: torch.Tensor | None = None,
     ) -> torch.Tensor:
         """Return the sum of the routed, shared and zero experts over all ranks. `x` and the result are [..., H].
 
@@ -140,11 +151,14 @@ class MoELayer(nn.Module):
             adapter_ids: For each token, a slot from `add_adapter`, or -1 for no adapter.
             capacity: Overrides `Parallel.capacity` for this call. It must be the same on every rank.
             add_shared: False leaves out the shared expert, for a caller that runs it by itself.
+            token_mask: bool [...], False for padding. Such a token's output is zero, and it counts as no load.
+            out: A contiguous tensor like `x`, or `x` itself, to which the result is copied. It is returned.
         """
-        partial = self.partial(
-            x, router_logits, routes, adapter_ids=adapter_ids, capacity=capacity, add_shared=add_shared
-        )
-        return partial.finish()  # 6. reduce
+        y = self.partial(
+            x, router_logits, routes,
+            adapter_ids=adapter_ids, capacity=capacity, add_shared=add_shared, token_mask=token_mask, out=out,
+        ).finish()  # fmt: skip  # 6. reduce
+        return y if out is None or y is out else out.copy_(y)
 
     def _forward_local(self, call: Call, progress: recovery.Progress) -> torch.Tensor:
         """Return this rank's term of the output, [T, H]."""
@@ -152,21 +166,27 @@ class MoELayer(nn.Module):
         if self._can_fuse(call):  # steps 1 to 5 in one backend call
             shared_expert = self._shared_expert if call.add_shared else None
             routing = expert_map.routing(call.logits, call.bias)
-            return experts.route_and_run(Batch(x, None, call.adapter_ids), routing, shared_expert, self.adapters)
+            with profiled("fused"):
+                return experts.route_and_run(Batch(x, None, call.adapter_ids), routing, shared_expert, self.adapters)
 
-        routes = call.routes or experts.runner.route(call.logits, call.bias)  # 1. route: logical ids [T, K]
+        with profiled("route"):  # 1. route: logical ids [T, K]
+            skip = expert_map.columns + 1  # as `normalize` writes `SKIP`
+            routes = call.routes or without_padding(experts.runner.route(call.logits, call.bias), call.padding, skip)
         if call.anchor is not None and self._sums is not None:
             x, routes = self._sums.of_input(x), LogicalRoutes(routes.ids, self._sums.of_input(routes.weights))
         physical = expert_map.to_physical(routes, call.adapter_ids)
 
         zero = zero_experts_output(self.config, x, routes, self.dispatcher.reduce_groups)
         capacity, anchor = call.capacity, call.anchor
-        handle = self.dispatcher.dispatch(x, physical, zero, capacity, progress, self._id, anchor)  # 2. dispatch
+        with profiled("dispatch"):  # 2. dispatch
+            handle = self.dispatcher.dispatch(x, physical, zero, capacity, progress, self._id, anchor)
         shared = self._shared_expert(handle.x) if call.add_shared else None  # 3. shared expert, during the exchange
-        batch, physical = handle.receive(addend=shared)
-
-        y = experts.run_term(batch, expert_map.to_local(physical), self.adapters)  # 4. routed experts
-        y = handle.combine(y)  # 5. combine
+        with profiled("receive"):
+            batch, physical = handle.receive(addend=shared)
+        with profiled("experts"):  # 4. routed experts
+            y = experts.run_term(batch, expert_map.to_local(physical), self.adapters)
+        with profiled("combine"):  # 5. combine
+            y = handle.combine(y)
         expert_map.record_load(routes, anchor is not None)
         return y
 
@@ -179,21 +199,27 @@ class MoELayer(nn.Module):
         adapter_ids: torch.Tensor | None = None,
         capacity: int | None = None,
         add_shared: bool = True,
+        token_mask: torch.Tensor | None = None,
+        out: torch.Tensor | None = None,
     ) -> Partial:
         """Run the layer without its final all-reduce, for a caller that merges that with an all-reduce of its own."""
         is_eager = not torch.compiler.is_compiling()
         if self.dispatcher.moves_tokens and not is_eager:  # it cannot trace asynchronous collectives
             return torch.compiler.disable(self.partial)(
-                x, router_logits, routes, adapter_ids=adapter_ids, capacity=capacity, add_shared=add_shared
-            )
+                x, router_logits, routes,
+                adapter_ids=adapter_ids, capacity=capacity, add_shared=add_shared, token_mask=token_mask, out=out,
+            )  # fmt: skip
         if self._ranks.groups:
             recovery.begin_call(self._ranks.groups, self._id)
         progress = recovery.Progress()
         try:
             if is_eager:
                 self.guard.enter(progress)
-            call = self._checked_call(x, router_logits, routes, adapter_ids, capacity, add_shared)
-            return Partial(call.output(self._forward_local(call, progress)), self.dispatcher.reduce_groups)
+            call = self._checked_call(x, router_logits, routes, adapter_ids, capacity, add_shared, token_mask)
+            if out is not None:
+                check_out(out, x, call.anchor is not None)
+            y = call.output(self._forward_local(call, progress))
+            return Partial(y if out is None else out.copy_(y), self.dispatcher.reduce_groups)
         except BaseException:
             recovery.report_error(self._ranks.groups, self._id.name, progress)
             raise
@@ -220,6 +246,7 @@ class MoELayer(nn.Module):
         adapter_ids: torch.Tensor | None,
         capacity: int | None,
         add_shared: bool,
+        token_mask: torch.Tensor | None,
     ) -> Call:
         config, is_under_fsdp = self.config, self._is_fsdp_managed_module
         if is_under_fsdp and self._ranks.groups:
@@ -230,21 +257,27 @@ class MoELayer(nn.Module):
         if capacity is not None:
             check_int("capacity", capacity, 1)
         self.unloaded.require(EXPERT_TENSORS)
+        padding = None if token_mask is None else checked_padding(token_mask, x)
+        if padding is not None and torch.is_grad_enabled():  # or a NaN in padding would reach the weights' gradients
+            x = x.masked_fill(padding.view(*x.shape[:-1], 1), 0)
         if self.routing_override and (replaced := self.routing_override(self, x, router_logits, routes)) is not None:
             routes, router_logits = replaced, None
-        adapter_ids, invalid = checked_adapter_ids(adapter_ids, x, self.adapters, self.dispatcher.moves_tokens)
+        adapter_ids, invalid = checked_adapter_ids(adapter_ids, x, self.adapters, self.dispatcher.moves_tokens, padding)
         logits = bias = None
         if routes is None:
-            logits, bias = logits_for(x, router_logits, self.router, self.unloaded), self._selection_bias()
+            with profiled("logits"):
+                logits, bias = logits_for(x, router_logits, self.router, self.unloaded), self._selection_bias()
+            if padding is not None:
+                logits = logits.masked_fill(padding, math.nan)  # a fused call then leaves them out of the load
         else:
-            routes = self.expert_map.normalize(checked_logical_routes(routes, router_logits, x, config))
+            routes = self.expert_map.normalize(checked_logical_routes(routes, router_logits, x, config, padding))
         tokens = x if x.dim() == 2 else x.reshape(-1, config.hidden_size)
         anchor = self._anchor(tokens, routes.weights if routes else logits) if torch.is_grad_enabled() else None
         if is_mixed:
             is_trained = anchor is not None or (self.training and self._anchor() is not None)
             tokens = tokens.to(precision.compute_dtype(self.parts, x, is_trained, is_under_fsdp))
         add_shared = add_shared and config.shared_intermediate_size > 0
-        return Call(tokens, x, routes, logits, bias, adapter_ids, invalid, capacity, add_shared, anchor)
+        return Call(tokens, x, routes, logits, bias, adapter_ids, invalid, capacity, add_shared, anchor, padding)
 
     def _can_fuse(self, call: Call) -> bool:
         """Whether nothing has to happen between routing and the experts, and the backend can do both at once."""
@@ -274,7 +307,8 @@ class MoELayer(nn.Module):
 
     def _shared_expert(self, x: torch.Tensor) -> torch.Tensor:
         assert self.shared is not None
-        return shared_expert_output(x, self.shared, self.shared_routes, self.router)
+        with profiled("shared_expert"):
+            return shared_expert_output(x, self.shared, self.shared_routes, self.router)
 
     # The parts. `nn.Module.__getattr__` takes half a microsecond, and the host's time bounds a one-token call, so the
     # forward path reads `_modules` directly.
@@ -372,6 +406,21 @@ class MoELayer(nn.Module):
         built = cls(reader.config, device, backend, parallel)
         loading.read_checkpoint(built.parts, reader)
         return built
+
+    # Preparing to serve.
+
+    def warm_up(self, max_tokens: int) -> None:
+        """Compile the kernels of every inference call with up to `max_tokens` tokens on each rank."""
+        with self._changing():
+            lifecycle.warm_up(self.parts, max_tokens)
+
+    def workspace_bytes(self, tokens: int) -> int:
+        """Return the memory that an inference call with `tokens` tokens allocates at its peak, output included.
+
+        It measures one trial call, which counts no load. Every rank must call it, and gets the largest rank's figure.
+        """
+        with self._changing():
+            return lifecycle.workspace_bytes(self.parts, self.forward, tokens)
 
     # Load balancing.
 

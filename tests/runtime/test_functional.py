@@ -4,7 +4,7 @@ import torch
 import moe_backends as mb
 from moe_backends import reference
 from moe_backends.testing.weights import random_tensors
-from tests.support.cases import assert_close
+from tests.support.cases import QUANTIZATIONS, Target, assert_close
 
 
 def interleave(tensor):
@@ -45,6 +45,53 @@ def test_nothing_is_kept_between_calls(target):
         arguments = x, weights["gate_up"], weights["down"], routes.ids.view(2, 9, 2), routes.weights
         y = mb.fused_experts(*arguments, weight_on_input=True, backend=target.backend)
         assert_close(y, reference.forward(config, weights, x.view(18, 48), routes=routes).view(2, 9, 48))
+
+
+def quantized_call(target, quantization):
+    """Return the arguments of `fused_experts` for a quantized layer's tensors, and the reference's output."""
+    config = mb.MoEConfig(128, 64, 3, 2, expert_bias=True, quantization=quantization)
+    layer, x = target.layer(config)[0], target.randn(5, 128, dtype=config.dtype)
+    routes = reference.route(config, target.randn(5, 3))
+    arguments = {"x": x, "ids": routes.ids, "weights": routes.weights, **layer.experts.weights}
+    want = reference.forward(config, layer.read_weights(), x, routes=routes)
+    return arguments | {"quantization": quantization, "backend": target.backend}, want, reference.tolerance(config)
+
+
+@pytest.mark.parametrize("quantization", QUANTIZATIONS, ids=str)
+def test_quantized_tensors_give_the_layers_output(quantization):
+    arguments, want, limit = quantized_call(Target("portable", torch.device("cpu")), quantization)
+    assert_close(mb.fused_experts(**arguments), want, limit)
+
+
+def test_fp8_tensors_may_have_their_own_dtypes_and_the_call_compiles(target):
+    arguments, want, limit = quantized_call(target, mb.Quantization("mxfp8"))
+    for name in ("gate_up", "down"):
+        arguments[name] = arguments[name].view(torch.float8_e4m3fn)
+        arguments[f"{name}_scale"] = arguments[f"{name}_scale"].view(torch.float8_e8m0fnu)
+    out = torch.empty_like(arguments["x"])
+    assert torch.compile(mb.fused_experts, fullgraph=True, backend="eager")(**arguments, out=out) is out
+    assert_close(out, want, limit)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda given: given.pop("down_scale"), "needs down_scale"),
+        (lambda given: given.update(down_zero=given["down"]), "takes no down_zero"),
+        (lambda given: given.update(quantization=None), "pass quantization="),
+        (lambda given: given.update(quantization="w5"), "quantization must be one of"),
+        (lambda given: given.update(interleaved=True), "cannot be interleaved"),
+        (lambda given: given.update(down=given["down"][..., 1:]), "down has shape"),
+        (lambda given: given.update(down_scale=given["down_scale"].float()), "down_scale has dtype"),
+        (lambda given: given["down_group_index"].add_(1), "outside 0 to 1"),
+    ],
+)
+def test_a_bad_quantized_tensor_is_named(change, message):
+    quantization = mb.Quantization("w4a16", group_size=32, group_index=True)
+    arguments = quantized_call(Target("portable", torch.device("cpu")), quantization)[0]
+    change(arguments)
+    with pytest.raises((TypeError, ValueError), match=message):
+        mb.fused_experts(**arguments)
 
 
 @pytest.mark.parametrize(
