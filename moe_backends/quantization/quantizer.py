@@ -56,7 +56,9 @@ def _scales(
     assert quantization.scale_dtype is not None
     limits = torch.finfo(quantization.scale_dtype)
     smallest = max(_TINY, limits.tiny * limits.eps)
-    return {"_scale": scale.abs().clamp(min=smallest).copysign(scale).to(quantization.scale_dtype).flatten(0, 1)}
+    magnitude = scale.abs().clamp(min=smallest)
+    signed = magnitude.where(1 / scale > 0, -magnitude)  # `copysign`, for which Ascend has no kernel
+    return {"_scale": signed.to(quantization.scale_dtype).flatten(0, 1)}
 
 
 def _shared_exponents(amax: torch.Tensor, element: Element) -> torch.Tensor:
