@@ -16,12 +16,14 @@ class Instructions:
         has_mx: The MMA takes MX blocks with their scales.
         unpack_threads: The value of `unpack.KPermutation.threads` that matches the MMA's operand layout.
         has_bfloat16_math: The device adds, multiplies and rounds bfloat16 natively outside the MMA.
+        converts_fp8: Triton converts the `fp8` type with the device's instructions, rather than by emulation.
     """
 
     fp8: torch.dtype | None = None
     has_mx: bool = False
     unpack_threads: int = 4
     has_bfloat16_math: bool = True
+    converts_fp8: bool = True
 
 
 @dataclass(frozen=True)
@@ -66,4 +68,4 @@ class QuantStrategy:
 
     @classmethod
     def for_gemv(cls, instructions: Instructions) -> "QuantStrategy":
-        return cls(has_fp8=instructions.fp8 == torch.float8_e4m3fn)
+        return cls(has_fp8=instructions.converts_fp8 and instructions.fp8 == torch.float8_e4m3fn)
