@@ -5,29 +5,27 @@ A decoder returns the tensors of `quantization.packing` for one part, plus "_inp
 
 import math
 import warnings
-from collections.abc import Callable
 
 import torch
 
 from moe_backends.base.checks import FLOATS, INTEGERS
+from moe_backends.checkpoints.module_format import Decoded
 from moe_backends.checkpoints.stored import StoredMatrix
 from moe_backends.quantization.elements import ELEMENTS, decode_e8m0, pack_nibbles
 from moe_backends.quantization.formats import Quantization
 from moe_backends.quantization.packing import Matrix, layouts
 from moe_backends.quantization.repack import has_e4m3_nan, unpack_awq_words, unpack_words
 
-Decoded = dict[str, torch.Tensor]
-Decoder = Callable[[StoredMatrix, Quantization], Decoded]
-
 _E4M3, _E8M0 = torch.float8_e4m3fn, torch.float8_e8m0fnu
 _SCALE_KEYS = ("weight_scale", "weight_scale_inv", "scale")  # each is a multiplier, even "weight_scale_inv"
+_INPUT_SCALE_KEYS = {"input_scale", "input_global_scale", "input_scale_2", "input_zero_point"}
 
 
 def float_scaled(stored: StoredMatrix, quantization: Quantization) -> Decoded:
     """Decode FP8 or int8 weights with float scales, as in block FP8, compressed-tensors and ModelOpt."""
     is_fp8, rows = quantization.format.weights.element == "e4m3", stored.rows
     values = _fp8_bytes(stored) if is_fp8 else stored.values("weight", [torch.int8], (rows, stored.depth))
-    shape = _scale_shape(stored, quantization)
+    shape = scale_shape(stored, quantization)
     is_block = quantization.name == "fp8-block"
     key = stored.first_present(*_SCALE_KEYS) or ("weight_scale_inv" if is_block else "weight_scale")
     if is_block:
@@ -44,7 +42,7 @@ def float_scaled(stored: StoredMatrix, quantization: Quantization) -> Decoded:
 
 def microscaled(stored: StoredMatrix, quantization: Quantization) -> Decoded:
     """Decode MXFP8 or MXFP4, as in compressed-tensors, msModelSlim, and block FP8 checkpoints with FP4 experts."""
-    shape = _scale_shape(stored, quantization)
+    shape = scale_shape(stored, quantization)
     key = stored.first_present(*_SCALE_KEYS) or "weight_scale"
     scale = stored.scales(key, shape, dtypes=[torch.uint8, _E8M0, *FLOATS])
     if scale.dtype in FLOATS:
@@ -57,7 +55,7 @@ def microscaled(stored: StoredMatrix, quantization: Quantization) -> Decoded:
 
 def gpt_oss(stored: StoredMatrix, quantization: Quantization) -> Decoded:
     """Decode gpt-oss's MXFP4, which stores each group of 32 values as a block of 16 bytes."""
-    rows, groups = shape = _scale_shape(stored, quantization)
+    rows, groups = shape = scale_shape(stored, quantization)
     blocks = stored.values("blocks", [torch.uint8], (rows, groups, 16), (1, 32))
     scale = stored.scales("scales", shape, dtypes=[torch.uint8, _E8M0])
     return {"": blocks.flatten(1)[:, : math.ceil(stored.depth / 2)], "_scale": scale.view(torch.uint8)}
@@ -65,18 +63,16 @@ def gpt_oss(stored: StoredMatrix, quantization: Quantization) -> Decoded:
 
 def nvfp4(stored: StoredMatrix, quantization: Quantization) -> Decoded:
     """Decode NVFP4. ModelOpt stores the global scale as a multiplier, and compressed-tensors as a divisor."""
-    scale = stored.scales("weight_scale", _scale_shape(stored, quantization), dtypes=[_E4M3])
+    scale = stored.scales("weight_scale", scale_shape(stored, quantization), dtypes=[_E4M3])
     is_divisor = "weight_packed" in stored
     global_scale = 1 / stored.scalar("weight_global_scale") if is_divisor else stored.scalar("weight_scale_2")
-    if unused := {"input_scale", "input_global_scale"} & stored.module.tensors.keys():
-        stored.used |= unused
-        warnings.warn(f"nvfp4 leaves activations unquantized, so each {min(unused)} is unused", stacklevel=1)
+    skip_input_scales(stored, quantization)
     return {"": _fp4_pairs(stored).view(torch.uint8), "_scale": scale.view(torch.uint8), "_global": global_scale}
 
 
 def pack_quantized(stored: StoredMatrix, quantization: Quantization) -> Decoded:
     """Decode compressed-tensors' "pack-quantized": weights are packed along the columns, zero points along the rows."""
-    bits, (rows, groups) = _bits(quantization), _scale_shape(stored, quantization)
+    bits, (rows, groups) = _bits(quantization), scale_shape(stored, quantization)
     if "weight_shape" in stored and stored.read("weight_shape", INTEGERS, (2,)).tolist() != [rows, stored.depth]:
         raise ValueError(f"{stored.where('weight_shape')} must hold {[rows, stored.depth]} to match the config")
     shape = rows, _num_words(stored.depth, bits)
@@ -86,41 +82,46 @@ def pack_quantized(stored: StoredMatrix, quantization: Quantization) -> Decoded:
         words = stored.read("weight_zero_point", [torch.int32], (_num_words(rows, bits), groups))
         zeros = unpack_words(words.T, bits)[:, :rows].T
     scale = stored.scales("weight_scale", (rows, groups), *[(1,), ()] * (groups == 1)).expand(rows, groups)
-    return _integers(stored, quantization, codes, zeros, scale) | _group_index(stored, "weight_g_idx", quantization)
+    return integers(stored, quantization, codes, zeros, scale) | _group_index(stored, "weight_g_idx", quantization)
 
 
-def gptq(stored: StoredMatrix, quantization: Quantization, zero_offset: str | None) -> Decoded:
+def gptq(stored: StoredMatrix, quantization: Quantization, bits: int, zero_offset: str | None) -> Decoded:
     """Decode GPTQ, in which weights are packed along the columns and zero points along the rows.
 
     Version 1 stores each zero point minus one, and `zero_offset` says how the writer subtracted it: from each "field"
     alone, or from the whole "word", so that a zero point of 0 borrows from the next. It is None for version 2.
     """
-    bits, (rows, groups) = _bits(quantization), _scale_shape(stored, quantization)
-    shape = _num_words(stored.depth, bits), rows
-    codes = unpack_words(stored.values("qweight", [torch.int32], shape, (1, 32 // bits), columns_first=True).T, bits)
-    words = stored.read("qzeros", [torch.int32], (groups, _num_words(rows, bits)))
-    if zero_offset == "word":
+    rows, groups = scale_shape(stored, quantization)
+    shape, is_aligned = (_num_words(stored.depth, bits), rows), 32 % bits == 0  # a code of 3 bits may span two words
+    if is_aligned:
+        words = stored.values("qweight", [torch.int32], shape, (1, 32 // bits), columns_first=True)
+    else:
+        words = stored.read("qweight", [torch.int32], shape)
+    codes, words = unpack_words(words.T, bits), stored.read("qzeros", [torch.int32], (groups, _num_words(rows, bits)))
+    if is_by_word := zero_offset == "word" and is_aligned:
         words = (words.long() + (2**32 - 1) // (2**bits - 1)).int()
-    zeros = (unpack_words(words, bits)[:, :rows].T + (zero_offset == "field")) & (2**bits - 1)
+    zeros = (unpack_words(words, bits)[:, :rows].T + (zero_offset is not None and not is_by_word)) & (2**bits - 1)
+    if bits < 4:  # the middle code becomes that of 4 bits
+        codes, zeros = (each + 8 - 2 ** (bits - 1) for each in (codes, zeros))
     scale = stored.scales("scales", (groups, rows)).T
-    return _integers(stored, quantization, codes, zeros, scale) | _group_index(stored, "g_idx", quantization)
+    return integers(stored, quantization, codes, zeros, scale) | _group_index(stored, "g_idx", quantization)
 
 
 def awq(stored: StoredMatrix, quantization: Quantization) -> Decoded:
     """Decode AWQ's GEMM packing, in which weights and zero points are both packed along the rows."""
-    rows, groups = _scale_shape(stored, quantization)
+    rows, groups = scale_shape(stored, quantization)
     scale = stored.scales("scales", (groups, rows)).T
     weight_words = stored.values(
         "qweight", [torch.int32], (stored.depth, _num_words(rows, 4)), (8, 1), columns_first=True
     )
     zero_words = stored.read("qzeros", [torch.int32], (groups, _num_words(rows, 4)))
     codes, zeros = (unpack_awq_words(words)[:, :rows].T for words in (weight_words, zero_words))
-    return _integers(stored, quantization, codes, zeros, scale)
+    return integers(stored, quantization, codes, zeros, scale)
 
 
 def modelslim_w4a8(stored: StoredMatrix, quantization: Quantization) -> Decoded:
     """Decode msModelSlim's two's-complement int4. Two rows share a byte, except in files from older versions."""
-    rows, groups = _scale_shape(stored, quantization)
+    rows, groups = scale_shape(stored, quantization)
     per_byte = 1 if stored.shape("weight") == (rows, stored.depth) else 2
     values = stored.values("weight", [torch.int8], (rows // per_byte, stored.depth), (per_byte, 1))
     if per_byte == 2:
@@ -133,6 +134,16 @@ def modelslim_w4a8(stored: StoredMatrix, quantization: Quantization) -> Decoded:
     _expect_zeros(stored, "weight_offset", "weight_offset_second")
     stored.used.add("scale_bias")  # safe to skip: it is the weights' row sums, precomputed for an Ascend operator
     return {"": pack_nibbles(values + 8), "_scale": scale}
+
+
+def skip_input_scales(stored: StoredMatrix, quantization: Quantization) -> None:
+    """Warn of the calibrated scales of the module's input, for a format that does not use them."""
+    if unused := _INPUT_SCALE_KEYS & stored.module.tensors.keys():
+        stored.used |= unused
+        how = (
+            "scales activations by their own range" if quantization.format.inputs else "leaves activations unquantized"
+        )
+        warnings.warn(f"{quantization.name} {how}, so each {min(unused)} is unused", stacklevel=1)
 
 
 def has_activation_order(stored: StoredMatrix, quantization: Quantization) -> bool:
@@ -152,12 +163,13 @@ def _group_index(stored: StoredMatrix, key: str, quantization: Quantization) -> 
     return {"_group_index": index.to(torch.int16)[None]} if quantization.group_index else {}
 
 
-def _integers(
+def integers(
     stored: StoredMatrix,
     quantization: Quantization,
     codes: torch.Tensor,
     zeros: torch.Tensor | None,
     scale: torch.Tensor,
+    zero_key: str = "qzeros",
 ) -> Decoded:
     """Return the canonical packing of unsigned weight codes and zero points, which are given one per byte."""
     offset, codes = 2 ** (_bits(quantization) - 1), codes[:, : stored.depth]
@@ -165,7 +177,7 @@ def _integers(
     if zeros is not None and quantization.zero_points:
         decoded["_zero"] = (zeros - offset).view(torch.int8)
     elif zeros is not None and (zeros != offset).any():
-        raise ValueError(f"{stored.where('qzeros')} holds zero points, but the config says that there are none")
+        raise ValueError(f"{stored.where(zero_key)} holds zero points, but the config says that there are none")
     return decoded
 
 
@@ -187,7 +199,7 @@ def _expect_zeros(stored: StoredMatrix, *keys: str) -> None:
             raise ValueError(f"{stored.where(key)} is not all zeros, and this format has no zero points")
 
 
-def _scale_shape(stored: StoredMatrix, quantization: Quantization) -> tuple[int, ...]:
+def scale_shape(stored: StoredMatrix, quantization: Quantization) -> tuple[int, ...]:
     return layouts(quantization, Matrix(1, stored.rows, stored.depth))["_scale"].shape
 
 

@@ -2,24 +2,27 @@
 
 import dataclasses
 from collections.abc import Sequence
+from typing import NoReturn
 
 import torch
 
 from moe_backends.base.checks import FLOATS
 from moe_backends.checkpoints.decoders import has_activation_order
-from moe_backends.checkpoints.schemes import ModuleFormat, Scheme
+from moe_backends.checkpoints.module_format import Expanded, ModuleFormat
+from moe_backends.checkpoints.schemes import Scheme
 from moe_backends.checkpoints.stored import StoredMatrix
 from moe_backends.quantization.formats import Quantization, simplest
 from moe_backends.quantization.packing import Matrix, dequantize
 
-_SCALE_KEYS = ("scales", "weight_scale", "weight_scale_second")
+_SCALE_KEYS = ("scales", "weight_scale", "weight_scale_inv")
+_SECOND_SCALE_KEYS = ("weight_scale_second", "weight_scale_2")  # the product of two scales needs float32
 
 
 class FormatResolver:
     def __init__(self, scheme: Scheme | None) -> None:
         self._scheme = scheme
 
-    def format_of(self, stored: StoredMatrix) -> ModuleFormat | None:
+    def format_of(self, stored: StoredMatrix) -> ModuleFormat | Expanded | None:
         """Return the matrix's format and decoder, or None if it is dense."""
         if stored.module.tensors.keys() <= {"weight", "bias"} and stored.dtype("weight") in FLOATS:
             return None
@@ -28,48 +31,62 @@ class FormatResolver:
                 f"{stored.where()} is quantized, but the checkpoint has no quantization config, or the file that "
                 "holds it has not been downloaded"
             )
-        return self._scheme.format_of(stored.module.name)
+        if (found := self._scheme.format_of(stored.module.name)) is None:
+            raise ValueError(f"{stored.where()} is quantized, but {self._scheme.path.name} gives it no format")
+        return found
+
+    def expanded_from(self, matrices: Sequence[StoredMatrix]) -> str:
+        """Return how these matrices are stored if no single format of a layer holds them all, and otherwise ""."""
+        found = list(map(self.format_of, matrices))
+        kinds = {each.quantization if isinstance(each, ModuleFormat) else each and each.name for each in found}
+        if len(kinds) == 1 and not isinstance(found[0], Expanded):
+            return ""
+        names = sorted({kind.name if isinstance(kind, Quantization) else kind or "dense" for kind in kinds})
+        return names[0] if len(kinds) == 1 else f"a mixture of {' and '.join(names)} matrices"
 
     def common_format(
         self, matrices: Sequence[StoredMatrix], requested: str | Quantization | None
     ) -> Quantization | None:
-        """Return the format that these matrices share, or `requested` if they are dense.
+        """Return the format that these matrices share, `requested` if they are dense, or None to expand them.
 
         The scale dtype and the group index come from the tensors, because the quantization config does not give them.
         """
-        formats = [found and found.quantization for found in map(self.format_of, matrices)]
-        first, quantization, wanted = matrices[0], formats[0], Quantization.of(requested)
-        for stored, other in zip(matrices, formats, strict=True):
-            if other != quantization:
-                raise ValueError(
-                    f"{stored.where()} is {simplest(other) or 'dense'} but {first.module.name} is "
-                    f"{simplest(quantization) or 'dense'}; the experts of a layer must share one format"
-                )
+        first, wanted = matrices[0], Quantization.of(requested)
+        if source := self.expanded_from(matrices):
+            if requested is not None:
+                _refuse_requantizing(first, source, requested)
+            return None
+        found = self.format_of(first)
+        quantization = declared = found.quantization if isinstance(found, ModuleFormat) else None
         if quantization is None:
             if wanted and wanted.static_activations:
                 raise ValueError(f"{first.where()} is dense, so it has no input scale for static_activations")
             return wanted
         if "scale_dtype" in quantization.format.options:
             dtypes = {stored.dtype(key) for stored in matrices for key in _SCALE_KEYS if key in stored}
-            is_half = dtypes in ({torch.bfloat16}, {torch.float16}) and "weight_scale_second" not in first
+            is_half = dtypes in ({torch.bfloat16}, {torch.float16}) and not first.first_present(*_SECOND_SCALE_KEYS)
             quantization = dataclasses.replace(
                 quantization,
                 scale_dtype=dtypes.pop() if is_half else torch.float32,
                 group_index=any(has_activation_order(stored, quantization) for stored in matrices),
             )
-        if requested not in (None, quantization.name, quantization, formats[0]):
-            raise ValueError(
-                f"{first.where()} is already {simplest(formats[0])}, and requantizing it to {requested} would add "
-                "to its error; leave quantization out, start from the dense checkpoint, or accept that error with "
-                "requantize=True in load_model (--requantize in the quantize command)"
-            )
+        if requested not in (None, quantization.name, quantization, declared):
+            _refuse_requantizing(first, simplest(declared), requested)
         return quantization
 
     def read_dense(self, stored: StoredMatrix) -> torch.Tensor:
         """Return the whole matrix as floats, [rows, depth], dequantizing it if necessary."""
-        module_format, quantization = self.format_of(stored), self.common_format([stored], None)
-        if module_format is None or quantization is None:
+        found, quantization = self.format_of(stored), self.common_format([stored], None)
+        if isinstance(found, Expanded):
+            return found.read(stored)
+        if found is None or quantization is None:
             return stored.read("weight", FLOATS, (stored.rows, stored.depth))
-        return dequantize(
-            quantization, Matrix(1, stored.rows, stored.depth), module_format.decode(stored, quantization)
-        )
+        return dequantize(quantization, Matrix(1, stored.rows, stored.depth), found.decode(stored, quantization))
+
+
+def _refuse_requantizing(stored: StoredMatrix, current: object, requested: object) -> NoReturn:
+    raise ValueError(
+        f"{stored.where()} is already {current}, and requantizing it to {requested} would add to its error; leave "
+        "quantization out, start from the dense checkpoint, or accept that error with requantize=True in load_model "
+        "(--requantize in the quantize command)"
+    )

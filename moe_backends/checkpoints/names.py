@@ -16,13 +16,15 @@ _ROLES = {
 }  # fmt: skip
 _PROJECTION = f"(?P<role>{'|'.join(_ROLES)})"
 _SHARED = r"(?:shared_experts?|shared_mlp|share_expert)"
+_KEY = r"(?P<key>weight\.[\w.]+|\w+)"  # bitsandbytes has keys such as "weight.absmax"
 # These patterns match the part of a tensor's name that follows the block's name.
-_PER_EXPERT = re.compile(rf"(?P<module>experts\.(?P<expert>\d+)\.{_PROJECTION})\.(?P<key>\w+)")
+_PER_EXPERT = re.compile(rf"(?P<module>experts\.(?P<expert>\d+)\.{_PROJECTION})\.{_KEY}")
+_LISTED = re.compile(rf"(?P<module>experts\.{_PROJECTION}s\.(?P<expert>\d+))\.{_KEY}")  # Unsloth's gpt-oss
 _STACKED_PARAMETER = re.compile(rf"(?P<module>experts\.{_PROJECTION})(?:_(?P<key>\w+))?")
-_STACKED_MODULE = re.compile(rf"(?P<module>(?:experts\.)?{_PROJECTION})\.(?P<key>\w+)")
-_SHARED_MODULE = re.compile(rf"(?P<module>{_SHARED}\.{_PROJECTION})\.(?P<key>\w+)")
+_STACKED_MODULE = re.compile(rf"(?P<module>(?:experts\.)?{_PROJECTION})\.{_KEY}")
+_SHARED_MODULE = re.compile(rf"(?P<module>{_SHARED}\.{_PROJECTION})\.{_KEY}")
 _SELECTION_BIAS = re.compile(r"(?:\w+\.)*(?:e_score_correction_bias|expert_bias|router_bias)")
-_GATE = re.compile(r"(?P<module>shared_expert_gate|(?:gate|router)(?:\.(?:layer|gate|classifier|wg))?)\.(?P<key>\w+)")
+_GATE = re.compile(rf"(?P<module>shared_expert_gate|(?:gate|router)(?:\.(?:layer|linear|gate|classifier|wg))?)\.{_KEY}")
 # A bare parameter has no ".weight", and its scales are suffixes, such as "down_proj_scale". These are the usual keys.
 _PARAMETER_KEYS = {None: "weight", "scale_inv": "weight_scale_inv", "scale": "weight_scale"}
 
@@ -68,6 +70,26 @@ def layer_number(name: str) -> int | None:
     """Return the index of the decoder layer that is or contains the module `name`, or None."""
     match = _LAYER.fullmatch(f"{name}.module.weight")
     return int(match[2]) if match else None
+
+
+def split_name(name: str) -> tuple[str, str]:
+    """Return the module that a tensor belongs to, and the tensor's key within it."""
+    match = re.fullmatch(rf"(?P<module>.*?)\.{_KEY}", name)
+    return (match["module"], match["key"]) if match else ("", name)
+
+
+def portable_name(module: str) -> str:
+    """Return a module's name without the parts that a config and its checkpoint may spell differently.
+
+    A quantizer names the modules of the model in memory, and transformers renames them when it saves. So the prefix
+    of the decoder layers is dropped, as is the name of an MoE block, and an expert's matrix is named by its role.
+    """
+    if not (match := _LAYER.fullmatch(f"{module}.")):
+        return "lm_head" if module.endswith(".lm_head") else module
+    parts = f"{match[3]}.{match[4]}".split(".")[:-1]
+    if parts[1] == "experts" or is_shared(parts[1]):
+        parts = [_ROLES.get(part, part) for part in parts[1:]]
+    return ".".join(["layers", match[2], *parts])
 
 
 def is_shared(name: str) -> bool:
@@ -146,18 +168,20 @@ def _classify(block: Block, prefix: str, name: str, files: TensorFiles) -> None:
     if _SELECTION_BIAS.fullmatch(name) and block.selection_bias is None:
         block.selection_bias = prefix + name
         return
-    patterns = (_PER_EXPERT, _STACKED_PARAMETER, _STACKED_MODULE, _SHARED_MODULE, _GATE)
+    patterns = (_PER_EXPERT, _LISTED, _STACKED_PARAMETER, _STACKED_MODULE, _SHARED_MODULE, _GATE)
     match = next(filter(None, (pattern.fullmatch(name) for pattern in patterns)), None)
     if match is None or match["key"] == "tid2eid":  # a table that routes by token id
         raise ValueError(f"{files.where(prefix + name)} is part of the MoE block, but MoELayer has no such tensor")
     if match.re is _GATE:
         modules, role = block.gates, "shared_expert_gate" if name.startswith("shared") else "router"
-    elif match.re is _PER_EXPERT:
+    elif match.re in (_PER_EXPERT, _LISTED):
         modules, role = block.per_expert[int(match["expert"])], _ROLES[match["role"]]
     else:
         modules, role = block.shared if match.re is _SHARED_MODULE else block.stacked, _ROLES[match["role"]]
     module = modules.setdefault(role, Module(prefix + match["module"], match.re is _STACKED_PARAMETER))
-    if module.name != prefix + match["module"]:
+    if match["key"] != "input_scale" and module.tensors.keys() == {"input_scale"}:
+        module.name = prefix + match["module"]  # w4afp8 has w1.input_scale beside gate_proj.weight
+    if module.name != prefix + match["module"] and (match["key"] != "input_scale" or "input_scale" in module.tensors):
         raise ValueError(f"{files.where(prefix + name)} has the same role as {module.name}")
     module.tensors[_PARAMETER_KEYS.get(match["key"], match["key"]) if module.is_parameter else match["key"]] = (
         prefix + name

@@ -6,13 +6,14 @@ from collections.abc import Iterable
 
 import torch
 
-from moe_backends.base.checks import FLOATS, INTEGERS
+from moe_backends.base.checks import FLOATS
 from moe_backends.checkpoints.formats import FormatResolver
-from moe_backends.checkpoints.names import Module
+from moe_backends.checkpoints.names import Module, split_name
 from moe_backends.checkpoints.schemes import Scheme
 from moe_backends.checkpoints.stored import StoredMatrix
 from moe_backends.checkpoints.tensors import TensorFiles
-from moe_backends.quantization.elements import ELEMENTS
+
+_CACHE_SCALES = ("k_scale", "v_scale", "output_scale")  # the last is Quark's
 
 
 def dense_tensors(
@@ -21,24 +22,22 @@ def dense_tensors(
     """Return the named tensors. A quantized module is dequantized to one `weight` in `dtype`; others are unchanged."""
     modules: dict[str, dict[str, str]] = defaultdict(dict)
     for name in names:
-        module, _, key = name.rpartition(".")
+        module, key = split_name(name)
         modules[module][key] = name
     tensors: dict[str, torch.Tensor] = {}
     formats = FormatResolver(scheme)
     for module, members in modules.items():
-        is_packed = (
-            "weight" in members and len(files.shape(members["weight"])) == 2 and _is_one_byte(files, members["weight"])
-        )
-        if not (is_packed or members.keys() & {"qweight", "weight_packed"}):
-            tensors |= {name: files.whole(name) for name in members.values()}
+        if not _is_quantized(files, members):
+            own = module.removesuffix(".linear") if module.endswith(".router.linear") else module  # Unsloth's gpt-oss
+            tensors |= {name.replace(module, own, 1): files.whole(name) for name in members.values()}
             continue
-        if kv_scales := [members.pop(key) for key in ("k_scale", "v_scale") if key in members]:
+        if kv_scales := [members.pop(key) for key in _CACHE_SCALES if key in members]:
             unused = kv_scales[0].rpartition(".")[2]
             warnings.warn(f"the KV cache is not quantized, so each {unused} is unused", stacklevel=1)
         stored = StoredMatrix(files, Module(module, tensors=members), 0, 0)
         module_format = formats.format_of(stored)
         assert module_format is not None
-        stored.rows, stored.depth = _sizes(stored, ELEMENTS[module_format.quantization.format.weights.element].bits)
+        stored.rows, stored.depth = module_format.sizes(stored)
         tensors[f"{module}.weight"] = formats.read_dense(stored).to(dtype)
         if "bias" in stored:
             tensors[f"{module}.bias"] = stored.read("bias", FLOATS, (stored.rows,))
@@ -46,18 +45,10 @@ def dense_tensors(
     return tensors
 
 
-def _is_one_byte(files: TensorFiles, name: str) -> bool:
-    return files.dtype(name).itemsize == 1
-
-
-def _sizes(stored: StoredMatrix, bits: int) -> tuple[int, int]:
-    """Return the matrix's rows and columns, inferred from the shapes of its packed tensors."""
-    if "weight_shape" in stored:
-        rows, depth = stored.read("weight_shape", INTEGERS, (2,)).tolist()
-        return rows, depth
-    if "qweight" in stored:  # GPTQ packs along the columns, and AWQ along the rows
-        (first, second), rows = stored.shape("qweight"), stored.shape("scales")[1]
-        return rows, first * (32 // bits if second == rows else 1)
-    key = stored.first_present("weight_packed") or "weight"
-    rows, entries = stored.shape(key)
-    return rows, entries * 8 * stored.dtype(key).itemsize // bits
+def _is_quantized(files: TensorFiles, members: dict[str, str]) -> bool:
+    if any(key in ("qweight", "weight_packed") or key.startswith("weight.") for key in members):
+        return True
+    if "weight" not in members or len(files.shape(members["weight"])) != 2:
+        return False
+    dtype = files.dtype(members["weight"])
+    return dtype.itemsize == 1 or (dtype == torch.int32 and "weight_scale" in members)

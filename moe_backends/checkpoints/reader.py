@@ -11,6 +11,7 @@ from moe_backends.base.checks import FLOATS, check_int
 from moe_backends.checkpoints.files import Location, warn_of_adapter
 from moe_backends.checkpoints.formats import FormatResolver
 from moe_backends.checkpoints.model_config import ModelConfig
+from moe_backends.checkpoints.module_format import ModuleFormat
 from moe_backends.checkpoints.names import Block, Module, Projections, find_block
 from moe_backends.checkpoints.schema import check_weight
 from moe_backends.checkpoints.schemes import Scheme
@@ -45,6 +46,7 @@ class LayerReader:
     Attributes:
         config: The given config, with the checkpoint's formats, or the requested ones where the weights are dense
             or are requantized.
+        expansion: Which experts become dense because no format holds them, and from what, or "" if none do.
     """
 
     @classmethod
@@ -77,18 +79,16 @@ class LayerReader:
             self._reject(self._block.shared.values(), "the config has no shared expert")
 
         requested, target = overrides.get("quantization"), None
-        if overrides.get("requantize") and self._formats.format_of(_matrices(self._experts.values())[0]):
+        parts = [_matrices(self._experts.values()), *[_matrices(self._shared)] * len(shared)]
+        self._expanded_from = [*map(self._formats.expanded_from, parts), ""]
+        if overrides.get("requantize") and any(map(self._formats.format_of, parts[0])):
             requested, target = None, Quantization.of(requested)
-        quantization = self._formats.common_format(_matrices(self._experts.values()), requested)
+        quantization = self._formats.common_format(parts[0], requested)
         shared_requested = overrides.get("shared_quantization", "same")
         if shared_requested == "same":  # if a quantized checkpoint has a dense shared expert, keep it dense
-            is_quantized = any(
-                self._formats.format_of(expert["down"][0]) for expert in (*self._experts.values(), *self._shared)
-            )
+            is_quantized = any(self._formats.format_of(stored) for part in parts for stored in part)
             shared_requested = None if is_quantized else requested
-        shared_quantization = (
-            self._formats.common_format(_matrices(self._shared), shared_requested) if shared else quantization
-        )
+        shared_quantization = self._formats.common_format(parts[1], shared_requested) if shared else quantization
         self.config = dataclasses.replace(
             config,
             quantization=quantization,
@@ -99,8 +99,19 @@ class LayerReader:
         if target is not None and self._requantizes:
             if target.static_activations:
                 raise ValueError("static_activations needs input scales, which requantizing cannot compute")
+            follows = shared_quantization or self._expanded_from[1]
             self.config = dataclasses.replace(
-                config, quantization=target, shared_quantization="same" if shared_quantization else None
+                config, quantization=target, shared_quantization="same" if follows else None
+            )
+        sources = zip(("routed experts", "shared expert"), self._expanded_from, strict=False)
+        self.expansion = " and ".join(
+            f"the {part} expanded from {source}" for part, source in sources if source and not self._requantizes
+        )
+        if self.expansion:
+            warnings.warn(
+                f"no format holds all of a block's experts packed, so it takes more memory than on disk, with "
+                f"{self.expansion}; to pack them, pass quantization= and requantize=True to load_model",
+                stacklevel=1,
             )
 
     def expert(self, logical_id: int, shard: Shard) -> dict[str, torch.Tensor]:
@@ -108,10 +119,10 @@ class LayerReader:
 
         Weights are already sliced to `shard` where the format allows a partial read. Scales and biases are not.
         """
-        return self._read(self._specs[0], self._experts[logical_id], shard)
+        return self._read(0, self._experts[logical_id], shard)
 
     def shared_expert(self, shard: Shard) -> dict[str, torch.Tensor]:
-        return self._read(self._specs[1], self._shared[0], shard)
+        return self._read(1, self._shared[0], shard)
 
     def gates(self) -> dict[str, torch.Tensor]:
         """Return the router's tensors and the shared expert's gate, dequantized, as keywords for `load_weights`."""
@@ -173,7 +184,10 @@ class LayerReader:
             stored = [dataclasses.replace(s, transposed=True) for s in stored]
         return {"gate_up": stored[:-1], "down": stored[-1:]}
 
-    def _read(self, spec: ExpertsSpec, expert: _Expert, shard: Shard) -> dict[str, torch.Tensor]:
+    def _read(self, part: int, expert: _Expert, shard: Shard) -> dict[str, torch.Tensor]:
+        spec = self._specs[part]
+        if self._expanded_from[part]:
+            return self._read_stored(spec, expert, Shard.whole(spec))
         if not self._requantizes or spec.quantization is None:
             return self._read_stored(spec, expert, shard)
         # The new format's scales may span shards, so every rank reads whole matrices.
@@ -214,12 +228,13 @@ class LayerReader:
         return dataclasses.replace(stored, window=Window(int(name == "down"), spans))
 
     def _read_matrix(self, spec: ExpertsSpec, stored: StoredMatrix) -> dict[str, torch.Tensor]:
-        if module_format := self._formats.format_of(stored):
-            assert spec.quantization is not None
-            piece = module_format.decode(stored, spec.quantization)
+        found = self._formats.format_of(stored)
+        if isinstance(found, ModuleFormat) and spec.quantization is not None:
+            piece = found.decode(stored, spec.quantization)
         else:
-            piece = {"": stored.values("weight", FLOATS, (stored.rows, stored.depth))}
-            check_weight(stored.where("weight"), piece[""], spec.dtype, spec.quantization)
+            shape = stored.rows, stored.depth
+            piece = {"": self._formats.read_dense(stored) if found else stored.values("weight", FLOATS, shape)}
+            check_weight(stored.where(None if found else "weight"), piece[""], spec.dtype, spec.quantization)
         if spec.bias:
             piece["_bias"] = stored.read("bias", FLOATS, (stored.rows,))
             check_weight(stored.where("bias"), piece["_bias"], spec.dtype)

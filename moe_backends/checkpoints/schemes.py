@@ -4,20 +4,20 @@ Ignore lists such as `modules_to_not_convert` do not decide how a tensor is read
 its own rules. Instead, a module whose only weight tensor is floating-point counts as dense.
 """
 
-import contextlib
-import functools
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from moe_backends.base.checks import check_choice, check_type
 from moe_backends.base.limits import MAX_LISTING_MIB
 from moe_backends.base.storage import read_json
-from moe_backends.checkpoints import decoders
+from moe_backends.checkpoints import decoders, integer_formats
 from moe_backends.checkpoints.files import Location, find_optional_file
+from moe_backends.checkpoints.module_format import Expanded, ModuleFormat, Settings
 from moe_backends.checkpoints.names import layer_number
+from moe_backends.checkpoints.vendors import auto_round, bitsandbytes, modelopt, quark, w4afp8
 from moe_backends.quantization.formats import Quantization
 
 OWN_METHOD, OWN_VERSION = "moe-backends", 1
@@ -25,23 +25,12 @@ OWN_METHOD, OWN_VERSION = "moe-backends", 1
 
 _Section = Mapping[str, Any]
 _USUAL_MODULES = ("mlp.experts.0.down_proj", "block_sparse_moe.experts.0.w2", "feed_forward.experts.0.down_proj")
+_IGNORE_LISTS = ("ignore", "modules_to_not_convert", "exclude")
+_MODULE_TABLES = ("quantized_layers", "extra_config", "layer_quant_config")
+_MXFP8 = ModuleFormat(Quantization("mxfp8"), decoders.microscaled)
 
-
-class _Settings(dict[str, Any]):
-    """The content of a quantization config."""
-
-    @functools.cached_property
-    def targets(self) -> tuple[dict[str, _Section], list[tuple[str, _Section]], _Section | None]:
-        """The config groups by exact name and by regex, and the default one. A config may name every module."""
-        groups = list(self["config_groups"].values())
-        by_target = {target: group for group in groups for target in group["targets"]}
-        patterns = [(target[3:], by_target[target]) for target in sorted(by_target) if target.startswith("re:")]
-        return by_target, patterns, next((g for g in groups if "Linear" in g["targets"] or len(groups) == 1), None)
-
-
-class ModuleFormat(NamedTuple):
-    quantization: Quantization
-    decode: decoders.Decoder
+_Method = Callable[[Settings, str], ModuleFormat | Expanded | None]
+"""Returns the format of the module of this name, or None if the config says that it is dense."""
 
 
 @dataclass(frozen=True)
@@ -49,32 +38,45 @@ class Scheme:
     """A quantization config. `method` is the parser for its library, and takes `settings` and a module's name."""
 
     path: Path
-    settings: _Settings
-    method: Callable[[_Settings, str], ModuleFormat]
+    settings: Settings
+    method: _Method
 
     def expert_quantization(self, layers: Sequence[int]) -> Quantization | None:
         """Return the format of these layers' routed experts without opening the tensors. Raise if there are several."""
-        lists = (self.settings.get(key) for key in ("ignore", "modules_to_not_convert"))
+        lists = (self.settings.get(key) for key in _IGNORE_LISTS)
         dense = {layer_number(n) for each in lists if isinstance(each, list) for n in each if _is_experts(n)}
         if dense.issuperset(layers):
             return None
         if dense.intersection(layers):
             raise ValueError(f"{self.path}: only some layers' experts are quantized; pass layer= or quantization=")
-        named = [key for key, kind in self.settings.items() if kind != "FLOAT" and ".experts." in key][:1]
-        usual = [f"model.layers.{layer}.{name}" for layer in layers for name in _USUAL_MODULES]
-        modules = [key.rpartition(".")[0] for key in named] or usual
-        formats = set()
+        modules, found, errors = self._expert_modules(layers), [], []
         for module in modules:
-            with contextlib.suppress(ValueError):
-                formats.add(self.format_of(module).quantization)
+            try:
+                found.append(self.format_of(module))
+            except ValueError as error:
+                errors.append(error)
+        if errors and not any(found):
+            raise errors[0]
+        # A name that the config leaves dense may be one that this model does not have.
+        formats = {each.quantization if isinstance(each, ModuleFormat) else None for each in found if each}
         if len(formats) > 1:
             raise ValueError(
                 f"{self.path}: the experts' format depends on their names; pass layer= if it differs by layer, "
                 "pass quantization=, or use MoELayer.from_pretrained, which reads them"
             )
-        return formats.pop() if formats else self.format_of(modules[0]).quantization
+        return formats.pop() if formats else None
 
-    def format_of(self, module: str) -> ModuleFormat:
+    def _expert_modules(self, layers: Sequence[int]) -> list[str]:
+        """Return names that these layers' routed experts may have: those that the config gives, or the usual ones."""
+        if by_tensor := [key for key, kind in self.settings.items() if kind != "FLOAT" and ".experts." in key]:
+            return [by_tensor[0].rpartition(".")[0]]
+        section = self.settings.get("quantization", self.settings)
+        tables = [section.get(key) for key in _MODULE_TABLES if isinstance(section, dict)]
+        named = {layer_number(n): n for each in tables if isinstance(each, dict) for n in each if _is_experts(n)}
+        usual = {layer: [f"model.layers.{layer}.{name}" for name in _USUAL_MODULES] for layer in layers}
+        return [name for layer in layers for name in ([named[layer]] if layer in named else usual[layer])]
+
+    def format_of(self, module: str) -> ModuleFormat | Expanded | None:
         try:
             return self.method(self.settings, module)
         except (TypeError, ValueError, KeyError, AttributeError, re.error) as error:
@@ -94,15 +96,15 @@ def find_scheme(model: Location, config_path: Path, settings: object) -> Scheme 
             raise ValueError(
                 f"{config_path}: quant_method {method!r} is not supported; use one of {', '.join(_METHODS)}"
             )
-        return Scheme(config_path, _Settings(settings), _METHODS[method])
+        return Scheme(config_path, Settings(settings), _METHODS[method])
     if path := find_optional_file(model, *SIDE_FILES):
-        return Scheme(path, _Settings(read_json(path, MAX_LISTING_MIB)), SIDE_FILES[path.name])
+        return Scheme(path, Settings(read_json(path, MAX_LISTING_MIB)), SIDE_FILES[path.name])
     if settings:
         raise ValueError(f"{config_path}: its quantization_config names no quant_method that is supported")
     return None
 
 
-def _fp8(settings: _Settings, module: str) -> ModuleFormat:
+def _fp8(settings: Settings, module: str) -> ModuleFormat:
     scheme, block = settings.get("activation_scheme", "dynamic"), settings.get("weight_block_size")
     check_choice("activation_scheme", scheme, ["dynamic"] if block else ["dynamic", "static"])
     check_choice("moe_quant_algo", settings.get("moe_quant_algo"), [None, "NVFP4"])
@@ -111,48 +113,30 @@ def _fp8(settings: _Settings, module: str) -> ModuleFormat:
         return ModuleFormat(Quantization("nvfp4"), decoders.nvfp4)
     if settings.get("expert_dtype") == "fp4" and ".experts." in module:
         return ModuleFormat(Quantization("mxfp4"), decoders.microscaled)
+    if block == [1, 32]:
+        return _MXFP8
     if block:
-        check_choice("weight_block_size", block, [[128, 128]])
+        check_choice("weight_block_size", block, [[128, 128], [1, 32]])
         return ModuleFormat(Quantization("fp8-block"), decoders.float_scaled)
     return ModuleFormat(Quantization("w8a8-fp8", static_activations=scheme == "static"), decoders.float_scaled)
 
 
-def _gptq(settings: _Settings, module: str) -> ModuleFormat:
+def _gptq(settings: Settings, module: str) -> ModuleFormat:
     matching = (own for key, own in (settings.get("dynamic") or {}).items() if re.match(key.removeprefix("+:"), module))
-    settings = _Settings({**settings, **next(matching, {})})
+    settings = Settings({**settings, **next(matching, {})})
     version = settings.get("checkpoint_format") or settings.get("format") or "gptq"
     check_choice("checkpoint_format", version, ["gptq", "gptq_v2"])
-    check_choice("bits", settings["bits"], [4, 8])
     check_type("sym", settings.get("sym", True), bool)
-    quantization = Quantization(
-        f"w{settings['bits']}a16",
-        group_size=_group_size(settings["group_size"]),
-        zero_points=not settings.get("sym", True),
-    )
-    zero_offset = "word" if "gptqmodel" in str(settings.get("meta")) else "field"
-    return ModuleFormat(
-        quantization, functools.partial(decoders.gptq, zero_offset=zero_offset if version == "gptq" else None)
-    )
+    zero_offset = None if version == "gptq_v2" else "word" if "gptqmodel" in str(settings.get("meta")) else "field"
+    return integer_formats.gptq(settings["bits"], settings["group_size"], not settings.get("sym", True), zero_offset)
 
 
-def _awq(settings: _Settings, module: str) -> ModuleFormat:
+def _awq(settings: Settings, module: str) -> ModuleFormat:
     check_choice("version", str(settings.get("version", "gemm")).lower(), ["gemm"])
-    check_choice("bits", settings["bits"], [4])
-    zero_points = settings.get("zero_point", True)
-    return ModuleFormat(
-        Quantization("w4a16", group_size=_group_size(settings["group_size"]), zero_points=zero_points), decoders.awq
-    )
+    return integer_formats.awq(settings["bits"], settings["group_size"], settings.get("zero_point", True))
 
 
-def _modelopt(settings: _Settings, module: str) -> ModuleFormat:
-    settings = settings.get("quantization", settings)
-    check_choice("quant_algo", settings["quant_algo"], ["NVFP4", "FP8"])
-    if settings["quant_algo"] == "FP8":
-        return ModuleFormat(Quantization("w8a8-fp8", static_activations=True), decoders.float_scaled)
-    return ModuleFormat(Quantization("nvfp4"), decoders.nvfp4)
-
-
-def _modelslim(settings: _Settings, module: str) -> ModuleFormat:
+def _modelslim(settings: Settings, module: str) -> ModuleFormat:
     kind = settings[f"{module}.weight"]
     check_choice("its type", kind, ["W8A8_DYNAMIC", "W4A8_DYNAMIC", "W8A8_MXFP8"])
     if module in str(settings.get("metadata")):
@@ -160,13 +144,13 @@ def _modelslim(settings: _Settings, module: str) -> ModuleFormat:
     if kind == "W8A8_DYNAMIC":
         return ModuleFormat(Quantization("w8a8-int8"), decoders.float_scaled)
     if kind == "W8A8_MXFP8":
-        return ModuleFormat(Quantization("mxfp8"), decoders.microscaled)
+        return _MXFP8
     is_grouped = f"{module}.weight_scale_second" in settings
     group = (settings.get("group_size") or 256) if is_grouped else "channel"
     return ModuleFormat(Quantization("w4a8", group_size=group), decoders.modelslim_w4a8)
 
 
-def _compressed_tensors(settings: _Settings, module: str) -> ModuleFormat:
+def _compressed_tensors(settings: Settings, module: str) -> ModuleFormat:
     if (settings.get("transform_config") or {}).get("config_groups"):
         raise ValueError("transform_config asks for rotations, which are not supported")
     group = _config_group(settings, module)
@@ -189,18 +173,20 @@ def _compressed_tensors(settings: _Settings, module: str) -> ModuleFormat:
         case ("float8", "block", [128, 128]), ("float8", "group", 128):
             return ModuleFormat(Quantization("fp8-block"), decoders.float_scaled)
         case ("float8", "group", 32), ("float8", "group", 32):
-            return ModuleFormat(Quantization("mxfp8"), decoders.microscaled)
+            return _MXFP8
         case ("float4", "group", 32), None | ("float4", "group", 32):
             return ModuleFormat(Quantization("w4a4-mxfp4" if inputs else "mxfp4"), decoders.microscaled)
         case ("float4", "tensor_group", 16), _:
             return ModuleFormat(Quantization("nvfp4"), decoders.nvfp4)
         case _:
             raise ValueError(f"no format has weights {found[0]} with activations {found[1]}")
-    quantization = Quantization(name, group_size=_group_size(size), zero_points=not weights.get("symmetric", True))
+    quantization = Quantization(
+        name, group_size=integer_formats.columns(size), zero_points=not weights.get("symmetric", True)
+    )
     return ModuleFormat(quantization, decoders.pack_quantized)
 
 
-def _own(settings: _Settings, module: str) -> ModuleFormat:
+def _own(settings: Settings, module: str) -> ModuleFormat:
     check_choice("version", settings["version"], [OWN_VERSION])
     group = _config_group(settings, module)
     options = {name: group[name] for name in ("group_size", "zero_points", "static_activations")}
@@ -222,34 +208,44 @@ def _summarize(arguments: _Section, are_inputs: bool) -> tuple[str, str, Any]:
     return element, strategy, arguments.get("block_structure") or arguments.get("group_size")
 
 
-def _config_group(settings: _Settings, module: str) -> _Section:
+def _config_group(settings: Settings, module: str) -> _Section:
     """Return the module's config group. As in compressed-tensors, an exact name wins, then a regex, then a class."""
-    by_name, patterns, default = settings.targets
+    by_name, patterns, default = settings.memo("targets", lambda: _targets(settings))
     group = by_name.get(module) or next((group for regex, group in patterns if re.match(regex, module)), default)
     if group is None:
         raise ValueError("none of config_groups targets it")
     return group
 
 
+def _targets(settings: Settings) -> tuple[dict[str, _Section], list[tuple[str, _Section]], _Section | None]:
+    """Return the config groups by exact name and by regex, and the default one."""
+    groups = list(settings["config_groups"].values())
+    by_target = {target: group for group in groups for target in group["targets"]}
+    patterns = [(target[3:], by_target[target]) for target in sorted(by_target) if target.startswith("re:")]
+    return by_target, patterns, next((g for g in groups if "Linear" in g["targets"] or len(groups) == 1), None)
+
+
 def _is_experts(name: object) -> bool:
-    return isinstance(name, str) and name.endswith(".experts")
+    """Return whether a name in a config stands for a block's routed experts, or for the first one's last matrix."""
+    return isinstance(name, str) and name.endswith((".experts", ".experts.0.down_proj", ".experts.0.w2"))
 
 
-def _group_size(size: Any) -> int | str:
-    return "channel" if size in (None, -1) else size
-
-
-_METHODS: Mapping[str, Callable[[_Settings, str], ModuleFormat]] = {
+_METHODS: Mapping[str, _Method] = {
     "fp8": _fp8,
     "compressed-tensors": _compressed_tensors,
     "gptq": _gptq,
     "awq": _awq,
     "mxfp4": lambda settings, module: ModuleFormat(Quantization("mxfp4"), decoders.gpt_oss),
-    "modelopt": _modelopt,
+    "mxfp8": lambda settings, module: _MXFP8,
+    **dict.fromkeys(["modelopt", "modelopt_fp4", "modelopt_mixed"], modelopt.format_of),
+    "quark": quark.format_of,
+    "auto-round": auto_round.format_of,
+    "bitsandbytes": bitsandbytes.format_of,
+    "w4afp8": w4afp8.format_of,
     OWN_METHOD: _own,
 }
-SIDE_FILES = {
+SIDE_FILES: Mapping[str, _Method] = {
     "quant_model_description.json": _modelslim,
     "quant_model_description_w8a8_dynamic.json": _modelslim,
-    "hf_quant_config.json": _modelopt,
+    "hf_quant_config.json": modelopt.format_of,
 }

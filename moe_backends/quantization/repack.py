@@ -18,9 +18,13 @@ def word_bytes(words: torch.Tensor) -> torch.Tensor:
 
 
 def unpack_words(words: torch.Tensor, bits: int) -> torch.Tensor:
-    """Return the 4-bit or 8-bit codes in int32 [m, n] as uint8 [m, n * 32 / bits], lowest bits first, as in GPTQ."""
+    """Return the codes of up to 8 bits in int32 [m, n] as uint8 [m, n * 32 / bits], lowest bits first, as in GPTQ."""
     codes = word_bytes(words)
-    return codes if bits == 8 else torch.stack([codes & 15, codes >> 4], -1).flatten(1)
+    if bits in (4, 8):
+        return codes if bits == 8 else torch.stack([codes & 15, codes >> 4], -1).flatten(1)
+    starts = torch.arange(codes.shape[1] * 8 // bits, device=words.device) * bits
+    pairs = codes.int() | codes.roll(-1, 1).int() << 8  # a code may continue in the next byte
+    return (pairs[:, starts // 8] >> (starts % 8).int() & 2**bits - 1).to(torch.uint8)
 
 
 def unpack_awq_words(words: torch.Tensor) -> torch.Tensor:

@@ -10,7 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import moe_backends as mb
 from moe_backends.checkpoints.names import find_block
 from moe_backends.checkpoints.tensors import TensorsInMemory
-from tests.support.checkpoints import BLOCK, MODULES, check_layer, dense_tensors, write
+from tests.support.checkpoints import BLOCK, MODULES, check_layer, check_shards, dense_tensors, write
 
 FP8 = {"quant_method": "fp8", "weight_block_size": [128, 128]}
 MODELOPT_FP8 = {"quant_method": "modelopt", "quant_algo": "FP8"}
@@ -51,6 +51,8 @@ def gptq(width, shuffled, zero_offset=1):
 
 
 GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 128, "sym": False}
+AUTO_ROUND = GPTQ | {"quant_method": "auto-round", "packing_format": "auto_round:auto_gptq"}
+MIXED = MODELOPT_FP8 | {"quant_algo": "MIXED_PRECISION"}
 
 
 def load(folder, **options):
@@ -82,6 +84,112 @@ def test_msmodelslim_with_two_levels_of_scales(tmp_path):
     description = dict.fromkeys(tensors, "W4A8_DYNAMIC")
     (tmp_path / "quant_model_description.json").write_text(json.dumps(description))
     check_layer(tmp_path, decoded, "w4a8")
+
+
+@pytest.mark.parametrize("is_scale_first", [False, True])
+def test_w4afp8(tmp_path, is_scale_first):
+    """The input scales are under the names w1, w2 and w3, in a file of their own."""
+    tensors, decoded = block_fp8()
+    tensors |= {name.replace("experts.0", "shared_expert"): t for name, t in tensors.items() if "experts.0" in name}
+    shared_down, input_scales = decoded[f"{BLOCK}.experts.0.down_proj"], {}
+    for index, name in enumerate(MODULES):
+        values = torch.randint(-8, 8, decoded[name].shape, dtype=torch.int8)
+        scale = tensors[f"{name}.weight_scale_inv"] = torch.rand(len(values), values.shape[1] // 128) / 64
+        tensors[f"{name}.weight"] = values[:, 0::2] & 15 | values[:, 1::2] << 4
+        input_scales[f"{BLOCK}.experts.{index // 3}.w{index % 3 + 1}.input_scale"] = torch.ones(1)
+        decoded[name] = values * scale.repeat_interleave(128, 1)
+    tensors = input_scales | tensors if is_scale_first else tensors | input_scales
+    write(tmp_path, tensors, {"quant_method": "w4afp8"}, base="shard", shared_expert_intermediate_size=384)
+    index = {"weight_map": dict.fromkeys(tensors, "shard.safetensors")}
+    (tmp_path / "model.safetensors.index.json").write_text(json.dumps(index))
+    with pytest.warns(UserWarning, match="w4a16 leaves activations unquantized, so each input_scale is unused"):
+        layer = check_layer(tmp_path, decoded, "w4a16")
+    assert layer.config.shared_quantization == "fp8-block"
+    assert torch.equal(layer.read_weights()["shared_down"], shared_down)
+
+
+@pytest.mark.parametrize("settings", [{"quant_method": "mxfp8"}, FP8 | {"weight_block_size": [1, 32]}])
+def test_mxfp8(tmp_path, settings):
+    tensors, decoded = block_fp8()
+    for name in MODULES:
+        rows, depth = decoded[name].shape
+        codes = tensors[f"{name}.weight_scale_inv"] = torch.randint(114, 118, (rows, depth // 32), dtype=torch.uint8)
+        decoded[name] = tensors[f"{name}.weight"].float() * 2 ** (codes - 127.0).repeat_interleave(32, 1)
+    check_layer(write(tmp_path, tensors, settings), decoded, "mxfp8")
+
+
+_E4M3 = {"dtype": "fp8_e4m3", "is_dynamic": True, "ch_axis": -1}
+_INT8 = {"dtype": "int8", "qscheme": "per_channel", "ch_axis": 0}
+_MX = _E4M3 | {"qscheme": "per_group", "group_size": 32, "scale_format": "e8m0"}
+_BLOCKS = _E4M3 | {"qscheme": "per_block", "block_size": [128, 128]}
+
+
+def quark(weight, inputs):
+    return {"quant_method": "quark", "global_quant_config": {"weight": weight, "input_tensors": inputs}}
+
+
+@pytest.mark.filterwarnings("ignore:no format holds")
+@pytest.mark.parametrize(
+    ("settings", "block", "name"),
+    [
+        (quark(_BLOCKS, _E4M3), (128, 128), "fp8-block"),
+        (quark(_BLOCKS, None), (128, 128), None),
+        (quark(_MX, _MX), (1, 32), "mxfp8"),
+        (quark(_INT8, None), (1, None), "w8a16"),
+        (MODELOPT_FP8 | {"quant_algo": "FP8_PER_CHANNEL_PER_TOKEN"}, (1, None), "w8a8-fp8"),
+        (MODELOPT_FP8 | {"quant_algo": "FP8_BLOCK_SCALES"}, (128, 128), "fp8-block"),
+    ],
+)
+def test_other_configs_for_8_bit_weights(tmp_path, settings, block, name):
+    tensors, decoded = dense_tensors(), {}
+    for module in MODULES:
+        rows, depth = shape = tensors[f"{module}.weight"].shape
+        height, width, values = block[0], block[1] or depth, torch.randint(-8, 8, shape)
+        scale = tensors[f"{module}.weight_scale"] = 2.0 ** torch.randint(-9, -5, (rows // height, depth // width))
+        tensors[f"{module}.weight"] = values.to(torch.int8 if name == "w8a16" else torch.float8_e4m3fn)
+        decoded[module] = values * scale.repeat_interleave(height, 0).repeat_interleave(width, 1)
+    check_layer(write(tmp_path, tensors, settings), decoded, name)
+
+
+def test_quark_int4_with_int8_inputs(tmp_path):
+    tensors, decoded = dense_tensors(), {}
+    for module in MODULES:
+        values = torch.randint(-8, 8, tensors[f"{module}.weight"].shape)
+        scale = tensors[f"{module}.weight_scale"] = torch.rand(len(values)) / 64
+        tensors[f"{module}.weight"], decoded[module] = words(values & 15), values * scale[:, None]
+    settings = quark(_INT8 | {"dtype": "int4"}, _INT8) | {"export": {"pack_method": "order"}}
+    check_layer(write(tmp_path, tensors, settings), decoded, "w4a8")
+
+
+def test_auto_round_subtracts_one_from_whole_words(tmp_path):
+    tensors, decoded = gptq(384, False, zero_offset=0)
+    tensors |= {name: (t.long() - 0x11111111).int() for name, t in tensors.items() if name.endswith("qzeros")}
+    tensors = {name: tensor for name, tensor in tensors.items() if not name.endswith("g_idx")}
+    settings = AUTO_ROUND | {"bits": 8, "extra_config": {r".*\.experts\..*": {"bits": 4}}}
+    check_layer(write(tmp_path, tensors, settings), decoded, "w4a16")
+
+
+def test_mixed_precision_goes_by_the_longest_name_under_any_prefix(tmp_path):
+    tensors, decoded = block_fp8()
+    block = "model.language_model.layers.0.block_sparse_moe"
+    algorithms = {"model.language_model.layers.0": "NVFP4", f"{block}.experts": "FP8_PB_WO", "mtp.layers.0": "NVFP4"}
+    settings = MIXED | {"quantized_layers": {name: {"quant_algo": each} for name, each in algorithms.items()}}
+    check_layer(write(tmp_path, tensors, settings), decoded, "fp8-block")
+    write(tmp_path, dense_tensors(), MIXED | {"quantized_layers": {"lm_head": {"quant_algo": "FP8"}}})
+    assert mb.MoEConfig.from_pretrained(tmp_path).quantization is load(tmp_path).config.quantization is None
+
+
+def test_experts_whose_matrices_differ_in_format_are_expanded(tmp_path):
+    tensors, decoded = block_fp8()
+    tensors[f"{TARGET}.weight"] = decoded[TARGET] = torch.randn(384, 256)
+    del tensors[f"{TARGET}.weight_scale_inv"]
+    with pytest.warns(UserWarning, match="the routed experts expanded from a mixture of dense and fp8-block"):
+        check_shards(tmp_path, layer := load(write(tmp_path, tensors, FP8), dtype=torch.float32))
+    matrices = [decoded[name] for name in MODULES]
+    assert torch.equal(layer.read_weights()["down"], torch.stack(matrices[2::3]))
+    assert torch.equal(layer.read_weights()["gate_up"][:, 384:], torch.stack(matrices[1::3]))
+    with pytest.raises(ValueError, match="is already a mixture"):
+        load(tmp_path, quantization="fp8-block")
 
 
 def test_a_layer_left_unquantized(tmp_path):
@@ -131,10 +239,6 @@ def test_a_config_saved_on_windows(tmp_path):
         ({f"{TARGET}.weight_scale_inv": torch.ones(2, 3)}, rf"{TARGET}.weight_scale_inv has shape \[2, 3\].*\[3, 2\]"),
         ({f"{TARGET}.weight_scale_inv": torch.full((3, 2), torch.nan)}, f"{TARGET}.weight_scale_inv .* not finite"),
         ({f"{TARGET}.weight": torch.ones(384, 256, dtype=torch.int8)}, f"{TARGET}.weight has dtype torch.int8"),
-        (
-            {f"{TARGET}.weight": torch.ones(384, 256), f"{TARGET}.weight_scale_inv": None},
-            f"{TARGET}.weight is dense but",
-        ),
         ({f"{TARGET}.pre_quant_scale": torch.ones(256)}, f"{TARGET}.pre_quant_scale is unexpected"),
         ({f"{TARGET}.bias": torch.ones(384)}, f"{TARGET}.bias is unexpected"),
         ({f"{BLOCK}.experts.4.up_proj.weight": torch.ones(1)}, f"{BLOCK}.experts.4.up_proj.weight .* has 4 experts"),
@@ -157,14 +261,20 @@ def test_an_error_names_the_file_and_the_tensor(tmp_path, change, message):
 @pytest.mark.parametrize(
     ("settings", "change", "message"),
     [
-        ({"quant_method": "bitsandbytes"}, {}, "config.json: quant_method 'bitsandbytes'"),
+        ({"quant_method": "hqq"}, {}, "config.json: quant_method 'hqq'"),
         (None, {}, "gate_proj.* has no quantization config"),
-        (GPTQ | {"bits": 3}, {}, "config.json.*gate_proj.*bits must be one of 4, 8"),
+        (GPTQ | {"bits": 5}, {}, "config.json.*gate_proj.*bits must be one of 2, 3, 4, 8"),
         ({"quant_method": "gptq"}, {}, "config.json.*has no key 'bits'"),
         (GPTQ | {"checkpoint_format": "marlin"}, {}, "config.json.*'marlin'"),
         (GPTQ | {"sym": True}, {}, "qzeros holds zero points"),
         (GPTQ | {"group_size": 64}, {}, "qzeros has shape"),
-        (GPTQ | {"dynamic": {r"+:.*2\.up_proj": {"bits": 8}}}, {}, f"{TARGET}.* share one format"),
+        (GPTQ | {"dynamic": {r"+:.*2\.up_proj": {"bits": 8}}}, {}, f"{TARGET}.qweight has shape"),
+        (AUTO_ROUND | {"packing_format": "mlx"}, {}, "config.json.*packing_format.*'mlx'"),
+        (AUTO_ROUND | {"rotation_config": {"block_size": 32}}, {}, "config.json.*rotation_config asks for rotations"),
+        (AUTO_ROUND | {"data_type": "mx_int"}, {}, "config.json.*no format has data_type 'mx_int'"),
+        (AUTO_ROUND | {"extra_config": {"up_proj": {"bits": 16}}}, {}, "up_proj.* config.json gives it no format"),
+        (MODELOPT_FP8 | {"quant_algo": "W4A8_AWQ"}, {}, "config.json.*quant_algo.*'W4A8_AWQ'"),
+        (MIXED | {"quantized_layers": {}}, {}, "gate_proj.* config.json gives it no format"),
         (GPTQ, {f"{TARGET}.g_idx": torch.full((256,), 2)}, f"{TARGET}.g_idx names a group outside 0 to 1"),
     ],
 )

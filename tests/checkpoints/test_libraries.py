@@ -1,6 +1,6 @@
 """Checkpoints that each format's own library writes, against that library's decoder."""
 
-import functools
+import gc
 import importlib.util
 import json
 from pathlib import Path
@@ -21,6 +21,7 @@ from tests.support.checkpoints import (
     MODULES,
     check_layer,
     check_model,
+    check_reopening,
     dense_tensors,
     qwen3_config,
     write,
@@ -28,24 +29,35 @@ from tests.support.checkpoints import (
 from tests.support.processes import python
 
 BF16_ROUNDING, FP16_ROUNDING = 4e-3, 5e-4  # where the library's decoder rounds its result
+OUTPUT = ATTENTION.replace("q_proj", "o_proj")
 
 
-def isolated(library, then=None):
-    """Run a test in a process of its own, because these libraries patch transformers and torch permanently."""
+def run_isolated(library, writer, folder):
+    """Run `writer(folder)` in a process of its own, because these libraries patch transformers and torch permanently.
 
-    def decorate(test):
-        @pytest.mark.skipif(importlib.util.find_spec(library) is None, reason=f"needs {library}")
-        @functools.wraps(test)
-        def run(tmp_path, **arguments):
-            call = f"{test.__name__}.__wrapped__(pathlib.Path({str(tmp_path)!r}), **{arguments})"
-            code = f"import pathlib, torch; from {__name__} import {test.__name__}; torch.manual_seed(0); {call}"
-            python("-c", code, cwd=Path(__file__).parents[2], OMP_NUM_THREADS="1")
-            if then:
-                then(tmp_path)
+    Starting one costs more than all else here, so each library gets one test, which writes all of its cases.
+    """
+    if importlib.util.find_spec(library) is None:
+        pytest.skip(f"needs {library}")
+    call = f"{writer.__name__}(pathlib.Path({str(folder)!r}))"
+    code = f"import pathlib, torch; from {__name__} import {writer.__name__}; torch.manual_seed(0); {call}"
+    python("-c", code, cwd=Path(__file__).parents[2], OMP_NUM_THREADS="1", TORCHDYNAMO_DISABLE="1")
 
-        return run
 
-    return decorate
+def save_decoded(folder, decoded):
+    safetensors.torch.save_file({name: t.contiguous() for name, t in decoded.items()}, folder / "decoded")
+
+
+def read_decoded(folder):
+    return safetensors.torch.load_file(folder / "decoded")
+
+
+def check_job(folder, name, limit):
+    """Check the layer and the model against the library's decoder, then generate, save and reopen."""
+    check_layer(folder, read_decoded(folder), name, limit)
+    model = check_model(folder, read_decoded(folder), limit)
+    check_reopening(model, folder / "saved")
+    return model
 
 
 def as_modules(tensors):
@@ -144,67 +156,120 @@ def read_all(folder):
     return {name: t for file in folder.glob("*.safetensors") for name, t in safetensors.torch.load_file(file).items()}
 
 
-def check_auto_rounds_model(tmp_path):
-    folder = next((tmp_path / "out").rglob("config.json")).parent
-    check_model(folder, safetensors.torch.load_file(tmp_path / "decoded"), FP16_ROUNDING)
+_MIXED_BITS = {"self_attn.q_proj": {"bits": 2}, "self_attn.k_proj": {"bits": 8}}
+_CALIBRATION = {"dataset": [torch.arange(64)[None]], "nsamples": 1, "seqlen": 64, "batch_size": 1}
+AUTO_ROUND = {  # the export format, the options, and the format that it loads as
+    "gptq": ("auto_gptq", {"group_size": 128}, "w4a16"),
+    "gptq-zeros": ("auto_gptq", {"group_size": 32, "sym": False}, "w4a16"),
+    "gptq-8": ("auto_gptq", {"bits": 8, "group_size": -1}, "w8a16"),
+    "awq": ("auto_awq", {"group_size": 64, "sym": False}, "w4a16"),
+    "own-mixed": ("auto_round", {"layer_config": _MIXED_BITS}, "w4a16"),
+    "own-3": ("auto_round", {"bits": 3}, "w4a16"),
+    "own-2-zeros": ("auto_round", {"bits": 2, "group_size": 32, "sym": False}, "w4a16"),
+    "own-zeros": ("auto_round", {"sym": False}, "w4a16"),
+    "own-mxfp4": ("auto_round", {"scheme": "MXFP4"}, "w4a4-mxfp4"),
+    "own-mxfp8": ("auto_round", {"scheme": "MXFP8"}, "mxfp8"),
+    "own-nvfp4": ("auto_round", {"scheme": "NVFP4", **_CALIBRATION}, "nvfp4"),
+    "own-fp8": ("auto_round", {"scheme": "FP8_STATIC", **_CALIBRATION}, "w8a8-fp8"),
+    "own-fp8-block": ("auto_round", {"scheme": "FP8_BLOCK"}, "fp8-block"),
+    "own-fp8-weights": ("auto_round", {"scheme": "FPW8A16"}, None),
+}
 
 
-@pytest.mark.parametrize(
-    ("kind", "bits", "group_size", "symmetric"),
-    [("auto_gptq", 4, 128, True), ("auto_gptq", 4, 32, False), ("auto_gptq", 8, -1, True), ("auto_awq", 4, 64, False)],
-)
-@isolated("auto_round", then=check_auto_rounds_model)
-def test_auto_round(tmp_path, kind, bits, group_size, symmetric):
+def write_auto_round(root):
     import auto_round as library
+
+    small_model(root / "dense")
+    dense = read_all(root / "dense")
+    gc.freeze()  # auto-round collects garbage at every step, which would scan all that was imported
+    for case, (kind, options, _) in AUTO_ROUND.items():
+        quantizer = library.AutoRound(
+            str(root / "dense"), **options, iters=0, disable_opt_rtn=True, disable_model_free=True
+        )
+        quantizer.quantize_and_save(str(root / "out" / case), format=kind)
+        folder = next((root / "out" / case).rglob("config.json")).parent.rename(root / case)
+        tensors, settings = read_all(folder), json.loads((folder / "config.json").read_text())["quantization_config"]
+        decoded = {}
+        for name in (*MODULES, ATTENTION):
+            own = {key.removeprefix(f"{name}."): t for key, t in tensors.items() if key.startswith(f"{name}.")}
+            bits = 2 if case == "own-mixed" and name == ATTENTION else settings["bits"]
+            decoded[name] = auto_rounds_weight(own, settings | {"bits": bits}, *dense[f"{name}.weight"].shape).float()
+            assert_close(decoded[name], dense[f"{name}.weight"], {2: 0.6, 3: 0.3}.get(bits, 0.15))
+        save_decoded(folder, decoded)
+
+
+def auto_rounds_weight(own, settings, rows, depth):
+    from auto_round.experimental import qmodules
     from auto_round.export.export_to_awq.utils import dequantize_gemm
-    from auto_round_extension.torch.qlinear_torch_zp import QuantLinear
+    from auto_round.schemes import preset_name_to_scheme
+    from auto_round.utils.weight_handler import _dequant_fp8_linear_weight
+    from auto_round_extension.torch import qlinear_torch, qlinear_torch_zp
 
-    small_model(tmp_path / "dense")
-    options = {"bits": bits, "group_size": group_size, "sym": symmetric, "iters": 0, "disable_opt_rtn": True}
-    library.AutoRound(str(tmp_path / "dense"), **options).quantize_and_save(str(tmp_path / "out"), format=kind)
-    folder = next((tmp_path / "out").rglob("config.json")).parent
-    tensors, dense, decoded = read_all(folder), read_all(tmp_path / "dense"), {}
-    for name in (*MODULES, ATTENTION):
-        own = {key: tensors[f"{name}.{key}"] for key in ("qweight", "qzeros", "scales")}
-        rows, depth = dense[f"{name}.weight"].shape
-        if kind == "auto_awq":
-            decoded[name] = dequantize_gemm(*own.values(), bits, group_size).T
-        else:
-            linear = QuantLinear(bits, group_size, depth, rows, False)
-            linear.load_state_dict(own, strict=False)
-            decoded[name] = linear(torch.eye(depth)).T
-        assert_close(decoded[name], dense[f"{name}.weight"], 0.15)
-    check_layer(folder, decoded, f"w{bits}a16", FP16_ROUNDING)
-    safetensors.torch.save_file({ATTENTION: decoded[ATTENTION].contiguous()}, tmp_path / "decoded")
+    packing, bits, size = (
+        settings.get("packing_format", settings["quant_method"]),
+        settings["bits"],
+        settings["group_size"],
+    )
+    if settings["data_type"] == "fp":
+        scale = own["weight_scale_inv"] if "weight_scale_inv" in own else own["weight_scale"][:, None]
+        return _dequant_fp8_linear_weight(own["weight"], scale, settings.get("weight_block_size"))
+    if settings["data_type"] != "int":
+        scheme = "NVFP4" if size == 16 else f"MXFP{bits}"
+        linear = getattr(qmodules, f"{scheme}QuantLinear")(
+            depth, rows, preset_name_to_scheme(scheme), dtype=torch.float32
+        )
+        linear.load_state_dict(own)
+        return linear.dequant_weight_online()
+    if "awq" in packing:
+        return dequantize_gemm(own["qweight"], own["qzeros"], own["scales"], bits, size).T
+    has_offset = "gptq" in packing and "gptqmodel" not in packing
+    linear = (qlinear_torch_zp if has_offset else qlinear_torch).QuantLinear(bits, size, depth, rows, False)
+    linear.load_state_dict(own, strict=False)
+    return linear(torch.eye(depth)).T
 
 
-@isolated("modelopt")
-def test_modelopt(tmp_path):
+@pytest.mark.filterwarnings("ignore:no format holds|nvfp4 leaves")
+def test_auto_round(tmp_path, subtests):
+    run_isolated("auto_round", write_auto_round, tmp_path)
+    for case, (_, _, name) in AUTO_ROUND.items():
+        with subtests.test(case):
+            check_job(tmp_path / case, name, FP16_ROUNDING if name in ("w4a16", "w8a16") else BF16_ROUNDING)
+
+
+def write_modelopt(root):
     import modelopt.torch.quantization as library
     from modelopt.torch.export import export_hf_checkpoint
-    from modelopt.torch.quantization.qtensor import NVFP4QTensor
 
-    small_model(tmp_path / "dense")
-    model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "dense")
-    library.quantize(model, library.NVFP4_DEFAULT_CFG, lambda model: model(torch.arange(64)[None]))
-    export_hf_checkpoint(model, export_dir=(folder := tmp_path / "out"))
-    tensors, decoded = read_all(folder), {}
-    for name in (*MODULES, ATTENTION):
-        pairs, scale, global_scale = (tensors[f"{name}.weight{end}"] for end in ("", "_scale", "_scale_2"))
-        packed = NVFP4QTensor(torch.Size([len(pairs), 2 * pairs.shape[1]]), torch.float32, pairs)
-        decoded[name] = packed.dequantize(torch.float32, scale=scale, double_scale=global_scale, block_sizes={-1: 16})
-    with pytest.warns(UserWarning, match="input_scale is unused"):
-        check_layer(folder, decoded, "nvfp4")
-    check_model(folder, decoded, 1e-6)
+    def only(pattern, preset):
+        """Return the preset's rules for the quantizers of these modules."""
+        rules = {rule["quantizer_name"]: rule for rule in preset["quant_cfg"]}
+        kinds = ("*weight_quantizer", "*input_quantizer")
+        return [rules[kind] | {"quantizer_name": pattern + kind} for kind in kinds]
 
-    config = json.loads((folder / "config.json").read_text())
-    (folder / "config.json").write_text(json.dumps(config | {"quantization_config": None}))
-    with pytest.warns(UserWarning, match="input_scale is unused"):  # older exports have only hf_quant_config.json
-        check_layer(folder, decoded, "nvfp4")
+    nvfp4, fp8, mxfp8 = library.NVFP4_DEFAULT_CFG, library.FP8_DEFAULT_CFG, library.MXFP8_DEFAULT_CFG
+    mixed = nvfp4 | {"quant_cfg": [*nvfp4["quant_cfg"], *only("*self_attn", fp8), *only("*o_proj", mxfp8)]}
+    small_model(root / "dense")
+    for case, preset in {"nvfp4": nvfp4, "mixed": mixed, "mxfp8": mxfp8}.items():
+        model = transformers.AutoModelForCausalLM.from_pretrained(root / "dense")
+        library.quantize(model, preset, lambda model: model(torch.arange(64)[None]))
+        export_hf_checkpoint(model, export_dir=root / case)
+        tensors = read_all(root / case)
+        save_decoded(root / case, {name: modelopts_weight(tensors, name) for name in (*MODULES, ATTENTION, OUTPUT)})
+    write_gpt_oss(root / "gpt-oss")
 
 
-@isolated("modelopt")
-def test_gpt_oss(tmp_path):
+def modelopts_weight(tensors, name):
+    from modelopt.torch.quantization.qtensor import FP8QTensor, MXFP8QTensor, NVFP4QTensor
+
+    values, scale, global_scale = (tensors.get(f"{name}.weight{end}") for end in ("", "_scale", "_scale_2"))
+    if global_scale is None:
+        kind = MXFP8QTensor if scale.dtype == torch.uint8 else FP8QTensor
+        return kind(values.shape, torch.float32, values).dequantize(torch.float32, scale=scale)
+    packed = NVFP4QTensor(torch.Size([len(values), 2 * values.shape[1]]), torch.float32, values)
+    return packed.dequantize(torch.float32, scale=scale, double_scale=global_scale, block_sizes={-1: 16})
+
+
+def write_gpt_oss(folder):
     from modelopt.torch.quantization.qtensor import MXFP4QTensor
     from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
@@ -218,12 +283,33 @@ def test_gpt_oss(tmp_path):
         blocks = tensors[f"{name}_blocks"] = packed._quantized_data.view(4, weight.shape[2], -1, 16)
         scales = tensors[f"{name}_scales"] = scales.view(blocks.shape[:3])
         weight.copy_(convert_moe_packed_tensors(blocks, scales, dtype=torch.float32))
-    safetensors.torch.save_file({f"{BLOCK}.{name}": t for name, t in tensors.items()}, tmp_path / "model.safetensors")
+    folder.mkdir()
+    safetensors.torch.save_file({f"{BLOCK}.{name}": t for name, t in tensors.items()}, folder / "model.safetensors")
     content = config.to_dict() | {"quantization_config": {"quant_method": "mxfp4"}}
-    (tmp_path / "config.json").write_text(json.dumps(content))
-    layer, x = mb.MoELayer.from_pretrained(tmp_path, device="cpu", dtype=torch.float32), torch.randn(1, 30, 96)
-    assert layer.config.quantization == "mxfp4"
-    assert_close(layer(x), block(x)[0])
+    (folder / "config.json").write_text(json.dumps(content))
+    x = torch.randn(1, 30, 96)
+    save_decoded(folder, {"x": x, "y": block(x)[0]})
+
+
+def test_modelopt(tmp_path, subtests):
+    run_isolated("modelopt", write_modelopt, tmp_path)
+    for case in ("nvfp4", "mixed"):
+        with subtests.test(case):
+            folder, config = tmp_path / case, json.loads((tmp_path / case / "config.json").read_text())
+            assert config["quantization_config"]["quant_algo"] == {"mixed": "MIXED_PRECISION"}.get(case, "NVFP4")
+            with pytest.warns(UserWarning, match="input_scale is unused"):
+                model = check_job(folder, "nvfp4", 1e-6)
+            assert_close(model.get_submodule(OUTPUT).weight, read_decoded(folder)[OUTPUT], 1e-6)
+            (folder / "config.json").write_text(json.dumps(config | {"quantization_config": None}))
+            with pytest.warns(UserWarning, match="input_scale is unused"):  # older exports have only their own file
+                check_layer(folder, read_decoded(folder), "nvfp4")
+    with subtests.test("mxfp8"):
+        check_job(tmp_path / "mxfp8", "mxfp8", 1e-6)
+    with subtests.test("gpt-oss"):
+        layer = mb.MoELayer.from_pretrained(tmp_path / "gpt-oss", device="cpu", dtype=torch.float32)
+        assert layer.config.quantization == "mxfp4"
+        stock = read_decoded(tmp_path / "gpt-oss")
+        assert_close(layer(stock["x"]), stock["y"])
 
 
 def test_block_fp8_against_transformers(tmp_path):
@@ -243,14 +329,28 @@ def test_block_fp8_against_transformers(tmp_path):
     check_layer(tmp_path, dict(zip(MODULES, parts, strict=True)), "fp8-block", BF16_ROUNDING)
 
 
-@pytest.mark.parametrize("name", ["w8a8-int8", "w4a8", "mxfp8"])
-@isolated("msmodelslim")
-def test_msmodelslim(tmp_path, name):
+MODELSLIM = ("w8a8-int8", "w4a8", "mxfp8")
+
+
+def test_msmodelslim(tmp_path, subtests):
+    run_isolated("msmodelslim", write_msmodelslim, tmp_path)
+    for name in MODELSLIM:
+        with subtests.test(name):
+            check_layer(tmp_path / name, read_decoded(tmp_path / name), name)
+
+
+def write_msmodelslim(root):
+    for name in MODELSLIM:
+        (root / name).mkdir()
+        write_one_modelslim(root / name, name)
+
+
+def write_one_modelslim(folder, name):
     """msModelSlim writes the files but has no decoder, so the test compares with the values given to its saver."""
     from msmodelslim.core.quant_service.modelslim_v1.save import ascendv1 as library
 
     tensors, decoded = dense_tensors(), {}
-    saver = library.AscendV1Saver(torch.nn.Module(), library.AscendV1Config(save_directory=str(tmp_path)), None)
+    saver = library.AscendV1Saver(torch.nn.Module(), library.AscendV1Config(save_directory=str(folder)), None)
     saver.write_tensor(f"{BLOCK}.gate.weight", "FLOAT", tensors[f"{BLOCK}.gate.weight"])
     for module in MODULES:
         rows, depth = shape = tensors[f"{module}.weight"].shape
@@ -268,5 +368,5 @@ def test_msmodelslim(tmp_path, name):
         save(module, SimpleNamespace(weight=values, weight_scale=scale, bias=None, w_axes=-1))
     saver.json_writer.close()
     saver.safetensors_writer.close()
-    qwen3_config().save_pretrained(tmp_path)
-    check_layer(tmp_path, decoded, name)
+    qwen3_config().save_pretrained(folder)
+    save_decoded(folder, decoded)

@@ -1,6 +1,7 @@
 """Writing small checkpoints, and comparing a loaded layer with the weights that the format's library decodes."""
 
 import json
+import warnings
 
 import safetensors.torch
 import torch
@@ -42,10 +43,14 @@ def write(folder, tensors, quantization_config=None, base="model", **sizes):
     return folder
 
 
+def format_name(config):
+    return config.quantizations[0] and config.quantizations[0].name
+
+
 def check_layer(folder, decoded, name, limit=1e-6):
     """Load the layer and compare it with `decoded`, which has each of `MODULES` as its library dequantizes it."""
     layer = mb.MoELayer.from_pretrained(folder, device="cpu", dtype=torch.float32)
-    assert layer.config.quantizations[0].name == mb.MoEConfig.from_pretrained(folder).quantizations[0].name == name
+    assert format_name(layer.config) == format_name(mb.MoEConfig.from_pretrained(folder)) == name
     weights = layer.read_weights()
     for expert in range(EXPERTS):
         parts = zip(
@@ -66,6 +71,22 @@ def check_model(folder, decoded, limit):
     layer = mb.MoELayer.from_pretrained(folder, device="cpu", dtype=torch.float32)
     torch.testing.assert_close(model.get_submodule(BLOCK).layer.state_dict(), layer.state_dict(), rtol=0, atol=0)
     assert model(torch.arange(9)[None]).logits.isfinite().all()
+    return model
+
+
+def check_reopening(model, folder):
+    """Check that a loaded model generates, and that it gives the same logits once it is saved and opened again."""
+    prompt = torch.arange(1, 6)[None]
+    tokens = model.generate(prompt, max_new_tokens=2, min_new_tokens=2, do_sample=False, pad_token_id=0)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "only moe_backends will open|transformers has no rule")
+        model.save_pretrained(folder)
+    reopened = mb.load_model(folder, "cpu")
+    assert [entry.format for entry in reopened.moe_report.entries] == [e.format for e in model.moe_report.entries]
+    with torch.no_grad():
+        logits = model(tokens).logits
+        assert logits.isfinite().all()
+        assert torch.equal(reopened(tokens).logits, logits)
 
 
 def check_shards(folder, layer, number=0, **overrides):
@@ -78,3 +99,8 @@ def check_shards(folder, layer, number=0, **overrides):
             experts.load(reader.expert(last, shard), [0])
             for name, whole in layer.experts.weights.items():
                 assert torch.equal(experts.weights[name][0], shard.take(spec, name, whole[last])), (name, shard)
+
+
+def sketch(weight):
+    """Return the product of a matrix with two fixed vectors. It depends on every value, and is small to store."""
+    return weight.detach().float() @ torch.arange(2 * weight.shape[1]).square().double().sin().float().view(-1, 2)

@@ -1,9 +1,10 @@
 """`load_model`: transformers loads a model without its experts, and our reader then loads those one at a time."""
 
+import dataclasses
 import os
 import re
 import warnings
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -17,6 +18,7 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 from moe_backends.base.devices import DeviceLike, resolve_device
 from moe_backends.base.storage import user_path
 from moe_backends.checkpoints.files import Location, warn_of_adapter
+from moe_backends.checkpoints.names import layer_number
 from moe_backends.checkpoints.non_experts import dense_tensors
 from moe_backends.integrations.transformers.accelerating import Options, entry_for, finish, take
 from moe_backends.integrations.transformers.blocks import MoEBlock, find_blocks
@@ -111,9 +113,7 @@ def _load_without_experts(
 ) -> tuple[Any, dict[str, list[StockTensor]]]:
     """Return the model, and for each block the stock tensors that transformers was not shown."""
     ours = {tensor for job in jobs.values() for part in job.parts for tensor in job.plan.tensors(part)}
-    others = dense_tensors(
-        plan.files, plan.scheme, [each for each in plan.files.shards if each not in ours], plan.dtype
-    )
+    others = dense_tensors(plan.files, plan.scheme, [each for each in _needed(plan) if each not in ours], plan.dtype)
     withheld: dict[str, list[StockTensor]] = {}
 
     def withhold(model: nn.Module) -> None:
@@ -138,6 +138,19 @@ def _load_without_experts(
     return model, withheld
 
 
+def _needed(plan: ModelPlan) -> Iterator[str]:
+    """Yield the checkpoint's tensor names, without those for multi-token prediction that transformers would drop.
+
+    Dequantizing that block's experts would only waste memory.
+    """
+    ignored = plan.skeleton._keys_to_ignore_on_load_unexpected or ()
+    layers = {None, *map(layer_number, plan.skeleton.state_dict())}
+    for name in plan.files.shards:
+        is_extra = "mtp" in name.split(".") or layer_number(name) not in layers
+        if not (is_extra and any(re.search(pattern, name) for pattern in ignored)):
+            yield name
+
+
 def _note_conversions(model: Any, names: Iterable[str]) -> None:
     """Make `save_pretrained` use the checkpoint's names. It reverses only the rules that matched a loaded tensor."""
     rules = get_model_conversion_mapping(model)
@@ -160,7 +173,7 @@ def _load_experts(block: MoEBlock, job: _Job, withheld: list[StockTensor], optio
     install(accelerated)
     if offload:
         offload_layer(accelerated.layer, folder if offload == "disk" else None)
-    return entry_for(block, accelerated, options, reason)
+    return dataclasses.replace(entry_for(block, accelerated, options, reason), expansion=reader.expansion)
 
 
 def _check_loaded(name: object, found: dict[str, Any]) -> None:

@@ -14,7 +14,7 @@ import torch
 from moe_backends.base.storage import read_json, read_utf8
 from moe_backends.checkpoints.files import TEXT_FILES, Location, find_file, list_files
 from moe_backends.checkpoints.methods import QuantizedPart
-from moe_backends.checkpoints.names import layer_number
+from moe_backends.checkpoints.names import layer_number, split_name
 from moe_backends.checkpoints.non_experts import dense_tensors
 from moe_backends.checkpoints.reader import LayerReader
 from moe_backends.checkpoints.shards import ShardWriter
@@ -123,7 +123,7 @@ def _write_tensors(
     modules = defaultdict(list)
     for name in plan.files.shards:
         if name not in taken:
-            modules[name.rpartition(".")[0]].append(name)
+            modules[split_name(name)[0]].append(name)
     experts = [(part, own.reader, index) for part, own in jobs for index in range(part.spec.num_local_experts)]
 
     def pieces() -> Iterator[dict[str, torch.Tensor]]:

@@ -13,6 +13,7 @@ class Entry:
     name: The module's name in the model.
     taken: "block", "experts" for the routed ones alone, or "nothing".
     reason: Why no more was taken.
+    expansion: Which experts were quantized in the checkpoint and are dense now, because no format holds them.
     """
 
     name: str
@@ -20,6 +21,7 @@ class Entry:
     backend: str = ""
     format: str = ""
     reason: str = ""
+    expansion: str = ""
 
 
 @dataclass(frozen=True)
@@ -34,6 +36,7 @@ class Report:
             before, number, after = _split(entry.name)
             what = {"block": "whole block", "experts": "routed experts only", "nothing": "left alone"}[entry.taken]
             where = f" on {entry.backend} in {entry.format}" if entry.backend else ""
+            where += f", with {entry.expansion}" if entry.expansion else ""
             why = f", because {entry.reason.replace(f'{before}{number}.', f'{before}*.')}" if entry.reason else ""
             numbers[before, f"{after}: {what}{where}{why}"].append(number)
         return "\n".join(f"{before}{format_layer_ranges(found)}{rest}" for (before, rest), found in numbers.items())
