@@ -59,14 +59,14 @@ def read(adapter: str | os.PathLike[str], given: BaseModel | None, interleaved: 
     base, metadata = given or find_base(adapter_config.content), adapter_config.metadata
     if given and interleaved is None:
         check_order(adapter, metadata.interleaved, given)
-    interleaved = _first_known(interleaved, metadata.interleaved, base.interleaved)
 
     blocks: dict[int, BlockReader] = {}
-    others = {}
+    others, is_gpt_oss = {}, False
     for name, tensor in _read_tensors(path).items():
         if parsed := expert_name(name):
             block = blocks.setdefault(parsed.layer, BlockReader(parsed.block, adapter_config, base))
             block.add(StoredFactor(f"{path}: {name}", parsed, tensor))
+            is_gpt_oss |= parsed.is_listed
         elif seems_routed(name):
             raise ValueError(
                 f"{path}: {name} seems to be for routed experts, but its name fits no layout; "
@@ -75,6 +75,7 @@ def read(adapter: str | os.PathLike[str], given: BaseModel | None, interleaved: 
         else:
             others[name] = tensor
 
+    interleaved = _first_known(interleaved, metadata.interleaved, is_gpt_oss or base.interleaved)
     layers, layouts, roles = {}, [], set[str]()
     for number in sorted(blocks):
         block = blocks.pop(number)

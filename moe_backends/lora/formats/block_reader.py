@@ -127,7 +127,7 @@ class BlockReader:
 
     def _factors(self, sides: Sides, expert: int | None) -> Factors:
         a, b = _a_and_b(sides)
-        module = ".".join(str(part) for part in (self.name, "experts", expert, a.name.leaf) if part is not None)
+        module = a.name.module(expert)
         rank, tensors = self.config.rank(module), []
         for stored, axis in ((a, -2), (b, -1)):
             if stored.tensor.shape[axis] != rank:

@@ -61,7 +61,7 @@ class AdapterConfig:
 
         If neither is so, a file that has only the first few experts was made for a smaller model.
         """
-        is_numbered = re.search(r"experts\W*\d", str(self.content.get("target_modules"))) is not None
+        is_numbered = re.search(r"(experts|_projs)\W*\d", str(self.content.get("target_modules"))) is not None
         return is_numbered or block in self.metadata.partial_blocks
 
     @property

@@ -16,6 +16,10 @@ _EXPERT = re.compile(
     rf"(?P<block>.+)\.experts(?:(?:\.(?P<expert>0|[1-9][0-9]{{0,5}}))?\.(?P<leaf>{'|'.join(ROLES)})"
     r"|\.(?P<inner>base_layer))?\.lora_(?P<side>[AB])\.weight"
 )
+# Unsloth's gpt-oss has a list of linear modules for each projection.
+_LISTED = re.compile(
+    r"(?P<block>.+)\.experts\.(?P<leaf>gate_up_proj|down_proj)s\.(?P<expert>0|[1-9][0-9]{0,5})\.lora_(?P<side>[AB])\.weight"
+)
 _OTHER = re.compile(r"(?P<module>.+?)(?:\.base_layer)*\.lora_(?:embedding_)?(?P<side>[AB])(?:\.weight)?")
 _ROUTED = re.compile(rf"layers\.\d+\.(?!mlps\.).*\.\d+\.(?:{'|'.join(ROLES)})\.|moe\.(?:in|out)put_linear\.")
 
@@ -27,6 +31,7 @@ class ExpertName:
     Attributes:
         leaf: The projection's module name. In a fused layout it is "base_layer" or empty.
         side: "A" or "B".
+        is_listed: It is in Unsloth's layout for gpt-oss, where the expert's number follows the projection's name.
     """
 
     layer: int
@@ -34,14 +39,22 @@ class ExpertName:
     expert: int | None
     leaf: str
     side: str
+    is_listed: bool = False
+
+    def module(self, expert: int | None) -> str:
+        """Return the name by which the adapter's config knows this projection of `expert`."""
+        parts = (f"{self.leaf}s", expert) if self.is_listed else (expert, self.leaf)
+        return ".".join(str(part) for part in (self.block, "experts", *parts) if part is not None)
 
 
 def expert_name(name: str) -> ExpertName | None:
-    match = _EXPERT.fullmatch(name.removeprefix(PREFIX))
+    name = name.removeprefix(PREFIX)
+    match = _EXPERT.fullmatch(name) or _LISTED.fullmatch(name)
     if not match or (layer := layer_number(f"{match['block']}.experts")) is None:
         return None
     expert = int(match["expert"]) if match["expert"] else None
-    return ExpertName(layer, match["block"], expert, match["leaf"] or match["inner"] or "", match["side"])
+    leaf = match["leaf"] or match["inner"] or ""
+    return ExpertName(layer, match["block"], expert, leaf, match["side"], match.re is _LISTED)
 
 
 def seems_routed(name: str) -> bool:

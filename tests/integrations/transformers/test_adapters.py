@@ -66,6 +66,29 @@ def test_a_converted_adapter_gives_the_same_logits(tmp_path, layout):
     assert_close(logits(model), want, 1e-5)
 
 
+def test_unsloths_adapter_for_gpt_oss(tmp_path):
+    """Unsloth gives each expert linear modules of its own, which PEFT then adapts."""
+    base = small_model("gpt_oss")
+    listed, stock = copy.deepcopy(base), copy.deepcopy(base)
+    for experts in (layer.mlp.experts for layer in listed.model.layers):
+        for name in ("gate_up_proj", "down_proj"):
+            stack = experts._parameters.pop(name)
+            experts.add_module(f"{name}s", torch.nn.ModuleList(torch.nn.Linear(*each.shape) for each in stack))
+            for linear, weight in zip(getattr(experts, f"{name}s"), stack, strict=True):
+                linear.weight.data = weight.T.clone()
+    patterns = {"rank_pattern": {"down_projs.3": 2}, "alpha_pattern": {r"gate_up_projs\.\d": 7}}
+    merged = trained(listed, tmp_path / "unsloth", target_modules=r".*_projs\.\d+", target_parameters=None, **patterns)
+    for name, stack in base.state_dict().items():
+        if name.endswith(tuple(EXPERTS)):
+            stack.copy_(torch.stack([linear.weight.T for linear in merged.get_submodule(f"{name}s")]))
+    config = json.loads((path := tmp_path / "unsloth" / "adapter_config.json").read_text())
+    path.write_text(json.dumps(config | {"auto_mapping": None}))  # the names alone must tell the order of the rows
+    mb.lora.load(tmp_path / "unsloth").save(tmp_path / "converted", "fused", uniform=True)
+    for folder in ("unsloth", "converted"):
+        mb.load_adapter(model := accelerated(stock), tmp_path / folder)
+        assert_close(logits(model), logits(base), 1e-5)
+
+
 @pytest.mark.parametrize("family", ["qwen3_moe", "gemma4_text"])
 def test_each_sequence_gets_its_own_adapter(tmp_path, family):
     base = small_model(family)
