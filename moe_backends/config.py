@@ -277,7 +277,7 @@ class MoEConfig:
     def from_pretrained(
         cls,
         model: str | os.PathLike[str],
-        layer: int | None = None,
+        layer: int | str | None = None,
         *,
         revision: str | None = None,
         token: str | bool | None = None,
@@ -287,8 +287,8 @@ class MoEConfig:
     ) -> "MoEConfig":
         """Read the config.json of a folder or a hub id. `overrides` replace fields of the result.
 
-        `layer` is the number of a decoder layer, and is needed only if the model's layers differ. The arguments from
-        `revision` on are as in transformers.
+        `layer` is the number of a decoder layer or the name of a block, and is needed only if the model's layers
+        differ. The arguments from `revision` on are as in transformers.
         """
         from moe_backends.checkpoints.model_config import HubOptions, ModelConfig
 

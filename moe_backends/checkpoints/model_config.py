@@ -18,10 +18,11 @@ from moe_backends.checkpoints.files import Location, find_file, locate
 from moe_backends.checkpoints.hub import HubOptions as HubOptions
 from moe_backends.checkpoints.hub import NotCachedError
 from moe_backends.checkpoints.keys import ConfigKeys
-from moe_backends.checkpoints.names import count_layers
+from moe_backends.checkpoints.names import count_layers, find_block, layer_number
 from moe_backends.checkpoints.schemes import Scheme, find_scheme
 from moe_backends.checkpoints.tensors import TensorFiles
 from moe_backends.config import ACTIVATIONS, Activation, MoEConfig, RouterConfig
+from moe_backends.quantization.formats import Quantization
 
 _REQUIRED_SIZES = {
     "width": key_names.WIDTH,
@@ -48,12 +49,15 @@ _CLAMPS = dict.fromkeys([*key_names.LIMITS, *key_names.SHARED_LIMITS], "a clamp 
 
 
 class ModelConfig:
-    """A model's config.json, read for one decoder `layer`, or for all if that is None. Every error names `path`."""
+    """A model's config.json, read for one decoder `layer`, or for all if that is None. Every error names `path`.
 
-    def __init__(self, model: Location, path: Path, content: Mapping[str, Any], layer: int | None) -> None:
+    `layer` may also be a module's name, which is the only way to reach a block for multi-token prediction.
+    """
+
+    def __init__(self, model: Location, path: Path, content: Mapping[str, Any], layer: int | str | None) -> None:
         self.model, self.path, self._layer = model, path, layer
         with self._errors_with_path():
-            self.keys = ConfigKeys(content, layer)
+            self.keys = ConfigKeys(content, layer_number(layer) if isinstance(layer, str) else layer)
             self.family = _family(self.keys)
             values.check_layer_counts(content)
             values.check_sizes(self.keys)
@@ -61,8 +65,8 @@ class ModelConfig:
             self.keys.keep_first(key_names.WIDTH)
 
     @classmethod
-    def open(cls, model: Location, layer: int | None = None, hub: HubOptions | None = None) -> Self:
-        if layer is not None:
+    def open(cls, model: Location, layer: int | str | None = None, hub: HubOptions | None = None) -> Self:
+        if not isinstance(layer, str | None):
             check_int("layer", layer, 0)
         model = locate(model, hub)
         path = find_file(model, "config.json")
@@ -119,7 +123,7 @@ class ModelConfig:
     def layer_config(self, overrides: Mapping[str, Any]) -> MoEConfig:
         """Return the `MoEConfig`. Unless it is overridden, `quantization` is that of a typical routed expert."""
         if "quantization" not in overrides and (scheme := self.scheme(reads_tensors=False)):
-            overrides = {**overrides, "quantization": scheme.expert_quantization(self._layers())}
+            overrides = {**overrides, "quantization": self._expert_quantization(scheme)}
         if not overrides.keys() & {"router", "top_k", "num_logical_experts", "num_zero_experts"}:
             self.check_routing()
         with self._errors_with_path():
@@ -128,12 +132,15 @@ class ModelConfig:
             warnings.warn(f"{self.path}: {self.family.caveat}", stacklevel=3)
         return config
 
-    def _layers(self) -> list[int]:
-        """Return the decoder layers that this config is read for. Without a count, layer 3 usually has experts."""
+    def _expert_quantization(self, scheme: Scheme) -> Quantization | None:
+        if isinstance(self._layer, str):  # configs leave such blocks dense in many ways, so go by the tensors' names
+            block = find_block(TensorFiles(self.model), self._layer, experts_only=True)
+            modules = [each for own in (block.stacked, *block.per_expert.values()) for each in own.values()]
+            return scheme.common_quantization(m.name for m in modules if m.tensors.keys() - {"weight", "bias"})
         if self._layer is not None:
-            return [self._layer]
-        count = self.keys.get_anywhere("num_hidden_layers")
-        return list(range(count)) if isinstance(count, int) and count > 0 else [3]
+            return scheme.expert_quantization([self._layer])
+        count = self.keys.get_anywhere("num_hidden_layers")  # without a count, layer 3 usually has experts
+        return scheme.expert_quantization(range(count) if isinstance(count, int) and count > 0 else [3])
 
     @contextlib.contextmanager
     def _errors_with_path(self) -> Iterator[None]:

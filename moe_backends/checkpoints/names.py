@@ -10,6 +10,7 @@ from moe_backends.checkpoints.tensors import TensorFiles
 
 _IN_DECODER = r"(?!.*\b(?:mtp|visual|vision\w*|audio\w*)\.)"
 _LAYER = re.compile(rf"{_IN_DECODER}((?:.*\.)?layers\.(\d+)\.)(\w+)\.(.+)")
+_IN_BLOCK = re.compile(r"(.+?)\.(?:experts\.|router\.|(?<=\.moe\.))")
 _ROLES = {
     "gate_up_proj": "gate_up", "input_linear": "gate_up", "gate_proj": "gate", "w1": "gate",
     "up_proj": "up", "w3": "up", "down_proj": "down", "w2": "down", "output_linear": "down",
@@ -133,7 +134,10 @@ def count_layers(files: TensorFiles) -> int:
     return max(_layers_of(files).tensors, default=-1) + 1
 
 
-def find_block(files: TensorFiles, layer: int, experts_only: bool = False) -> Block:
+def find_block(files: TensorFiles, layer: int | str, experts_only: bool = False) -> Block:
+    """Return the MoE block of the decoder layer of this number, or the only one in the module of this name."""
+    if isinstance(layer, str):
+        return _collect(files, _prefix_within(files, layer), files.shards, experts_only)
     layers = _layers_of(files)
     members = list(filter(None, map(_LAYER.fullmatch, layers.tensors.get(layer, ()))))
     moe_prefixes = layers.moe_prefixes
@@ -155,12 +159,29 @@ def find_block(files: TensorFiles, layer: int, experts_only: bool = False) -> Bl
     if others:
         raise ValueError(f"{files.listing}: layer {layer} has more than one set of experts: {prefix}, {others[0]}")
 
-    block, parent = Block(f"{prefix}.", experts_only), prefix.rpartition(".")[0] + "."
-    for match in members:
-        if match[1] + match[3] == prefix:
-            block.add(files, block.prefix, match[4])
-        elif match[1] == parent and is_shared(match[3]):  # in some families it is a sibling of the block
-            block.add(files, parent, f"{match[3]}.{match[4]}")
+    return _collect(files, prefix, layers.tensors[layer], experts_only)
+
+
+def _prefix_within(files: TensorFiles, module: str) -> str:
+    found = {match[1] for match in map(_IN_BLOCK.match, files.shards) if match}
+    inside = sorted(each for each in found if f"{each}.".startswith(f"{module.removesuffix('.')}."))
+    if len(inside) != 1:
+        others = sorted(found, key=lambda each: (layer_number(each) is not None, each))
+        fact = f"has {len(inside)} MoE blocks" if inside else "is not the name of an MoE block"
+        raise ValueError(
+            f"{files.listing}: {module!r} {fact}; give a layer's number, or a name such as "
+            f"{', '.join((inside or others)[:3]) or 'model.layers.0.mlp'}"
+        )
+    return inside[0]
+
+
+def _collect(files: TensorFiles, prefix: str, names: Iterable[str], experts_only: bool) -> Block:
+    block, parent = Block(f"{prefix}.", experts_only), "".join(prefix.rpartition(".")[:2])
+    for name in names:
+        if name.startswith(block.prefix):
+            block.add(files, block.prefix, name.removeprefix(block.prefix))
+        elif name.startswith(parent) and is_shared(name.removeprefix(parent).partition(".")[0]):
+            block.add(files, parent, name.removeprefix(parent))  # in some families it is a sibling of the block
     return block
 
 

@@ -50,8 +50,11 @@ class LayerReader:
     """
 
     @classmethod
-    def open(cls, model: Location, layer: int, overrides: Mapping[str, Any], ranks: int = 1, rank: int = 0) -> Self:
-        check_int("layer", layer, 0)
+    def open(
+        cls, model: Location, layer: int | str, overrides: Mapping[str, Any], ranks: int = 1, rank: int = 0
+    ) -> Self:
+        if not isinstance(layer, str):
+            check_int("layer", layer, 0)
         model_config = ModelConfig.open(model, layer)
         overrides = {name: value for name, value in overrides.items() if name != "dtype" or value is not None}
         config, scheme = model_config.layer_config({**overrides, "quantization": None}), model_config.scheme()

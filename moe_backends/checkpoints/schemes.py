@@ -5,7 +5,7 @@ its own rules. Instead, a module whose only weight tensor is floating-point coun
 """
 
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -65,6 +65,13 @@ class Scheme:
                 "pass quantization=, or use MoELayer.from_pretrained, which reads them"
             )
         return formats.pop() if formats else None
+
+    def common_quantization(self, modules: Iterable[str]) -> Quantization | None:
+        """Return the format of all these modules, or None if there are none, or if they differ or are expanded."""
+        formats = {
+            each.quantization if isinstance(each, ModuleFormat) else None for each in map(self.format_of, modules)
+        }
+        return formats.pop() if len(formats) == 1 else None
 
     def _expert_modules(self, layers: Sequence[int]) -> list[str]:
         """Return names that these layers' routed experts may have: those that the config gives, or the usual ones."""

@@ -131,7 +131,7 @@ def read_weights(parts: Parts) -> dict[str, torch.Tensor]:
 
 
 def open_checkpoint(
-    model: Location, layer: int, overrides: Mapping[str, Any], ranks: Ranks, device: torch.device
+    model: Location, layer: int | str, overrides: Mapping[str, Any], ranks: Ranks, device: torch.device
 ) -> LayerReader:
     if device.type == "meta":
         raise ValueError("the meta device holds no values; name a real one, or use MoEConfig.from_pretrained")
@@ -139,7 +139,7 @@ def open_checkpoint(
 
 
 def agreed_reader(
-    open_for: Callable[[int, int], LayerReader], ranks: Ranks, device: torch.device, layer: int
+    open_for: Callable[[int, int], LayerReader], ranks: Ranks, device: torch.device, layer: int | str
 ) -> LayerReader:
     """Return a reader whose config is the same on every rank. `open_for` takes the expert group's size and a rank."""
     with ranks.together("opening a checkpoint", device) as facts:

@@ -192,6 +192,24 @@ def test_experts_whose_matrices_differ_in_format_are_expanded(tmp_path):
         load(tmp_path, quantization="fp8-block")
 
 
+@pytest.mark.parametrize("block", ["mtp.layers.0.mlp", "mtp.0.ffn", "model.layers.1.mlp"])
+@pytest.mark.parametrize("is_quantized", [False, True])
+def test_a_block_for_multi_token_prediction_is_found_by_its_name(tmp_path, block, is_quantized):
+    own = block_fp8()[0] if is_quantized else dense_tensors()
+    want = load(write(tmp_path, own, FP8))
+    write(tmp_path, block_fp8()[0] | {name.replace(BLOCK, block): tensor for name, tensor in own.items()}, FP8)
+    for name in (block, f"{block}.", block.rpartition(".")[0]):
+        layer = load(tmp_path, layer=name)
+        assert layer.config == want.config == mb.MoEConfig.from_pretrained(tmp_path, name)
+        torch.testing.assert_close(layer.state_dict(), want.state_dict(), rtol=0, atol=0)
+    for name in (block[:-1], "0", ""):
+        with pytest.raises(ValueError, match=f"{name!r} is not the name of an MoE block; .* such as .*{block}"):
+            load(tmp_path, layer=name)
+    if block.startswith("model"):
+        with pytest.raises(ValueError, match="'model' has 2 MoE blocks"):
+            load(tmp_path, layer="model")
+
+
 def test_a_layer_left_unquantized(tmp_path):
     write(tmp_path, dense_tensors(), FP8 | {"modules_to_not_convert": [BLOCK]})
     assert load(tmp_path).config.quantization is None
@@ -258,6 +276,7 @@ def test_an_error_names_the_file_and_the_tensor(tmp_path, change, message):
         load(write(tmp_path, tensors, FP8))
 
 
+@pytest.mark.filterwarnings("ignore:no format holds")
 @pytest.mark.parametrize(
     ("settings", "change", "message"),
     [

@@ -52,6 +52,13 @@ def test_a_selection_bias_stored_among_the_experts_stays_with_the_router(tmp_pat
     assert_close(logits(mb.load_model(tmp_path, "cpu")), want, 1e-4)
 
 
+def test_a_block_for_multi_token_prediction_is_not_read(tmp_path):
+    want = logits(saved("qwen3_next", tmp_path))
+    undecodable = {"mtp.layers.0.mlp.experts.0.up_proj.weight": torch.ones(2, 2, dtype=torch.int8)}
+    edit(tmp_path, lambda tensors: tensors | undecodable)
+    assert_close(logits(mb.load_model(tmp_path, "cpu")), want, 1e-4)
+
+
 def test_layers_that_differ_need_a_number(tmp_path):
     saved("step3p5", tmp_path)
     with pytest.raises(ValueError, match=r"swiglu_limits=\[0.3, 0.5\]; pass layer="):
