@@ -1,33 +1,9 @@
-"""The on-disk cache of compiled kernels.
+"""Compiled kernels, from the on-disk cache if it has them."""
 
-An entry is a cubin preceded by its SHA-256. It is written by an atomic rename, and is recompiled if the checksum does
-not match. There are no locks that a killed process could leave behind: processes that miss at the same time each
-compile the same bytes.
-"""
-
-import hashlib
-import warnings
-
-from moe_backends.base.storage import cache_folder, write_atomically
+from moe_backends.base.kernel_cache import cached_binary
 from moe_backends_cuda.hopper.toolchain import Toolchain
-
-_DIGEST = hashlib.sha256().digest_size
 
 
 def cubin(toolchain: Toolchain, header: str) -> bytes:
-    """Return the cubin for this `plan.h`, compiling it on a cache miss."""
-    path = cache_folder() / "kernels" / f"{toolchain.key(header)}.bin"
-    try:
-        entry = path.read_bytes()
-    except OSError:
-        entry = b""
-    if hashlib.sha256(entry[_DIGEST:]).digest() == entry[:_DIGEST]:
-        return entry[_DIGEST:]
-    compiled = toolchain.compile(header)
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        write_atomically(path, hashlib.sha256(compiled).digest() + compiled)
-    except OSError as error:
-        message = f"cannot keep compiled kernels in {path.parent} ({error.strerror}), so each process compiles its own"
-        warnings.warn(message, stacklevel=1)
-    return compiled
+    """Return the cubin for this `plan.h`."""
+    return cached_binary(toolchain.key(header), lambda: toolchain.compile(header))
