@@ -155,6 +155,19 @@ class OverlappingStep(Protocol):
 
 
 @runtime_checkable
+class MappingStep(Protocol):
+    """Optional: a `RouteAndRun` that also takes a caller's own routes, which saves the core's steps around `run`."""
+
+    def run_routes(
+        self, weights: Weights, batch: Batch, routes: LogicalRoutes, slots: torch.Tensor, load: torch.Tensor
+    ) -> torch.Tensor:
+        """Return what `__call__` would if the router had chosen `routes`. `slots` and `load` are as in `Routing`.
+
+        The ids are int32 or int64. `SKIP` adds nothing, and any other id that is no column makes its token NaN.
+        """
+
+
+@runtime_checkable
 class RoutingBackend(Protocol):
     """Optional: a backend that has its own top-k kernel. Other backends get the portable router."""
 

@@ -64,9 +64,10 @@ def checked_routes(
 
 
 def check_id_range(ids: torch.Tensor, count: int) -> None:
-    """Raise if an id is out of range. The check is skipped where it would need a host sync or a graph break."""
+    """Raise if an id of [T, K] is out of range. It is skipped where it would need a host sync or a graph break."""
     if is_free_to_read(ids) and ids.numel():
-        lowest, highest = map(int, ids.aminmax())
+        values = ids.tolist()[0] if len(ids) == 1 else [*map(int, ids.aminmax())]  # the first is quicker
+        lowest, highest = min(values), max(values)
         if lowest < SKIP or highest >= count:
             raise ValueError(
                 f"ids contains {lowest if lowest < SKIP else highest}, which is out of range: "

@@ -71,7 +71,7 @@ def logits_for(x: torch.Tensor, given: torch.Tensor | None, router: Router, unlo
     """Return the caller's logits if it gave any, and otherwise the router's, as [T, E + zero experts]."""
     if given is None:
         unloaded.require(("router", "router_bias"), ", or pass router_logits= or routes=")
-        return router.logits(x.reshape(-1, x.shape[-1]))
+        return router.logits(x if x.dim() == 2 else x.reshape(-1, x.shape[-1]))
     check_tensor("router_logits", given, FLOATS, x.device)
     return as_rows("router_logits", given, x, router.columns, "logical + zero experts")
 

@@ -16,7 +16,7 @@ from moe_backends.parallel.sharding import Shard
 from moe_backends.quantization.packing import Matrix, dequantize, layouts
 from moe_backends.quantization.quantizer import quantize
 from moe_backends.quantization.repack import E4M3_NEGATIVE_ZERO, has_e4m3_nan
-from moe_backends.routes import LocalRoutes
+from moe_backends.routes import LocalRoutes, LogicalRoutes
 from moe_backends.runtime.runner import Runner
 from moe_backends.specs import ExpertsSpec
 
@@ -72,6 +72,14 @@ class GroupedExperts(nn.Module):
         """Route and run in one backend call, as `Runner.route_and_run` does."""
         runner, weights = self._for_call(batch, adapters)
         return runner.route_and_run(weights, batch, routing, addend)
+
+    def run_routes(
+        self, batch: Batch, routes: LogicalRoutes, routing: Routing, adapters: AdapterPool | None
+    ) -> torch.Tensor:
+        """Map the caller's routes, count them and run them in one backend call. See `backend.MappingStep`."""
+        runner, weights = self._for_call(batch, adapters)
+        assert runner.mapping_step is not None
+        return runner.mapping_step.run_routes(weights, batch, routes, routing.slots, routing.load)
 
     def _for_call(self, batch: Batch, adapters: AdapterPool | None) -> tuple[Runner, Weights]:
         weights = self.weights

@@ -15,6 +15,7 @@ from moe_backends.backend import Backend, Batch
 from moe_backends.base.checks import FLOATS, check_int, check_out, check_tensor, check_tokens, check_type
 from moe_backends.base.devices import DeviceLike, resolve_device
 from moe_backends.base.guard import Guard
+from moe_backends.base.modes import is_transformed
 from moe_backends.checkpoints.files import locate
 from moe_backends.checkpoints.hub import HubOptions
 from moe_backends.checkpoints.schema import EXPERT_TENSORS, expected_tensors
@@ -167,11 +168,17 @@ class MoELayer(nn.Module):
             shared_expert = self._shared_expert if call.add_shared else None
             routing = expert_map.routing(call.logits, call.bias)
             with profiled("fused"):
+                if call.routes:
+                    batch = Batch(x, shared_expert(x) if shared_expert else None, call.adapter_ids)
+                    return experts.run_routes(batch, call.routes, routing, self.adapters)
                 return experts.route_and_run(Batch(x, None, call.adapter_ids), routing, shared_expert, self.adapters)
 
         with profiled("route"):  # 1. route: logical ids [T, K]
-            skip = expert_map.columns + 1  # as `normalize` writes `SKIP`
-            routes = call.routes or without_padding(experts.runner.route(call.logits, call.bias), call.padding, skip)
+            if call.routes:
+                routes = expert_map.normalize(call.routes)
+            else:
+                skip = expert_map.columns + 1  # as `normalize` writes `SKIP`
+                routes = without_padding(experts.runner.route(call.logits, call.bias), call.padding, skip)
         if call.anchor is not None and self._sums is not None:
             x, routes = self._sums.of_input(x), LogicalRoutes(routes.ids, self._sums.of_input(routes.weights))
         physical = expert_map.to_physical(routes, call.adapter_ids)
@@ -270,7 +277,7 @@ class MoELayer(nn.Module):
             if padding is not None:
                 logits = logits.masked_fill(padding, math.nan)  # a fused call then leaves them out of the load
         else:
-            routes = self.expert_map.normalize(checked_logical_routes(routes, router_logits, x, config, padding))
+            routes = checked_logical_routes(routes, router_logits, x, config, padding)
         tokens = x if x.dim() == 2 else x.reshape(-1, config.hidden_size)
         anchor = self._anchor(tokens, routes.weights if routes else logits) if torch.is_grad_enabled() else None
         if is_mixed:
@@ -281,11 +288,16 @@ class MoELayer(nn.Module):
 
     def _can_fuse(self, call: Call) -> bool:
         """Whether nothing has to happen between routing and the experts, and the backend can do both at once."""
-        config = self.config
-        if call.routes or call.anchor is not None or config.num_zero_experts or call.x.dtype != config.dtype:
+        config, runner = self.config, self._routed_experts.runner
+        if not runner.can_fuse or call.anchor is not None or config.num_zero_experts or call.x.dtype != config.dtype:
             return False
-        is_local = not (self.dispatcher.moves_tokens or self.expert_map.has_remote_replicas)
-        return is_local and self._routed_experts.runner.can_fuse and not is_recomputing()  # it would count the load
+        if self.dispatcher.moves_tokens or self.expert_map.has_remote_replicas:
+            return False
+        if torch.compiler.is_compiling():
+            return not call.routes
+        if call.routes and not (runner.mapping_step and call.x.numel()):
+            return False
+        return not (is_transformed() or is_recomputing())  # a recomputation would count the load again
 
     def _anchor(self, *inputs: torch.Tensor | None) -> torch.Tensor | None:
         """Return `Call.anchor`. A parameter is preferred, since that requires a gradient on all ranks or on none."""

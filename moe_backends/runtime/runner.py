@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from moe_backends.backend import Addend, Backend, Batch, OverlappingStep, Routing, Weights
+from moe_backends.backend import Addend, Backend, Batch, MappingStep, OverlappingStep, Routing, Weights
 from moe_backends.base.modes import is_transformed, needs_gradients
 from moe_backends.portable import router as portable_router
 from moe_backends.routes import LocalRoutes, LogicalRoutes
@@ -30,6 +30,7 @@ class Runner:
         self.experts, self.can_fuse, self._dtype = calls.experts, calls.fused is not None, spec.dtype
         self._has_top_k, self._has_linear = calls.top_k is not None, calls.linear is not None
         self._overlapping = calls.fused if isinstance(calls.fused, OverlappingStep) else None
+        self.mapping_step = calls.fused if isinstance(calls.fused, MappingStep) else None
 
     def __reduce__(self) -> tuple[Any, ...]:
         return runner_for, (self.backend, self.spec, self.router_spec, self.device)
