@@ -111,6 +111,9 @@ _RULES: Mapping[str, Family] = {
     "hy_v3": Family(replace(_BIASED_SIGMOID, scale=2.826), "scale", shared_experts=1),
     "afmoe": Family(_BIASED_SIGMOID, "scale", shared_experts=2),
     "minimax_m2": Family(_BIASED_SIGMOID, needs=""),
+    "minimax_m3 minimax_m3_vl": Family(
+        replace(_BIASED_SIGMOID, scale=2.0), "scale", activation="swiglu_oai", needs="shared_width"
+    ),
     "lfm2_moe": Family(_BIASED_SIGMOID, "renormalize scale", activation="silu"),
     "dots1": Family(replace(_BIASED_SIGMOID, renormalize=False), _DEEPSEEK_READS),
     "nemotron_h": Family(_BIASED_SIGMOID, _DEEPSEEK_READS, activation="relu2", needs=_BOTH_WIDTHS),

@@ -16,7 +16,7 @@ from tests.support.families import small_config, small_module
 
 OTHER_ROUTER = {"gemma4", "phimoe"}
 # These have no block class of their own, or have two. tests/integrations builds their whole models instead.
-ALIASES = {"kimi_k2", "sarvam_moe", "sarvam_mla", "step3p7", "ernie4_5_vl_moe"}
+ALIASES = {"kimi_k2", "sarvam_moe", "sarvam_mla", "step3p7", "minimax_m3", "ernie4_5_vl_moe"}
 TESTED = FAMILIES.keys() - OTHER_ROUTER - ALIASES
 OPTIONS = {
     "deepseek_v2": {"topk_method": "group_limited_greedy", "n_group": 4, "topk_group": 2, "routed_scaling_factor": 3.0},
@@ -43,7 +43,7 @@ def load_from_block(layer, block):
         "down": take(r"^experts\.down_proj$"),
         "gate_up_bias": take(r"^experts\.gate_up_proj_bias$"),
         "down_bias": take(r"^experts\.down_proj_bias$"),
-        "shared_gate_up": take(r"^shared\w+\.(gate|up)_proj"),
+        "shared_gate_up": take(r"^shared\w+\.(gate|up|gate_up)_proj"),
         "shared_down": take(r"^shared\w+\.down_proj"),
         "shared_expert_gate": take(r"^shared_expert_gate"),
         "selection_bias": take(r"correction_bias|expert_bias"),
@@ -105,7 +105,7 @@ def test_a_key_left_out_gets_the_familys_default(family, tmp_path):
 # These sets give the expected refusals. They are not derived from FAMILIES, so that a mistake there is caught.
 ALWAYS_RENORMALIZE = {
     "afmoe", "deepseek_v4", "ernie4_5_moe", "hunyuan_v1_moe", "hy_v3", "minimax", "minimax_m2", "mixtral",
-    "qwen3_5_moe", "qwen3_vl_moe", "step3p5",
+    "minimax_m3_vl", "qwen3_5_moe", "qwen3_vl_moe", "step3p5",
 }  # fmt: skip
 NEVER_RENORMALIZE = {"deepseek_v2", "jamba", "llama4", "longcat_flash"}
 LIKE_DEEPSEEK_V3 = {
@@ -113,8 +113,8 @@ LIKE_DEEPSEEK_V3 = {
     "glm_moe_dsa", "kimi_linear", "mimo_v2_flash", "nemotron_h", "solar_open",
 }  # fmt: skip
 READ_GROUPS = LIKE_DEEPSEEK_V3 | {"deepseek_v2", "mistral4"}
-READ_SCALE = READ_GROUPS | {"afmoe", "deepseek_v4", "hy_v3", "lfm2_moe", "longcat_flash", "step3p5"}
-BIASED_SIGMOID = LIKE_DEEPSEEK_V3 | {"afmoe", "hy_v3", "lfm2_moe", "minimax_m2", "step3p5"}
+READ_SCALE = READ_GROUPS | {"afmoe", "deepseek_v4", "hy_v3", "lfm2_moe", "longcat_flash", "minimax_m3_vl", "step3p5"}
+BIASED_SIGMOID = LIKE_DEEPSEEK_V3 | {"afmoe", "hy_v3", "lfm2_moe", "minimax_m2", "minimax_m3_vl", "step3p5"}
 SELECTION_BIAS = BIASED_SIGMOID | {"deepseek_v4", "ernie4_5_moe", "longcat_flash"}
 
 
@@ -130,7 +130,7 @@ SELECTION_BIAS = BIASED_SIGMOID | {"deepseek_v4", "ernie4_5_moe", "longcat_flash
         ("topk_method", "group_limited_greedy", TESTED - {"deepseek_v2"}),
         ("moe_norm_min", 1.0, TESTED),
         ("scoring_func", "sigmoid", TESTED - BIASED_SIGMOID - {"deepseek_v4", "llama4"}),
-        ("hidden_act mlp_hidden_act", "gelu", {"deepseek_v4", "gpt_oss", "lfm2_moe", "nemotron_h"}),
+        ("hidden_act mlp_hidden_act", "gelu", {"deepseek_v4", "gpt_oss", "lfm2_moe", "minimax_m3_vl", "nemotron_h"}),
     ],
 )
 def test_a_changed_key_is_followed_as_the_family_does_or_refused(family, aliases, value, refused_by, tmp_path):

@@ -27,6 +27,7 @@ FAMILIES = {
     **{name: {} for name in ("afmoe", "longcat_flash", "sarvam_moe", "sarvam_mla")},
     "qwen3_moe": {"norm_topk_prob": True},
     "qwen3_next": _ATTENTION,
+    "minimax_m3_vl_text": {**_ATTENTION, "swiglu_limit": 0.5, "rotary_dim": 8, "mlp_layer_types": ["sparse"] * 2},
     "qwen3_5_moe_text": _ATTENTION,
     "deepseek_v2": {"topk_method": "group_limited_greedy"},
     "granitemoehybrid": {"layer_types": ["attention"] * 2, "mamba_n_heads": 2},
