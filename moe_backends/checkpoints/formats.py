@@ -8,11 +8,12 @@ import torch
 
 from moe_backends.base.checks import FLOATS
 from moe_backends.checkpoints.decoders import has_activation_order
-from moe_backends.checkpoints.module_format import Expanded, ModuleFormat
+from moe_backends.checkpoints.module_format import Decoded, Expanded, ModuleFormat
 from moe_backends.checkpoints.schemes import Scheme
 from moe_backends.checkpoints.stored import StoredMatrix
 from moe_backends.quantization.formats import Quantization, simplest
 from moe_backends.quantization.packing import Matrix, dequantize
+from moe_backends.quantization.repack import common_integer_format, widen
 
 _SCALE_KEYS = ("scales", "weight_scale", "weight_scale_inv")
 _SECOND_SCALE_KEYS = ("weight_scale_second", "weight_scale_2")  # the product of two scales needs float32
@@ -35,19 +36,43 @@ class FormatResolver:
             raise ValueError(f"{stored.where()} is quantized, but {self._scheme.path.name} gives it no format")
         return found
 
+    def is_mixed(self, matrices: Sequence[StoredMatrix]) -> bool:
+        return len(self._kinds(matrices)) > 1
+
     def expanded_from(self, matrices: Sequence[StoredMatrix]) -> str:
         """Return how these matrices are stored if no single format of a layer holds them all, and otherwise ""."""
-        found = list(map(self.format_of, matrices))
-        kinds = {each.quantization if isinstance(each, ModuleFormat) else each and each.name for each in found}
-        if len(kinds) == 1 and not isinstance(found[0], Expanded):
+        kinds = self._kinds(matrices)
+        if kinds == {None} or self._packed_format(matrices):
             return ""
         names = sorted({kind.name if isinstance(kind, Quantization) else kind or "dense" for kind in kinds})
         return names[0] if len(kinds) == 1 else f"a mixture of {' and '.join(names)} matrices"
 
+    def _kinds(self, matrices: Sequence[StoredMatrix]) -> set[Quantization | str | None]:
+        found = map(self.format_of, matrices)
+        return {each.quantization if isinstance(each, ModuleFormat) else each and each.name for each in found}
+
+    def _packed_format(self, matrices: Sequence[StoredMatrix]) -> Quantization | None:
+        """Return the format that holds all these matrices exactly, if they are quantized and there is one."""
+        kinds = self._kinds(matrices)
+        formats = [kind for kind in kinds if isinstance(kind, Quantization)]
+        if len(formats) < len(kinds):
+            return None
+        if len(formats) == 1:
+            return formats[0]
+        own = (self.common_format([stored], None) for stored in matrices)
+        return None if any(each and each.group_index for each in own) else common_integer_format(formats)
+
+    def decode(self, stored: StoredMatrix, found: ModuleFormat, common: Quantization) -> Decoded:
+        """Return the matrix in `common`, the `common_format` of its experts. It must be whole if those are mixed."""
+        own = found.quantization
+        if (own.name, own.group_size, own.zero_points) == (common.name, common.group_size, common.zero_points):
+            return found.decode(stored, common)
+        return widen(found.decode(stored, own), own, common, stored.depth)
+
     def common_format(
         self, matrices: Sequence[StoredMatrix], requested: str | Quantization | None
     ) -> Quantization | None:
-        """Return the format that these matrices share, `requested` if they are dense, or None to expand them.
+        """Return the format that holds these matrices, `requested` if they are dense, or None to expand them.
 
         The scale dtype and the group index come from the tensors, because the quantization config does not give them.
         """
@@ -56,8 +81,7 @@ class FormatResolver:
             if requested is not None:
                 _refuse_requantizing(first, source, requested)
             return None
-        found = self.format_of(first)
-        quantization = declared = found.quantization if isinstance(found, ModuleFormat) else None
+        quantization = declared = self._packed_format(matrices)
         if quantization is None:
             if wanted and wanted.static_activations:
                 raise ValueError(f"{first.where()} is dense, so it has no input scale for static_activations")
@@ -68,7 +92,8 @@ class FormatResolver:
             quantization = dataclasses.replace(
                 quantization,
                 scale_dtype=dtypes.pop() if is_half else torch.float32,
-                group_index=any(has_activation_order(stored, quantization) for stored in matrices),
+                group_index=not self.is_mixed(matrices)
+                and any(has_activation_order(stored, quantization) for stored in matrices),
             )
         if requested not in (None, quantization.name, quantization, declared):
             _refuse_requantizing(first, simplest(declared), requested)

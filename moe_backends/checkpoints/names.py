@@ -93,6 +93,10 @@ def portable_name(module: str) -> str:
     return ".".join(["layers", match[2], *parts])
 
 
+def is_selection_bias(name: str) -> bool:
+    return _SELECTION_BIAS.fullmatch(name) is not None
+
+
 def is_shared(name: str) -> bool:
     return re.fullmatch(_SHARED, name) is not None
 

@@ -8,7 +8,7 @@ import torch
 
 from moe_backends.base.checks import FLOATS
 from moe_backends.checkpoints.formats import FormatResolver
-from moe_backends.checkpoints.names import Module, split_name
+from moe_backends.checkpoints.names import Module, is_selection_bias, split_name
 from moe_backends.checkpoints.schemes import Scheme
 from moe_backends.checkpoints.stored import StoredMatrix
 from moe_backends.checkpoints.tensors import TensorFiles
@@ -31,6 +31,8 @@ def dense_tensors(
             own = module.removesuffix(".linear") if module.endswith(".router.linear") else module  # Unsloth's gpt-oss
             tensors |= {name.replace(module, own, 1): files.whole(name) for name in members.values()}
             continue
+        for key in list(filter(is_selection_bias, members)):  # of a quantized router
+            tensors[f"{module}.{key}"] = files.whole(members.pop(key))
         if kv_scales := [members.pop(key) for key in _CACHE_SCALES if key in members]:
             unused = kv_scales[0].rpartition(".")[2]
             warnings.warn(f"the KV cache is not quantized, so each {unused} is unused", stacklevel=1)

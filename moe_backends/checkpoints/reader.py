@@ -84,6 +84,7 @@ class LayerReader:
         requested, target = overrides.get("quantization"), None
         parts = [_matrices(self._experts.values()), *[_matrices(self._shared)] * len(shared)]
         self._expanded_from = [*map(self._formats.expanded_from, parts), ""]
+        self._reads_whole = [bool(self._formats.expanded_from(part)) or self._formats.is_mixed(part) for part in parts]
         if overrides.get("requantize") and any(map(self._formats.format_of, parts[0])):
             requested, target = None, Quantization.of(requested)
         quantization = self._formats.common_format(parts[0], requested)
@@ -189,8 +190,7 @@ class LayerReader:
 
     def _read(self, part: int, expert: _Expert, shard: Shard) -> dict[str, torch.Tensor]:
         spec = self._specs[part]
-        if self._expanded_from[part]:
-            return self._read_stored(spec, expert, Shard.whole(spec))
+        shard = Shard.whole(spec) if self._reads_whole[part] else shard
         if not self._requantizes or spec.quantization is None:
             return self._read_stored(spec, expert, shard)
         # The new format's scales may span shards, so every rank reads whole matrices.
@@ -233,7 +233,7 @@ class LayerReader:
     def _read_matrix(self, spec: ExpertsSpec, stored: StoredMatrix) -> dict[str, torch.Tensor]:
         found = self._formats.format_of(stored)
         if isinstance(found, ModuleFormat) and spec.quantization is not None:
-            piece = found.decode(stored, spec.quantization)
+            piece = self._formats.decode(stored, found, spec.quantization)
         else:
             shape = stored.rows, stored.depth
             piece = {"": self._formats.read_dense(stored) if found else stored.values("weight", FLOATS, shape)}

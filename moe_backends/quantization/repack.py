@@ -4,7 +4,14 @@ GPTQ, AWQ and compressed-tensors store unsigned 4-bit or 8-bit codes in int32 wo
 engine integrations all unpack them here.
 """
 
+import math
+from collections.abc import Collection
+
 import torch
+
+from moe_backends.quantization.elements import ELEMENTS
+from moe_backends.quantization.formats import Quantization
+from moe_backends.quantization.packing import Packed
 
 E4M3_NEGATIVE_ZERO = 0x80
 """AMD's FNUZ variant of e4m3 reads this byte as NaN, so a layer stores +0 in its place."""
@@ -30,6 +37,25 @@ def unpack_words(words: torch.Tensor, bits: int) -> torch.Tensor:
 def unpack_awq_words(words: torch.Tensor) -> torch.Tensor:
     """Return the 4-bit codes in int32 [m, n] as uint8 [m, 8 * n], with AWQ's interleaving undone."""
     return unpack_words(words, 4).unflatten(1, (-1, 8))[:, :, _AWQ_ORDER].flatten(1)
+
+
+def common_integer_format(formats: Collection[Quantization]) -> Quantization | None:
+    """Return the format that holds all of these weight-only integer formats exactly, or None if they are others."""
+    names = {each.name for each in formats}
+    if not names <= {"w4a16", "w8a16"}:
+        return None
+    size = math.gcd(*(each.group_size for each in formats if isinstance(each.group_size, int)))
+    return Quantization(max(names), group_size=size or "channel", zero_points=any(f.zero_points for f in formats))
+
+
+def widen(packed: Packed, source: Quantization, target: Quantization, depth: int) -> dict[str, torch.Tensor]:
+    """Return one whole matrix in `target`, which is a `common_integer_format` of its own. No value changes."""
+    values, scale = packed[""], packed["_scale"]
+    if source.name != target.name:
+        values = ELEMENTS["int4"].decode(values)[:, :depth].to(torch.int8)
+    groups = torch.arange(0, depth, target.group_width(depth)) // source.group_width(depth)
+    zeros = packed.get("_zero", torch.zeros_like(scale, dtype=torch.int8))
+    return {"": values, "_scale": scale[:, groups], **({"_zero": zeros[:, groups]} if target.zero_points else {})}
 
 
 def has_e4m3_nan(codes: torch.Tensor) -> bool:

@@ -179,6 +179,29 @@ def test_mixed_precision_goes_by_the_longest_name_under_any_prefix(tmp_path):
     assert mb.MoEConfig.from_pretrained(tmp_path).quantization is load(tmp_path).config.quantization is None
 
 
+@pytest.mark.parametrize(("bits", "size"), [(8, 128), (4, 96), (8, -1)])
+def test_integer_matrices_that_differ_stay_packed_in_the_format_that_holds_all(tmp_path, bits, size):
+    tensors, decoded = gptq(384, False)
+    for name in MODULES[2::3]:
+        groups, codes = 384 // size if size > 0 else 1, torch.randint(2**bits, (256, 384))
+        scales, pack = (
+            (torch.rand(groups, 256) / 512).half(),
+            words if bits == 4 else lambda t: t.byte().view(torch.int32),
+        )
+        zeros = pack(torch.full((groups, 256), 2 ** (bits - 1) - 1))
+        own = {"qweight": pack(codes).T, "qzeros": zeros, "scales": scales, "g_idx": torch.arange(384) * groups // 384}
+        tensors |= {f"{name}.{key}": tensor for key, tensor in own.items()}
+        decoded[name] = (codes - 2 ** (bits - 1)) * scales.T.float().repeat_interleave(384 // groups, 1)
+    settings = GPTQ | {"dynamic": {".*down_proj": {"bits": bits, "group_size": size, "sym": True}}}
+    layer = load(write(tmp_path, tensors, settings), dtype=torch.float32)
+    options = {"group_size": 32 if size == 96 else 128, "zero_points": True, "scale_dtype": torch.float16}
+    assert layer.config.quantization == mb.Quantization(f"w{bits}a16", **options)
+    weights, matrices = layer.read_weights(), [decoded[name] for name in MODULES]
+    assert torch.equal(weights["down"], torch.stack(matrices[2::3]))
+    assert torch.equal(weights["gate_up"][:, :384], torch.stack(matrices[0::3]))
+    check_shards(tmp_path, layer)
+
+
 def test_experts_whose_matrices_differ_in_format_are_expanded(tmp_path):
     tensors, decoded = block_fp8()
     tensors[f"{TARGET}.weight"] = decoded[TARGET] = torch.randn(384, 256)
@@ -276,7 +299,6 @@ def test_an_error_names_the_file_and_the_tensor(tmp_path, change, message):
         load(write(tmp_path, tensors, FP8))
 
 
-@pytest.mark.filterwarnings("ignore:no format holds")
 @pytest.mark.parametrize(
     ("settings", "change", "message"),
     [

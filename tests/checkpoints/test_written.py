@@ -75,6 +75,13 @@ def test_expanded_experts_are_packed_only_on_request(tmp_path, name):
     assert torch.equal(mb.load_model(tmp_path, "cpu")(prompt).logits, packed(prompt).logits)
 
 
+def test_expanded_experts_can_be_offloaded(tmp_path):
+    folder, prompt = WRITTEN / "bitsandbytes-gpt-oss", torch.arange(9)[None]
+    places = {"model.layers": "disk", "model.embed_tokens": "cpu", "model.norm": "cpu", "lm_head": "cpu"}
+    model = mb.load_model(folder, device_map=places, offload_folder=tmp_path, dtype=torch.float32)
+    assert_close(model(prompt).logits, mb.load_model(folder, "cpu", dtype=torch.float32)(prompt).logits)
+
+
 _FP6 = {"dtype": "fp6_e3m2", "qscheme": "per_group", "group_size": 32, "ch_axis": -1}
 
 

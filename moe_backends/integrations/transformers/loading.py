@@ -76,7 +76,10 @@ def load_model(
     for path, block_plan in plan.blocks.items():
         place = Place(device) if device_map is None else place_of(path, device_map)
         block, config = MoEBlock(plan.skeleton, path), block_plan.reader.config
-        jobs[path] = _Job(block_plan, place, borrowable(block, config, place.device, options.backend, options.parallel))
+        routed, shared = borrowable(block, config, place.device, options.backend, options.parallel)
+        # transformers loads the stock tensors that it offloads, and may not know how these are named.
+        is_foreign = block_plan.reader.expansion or (block.interleaved and block_plan.names.per_expert)
+        jobs[path] = _Job(block_plan, place, (routed and not (place.offload and is_foreign), shared))
 
     keywords = {"device_map": device_map, "offload_folder": folder, "attn_implementation": attn_implementation}
     model, withheld = _load_without_experts(name, plan, jobs, {k: v for k, v in keywords.items() if v is not None})

@@ -59,6 +59,16 @@ def test_a_block_for_multi_token_prediction_is_not_read(tmp_path):
     assert_close(logits(mb.load_model(tmp_path, "cpu")), want, 1e-4)
 
 
+def test_a_quantized_router_keeps_its_selection_bias(tmp_path):
+    model, gate = small_model("deepseek_v3"), "model.layers.1.mlp.gate"
+    values = torch.randint(-127, 128, (16, 32), dtype=torch.int8)
+    model.get_submodule(gate).weight.data = values / 127
+    want, model.config.quantization_config = logits(model), {"quant_method": "bitsandbytes", "load_in_8bit": True}
+    model.save_pretrained(tmp_path)
+    edit(tmp_path, lambda tensors: tensors | {f"{gate}.weight": values, f"{gate}.SCB": torch.ones(16)})
+    assert_close(logits(mb.load_model(tmp_path, "cpu")), want, 1e-4)
+
+
 def test_layers_that_differ_need_a_number(tmp_path):
     saved("step3p5", tmp_path)
     with pytest.raises(ValueError, match=r"swiglu_limits=\[0.3, 0.5\]; pass layer="):
