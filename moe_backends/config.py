@@ -26,6 +26,7 @@ ACTIVATIONS: Mapping[str, Mapping[str, float | None]] = {
     "swiglu_clamp_input": {"limit": None},
     "swiglu_clamp_output": {"limit": None},
     "swiglu_oai": {"limit": 7.0, "alpha": 1.702},
+    "situ": {"limit": 25.0, "alpha": 4.0},
 }
 
 
@@ -195,6 +196,10 @@ class MoEConfig:
         shared_quantization: The same for the shared expert, or "same" to follow `quantization`.
         dtype: The dtype of dense weights, input and output. Routing and sums are always float32.
         shared_expert_gate: The shared output is multiplied by the sigmoid of a learned gate per token.
+        latent_size: The width L at which the routed experts work, between a projection down from H and one back up.
+            The router and the shared expert keep the full width. None for no projections.
+        latent_norm_eps: The epsilon of an RMS norm of the routed experts' sum, before it is projected up. None for no
+            norm.
     """
 
     hidden_size: int
@@ -213,6 +218,8 @@ class MoEConfig:
     shared_expert_gate: bool = False
     shared_quantization: str | Quantization | None = "same"
     shared_activation: str | Activation | None = None
+    latent_size: int | None = None
+    latent_norm_eps: float | None = None
 
     def __post_init__(self) -> None:
         check_int("hidden_size", self.hidden_size, 1, MAX_WIDTH)
@@ -238,6 +245,22 @@ class MoEConfig:
             raise ValueError(f"force_balanced needs top_k <= num_logical_experts={self.num_logical_experts}")
         if self.router.num_groups > 1:
             self._check_groups()
+        self._check_latent()
+
+    def _check_latent(self) -> None:
+        if self.latent_size is not None:
+            check_int("latent_size", self.latent_size, 1, MAX_WIDTH)
+            if self.num_zero_experts:
+                raise ValueError("num_zero_experts needs latent_size=None, because they return the layer's input")
+        if self.latent_norm_eps is not None:
+            check_positive("latent_norm_eps", self.latent_norm_eps)
+            if self.latent_size is None:
+                raise ValueError("latent_norm_eps needs experts at a latent width: set latent_size")
+
+    @property
+    def expert_hidden_size(self) -> int:
+        """The width of a routed expert's input and output."""
+        return self.latent_size or self.hidden_size
 
     def _check_groups(self) -> None:
         router = self.router

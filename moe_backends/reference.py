@@ -57,17 +57,22 @@ def forward(
         logits = linear(x, "router") if router_logits is None else router_logits.to(dtype)
         routes = route(config, logits, get("selection_bias") if config.router.selection_bias else None)
 
-    y = torch.zeros_like(x)
+    inputs = linear(x, "latent_in") if config.latent_size else x
+    y = torch.zeros_like(inputs)
     for expert in routes.ids[routes.ids >= 0].unique().tolist():
         tokens, picks = torch.where(routes.ids == expert)
         weight = routes.weights[tokens, picks, None].to(dtype)
         before, after = (weight, 1) if config.router.weight_on_input else (1, weight)
         if expert < config.num_logical_experts:
-            rows = routed(activate(activation, routed(x[tokens], "gate_up", expert, before)), "down", expert, 1)
+            rows = routed(activate(activation, routed(inputs[tokens], "gate_up", expert, before)), "down", expert, 1)
         else:  # a zero expert
             rows = x[tokens] * before
         y = y.index_add(0, tokens, rows * after)
 
+    if config.latent_norm_eps:
+        y = y / (y.square().mean(1, True) + config.latent_norm_eps).sqrt() * get("latent_norm")
+    if config.latent_size:
+        y = linear(y, "latent_out")
     if config.shared_intermediate_size:
         shared = activate(shared_activation, linear(quantized(x, "shared_gate_up"), "shared_gate_up"))
         shared = linear(quantized(shared, "shared_down"), "shared_down")
@@ -120,7 +125,9 @@ def activate(activation: Activation, projected: torch.Tensor) -> torch.Tensor:
     if activation.name == "relu2":
         return projected.relu().square()
     gate, up = projected.chunk(2, -1)
-    limit = activation.limit or math.inf
+    limit, alpha = activation.limit or math.inf, activation.alpha or 1
+    if activation.name == "situ":  # both caps are smooth
+        return alpha * (gate / alpha).tanh() * gate.sigmoid() * limit * (up / limit).tanh()
     up = up.clamp(-limit, limit)
     match activation.name:
         case "silu" | "swiglu_clamp_input":
@@ -129,7 +136,7 @@ def activate(activation: Activation, projected: torch.Tensor) -> torch.Tensor:
             return F.silu(gate).clamp(max=limit) * up
         case "swiglu_oai":
             gate = gate.clamp(max=limit)
-            return gate * (gate * (activation.alpha or 1)).sigmoid() * (up + 1)
+            return gate * (gate * alpha).sigmoid() * (up + 1)
         case "gelu":
             return F.gelu(gate) * up
         case "gelu_tanh":

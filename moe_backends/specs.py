@@ -159,7 +159,7 @@ def experts_specs(config: MoEConfig) -> list[ExpertsSpec]:
     hidden, (activation, shared_activation) = config.hidden_size, config.activations
     quantization, shared_quantization = config.quantizations
     routed = ExpertsSpec(
-        hidden,
+        config.expert_hidden_size,
         config.intermediate_size,
         config.num_physical_experts,
         config.top_k,

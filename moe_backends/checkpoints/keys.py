@@ -17,6 +17,7 @@ TOP_K = (
     "moe_k",
 )
 WIDTH = ("moe_intermediate_size", "expert_ffn_hidden_size")
+LATENT = ("moe_latent_size", "routed_expert_hidden_size")
 SHARED_COUNT = ("n_shared_experts", "num_shared_experts", "moe_num_shared_experts", "num_shared_expert")
 SHARED_WIDTH = (
     "shared_expert_intermediate_size",

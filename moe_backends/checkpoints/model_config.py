@@ -32,15 +32,13 @@ _REQUIRED_SIZES = {
 
 _SCORINGS = {"softmax": "softmax", "sigmoid": "sigmoid", "sqrtsoftplus": "sqrt_softplus"}
 _ACTIVATION_NAMES = {
-    "silu": "silu", "swish": "silu", "gelu": "gelu", "relu2": "relu2", "swigluoai": "swiglu_oai",
+    "silu": "silu", "swish": "silu", "gelu": "gelu", "relu2": "relu2", "swigluoai": "swiglu_oai", "situ": "situ",
     "gelu_pytorch_tanh": "gelu_tanh", "gelu_new": "gelu_tanh", "gelu_fast": "gelu_tanh",
 }  # fmt: skip
 _DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
 
 # Keys that change the result in ways that a MoEConfig cannot express, unless they are null, false or zero.
 _UNSUPPORTED = {
-    "moe_latent_size": "experts that run in a latent space",
-    "routed_expert_hidden_size": "experts that run in a latent space",
     "mlp_bias": "a bias in the shared expert",
     "use_bias": "a bias in every projection",
     "moe_router_logit_softcapping": "a cap on the router's logits",
@@ -192,7 +190,21 @@ def _fields(keys: ConfigKeys, family: Family, overrides: Mapping[str, Any]) -> d
         **({} if overrides.get("activation") else _activations(keys, family)),
         "expert_bias": family.expert_bias,
         "dtype": overrides.get("dtype") or _dtype(keys),
+        **_latent(keys),
     }
+
+
+def _latent(keys: ConfigKeys) -> dict[str, Any]:
+    size, eps = keys.get(key_names.LATENT, None, check_int, 1), None
+    if size and keys.get(("latent_moe_use_norm",), False, check_type, bool):
+        eps = _required(keys, "rms_norm_eps", "latent_moe_use_norm")
+    return {"latent_size": size, "latent_norm_eps": eps}
+
+
+def _required(keys: ConfigKeys, key: str, cause: str) -> float:
+    if (value := keys.get((key,), None, check_positive)) is None:
+        raise ValueError(f"{cause} needs {key}, which it does not give")
+    return value
 
 
 def _dtype(keys: ConfigKeys) -> torch.dtype:
@@ -267,7 +279,10 @@ def _activation(keys: ConfigKeys, family: Family) -> str | Activation:
     limit = keys.get(("swiglu_limit",), family.limit) or None
     if limit is not None:
         check_positive("swiglu_limit", limit)
-    if limit is not None and "limit" not in ACTIVATIONS[name]:
+    if name == "situ" and limit is None:
+        caps = (_required(keys, f"activation_situ_{cap}", f"{key}={name!r}") for cap in ("linear_beta", "beta"))
+        return Activation(name, *caps)
+    if limit is not None and (name == "situ" or "limit" not in ACTIVATIONS[name]):
         raise ValueError(
             "it has a swiglu_limit, but families differ on what they clamp; "
             f"say which form applies, such as activation=Activation('swiglu_clamp_input', limit={limit})"

@@ -26,6 +26,11 @@ _STACKED_MODULE = re.compile(rf"(?P<module>(?:experts\.)?{_PROJECTION})\.{_KEY}"
 _SHARED_MODULE = re.compile(rf"(?P<module>{_SHARED}\.{_PROJECTION})\.{_KEY}")
 _SELECTION_BIAS = re.compile(r"(?:\w+\.)*(?:e_score_correction_bias|expert_bias|router_bias)")
 _GATE = re.compile(rf"(?P<module>shared_expert_gate|(?:gate|router)(?:\.(?:layer|linear|gate|classifier|wg))?)\.{_KEY}")
+_LATENT_ROLES = {
+    "fc1_latent_proj": "latent_in", "routed_expert_down_proj": "latent_in", "routed_expert_norm": "latent_norm",
+    "fc2_latent_proj": "latent_out", "routed_expert_up_proj": "latent_out",
+}  # fmt: skip
+_LATENT = re.compile(rf"(?P<module>{'|'.join(_LATENT_ROLES)})\.{_KEY}")
 # A bare parameter has no ".weight", and its scales are suffixes, such as "down_proj_scale". These are the usual keys.
 _PARAMETER_KEYS = {None: "weight", "scale_inv": "weight_scale_inv", "scale": "weight_scale"}
 
@@ -56,6 +61,7 @@ class Block:
     stacked: Projections = field(default_factory=dict)
     shared: Projections = field(default_factory=dict)
     gates: dict[str, Module] = field(default_factory=dict)
+    latent: dict[str, Module] = field(default_factory=dict)
     selection_bias: str | None = None
     names: list[str] = field(default_factory=list)
 
@@ -193,12 +199,14 @@ def _classify(block: Block, prefix: str, name: str, files: TensorFiles) -> None:
     if _SELECTION_BIAS.fullmatch(name) and block.selection_bias is None:
         block.selection_bias = prefix + name
         return
-    patterns = (_PER_EXPERT, _LISTED, _STACKED_PARAMETER, _STACKED_MODULE, _SHARED_MODULE, _GATE)
+    patterns = (_PER_EXPERT, _LISTED, _STACKED_PARAMETER, _STACKED_MODULE, _SHARED_MODULE, _GATE, _LATENT)
     match = next(filter(None, (pattern.fullmatch(name) for pattern in patterns)), None)
     if match is None or match["key"] == "tid2eid":  # a table that routes by token id
         raise ValueError(f"{files.where(prefix + name)} is part of the MoE block, but MoELayer has no such tensor")
     if match.re is _GATE:
         modules, role = block.gates, "shared_expert_gate" if name.startswith("shared") else "router"
+    elif match.re is _LATENT:
+        modules, role = block.latent, _LATENT_ROLES[match["module"]]
     elif match.re in (_PER_EXPERT, _LISTED):
         modules, role = block.per_expert[int(match["expert"])], _ROLES[match["role"]]
     else:

@@ -13,7 +13,7 @@ from moe_backends.checkpoints.formats import FormatResolver
 from moe_backends.checkpoints.model_config import ModelConfig
 from moe_backends.checkpoints.module_format import ModuleFormat
 from moe_backends.checkpoints.names import Block, Module, Projections, find_block
-from moe_backends.checkpoints.schema import check_weight
+from moe_backends.checkpoints.schema import LATENT, check_weight, expected_tensors
 from moe_backends.checkpoints.schemes import Scheme
 from moe_backends.checkpoints.stored import StoredMatrix, Window
 from moe_backends.checkpoints.tensors import TensorFiles
@@ -154,6 +154,18 @@ class LayerReader:
             check_weight(self._files.where(name), tensors["selection_bias"], torch.float32)
         elif block.selection_bias:
             raise ValueError(f"{self._files.where(name)} is unexpected: the config has no selection bias")
+        return tensors
+
+    def latent(self) -> dict[str, torch.Tensor]:
+        """Return the projections around latent experts and their norm, dequantized, as keywords for `load_weights`."""
+        modules, tensors = self._block.latent, {}
+        shapes = {name: each.shape for name, each in expected_tensors(self.config).items() if name in LATENT}
+        self._reject((modules[name] for name in modules.keys() - shapes), "the config has no such latent module")
+        for name, shape in shapes.items():
+            stored = StoredMatrix(self._files, modules.get(name) or self._raise_missing(name), shape[0], shape[-1])
+            tensors[name] = self._formats.read_dense(stored) if shape[1:] else stored.read("weight", FLOATS, shape)
+            check_weight(stored.where(), tensors[name], self.config.dtype)
+            stored.check_all_read()
         return tensors
 
     def _find_routed_experts(self, spec: ExpertsSpec, wanted: set[int]) -> dict[int, _Expert]:

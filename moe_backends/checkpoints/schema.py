@@ -12,7 +12,8 @@ from moe_backends.quantization.formats import Quantization
 
 ROUTED = ("gate_up", "down", "gate_up_bias", "down_bias", "gate_up_input_scale", "down_input_scale")
 SHARED = {f"shared_{name}": name for name in ROUTED}  # a keyword of `load_weights` to the tensor's name in the expert
-EXPERT_TENSORS = (*ROUTED, *SHARED, "shared_expert_gate")  # needed even by a call that is given its routes
+LATENT = ("latent_in", "latent_out", "latent_norm")
+EXPERT_TENSORS = (*ROUTED, *SHARED, *LATENT, "shared_expert_gate")  # needed even by a call that is given its routes
 
 
 class Expected(NamedTuple):
@@ -28,6 +29,9 @@ _ENABLED_BY = {
     "shared_gate_up": "shared_intermediate_size",
     "shared_down": "shared_intermediate_size",
     "shared_expert_gate": "shared_expert_gate=True",
+    "latent_in": "latent_size",
+    "latent_out": "latent_size",
+    "latent_norm": "latent_norm_eps",
     **{
         f"{name}_input_scale": 'Quantization("w8a8-fp8", static_activations=True)'
         for name in ("gate_up", "down", "shared_gate_up", "shared_down")
@@ -41,14 +45,15 @@ def expected_tensors(config: MoEConfig) -> dict[str, Expected]:
     columns, shared = config.counts.num_router_columns, config.shared_intermediate_size
     parts = Activation.of(config.activation).parts
     twice = "2 * " if parts == 2 else ""
+    outer, width = config.expert_hidden_size, "latent" if config.latent_size else "hidden"
     tensors = {
-        "gate_up": Expected((experts, parts * inner, hidden), f"[logical experts, {twice}intermediate, hidden]"),
-        "down": Expected((experts, hidden, inner), "[logical experts, hidden, intermediate]"),
+        "gate_up": Expected((experts, parts * inner, outer), f"[logical experts, {twice}intermediate, {width}]"),
+        "down": Expected((experts, outer, inner), f"[logical experts, {width}, intermediate]"),
         "router": Expected((columns, hidden), "[logical + zero experts, hidden]"),
     }
     if config.expert_bias:
         tensors["gate_up_bias"] = Expected((experts, parts * inner), f"[logical experts, {twice}intermediate]")
-        tensors["down_bias"] = Expected((experts, hidden), "[logical experts, hidden]")
+        tensors["down_bias"] = Expected((experts, outer), f"[logical experts, {width}]")
     if config.router.logit_bias:
         tensors["router_bias"] = Expected((columns,), "[logical + zero experts]")
     if config.router.selection_bias:
@@ -60,6 +65,11 @@ def expected_tensors(config: MoEConfig) -> dict[str, Expected]:
         tensors["shared_down"] = Expected((hidden, shared), "[hidden, shared intermediate]")
     if config.shared_expert_gate:
         tensors["shared_expert_gate"] = Expected((1, hidden), "[1, hidden]")
+    if config.latent_size:
+        tensors["latent_in"] = Expected((outer, hidden), "[latent, hidden]")
+        tensors["latent_out"] = Expected((hidden, outer), "[hidden, latent]")
+    if config.latent_norm_eps:
+        tensors["latent_norm"] = Expected((outer,), "[latent]")
     for prefix, count, quantization in zip(("", "shared_"), (experts, 1), config.quantizations, strict=True):
         if quantization and quantization.static_activations and f"{prefix}down" in tensors:
             tensors |= {f"{prefix}{name}_input_scale": Expected((count,), "[experts]") for name in ("gate_up", "down")}
@@ -87,7 +97,7 @@ def check_values(config: MoEConfig, keyword: str, tensor: torch.Tensor, name: st
     elif keyword.endswith(("gate_up", "down")):
         check_weight(name or keyword, tensor, config.dtype, config.quantizations[keyword.startswith("shared")])
     else:
-        check_weight(name or keyword, tensor, config.dtype if keyword in ROUTED else torch.float32)
+        check_weight(name or keyword, tensor, config.dtype if keyword in (*ROUTED, *LATENT) else torch.float32)
 
 
 def check_weight(name: str, weight: torch.Tensor, dtype: torch.dtype, quantization: Quantization | None = None) -> None:

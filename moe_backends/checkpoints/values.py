@@ -16,7 +16,7 @@ from moe_backends.config import MAX_EXPERTS
 # Each setting's aliases and its range. Dense models may give 0 for the settings of experts.
 _RANGES = (
     (("hidden_size",), 1, MAX_WIDTH),
-    (("intermediate_size", *key_names.WIDTH, *key_names.SHARED_WIDTH), 0, MAX_WIDTH),
+    (("intermediate_size", *key_names.WIDTH, *key_names.SHARED_WIDTH, *key_names.LATENT), 0, MAX_WIDTH),
     ((*key_names.EXPERTS, *key_names.TOP_K, *key_names.SHARED_COUNT, "zero_expert_num"), 0, MAX_EXPERTS),
 )
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -18,8 +19,9 @@ from moe_backends.cli.stock_block import why_unavailable
 from moe_backends.cli.stock_timing import Fastest, Timing, time_stock
 from moe_backends.cli.timing import eager_us, graph_us
 from moe_backends.cli.workload import CHECKED_TOKENS, check_memory, random_batches, reference_output
-from moe_backends.config import Activation, MoEConfig
+from moe_backends.config import MoEConfig
 from moe_backends.layer import MoELayer
+from moe_backends.specs import experts_specs
 from moe_backends.testing.weights import random_tensors
 
 
@@ -151,8 +153,9 @@ def _measure(
         if quantization := config.quantizations[0]:
             weights.clear()
             weights = layer.read_weights()
-    widths = config.top_k * config.intermediate_size + config.shared_intermediate_size
-    flops_per_token = 2 * (Activation.of(config.activation).parts + 1) * config.hidden_size * widths
+    matrices = [(spec.top_k, each) for spec in experts_specs(config) for each in spec.matrices.values()]
+    projections = 2 * config.hidden_size * (config.latent_size or 0)
+    flops_per_token = 2 * (sum(routes * math.prod(matrix) for routes, matrix in matrices) + projections)
 
     results = []
     for tokens, batches in zip(counts, random_batches(config, counts, device), strict=True):

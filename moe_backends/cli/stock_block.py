@@ -19,6 +19,7 @@ def why_unavailable(config: MoEConfig) -> str | None:
         "this activation": any(each.name not in _ACTIVATIONS for each in config.activations),
         "expert biases": config.expert_bias,
         "zero experts": config.num_zero_experts,
+        "latent experts": config.latent_size,
         "this router": config.router.scoring == "sqrt_softplus" or config.router.weight_on_input,
     }
     if missing := [name for name, is_used in features.items() if is_used]:

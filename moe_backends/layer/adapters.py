@@ -162,7 +162,7 @@ def _checked(adapter: LayerAdapter, config: MoEConfig) -> LayerAdapter:
             "load it with interleaved=True or False"
         )
     for name, factors in adapter.projections.items():
-        found, sizes = [factors.b.shape[1], factors.a.shape[2]], [config.intermediate_size, config.hidden_size]
+        found, sizes = [factors.b.shape[1], factors.a.shape[2]], [config.intermediate_size, config.expert_hidden_size]
         if found != (wanted := sizes[::-1] if name == "down" else sizes):
             raise ValueError(f"the adapter for {adapter.name} has shape {found} for {name}; this layer needs {wanted}")
         if not (

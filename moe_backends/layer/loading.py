@@ -10,7 +10,7 @@ import torch
 from moe_backends.base.checks import FLOATS
 from moe_backends.checkpoints.files import Location
 from moe_backends.checkpoints.reader import LayerReader
-from moe_backends.checkpoints.schema import ROUTED, SHARED, check_tensors, expected_tensors
+from moe_backends.checkpoints.schema import LATENT, ROUTED, SHARED, check_tensors, expected_tensors
 from moe_backends.layer.parts import Parts, keyword_for
 from moe_backends.layer.router import Router
 from moe_backends.layer.unloaded import is_loaded
@@ -40,6 +40,9 @@ def load_weights(parts: Parts, given: Mapping[str, torch.Tensor]) -> None:
             parts.shared.load({part: t[0] if part.endswith("_scale") else t for part, t in shared.items()}, [0])
         for name in given.keys() & Router.NAMES:
             parts.router.load(name, given[name])
+        for name in given.keys() & LATENT:
+            assert parts.latent is not None
+            parts.latent.weights[name].copy_(given[name])
     parts.unloaded.remove(given)
     parts.mark_unloaded(marked)
 
@@ -127,6 +130,8 @@ def read_weights(parts: Parts) -> dict[str, torch.Tensor]:
         shared = parts.shared.read([0])
         tensors |= {f"shared_{name}": t if name.endswith("_scale") else t[0] for name, t in shared.items()}
     tensors |= {name: tensor.detach().to(torch.float32, copy=True) for name, tensor in parts.router.weights.items()}
+    if parts.latent is not None:
+        tensors |= {name: tensor.detach().clone() for name, tensor in parts.latent.weights.items()}
     return {name: tensor for name, tensor in tensors.items() if name not in parts.unloaded.names}
 
 
@@ -161,7 +166,7 @@ def read_checkpoint(parts: Parts, reader: LayerReader, borrowed: bool = False) -
     """
     with parts.ranks.together("reading a checkpoint", parts.device) as facts:
         gates = reader.gates()
-        load_weights(parts, {} if parts.router.lender else gates)
+        load_weights(parts, ({} if parts.router.lender else gates) | reader.latent())
         if gates and not parts.ranks.is_alone:
             facts["the checksum of the checkpoint's router"] = zlib.crc32(
                 gates["router"].float().cpu().numpy().tobytes()

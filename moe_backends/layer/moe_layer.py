@@ -45,6 +45,7 @@ from moe_backends.layer.call import (
 from moe_backends.layer.expert_map import ExpertMap, is_recomputing
 from moe_backends.layer.experts import GroupedExperts
 from moe_backends.layer.gradient_sums import GradientSums
+from moe_backends.layer.latent import Latent
 from moe_backends.layer.parts import Parts
 from moe_backends.layer.router import Router
 from moe_backends.layer.router_training import OuterGroup
@@ -116,6 +117,7 @@ class MoELayer(nn.Module):
             self.shared = shared[0] if shared else None
             if shared:
                 self.shared_routes = SharedRoutes(layout.shared_offset, layout.shared_stride, device)
+            self.latent = Latent(config, device, sums) if config.latent_size else None
             self.adapters: AdapterPool | None = None
             self.unloaded = Unloaded(expected_tensors(config))
             lifecycle.discard_weights(self.parts)
@@ -197,6 +199,14 @@ class MoELayer(nn.Module):
         expert_map.record_load(routes, anchor is not None)
         return y
 
+    def _forward_latent(self, latent: Latent, call: Call, progress: recovery.Progress) -> torch.Tensor:
+        """Return the whole output, [T, H], of a layer whose routed experts work at a latent width."""
+        x, shared = call.x, None
+        routed = self._forward_local(dataclasses.replace(call, x=latent.project(x), add_shared=False), progress)
+        if call.add_shared:
+            shared = self._shared_expert(x if call.anchor is None or self._sums is None else self._sums.of_input(x))
+        return latent.output(routed, shared, self.dispatcher.reduce_groups)
+
     def partial(
         self,
         x: torch.Tensor,
@@ -225,8 +235,11 @@ class MoELayer(nn.Module):
             call = self._checked_call(x, router_logits, routes, adapter_ids, capacity, add_shared, token_mask)
             if out is not None:
                 check_out(out, x, call.anchor is not None)
-            y = call.output(self._forward_local(call, progress))
-            return Partial(y if out is None else out.copy_(y), self.dispatcher.reduce_groups)
+            if self.latent is None:
+                y, groups = call.output(self._forward_local(call, progress)), self.dispatcher.reduce_groups
+            else:
+                y, groups = call.output(self._forward_latent(self.latent, call, progress)), ()
+            return Partial(y if out is None else out.copy_(y), groups)
         except BaseException:
             recovery.report_error(self._ranks.groups, self._id.name, progress)
             raise
@@ -306,6 +319,8 @@ class MoELayer(nn.Module):
             tensors += [*self.shared.weights.values(), self.router.tensor("shared_expert_gate")]
         if self.adapters is not None:
             tensors += self.adapters.parameters()
+        if self.latent is not None:
+            tensors += self.latent.weights.values()
         for tensor in (*tensors, *inputs):
             if tensor is not None and tensor.requires_grad:
                 return tensor
@@ -341,7 +356,7 @@ class MoELayer(nn.Module):
     def parts(self) -> Parts:
         return Parts(
             self.config, self.device, self._ranks, self.dispatcher,
-            self.router, self.expert_map, self.experts, self.shared, self.adapters, self.unloaded,
+            self.router, self.expert_map, self.experts, self.shared, self.adapters, self.unloaded, self.latent,
         )  # fmt: skip
 
     @property
@@ -367,6 +382,9 @@ class MoELayer(nn.Module):
         shared_gate_up: torch.Tensor | None = None,
         shared_down: torch.Tensor | None = None,
         shared_expert_gate: torch.Tensor | None = None,
+        latent_in: torch.Tensor | None = None,
+        latent_out: torch.Tensor | None = None,
+        latent_norm: torch.Tensor | None = None,
         **input_scales: torch.Tensor,
     ) -> None:
         """Copy in whole tensors, indexed by logical expert, from any device and float dtype.
@@ -395,7 +413,7 @@ class MoELayer(nn.Module):
     def from_pretrained(
         cls,
         model: str | os.PathLike[str],
-        layer: int = 0,
+        layer: int | str = 0,
         device: DeviceLike = None,
         *,
         backend: str | Backend | None = None,
@@ -408,6 +426,7 @@ class MoELayer(nn.Module):
     ) -> Self:
         """Load the MoE block of decoder layer number `layer` from a folder or a hub id, one expert at a time.
 
+        `layer` may also be the block's name, such as "mtp.layers.0.mlp" for multi-token prediction.
         `overrides` replace fields of its config. By default `dtype` and `quantization` are the checkpoint's. A
         `quantization` is applied to dense weights. Weights that are already quantized must be in that format.
         Each rank of a parallel layer reads only its own part. The arguments from `revision` on are as in transformers.

@@ -11,6 +11,7 @@ from moe_backends.config import MoEConfig
 from moe_backends.layer.adapter_pool import AdapterPool
 from moe_backends.layer.expert_map import ExpertMap
 from moe_backends.layer.experts import GroupedExperts
+from moe_backends.layer.latent import Latent
 from moe_backends.layer.router import Router
 from moe_backends.layer.unloaded import Unloaded, mark_unloaded
 from moe_backends.parallel.rank_layout import RankLayout
@@ -31,16 +32,18 @@ class Parts(NamedTuple):
     shared: GroupedExperts | None
     adapters: AdapterPool | None
     unloaded: Unloaded
+    latent: Latent | None
 
     @property
     def layout(self) -> RankLayout:
         return self.dispatcher.layout
 
     @property
-    def modules(self) -> dict[str, Router | GroupedExperts]:
+    def modules(self) -> dict[str, Router | GroupedExperts | Latent]:
         """The modules that have weights, by their names in the state dict."""
         shared = {} if self.shared is None else {"shared": self.shared}
-        return {"gates": self.router, "experts": self.experts, **shared}
+        latent = {} if self.latent is None else {"latent": self.latent}
+        return {"gates": self.router, "experts": self.experts, **shared, **latent}
 
     @contextlib.contextmanager
     def writing(self, names: Collection[str]) -> Iterator[None]:
@@ -88,4 +91,4 @@ def layers_in(model: nn.Module) -> list[tuple[str, Any]]:
 
 def keyword_for(key: str) -> str:
     """Return the keyword of `load_weights` for a key of the state dict."""
-    return key.removeprefix("experts.").removeprefix("gates.").replace("shared.", "shared_")
+    return key.removeprefix("experts.").removeprefix("gates.").removeprefix("latent.").replace("shared.", "shared_")

@@ -63,6 +63,8 @@ class RankLayout:
         offset, stride = tensor.rank, tensor.size
         for group in replicated:
             offset, stride = offset * group.size + group.rank, stride * group.size
+        if config.latent_size and options.sequence_parallel:  # only latent tokens are gathered, so each runs its own
+            offset, stride = 0, 1
         shards = [shard or Shard.whole(routed)]
         for spec in shared:
             shards.append(shard_for(spec, stride, offset, options.round_per_shard) or Shard.whole(spec))

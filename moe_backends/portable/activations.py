@@ -23,6 +23,9 @@ def activate(activation: Activation, projected: torch.Tensor, interleaved: bool)
     gate, up = (projected[:, 0::2], projected[:, 1::2]) if interleaved else projected.chunk(2, 1)
     if limit is None:
         return _UNCLAMPED[name](gate) * up
+    if name == "situ":
+        assert activation.alpha is not None
+        return activation.alpha * limit * (gate / activation.alpha).tanh() * gate.sigmoid() * (up / limit).tanh()
     up = up.clamp(-limit, limit)
     if name == "swiglu_clamp_output":
         return F.silu(gate).clamp(max=limit) * up
@@ -41,6 +44,8 @@ def activate_backward(
     if name == "relu2":
         return 2 * projected.relu() * grad
     gate, up = (projected[:, 0::2], projected[:, 1::2]) if interleaved else projected.chunk(2, 1)
+    if name == "situ":
+        return torch.stack(_situ_backward(activation, gate, up, grad), 2 if interleaved else 1).flatten(1)
     grad_gate, grad_up = grad, grad
     if limit is not None:
         grad_gate = grad.masked_fill((F.silu(gate) if name == "swiglu_clamp_output" else gate) > limit, 0)
@@ -57,3 +62,14 @@ def activate_backward(
         gated, grad_gate = F.silu(gate), aten.silu_backward(grad_gate * up, gate)
         gated = gated.clamp(max=limit) if name == "swiglu_clamp_output" else gated
     return torch.stack([grad_gate, grad_up * gated], 2 if interleaved else 1).flatten(1)
+
+
+def _situ_backward(
+    activation: Activation, gate: torch.Tensor, up: torch.Tensor, grad: torch.Tensor
+) -> list[torch.Tensor]:
+    alpha, limit = activation.alpha, activation.limit
+    assert alpha is not None
+    assert limit is not None
+    capped_gate, capped_up, sigmoid = (gate / alpha).tanh(), (up / limit).tanh(), gate.sigmoid()
+    slope = sigmoid * (1 - capped_gate.square() + alpha * capped_gate * (1 - sigmoid))
+    return [grad * slope * limit * capped_up, grad * alpha * capped_gate * sigmoid * (1 - capped_up.square())]

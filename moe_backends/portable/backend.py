@@ -12,7 +12,7 @@ from moe_backends.specs import ExpertsSpec
 FEATURES = frozenset({
     "dtype=bfloat16", "dtype=float16", "dtype=float32",
     "activation=silu", "activation=gelu", "activation=gelu_tanh", "activation=relu2",
-    "activation=swiglu_clamp_input", "activation=swiglu_clamp_output", "activation=swiglu_oai",
+    "activation=swiglu_clamp_input", "activation=swiglu_clamp_output", "activation=swiglu_oai", "activation=situ",
     "bias", "weight_on_input", "borrowed", "interleaved", "lora",
     *(f"quantization={name}" for name in FORMATS), "zero_points", "static_activations", "group_index",
 })  # fmt: skip

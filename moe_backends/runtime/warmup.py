@@ -78,7 +78,7 @@ def warm_up_logits(runner: Runner, max_tokens: int, weight: torch.Tensor, bias: 
     """Compile `Runner.logits`."""
 
     def prepare(most: int) -> Callable[[int], object]:
-        x = _zero_batch(runner, most, None).x
+        x = torch.zeros(most, weight.shape[1], dtype=runner.spec.dtype, device=runner.device)
         return lambda n: runner.logits(x[:n], weight, bias)
 
     tensors = {"router": weight} if bias is None else {"router": weight, "router_bias": bias}

@@ -23,6 +23,7 @@ DENSE = [
     CONFIG,
     # Too narrow to shard, so tensor ranks hold whole experts, and divide the shared expert's tokens.
     mb.MoEConfig(9, 1, 5, 2, num_zero_experts=2, shared_intermediate_size=1, shared_expert_gate=True, **FLOAT),
+    dataclasses.replace(CONFIG, latent_size=16, latent_norm_eps=1e-3),
 ]
 QUANTIZED = mb.MoEConfig(128, 256, 4, 2, quantization="w8a8-int8", **FLOAT)
 BATCHES = [(9, 1, 0, 4), (0, 5, 3, 0), (0, 0, 0, 0)]

@@ -33,7 +33,7 @@ def shuffled(layer, seed):
 
 def own_part(layer, key, whole):
     """Return the part of a plain layer's tensor that `layer` should have."""
-    if key.startswith("gates."):
+    if key.startswith(("gates.", "latent.")):
         return whole
     slots, is_shared = layer.parts.layout.slots, key.startswith("shared.")
     rows = whole if is_shared or len(whole) == 1 else whole[list(layer.placement.logical_ids[slots.start : slots.stop])]

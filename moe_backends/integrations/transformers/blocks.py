@@ -79,6 +79,8 @@ class MoEBlock:
         if family.modalities:
             overrides |= {"intermediate_size": experts.down_proj.shape[2], "shared_intermediate_size": 0}
         config = self.model_config.layer_config(overrides)
+        if config.latent_size:
+            raise ValueError("its experts run in a latent space, and the block's own modules project to that")
         if has_hook(experts) and self._activation() != config.activations[0]:
             raise ValueError("the experts' activation is not what the config says")
         return config

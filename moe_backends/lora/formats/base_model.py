@@ -10,7 +10,7 @@ from typing import Any
 from moe_backends.base.storage import read_json, user_path
 from moe_backends.checkpoints.families import FAMILIES
 from moe_backends.checkpoints.files import find_file
-from moe_backends.checkpoints.keys import EXPERTS
+from moe_backends.checkpoints.keys import EXPERTS, LATENT
 from moe_backends.checkpoints.model_config import ModelConfig
 
 _BRANDS = {re.split(r"[\d_]|moe", family)[0] for family in FAMILIES} - {"af", "hy", "ol", "flex"}
@@ -18,7 +18,10 @@ _BRANDS = {re.split(r"[\d_]|moe", family)[0] for family in FAMILIES} - {"af", "h
 
 @dataclass(frozen=True)
 class BaseModel:
-    """What is known about the base model. None means unknown. `family` is a key of `FAMILIES`."""
+    """What is known about the base model. None means unknown. `family` is a key of `FAMILIES`.
+
+    `hidden_size` is the width of the routed experts' input, so for latent experts it is the latent one.
+    """
 
     family: str | None = None
     hidden_size: int | None = None
@@ -89,7 +92,8 @@ def _from_local_files(name: str) -> BaseModel:
 
 def _from_config(config: Path) -> BaseModel:
     keys = ModelConfig(config, config, read_json(config), None).keys
-    sizes = (keys.get(aliases, None) or None for aliases in (("hidden_size",), EXPERTS))
+    width = LATENT if keys.first_present(LATENT) else ("hidden_size",)
+    sizes = (keys.get(aliases, None) or None for aliases in (width, EXPERTS))
     return BaseModel(family_of(keys.get_anywhere("model_type")), *sizes)
 
 
