@@ -264,6 +264,8 @@ def _quantized_part(
     stock = [each for part in {"experts", name} for each in block.weights.lenders[part].stock.values()]
     shapes = {names[each]: each.shape for each in stock} | {f"{path}.router.weight": ()}  # which marks Granite's block
     dense = revert_weight_conversion(model, {key: torch.empty(shape, device="meta") for key, shape in shapes.items()})
+    if any(".experts." in key for key in dense):  # they mark the block, and a rule may have renamed them but no router
+        dense = {key: tensor for key, tensor in dense.items() if not key.endswith(".router.weight")}
     found = find_block(TensorsInMemory(dense), number, experts_only=name == "experts")
     return QuantizedPart(number, name == "shared", spec, found)
 

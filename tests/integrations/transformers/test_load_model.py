@@ -9,6 +9,7 @@ import transformers
 
 import moe_backends as mb
 from tests.support.cases import assert_close
+from tests.support.checkpoints import check_reopening
 from tests.support.models import FAMILIES, OWN_ROUTER, logits, small_model
 
 
@@ -67,6 +68,16 @@ def test_a_quantized_router_keeps_its_selection_bias(tmp_path):
     model.save_pretrained(tmp_path)
     edit(tmp_path, lambda tensors: tensors | {f"{gate}.weight": values, f"{gate}.SCB": torch.ones(16)})
     assert_close(logits(mb.load_model(tmp_path, "cpu")), want, 1e-4)
+
+
+def test_minimax_m3_under_its_published_names_is_quantized_saved_and_reopened(tmp_path):
+    vision = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+    text = small_model("minimax_m3_vl_text").config.to_dict()
+    config = transformers.MiniMaxM3VLConfig(text_config=text, vision_config=vision, projector_hidden_size=32)
+    transformers.AutoModelForImageTextToText.from_config(config, dtype=torch.float32).save_pretrained(tmp_path)
+    model = mb.load_model(tmp_path, "cpu", quantization="mxfp8")
+    assert {(entry.taken, entry.format) for entry in model.moe_report.entries} == {("block", "mxfp8")}
+    check_reopening(model, tmp_path / "saved")
 
 
 def test_layers_that_differ_need_a_number(tmp_path):
