@@ -1,11 +1,12 @@
-"""One real Granite layer with the activations that real text gives it.
+"""Real Granite: one layer with the activations that real text gives it, and the whole model on a CPU.
 
     python -m benchmarks.granite capture TEXT_FILE layer.safetensors [--experts 16]
     python -m benchmarks.granite route TEXT_FILE logits.safetensors      # its router's logits, for benchmarks.gpu
     python -m benchmarks.granite check layer.safetensors      # error against the reference, on the best device
     python -m benchmarks.granite cpu layer.safetensors        # time against transformers' grouped_mm
+    python -m benchmarks.granite generate                     # tokens a second on a CPU, against stock transformers
 
-The first two download the model. The others need only the file, which can be copied to a host with no network.
+`check` and `cpu` do not download the model. They need only the file, which can be copied to a host with no network.
 """
 
 import argparse
@@ -20,9 +21,9 @@ from safetensors.torch import load_file, save_file
 import moe_backends as mb
 from moe_backends import reference
 from moe_backends.cli.shapes import SHAPES
-from moe_backends.portable.dense_linear import cpu_has_native_gemm
 
 MODEL, LAYER, TOKENS = "ibm-granite/granite-3.1-1b-a400m-instruct", 12, 2048
+NEW_TOKENS = 32
 
 
 def _run(text: Path, tokens: int) -> tuple[Any, torch.Tensor]:
@@ -90,7 +91,7 @@ def cpu(file: Path) -> None:
     block: Any = GraniteMoeMoE(config).bfloat16()
     block.experts.load_state_dict({"gate_up_proj": weights["gate_up"], "down_proj": weights["down"]})
     next(block.router.parameters()).copy_(weights["router"])
-    print(f"{torch.get_num_threads()} threads, native bf16: {cpu_has_native_gemm(torch.bfloat16)}")
+    print(f"{torch.get_num_threads()} threads, {layer.backend.probe(layer.device).summary}")
     for tokens in (1, 16, 128, 512):
         batches = x[-max(tokens, 32) :].view(-1, 1, tokens, sizes.hidden_size)
         # Alternate in short rounds, so that both see the same noise from other work on the machine.
@@ -106,18 +107,37 @@ def _call_ms(module: torch.nn.Module, batches: torch.Tensor) -> float:
     return 1e3 * (time.perf_counter() - start) / len(batches)
 
 
+def generate() -> None:
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    models = {"stock": AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.bfloat16)}
+    models |= {name or "bf16": mb.load_model(MODEL, "cpu", quantization=name) for name in (None, "w4a16")}
+    prompt = AutoTokenizer.from_pretrained(MODEL)("The history of the bicycle begins", return_tensors="pt")
+
+    def seconds(model: Any) -> float:
+        start = time.perf_counter()
+        model.generate(**prompt, min_new_tokens=NEW_TOKENS, max_new_tokens=NEW_TOKENS, do_sample=False)
+        return time.perf_counter() - start
+
+    medians = torch.tensor([[seconds(model) for model in models.values()] for _ in range(7)]).median(0).values.tolist()
+    print(f"{torch.get_num_threads()} threads")
+    for name, median in zip(models, medians, strict=True):
+        print(f"{name}: {NEW_TOKENS / median:.1f} tokens a second, {medians[0] / median:.2f}x")
+
+
 @torch.no_grad()
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     commands = parser.add_subparsers(required=True)
-    for function in (capture, route, check, cpu):
+    for function in (capture, route, check, cpu, generate):
         command = commands.add_parser(function.__name__)
         command.set_defaults(function=function)
         if function in (capture, route):
             command.add_argument("text", type=Path)
         if function is capture:
             command.add_argument("--experts", type=int, default=32, help="keep only the first N experts")
-        command.add_argument("file", type=Path)
+        if function is not generate:
+            command.add_argument("file", type=Path)
     arguments = vars(parser.parse_args())
     arguments.pop("function")(**arguments)
 
