@@ -82,12 +82,16 @@ def rocm(kernels):
     return on
 
 
-@pytest.fixture(scope="session", params=["portable", "kernels", pytest.param("portable-gpu", marks=pytest.mark.gpu)])
+@pytest.fixture(
+    scope="session", params=["portable", "cpu", "kernels", pytest.param("portable-gpu", marks=pytest.mark.gpu)]
+)
 def target(request):
     """Each backend on each device that it can be run on here."""
     if request.param == "kernels":
         return request.getfixturevalue("kernels")
-    return Target("portable", torch.device("cpu") if request.param == "portable" else torch.device("cuda", 0))
+    if request.param == "portable-gpu":
+        return Target("portable", torch.device("cuda", 0))
+    return Target(request.param, torch.device("cpu"))
 
 
 @pytest.fixture

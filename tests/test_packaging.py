@@ -28,15 +28,15 @@ def sources(tmp_path):
 def check_installing(requirement, folder):
     site = folder / "site"
     python(*PIP, "install", *OFFLINE, "--target", site, requirement)
-    names = "moe_backends.kernels, moe_backends_ascend, moe_backends_cuda, moe_backends_rocm"
+    names = "moe_backends.kernels, moe_backends_ascend, moe_backends_cpu, moe_backends_cuda, moe_backends_rocm"
     found = python("-c", f"import {names}\nfor each in {names}: print(each.__file__)", path=site, cwd=folder)
-    assert [Path(line).is_relative_to(site) for line in found.stdout.splitlines()] == [True] * 4
+    assert [Path(line).is_relative_to(site) for line in found.stdout.splitlines()] == [True] * 5
     assert json.loads(python(site / "bin/moe-backends", "run", "--json", path=site, cwd=folder).stdout)["passed"]
     assert (site / "moe_backends/testing/test_conformance.py").is_file()
 
 
 def files_to_ship(sources):
-    """Return the path in a wheel of every file in the packages: modules, py.typed and the native GEMM's sources."""
+    """Return the path in a wheel of every file in the packages: modules, py.typed and the native kernels' sources."""
     packages = [sources / "moe_backends", *sources.glob("backends/*/moe_backends_*")]
     return {
         path.relative_to(package.parent).as_posix()

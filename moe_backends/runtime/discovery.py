@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from stevedore import DriverManager, NamedExtensionManager
+from stevedore.extension import Extension, error_on_conflict
 
 from moe_backends.backend import Backend, BackendError, DiagnosingBackend
 from moe_backends.base.checks import check_type
@@ -20,6 +21,7 @@ from moe_backends.specs import ExpertsSpec, experts_specs
 GROUP = "moe_backends.backends"
 VARIABLE = "MOE_BACKEND"
 _MEMBERS = ("name", "device_type", "priority", "probe", "refusals", "build")
+_FALLBACKS = "cpu", "portable"  # any backend that ranks above the second ranks above the first too
 
 
 @dataclass(frozen=True)
@@ -91,11 +93,15 @@ def select(specs: Sequence[ExpertsSpec], device: torch.device, backend: str | Ba
     """
     chosen = _select_without_warning(specs, device, backend)
     if backend is None and _requested(None)[0] is None:
-        reasons = []
+        reasons, is_past = [], False
         for name, plugin in plugins().items():
+            is_past |= plugin is chosen
+            if is_past and name in _FALLBACKS and not isinstance(plugin, BaseException):
+                continue  # probing the CPU backend would compile it
             verdict = _evaluate(name, plugin, specs, device)
             is_for_device = getattr(plugin, "device_type", None) == device.type
-            if verdict.status == "broken" or (is_for_device and chosen.device_type is None):
+            is_fallback = chosen.device_type is None or chosen.name in _FALLBACKS
+            if verdict.status == "broken" or (is_for_device and is_fallback and not is_past):
                 reasons.append(f"not {name}: {verdict.reason}")
         if reasons:
             _warn_once(f"using backend {chosen.name} on {device}, {'; '.join(reasons)}")
@@ -172,7 +178,7 @@ def plugins() -> Mapping[str, Backend | BaseException]:
     found: dict[str, Backend | BaseException] = {}
     for name in sorted(set(NamedExtensionManager(GROUP, names=[]).entry_points_names())):
         try:  # a manager for each plugin, because stevedore lets one plugin's AssertionError abort the others
-            plugin: Any = DriverManager(GROUP, name, invoke_on_load=True).driver
+            plugin: Any = DriverManager(GROUP, name, invoke_on_load=True, conflict_resolver=_not_our_cpu).driver
             _check_members(plugin)
             if plugin.name != name:
                 raise BackendError(f"it calls itself {plugin.name!r} but its entry point is {name!r}")
@@ -180,7 +186,17 @@ def plugins() -> Mapping[str, Backend | BaseException]:
         except (Exception, SystemExit) as error:
             found[name] = error
     found.setdefault(PortableBackend.name, PortableBackend())  # a checkout that is not installed has no entry points
-    return dict(sorted(found.items(), key=lambda item: -getattr(item[1], "priority", -1)))
+
+    def rank(name: str) -> tuple[int, str, str]:
+        return -getattr(found[name], "priority", -1), _FALLBACKS[-1] if name in _FALLBACKS else name, name
+
+    return {name: found[name] for name in sorted(found, key=rank)}
+
+
+def _not_our_cpu(group: str, name: str, extensions: list[Extension[Any]]) -> Extension[Any]:
+    """Let a plugin that is named "cpu" replace the built-in one. Any other shared name is an error."""
+    others = [each for each in extensions if each.module_name != "moe_backends_cpu.backend"]
+    return others[0] if len(others) == 1 else error_on_conflict(group, name, extensions)
 
 
 def _check_members(backend: Backend) -> None:

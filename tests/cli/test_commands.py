@@ -19,7 +19,7 @@ def test_version(command):
 def test_doctor(command):
     report = json.loads(command("doctor", "--json").out)
     cpu = report["devices"][-1]
-    assert (cpu["device"], cpu["chosen"], report["versions"]["torch"]) == ("cpu", "portable", torch.__version__)
+    assert (cpu["device"], cpu["chosen"], report["versions"]["torch"]) == ("cpu", "cpu", torch.__version__)
     assert "runs on cuda devices" in command("doctor").out
 
 
@@ -39,7 +39,7 @@ def test_doctor_fails_on_a_wrong_variable(command, monkeypatch):
 
 def test_run_with_no_arguments(command):
     result = json.loads(command("run", "--json").out)
-    assert result["backend"] == ("cuda" if torch.cuda.is_available() else "portable")
+    assert result["backend"] == ("cuda" if torch.cuda.is_available() else "cpu")
     assert 0 < result["error"] <= 1e-2
 
 
@@ -50,7 +50,7 @@ def test_run_quantized(command, model):
 
 def test_run_fails_on_a_wrong_answer(command, model, monkeypatch):
     monkeypatch.setattr(PortableExperts, "run", lambda self, weights, batch, routes: torch.zeros_like(batch.x))
-    assert "from the reference" in command("run", model, "--device", "cpu", status=1).err
+    assert "from the reference" in command("run", model, "--backend", "portable", status=1).err
 
 
 def test_bench(command, model):
@@ -71,7 +71,7 @@ def test_generate_streams_what_it_reports(command, model):
 
 def test_generate_quantizes(command, model):
     output = command("generate", model, "w3", "--max-new-tokens", 2, "--quantization", "w8a16", "--device", "cpu")
-    assert "whole block on portable in w8a16" in output.err
+    assert "whole block on cpu in w8a16" in output.err
 
 
 def test_generate_applies_an_adapter(command, model):

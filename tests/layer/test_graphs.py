@@ -116,6 +116,6 @@ def test_compiled_with_cuda_graphs(gpu):
 def test_moving_a_layer_changes_its_backend():
     layer, _, x = Target(None, torch.device("cpu")).check(EVERY_OPTION, 9)
     want = layer(x)
-    assert (layer.backend.name, layer.cuda().backend.name) == ("portable", "cuda")
+    assert (layer.backend.name, layer.cuda().backend.name) == ("cpu", "cuda")
     assert_close(layer(x.cuda()), want)
     assert torch.equal(layer.cpu()(x), want)

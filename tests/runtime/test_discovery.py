@@ -87,11 +87,27 @@ def statuses(*arguments, **keywords):
 
 
 def test_a_host_gets_its_own_backend_with_no_arguments():
-    want = "cuda" if torch.cuda.is_available() else "portable"
+    want = "cuda" if torch.cuda.is_available() else "cpu"
     with warnings.catch_warnings():
         warnings.simplefilter("error", RuntimeWarning)
         assert mb.current_backend().name == mb.MoELayer(CONFIG).backend.name == mb.explain(CONFIG).chosen == want
-    assert statuses(CONFIG, "cpu") == dict.fromkeys(["ascend", "cuda", "rocm"], "unavailable") | {"portable": "chosen"}
+    others = dict.fromkeys(["ascend", "cuda", "rocm"], "unavailable")
+    assert statuses(CONFIG, "cpu") == others | {"cpu": "chosen", "portable": "usable"}
+
+
+@pytest.mark.parametrize(
+    ("name", "priority", "wins"), [("zeta", 1, True), ("good", 0, True), ("zeta", 0, False), ("good", -1, False)]
+)
+def test_a_plugin_beats_the_cpu_backend_if_it_beats_the_portable_one(install, name, priority, wins):
+    install(**{name: GOOD.replace('"good", "cpu", 5', f'"{name}", "cpu", {priority}')})
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", RuntimeWarning)
+        assert mb.MoELayer(CONFIG, "cpu").backend.name == (name if wins else "cpu")
+
+
+def test_a_plugin_that_is_named_cpu_takes_the_place_of_ours(install):
+    install(cpu=GOOD.replace('"good"', '"cpu"'))
+    assert mb.MoELayer(CONFIG, "cpu").backend.probe(torch.device("cpu")).summary == "a test"
 
 
 def test_the_argument_beats_the_variable_which_beats_priority(install, monkeypatch):
@@ -119,7 +135,7 @@ def test_skipping_a_devices_own_backend_warns_once(install):
     install(good=GOOD)
     with pytest.warns(RuntimeWarning, match=r"not good.*activation=swiglu_oai") as caught:
         names = [mb.MoELayer(CLAMPED, "cpu").backend.name for _ in range(2)]
-    assert (names, len(caught)) == (["portable"] * 2, 1)
+    assert (names, len(caught)) == (["cpu"] * 2, 1)
     assert statuses(CLAMPED, "cpu")["good"] == "refused"
 
 

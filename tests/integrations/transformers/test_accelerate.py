@@ -94,7 +94,7 @@ def test_a_format_gives_the_answer_of_its_weights(family):
         stock.get_submodule(entry.name).experts.load_state_dict(
             {"gate_up_proj": weights["gate_up"], "down_proj": weights["down"]}
         )
-        assert (entry.backend, entry.format, layer.experts.down.dtype) == ("portable", "w4a16", torch.uint8)
+        assert (entry.backend, entry.format, layer.experts.down.dtype) == ("cpu", "w4a16", torch.uint8)
     assert_close(logits(model), logits(stock), 1e-4)
 
 
@@ -108,11 +108,11 @@ def test_the_report_says_what_became_of_each_layer():
     with pytest.warns(RuntimeWarning, match=r"did not take every layer:\nmodel.layers.3.mlp"):
         report = mb.accelerate(model)
     assert str(report).splitlines() == [
-        "model.layers.{0-1,5}.mlp: whole block on portable in float32",
-        "model.layers.2.mlp: routed experts only on portable in float32, because on sample tokens the block does not "
+        "model.layers.{0-1,5}.mlp: whole block on cpu in float32",
+        "model.layers.2.mlp: routed experts only on cpu in float32, because on sample tokens the block does not "
         "compute what its config says",
         "model.layers.3.mlp: left alone, because no layer can express the activation",
-        "model.layers.4.mlp: routed experts only on portable in float32, because the forward of its "
+        "model.layers.4.mlp: routed experts only on cpu in float32, because the forward of its "
         "Qwen3MoeSparseMoeBlock was replaced",
     ]
     assert_close(logits(model), want, 1e-4)

@@ -30,7 +30,7 @@ def test_its_config():
 def test_one_process_and_two_ranks_generate_the_same_32_tokens_as_eager_experts():
     options = ["--dtype", "float32", "--device", "cpu", "--max-new-tokens", "32", "--json"]
     result = CliRunner().invoke(app, ["generate", GRANITE, PROMPT, *options], catch_exceptions=False)
-    assert "model.layers.{0-23}.block_sparse_moe: whole block on portable in float32" in result.stderr
+    assert "model.layers.{0-23}.block_sparse_moe: whole block on cpu in float32" in result.stderr
 
     model = transformers.AutoModelForCausalLM.from_pretrained(
         GRANITE, dtype=torch.float32, experts_implementation="eager"
