@@ -240,11 +240,31 @@ class SavingExperts(Protocol):
         """As in `DifferentiableExperts`. Popping the pre-activation from `saved` frees it early. Never write to it."""
 
 
+@runtime_checkable
+class ReadableExperts(Experts, Protocol):
+    """Optional: experts in a layout of their own, which they can convert back to the canonical one.
+
+    That gives them `read_weights`, saving, `.to()`, the portable backward, and a state dict that any backend can load.
+    A tensor that stands for a canonical one must have its name.
+    """
+
+    def read(self, weights: Weights, slot: int) -> dict[str, torch.Tensor]:
+        """Return all of `ExpertsSpec.tensors` for one slot, bit for bit as `load` was given them. They may be views."""
+
+
+@runtime_checkable
+class UpgradingExperts(Protocol):
+    """Optional: `ReadableExperts` that once had no `read`, so that users hold state dicts in their own layout."""
+
+    def upgrade(self, saved: Weights) -> Weights | None:
+        """Return `saved` in the canonical layout, or None if it is not in the old one."""
+
+
 class CanonicalExperts:
     """A base class for experts that keep their weights in the canonical layout, which is `ExpertsSpec.tensors`.
 
-    The core can read no other layout. So only these experts support the portable backward, `read_weights`, conversion
-    with `.to()` and the caller's own weights (`ExpertsSpec.borrowed`). A subclass has to add `run`.
+    Only these experts can run on tensors that others own, as in `fused_experts` (`ExpertsSpec.borrowed`) and in the
+    engines. They have all that `ReadableExperts` get. A subclass has to add `run`.
     """
 
     def __init__(self, spec: ExpertsSpec, device: torch.device) -> None:

@@ -6,17 +6,19 @@ from typing import Any, Self
 import torch
 from torch import nn
 
-from moe_backends.backend import Addend, BackendError, Batch, CanonicalExperts, Routing, Weights
+from moe_backends.backend import Addend, BackendError, Batch, CanonicalExperts, ReadableExperts, Routing, Weights
 from moe_backends.base.modes import keeping_dtype
 from moe_backends.layer.adapter_pool import AdapterPool
 from moe_backends.layer.borrowed import Lender, check_borrowed
 from moe_backends.layer.gradient_sums import GradientSums
-from moe_backends.layer.unloaded import is_loaded
+from moe_backends.layer.unloaded import is_loaded, mark_unloaded
+from moe_backends.parallel.dtensors import gathered, write_back
 from moe_backends.parallel.sharding import Shard
 from moe_backends.quantization.packing import Matrix, dequantize, layouts
 from moe_backends.quantization.quantizer import quantize
 from moe_backends.quantization.repack import E4M3_NEGATIVE_ZERO, has_e4m3_nan
 from moe_backends.routes import LocalRoutes, LogicalRoutes
+from moe_backends.runtime.repacking import as_repacked, slots_of, write_slots
 from moe_backends.runtime.runner import Runner
 from moe_backends.specs import ExpertsSpec
 
@@ -37,11 +39,17 @@ class GroupedExperts(nn.Module):
         self.runner, self.shard, self.lender = runner, shard, lender
         count = runner.spec.num_local_experts
         self._shapes = {name: (count, *layout.shape) for name, layout in runner.spec.tensors.items()}
-        for name, tensor in () if lender else runner.experts.allocate().items():
-            if runner.spec.quantization is None or name.endswith("_bias"):
-                self.register_parameter(name, nn.Parameter(tensor, requires_grad=False))
-            else:
+        self._hold({} if lender else runner.experts.allocate())
+
+    def _hold(self, weights: Weights) -> None:
+        for name, tensor in weights.items():
+            if self.is_quantized(name):
                 self.register_buffer(name, tensor)
+            else:
+                self.register_parameter(name, nn.Parameter(tensor, requires_grad=False))
+
+    def is_quantized(self, name: str) -> bool:
+        return self.runner.spec.quantization is not None and not name.endswith("_bias")
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith(("gate_up", "down")) and self.lender is not None and name in self.weights:
@@ -54,6 +62,19 @@ class GroupedExperts(nn.Module):
             return self.lender.tensors()
         tensors: Any = {**self._buffers, **self._parameters} if self._buffers else self._parameters
         return tensors
+
+    @property
+    def is_repacked(self) -> bool:
+        """Whether the weights are in a backend's own layout, while the state dict has canonical copies on the CPU."""
+        return self.lender is None and as_repacked(self.runner.experts) is not None
+
+    @property
+    def stored(self) -> Weights:
+        """Tensors with the names, shapes and dtypes that the state dict has. They may be on the meta device."""
+        if not self.is_repacked:
+            return self.weights
+        layouts = self.runner.spec.tensors.items()
+        return {name: torch.empty(self._shapes[name], dtype=dtype, device="meta") for name, (_, dtype) in layouts}
 
     def run(self, batch: Batch, routes: LocalRoutes) -> torch.Tensor:
         """Do what `run_term` does, for a caller outside the layer's forward path, which prepares the input for it."""
@@ -95,10 +116,11 @@ class GroupedExperts(nn.Module):
 
     @property
     def _e4m3(self) -> tuple[str, ...]:
-        """The names of the tensors that are kept as canonical e4m3 bytes."""
+        """The names of the tensors that are loaded as canonical e4m3 bytes."""
         spec = self.runner.spec
         is_e4m3 = spec.quantization is not None and spec.quantization.format.weights.element == "e4m3"
-        return tuple(spec.matrices) if is_e4m3 and isinstance(self.runner.experts, CanonicalExperts) else ()
+        is_known = is_e4m3 and isinstance(self.runner.experts, CanonicalExperts | ReadableExperts)
+        return tuple(spec.matrices) if is_known else ()
 
     def load(self, expert: Mapping[str, torch.Tensor], slots: Sequence[int]) -> None:
         """Write this rank's shard of some or all of one expert's tensors to its slots."""
@@ -113,9 +135,7 @@ class GroupedExperts(nn.Module):
         spec = self.runner.spec
         expert = quantized(spec, expert, self.runner.device, half)
         expert = {name: self.shard.take(spec, name, tensor, 1 if half else None) for name, tensor in expert.items()}
-        for name in expert.keys() & self._e4m3:
-            expert[name] = expert[name].masked_fill(expert[name] == E4M3_NEGATIVE_ZERO, 0)
-        return expert
+        return self._without_negative_zero(expert)
 
     def write(self, packed: Mapping[str, torch.Tensor], slots: Sequence[int], half: int | None = None) -> None:
         """Copy the result of `pack` to `slots`. `half` is 0 if it has only the gate's rows, and 1 if only up's."""
@@ -133,6 +153,13 @@ class GroupedExperts(nn.Module):
 
     def packed(self, slot: int | slice | list[int], names: Iterable[str] | None = None) -> dict[str, torch.Tensor]:
         """Return the tensors of one or more slots in the canonical layout. They may be views."""
+        if self.lender is None and (repacked := as_repacked(self.runner.experts)):
+            own = {name: tensor.detach() for name, tensor in self.weights.items()}
+            if isinstance(slot, int):
+                return {name: tensor for name, tensor in repacked.read(own, slot).items() if not names or name in names}
+            slots = range(self.runner.spec.num_local_experts)[slot] if isinstance(slot, slice) else slot
+            each = [self.packed(index, names) for index in slots]
+            return {name: torch.stack([expert[name] for expert in each]) for name in each[0]}
         if self.lender is None and not isinstance(self.runner.experts, CanonicalExperts):
             raise BackendError(f"backend {self.runner.backend.name} keeps weights in a layout that cannot be read back")
         weights, rows = self.weights, 0 if isinstance(slot, int) else 1
@@ -153,7 +180,7 @@ class GroupedExperts(nn.Module):
         """
         spec = self.runner.spec
         for name, matrix in spec.matrices.items() if spec.quantization else ():
-            keys = [prefix + key for key in self._buffers if key.startswith(name)]
+            keys = [prefix + key for key in self.stored if key.startswith(name) and self.is_quantized(key)]
             if (absent := [key for key in keys if key not in state]) and absent != keys:
                 raise ValueError(f"{outer}{absent[0]} is missing; a quantized matrix loads whole or not at all")
             is_loaded_e4m3 = name in self._e4m3 and not absent and is_loaded(state[f"{prefix}{name}_scale"])
@@ -173,7 +200,66 @@ class GroupedExperts(nn.Module):
     def extra_repr(self) -> str:
         return ", ".join(f"{name}={list(tensor.shape)}" for name, tensor in self.weights.items())
 
+    def repack(self, runner: Runner) -> None:
+        """Give the weights the layout, device and dtype of `runner`. Parameters keep their identity."""
+        weights, parameters = runner.experts.allocate(), dict(self.named_parameters())
+        if "meta" not in (self.runner.device.type, runner.device.type):
+            write_slots(runner.experts, runner.spec, weights, self.packed)
+            _copy_marks(runner.spec, self.weights, weights)
+        self._parameters.clear()
+        self._buffers.clear()
+        self._hold(weights)
+        for name, old in parameters.items():
+            if name in weights and torch._has_compatible_shallow_copy_type(old, weights[name]):
+                old.data, self._parameters[name] = weights[name], old
+        for name, new in self.named_parameters():
+            new.requires_grad_(parameters.get(name, next(iter(parameters.values()))).requires_grad)
+
+    def in_own_layout(self, state: Weights) -> Weights:
+        """Return all the tensors of the module's state dict in the layout of `weights`."""
+        if not self.is_repacked:
+            return state
+        if any(tensor.is_meta for tensor in state.values()):
+            return self.weights
+        return write_slots(self.runner.experts, self.runner.spec, self.runner.experts.allocate(), slots_of(state))
+
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        if self.lender is not None or (repacked := as_repacked(self.runner.experts)) is None:
+            super()._save_to_state_dict(destination, prefix, keep_vars)
+            return
+        own, state = {name: gathered(tensor.detach()) for name, tensor in self.weights.items()}, self.stored
+        if not any(tensor.is_meta for tensor in own.values()):
+            state = {name: torch.empty_like(tensor, device="cpu") for name, tensor in state.items()}
+            for slot in range(self.runner.spec.num_local_experts):
+                for name, tensor in repacked.read(own, slot).items():
+                    state[name][slot] = tensor
+            _copy_marks(self.runner.spec, own, state)
+        destination.update({prefix + name: tensor for name, tensor in state.items()})
+
+    @torch.no_grad()
+    def _load_repacked(self, saved: Weights, missing: list[str], unexpected: list[str], prefix: str) -> None:
+        stored, spec = self.stored, self.runner.spec
+        missing += [prefix + name for name in stored if name not in saved]
+        unexpected += [prefix + name for name in saved if name not in stored]
+        state = {name: gathered(saved[name]) for name in stored if name in saved}
+        own = {name: gathered(tensor) for name, tensor in self.weights.items()}
+        if state and not any(tensor.is_meta for tensor in (*state.values(), *own.values())):
+            write_slots(self.runner.experts, spec, own, lambda slot: self._without_negative_zero(slots_of(state)(slot)))
+            _copy_marks(spec, state, own)
+            for name, tensor in self.weights.items():
+                if tensor is not own[name]:
+                    write_back(tensor, own[name])
+
+    def _without_negative_zero(self, expert: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+        names = expert.keys() & self._e4m3
+        return {**expert, **{name: expert[name].masked_fill(expert[name] == E4M3_NEGATIVE_ZERO, 0) for name in names}}
+
     def _load_from_state_dict(self, saved: dict[str, Any], prefix: str, *others: Any) -> None:
+        if self.is_repacked:
+            _, _, missing, unexpected, _ = others
+            own = {key.removeprefix(prefix): tensor for key, tensor in saved.items() if key.startswith(prefix)}
+            self._load_repacked(own, missing, unexpected, prefix)
+            return
         is_new = {name: saved.get(prefix + name) is not self.weights[name] for name in self._e4m3}
         super()._load_from_state_dict(saved, prefix, *others)
         for name in filter(is_new.get, self._e4m3):
@@ -210,6 +296,13 @@ def dequantized(spec: ExpertsSpec, packed: Mapping[str, torch.Tensor]) -> dict[s
             own = {suffix: tensors.pop(name + suffix) for suffix in layouts(spec.quantization, matrix)}
             tensors[name] = dequantize(spec.quantization, matrix, own)
     return tensors
+
+
+def _copy_marks(spec: ExpertsSpec, source: Weights, target: Weights) -> None:
+    """Mark as not loaded each tensor of `target` that is so in `source`, which has another layout."""
+    for name in source.keys() & target.keys():
+        if (spec.quantization is None or name.endswith(("_scale", "_bias"))) and not is_loaded(source[name]):
+            mark_unloaded(target[name].detach())
 
 
 def _with_half(whole: torch.Tensor, half: int, rows: torch.Tensor) -> torch.Tensor:

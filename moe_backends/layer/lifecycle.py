@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection, Iterator
 import torch
 from torch import nn
 
-from moe_backends.backend import Backend, BackendError, CanonicalExperts
+from moe_backends.backend import Backend, BackendError, CanonicalExperts, ReadableExperts
 from moe_backends.base.checks import check_int
 from moe_backends.checkpoints.schema import EXPERT_TENSORS, ROUTED
 from moe_backends.config import MoEConfig
@@ -20,12 +20,14 @@ from moe_backends.layer.optimizers import movable_state
 from moe_backends.layer.parts import Parts, keyword_for
 from moe_backends.layer.router import Router
 from moe_backends.layer.unloaded import mark_unloaded
+from moe_backends.parallel.dtensors import is_dtensor
 from moe_backends.parallel.migration import Migration
 from moe_backends.parallel.placement import Placement
 from moe_backends.parallel.rank_layout import RankLayout
 from moe_backends.runtime import warmup
 from moe_backends.runtime.discovery import select
 from moe_backends.runtime.memory import PeakMemory
+from moe_backends.runtime.repacking import as_repacked
 from moe_backends.runtime.runner import Runner, runner_for
 from moe_backends.specs import router_spec
 
@@ -63,7 +65,7 @@ def runners_after_conversion(
     if (config, device) != (parts.config, parts.device):
         runners = select_runners(config, parts.layout, device, requested, borrowed)
         owning = [runner for runner in (parts.experts.runner, *runners) if not runner.spec.borrowed]
-        if not all(isinstance(runner.experts, CanonicalExperts) for runner in owning):
+        if not all(isinstance(runner.experts, CanonicalExperts | ReadableExperts) for runner in owning):
             raise BackendError(
                 f"the layer cannot be converted to {config.dtype} on {device}, because a backend keeps "
                 "weights in a layout of its own; build a new layer there and load it"
@@ -75,6 +77,20 @@ def runners_after_conversion(
         spec = dataclasses.replace(routed.spec, adapter_rank=parts.adapters.runner.spec.adapter_rank)
         converted[parts.adapters] = runner_for(select([spec], device, routed.backend), spec, routed.router_spec, device)
     return converted
+
+
+def repack(runners: dict[GroupedExperts | AdapterPool | Router, Runner]) -> None:
+    """Convert the experts whose old or new backend has a layout of its own, which a cast or a copy would not do."""
+    for module, runner in runners.items():
+        if not isinstance(module, GroupedExperts) or module.lender or runner is module.runner:
+            continue
+        if module.is_repacked or as_repacked(runner.experts):
+            if any(tensor.grad is not None or is_dtensor(tensor) for tensor in module.parameters()):
+                raise BackendError(
+                    "a backend keeps these experts in a layout of its own, so they cannot be converted with gradients "
+                    "or under FSDP; call zero_grad() first, and convert the layer before sharding it"
+                )
+            module.repack(runner)
 
 
 def is_to_empty(convert: Callable[[torch.Tensor], torch.Tensor]) -> bool:
@@ -150,6 +166,9 @@ def undoing_conversion(layer: nn.Module, parts: Parts) -> Iterator[None]:
     except BaseException:
         for module, attributes, own_parameters, buffers in before:
             vars(module).update(attributes)
+            if isinstance(module, GroupedExperts):  # whose tensors may have other names in another layout
+                module._parameters.clear()
+                module._buffers.clear()
             module._parameters.update(own_parameters)
             module._buffers.update(buffers)
         for parameter, data, grad, grad_data in values:

@@ -621,6 +621,7 @@ class MoELayer(nn.Module):
                 parts, config, probe.device, self._requested_backend, self._borrowed
             )
             with lifecycle.undoing_conversion(self, parts):
+                lifecycle.repack(runners)
                 super()._apply(fn, recurse)
                 self.expert_map.assign(self.placement)  # to_empty() leaves its tables undefined
                 for module, runner in runners.items():

@@ -1,12 +1,13 @@
 """A layer's parts, as the functions that load, save and change it take them."""
 
 import contextlib
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
+from moe_backends.backend import Weights
 from moe_backends.config import MoEConfig
 from moe_backends.layer.adapter_pool import AdapterPool
 from moe_backends.layer.expert_map import ExpertMap
@@ -71,7 +72,21 @@ class Parts(NamedTuple):
 
     def tensors(self) -> dict[str, torch.Tensor]:
         """Return the tensors that the layer owns, not copies, by their keys in its state dict."""
-        states = {name: module.state_dict() for name, module in {**self.modules, "slot_map": self.expert_map}.items()}
+        return self._by_key(lambda experts: {name: tensor.detach() for name, tensor in experts.weights.items()})
+
+    def stored(self) -> dict[str, torch.Tensor]:
+        """As `tensors`, but repacked experts have meta tensors with the keys and shapes of the state dict."""
+        return self._by_key(lambda experts: experts.stored)
+
+    def state(self) -> dict[str, torch.Tensor]:
+        """As `tensors`, but repacked experts have the copies that the state dict has."""
+        return self._by_key(GroupedExperts.state_dict)
+
+    def _by_key(self, of_repacked: Callable[[GroupedExperts], Weights]) -> dict[str, torch.Tensor]:
+        states = {
+            name: of_repacked(each) if isinstance(each, GroupedExperts) and each.is_repacked else each.state_dict()
+            for name, each in {**self.modules, "slot_map": self.expert_map}.items()
+        }
         return {f"{name}.{key}": tensor for name, state in states.items() for key, tensor in state.items()}
 
     def adapter_tensors(self) -> dict[str, torch.Tensor]:

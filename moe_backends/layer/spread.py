@@ -31,16 +31,20 @@ class Spread(NamedTuple):
     is_opaque: bool = False
 
 
-def spreads(parts: Parts) -> dict[str, Spread]:
-    """Return the tensors that the layer owns, except the router's, by their keys in its state dict."""
+def spreads(parts: Parts, as_stored: bool = False) -> dict[str, Spread]:
+    """Return the tensors that the layer owns, except the router's, by their keys in its state dict.
+
+    With `as_stored`, repacked experts are described as the state dict has them.
+    """
     dispatcher, found = parts.dispatcher, {}
     modules = {"experts": parts.experts, "shared": parts.shared}
     specs, shard_groups = experts_specs(parts.config), dispatcher.shard_groups
     for (prefix, module), spec, groups in zip(modules.items(), specs, shard_groups, strict=False):
         assert module is not None
         shard, has_slots = module.shard, module is parts.experts
-        is_opaque = not (shard.is_whole or isinstance(module.runner.experts, CanonicalExperts))
-        for name, tensor in () if module.lender else module.weights.items():
+        is_canonical = isinstance(module.runner.experts, CanonicalExperts) or (as_stored and module.is_repacked)
+        is_opaque = not (shard.is_whole or is_canonical)
+        for name, tensor in () if module.lender else (module.stored if as_stored else module.weights).items():
             cut = None if is_opaque or shard.is_whole else shard.cut(spec, name)
             is_split = cut is not None or is_opaque or name == "down_bias"
             own = [*dispatcher.slot_groups * has_slots, *groups * is_split]

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from moe_backends.backend import Weights
+from moe_backends.backend import UpgradingExperts, Weights
 from moe_backends.base.checks import FLOATS, INTEGERS, check_shape, check_tensor
 from moe_backends.checkpoints.schema import check_scales, check_values
 from moe_backends.layer.experts import GroupedExperts
@@ -49,7 +49,8 @@ def checked(parts: Parts, saved: dict[str, Any], prefix: str) -> tuple[dict[str,
 
     What no submodule will load is removed from `saved`: the records, and the tensors that the layer borrows.
     """
-    owned = parts.tensors()
+    _upgrade(parts, saved, prefix)
+    owned = parts.stored()
     own = {**parts.borrowed_tensors(), _IDS: parts.expert_map.logical_ids, **owned}
     for key, tensor in (own | parts.adapter_tensors()).items():
         if prefix + key in saved:
@@ -76,7 +77,8 @@ def checked(parts: Parts, saved: dict[str, Any], prefix: str) -> tuple[dict[str,
 
 def check_keys(parts: Parts, saved: Mapping[str, Any]) -> None:
     """Raise as a strict `load_state_dict` would, which torch does only after it has copied the other tensors."""
-    own = parts.tensors() | parts.borrowed_tensors() | parts.adapter_tensors()
+    _upgrade(parts, saved := dict(saved), "")
+    own = parts.stored() | parts.borrowed_tensors() | parts.adapter_tensors()
     missing, unexpected = own.keys() - saved.keys(), saved.keys() - own.keys() - {*_MEANINGS, _IDS}
     with parts.ranks.together("loading a state dict", parts.device):
         if missing or unexpected:  # a tensor of another format says more about the cause than a list of keys
@@ -99,17 +101,15 @@ def load(parts: Parts, tensors: Weights, placement: Placement, assign: bool) -> 
     """Load the result of `checked` into a layer that already has `placement`."""
     has_values = {keyword_for(key): is_loaded(tensors.get(f"{key}_scale", tensor)) for key, tensor in tensors.items()}
     has_values = {name: flag for name, flag in has_values.items() if name in parts.unloaded.expected}
-    owned, slots = parts.tensors(), list(map(placement.logical_ids.index, range(parts.config.num_logical_experts)))
+    owned, slots = parts.stored(), list(map(placement.logical_ids.index, range(parts.config.num_logical_experts)))
     with parts.writing(has_values):
         for name, module in parts.modules.items():
             own = {
                 key.removeprefix(f"{name}."): tensors[key] for key in owned if key in tensors and key.startswith(name)
             }
-            module.load_state_dict(
-                {key: tensor.to(module.weights[key]) if assign else tensor for key, tensor in own.items()},
-                False,
-                assign,
-            )
+            if assign and not (isinstance(module, GroupedExperts) and module.is_repacked):
+                own = {key: tensor.to(module.weights[key]) for key, tensor in own.items()}
+            module.load_state_dict(own, False, assign)
         for key in tensors.keys() & parts.borrowed_tensors():
             tensor = tensors[key][0] if key.startswith("shared.") else tensors[key]
             is_permuted = key.startswith("experts.") and _IDS in tensors and slots != sorted(slots)
@@ -142,6 +142,18 @@ def skip_loaded(parts: Parts, saved: dict[str, Any], prefix: str) -> None:
         saved |= {key: tensor for key, tensor in own.items() if key in saved}
 
 
+def _upgrade(parts: Parts, saved: dict[str, Any], prefix: str) -> None:
+    """Convert the experts' tensors in `saved` to the canonical layout, if an earlier release saved them in another."""
+    for name, module in parts.modules.items():
+        if isinstance(module, GroupedExperts) and isinstance(experts := module.runner.experts, UpgradingExperts):
+            start = f"{prefix}{name}."
+            own = {key.removeprefix(start): each for key, each in saved.items() if key.startswith(start)}
+            if all(map(torch.is_tensor, own.values())) and (canonical := experts.upgrade(own)) is not None:
+                for key in own:
+                    del saved[start + key]
+                saved |= {start + key: tensor for key, tensor in canonical.items()}
+
+
 def _records(parts: Parts) -> dict[str, list[int]]:
     sizes = [quantization and quantization.group_size for quantization in parts.config.quantizations]
     slots = parts.layout.slots
@@ -154,7 +166,7 @@ def _records(parts: Parts) -> dict[str, list[int]]:
 
 def _check_tensors(parts: Parts, own: Weights, tensors: Weights, prefix: str) -> None:
     groups = {name: experts for name, experts in (("experts.", parts.experts), ("shared.", parts.shared)) if experts}
-    packed = {name + key for name, experts in groups.items() for key, _ in experts.named_buffers()}
+    packed = {name + key for name, experts in groups.items() for key in experts.stored if experts.is_quantized(key)}
     for key, tensor in tensors.items():
         dtypes = (own[key].dtype,) if key in packed else FLOATS if own[key].is_floating_point() else INTEGERS
         check_tensor(prefix + key, tensor, dtypes)

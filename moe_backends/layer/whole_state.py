@@ -19,7 +19,7 @@ from moe_backends.parallel.tensor_part import Geometry, RankRecord, Span, Tensor
 
 def mark(parts: Parts, state: dict[str, Any], prefix: str) -> None:
     """Replace the layer's values in `state` that are not whole."""
-    for key, spread in spreads(parts).items():
+    for key, spread in spreads(parts, as_stored=True).items():
         if prefix + key in state:
             state[prefix + key] = marked(parts, spread, state[prefix + key])
     if (key := f"{prefix}slot_map.logical_ids") in state and parts.expert_map.is_permuted:

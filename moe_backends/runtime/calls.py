@@ -24,6 +24,7 @@ from moe_backends.base.modes import without_autocast
 from moe_backends.portable import router as portable_router
 from moe_backends.portable.experts import PortableExperts
 from moe_backends.routes import LocalRoutes, LogicalRoutes
+from moe_backends.runtime.repacking import PortableOnRepacked, as_repacked
 from moe_backends.specs import ExpertsSpec, RouterSpec
 
 # A custom operator cannot take a Python object, so it looks its backend up by a key. The key is made from the specs and
@@ -109,8 +110,10 @@ class BackendCalls:
         if self._differentiable is None:
             self.portable()
 
-    def portable(self) -> PortableExperts:
+    def portable(self) -> PortableExperts | PortableOnRepacked:
         """Return experts in plain PyTorch that can read this backend's weights."""
+        if repacked := as_repacked(self.experts):
+            return PortableOnRepacked(repacked, self.spec, self.device)
         if not isinstance(self.experts, CanonicalExperts):
             raise BackendError(
                 f"backend {self.backend.name} cannot give gradients: call the layer under torch.no_grad(), "

@@ -1,4 +1,4 @@
-"""The conformance checks. Each takes a backend and a config, and its name is the case's title in reports."""
+"""The conformance checks. Most take a backend and a config, and such a check's name is the case's title in reports."""
 
 import dataclasses
 import itertools
@@ -12,6 +12,7 @@ from moe_backends import reference
 from moe_backends.backend import Batch
 from moe_backends.checkpoints.schema import ROUTED
 from moe_backends.config import MoEConfig
+from moe_backends.layer import MoELayer
 from moe_backends.layer.expert_map import ExpertMap
 from moe_backends.layer.experts import GroupedExperts
 from moe_backends.parallel.placement import Placement, divide
@@ -27,7 +28,9 @@ MODEL_TOKENS = 32, 128, 512, 1120
 
 
 def output(subject: Subject, config: MoEConfig) -> None:
-    subject.compare(*subject.layer(config), 1, 19)
+    layer, weights = subject.layer(config)
+    subject.compare(layer, weights, 1, 19)
+    read_back(subject, layer)
 
 
 def token_counts(subject: Subject, config: MoEConfig) -> None:
@@ -36,7 +39,9 @@ def token_counts(subject: Subject, config: MoEConfig) -> None:
 
 
 def several_tokens(subject: Subject, config: MoEConfig) -> None:
-    subject.compare(*subject.layer(config), 11)
+    layer, weights = subject.layer(config)
+    subject.compare(layer, weights, 11)
+    read_back(subject, layer)
 
 
 def many_tokens(subject: Subject, config: MoEConfig) -> None:
@@ -127,10 +132,25 @@ def reload(subject: Subject, config: MoEConfig) -> None:
     expect(addresses == [t.data_ptr() for t in layer.experts.weights.values()], "a reload moved the weights")
 
 
+def read_back(subject: Subject, layer: MoELayer) -> None:
+    """Check that a layout of the backend's own reads back bit for bit. `layer` is from `Subject.layer`."""
+    if not layer.experts.is_repacked:
+        return
+    portable = MoELayer(layer.config, subject.device, "portable")
+    portable.load_weights(**subject.weights(layer.config)[0])
+    for slot in range(layer.config.num_physical_experts):
+        got = layer.experts.packed(slot)
+        for name, want in portable.experts.packed(slot).items():
+            is_alike = name in got and (got[name].shape, got[name].dtype) == (want.shape, want.dtype)
+            expect(is_alike, f"`read` does not return {name} as {want.dtype} {list(want.shape)}")
+            expect(torch.equal(got[name], want), f"`read` does not return the {name} that was loaded into slot {slot}")
+
+
 def rebalance(subject: Subject, config: MoEConfig) -> None:
     """Check that all of an expert's state moves with its tensors, and that slots are not taken for logical ids."""
     layer, weights = subject.layer(dataclasses.replace(config, num_redundant_experts=2))
     subject.compare(layer, weights, 3)
+    read_back(subject, layer)
     layer.rebalance(_scrambled(config, 1))
     subject.compare(layer, weights, 1, 19)
 

@@ -234,11 +234,11 @@ def _split_state(
 
 
 def _check_given(prefix: str, module: GroupedExperts, tensors: Mapping[str, torch.Tensor]) -> None:
-    for name, own in module.weights.items():
+    for name, own in module.stored.items():
         if name not in tensors:
             raise ValueError(f"state_dict lacks {prefix}.{name}; a layer's experts are saved whole or not at all")
         given = tensors[name]
-        if given.shape != own.shape or (name in module._buffers and given.dtype != own.dtype):
+        if given.shape != own.shape or (module.is_quantized(name) and given.dtype != own.dtype):
             raise ValueError(
                 f"state_dict has {prefix}.{name} as {given.dtype} {list(given.shape)}, "
                 f"but the model has it as {own.dtype} {list(own.shape)}"
@@ -274,9 +274,10 @@ def _quantized_part(
 def _using(module: GroupedExperts, tensors: Mapping[str, torch.Tensor]) -> Iterator[None]:
     """Make the module hold the tensors of a state dict for a while. Offloaded ones are on the meta device there."""
     saved = [(members, dict(members)) for members in (vars(module)["_parameters"], vars(module)["_buffers"])]
+    tensors = module.in_own_layout(tensors)
     try:
         for members, own in saved:
-            members.update({name: tensors[name] for name in own if not tensors[name].is_meta})
+            members.update({name: tensors[name] for name in own if name in tensors and not tensors[name].is_meta})
         yield
     finally:
         for members, own in saved:

@@ -119,7 +119,7 @@ def _translate(
         complete = {
             k for (each, k), n in written.items() if each is block and n >= 2 * parts.config.num_logical_experts
         }
-        for key, tensor in parts.tensors().items():
+        for key, tensor in parts.state().items() if complete else ():
             if any(keyword_for(key) == k or keyword_for(key) in _companions(k) for k in complete):
                 saved.setdefault(own + key, tensor)
         if complete and not parts.expert_map.is_fixed:
