@@ -37,7 +37,8 @@ class _AllToAllExchange:
         counts, ones = wanted.sum(1), [1] * group.size
         self._sent, self._received = torch.stack([counts, group.all_to_all(counts, ones, ones)()]).tolist()
         total = sum(self._sent)
-        self._tokens = wanted.nonzero_static(size=total)[:, 1]
+        # `nonzero` has a second host sync, but an NPU would run `nonzero_static` on the CPU.
+        self._tokens = (wanted.nonzero_static(size=total) if wanted.is_cuda else wanted.nonzero())[:, 1]
         self._arrival = group.all_to_all(message.rows[self._tokens], self._sent, self._received)
         # The index of each token's terms among the returned rows, in rank order. Index `total` is a row of zeros.
         places = (wanted.flatten().cumsum(0) - 1).view(wanted.shape).where(wanted, total)

@@ -32,6 +32,8 @@ class Chip:
         versions: What `get_soc_version` returns.
         skips_routes: The sort can leave out the routes to some experts, and the combine accepts their index of -1.
         mixes_dtypes: Scales may be float32 with any 16-bit dtype, and int4 groups may have zero points.
+        has_w4a8: The grouped matmul multiplies int8 by int4 in every release of CANN.
+        prefers_nz: The fused W8A8 matmul, SwiGLU and quantization exists, and needs weights in the tiled NZ format.
     """
 
     name: str
@@ -41,6 +43,8 @@ class Chip:
     exchange: ExchangeLimits | None
     skips_routes: bool = True
     mixes_dtypes: bool = False
+    has_w4a8: bool = False
+    prefers_nz: bool = False
 
 
 class Npu(NamedTuple):
@@ -49,15 +53,21 @@ class Npu(NamedTuple):
     ops: Any
     chip: Chip
 
+    @property
+    def software(self) -> str:
+        release = self.ops.npu.utils.get_cann_version() or "of unknown release"
+        return f"torch_npu {self.ops.__version__} with CANN {release}"
+
 
 _DENSE = frozenset({
     "dtype=float16",
     "activation=silu", "activation=gelu", "activation=gelu_tanh", "activation=relu2",
     "activation=swiglu_clamp_input", "activation=swiglu_clamp_output", "activation=swiglu_oai",
-    "bias", "weight_on_input", "borrowed", "interleaved",
+    "bias", "weight_on_input", "borrowed", "interleaved", "lora",
 })  # fmt: skip
 _INTEGERS = _DENSE | {
-    "dtype=bfloat16", "quantization=w8a8-int8", "quantization=w4a16", "quantization=w4a8", "zero_points",
+    "dtype=bfloat16", "zero_points",
+    "quantization=w8a8-int8", "quantization=w8a16", "quantization=w4a16", "quantization=w4a8",
     "scoring=softmax", "scoring=sigmoid", "group_score=top2", "group_score=max",
     "renormalize", "scale", "selection_bias",
 }  # fmt: skip
@@ -72,8 +82,8 @@ CHIPS = {
     chip.name: chip
     for chip in (
         Chip("310P", "Ascend310P", range(200, 206), _DENSE, None, skips_routes=False),
-        Chip("A2", r"Ascend910B\d", range(220, 226), _INTEGERS, _A2_EXCHANGE),
-        Chip("A3", "Ascend910_93", range(250, 256), _INTEGERS, _A3_EXCHANGE),
+        Chip("A2", r"Ascend910B\d", range(220, 226), _INTEGERS, _A2_EXCHANGE, has_w4a8=True, prefers_nz=True),
+        Chip("A3", "Ascend910_93", range(250, 256), _INTEGERS, _A3_EXCHANGE, has_w4a8=True, prefers_nz=True),
         Chip("A5", "Ascend950", range(260, 261), _MICROSCALED, _A5_EXCHANGE, mixes_dtypes=True),
     )
 }

@@ -16,7 +16,8 @@ from moe_backends.parallel.protocol import Dispatcher, DispatchSpec, Exchange
 from moe_backends.routes import SKIP, STRAY, PhysicalRoutes
 from moe_backends_ascend import machine
 from moe_backends_ascend.chips import Chip, Npu
-from moe_backends_ascend.pipeline import SortedBatch, slot_of_each_row
+from moe_backends_ascend.gemm import slot_of_each_row
+from moe_backends_ascend.pipeline import SortedBatch
 
 
 class FusedExchange:

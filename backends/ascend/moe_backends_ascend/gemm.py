@@ -1,28 +1,32 @@
 """The grouped GEMM for each format, and the weight layout that it reads.
 
 A GEMM object serves one of an expert's two matrices, with N outputs and K inputs. Its tensors are named by suffix, as
-in `quantization/packing.py`. All use the plain ND layout rather than tiled NZ, so that a slot can be written in place.
+in `quantization/packing.py`. `weight_only.py` has the formats whose integer weights have 16-bit inputs or groups.
 """
 
-import math
 from collections.abc import Mapping
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 
-from moe_backends.quantization.elements import ELEMENTS
-from moe_backends.quantization.packing import Layout, Packed
+from moe_backends.quantization.packing import Layout, Packed, layouts
 from moe_backends.specs import ExpertsSpec
 from moe_backends_ascend.act_quant import GemmInput
 from moe_backends_ascend.chips import Npu
 
-_W4A8_GROUP, _W4A8_MAX_K = 256, 18432
+NZ = 29  # torch_npu's number for the tiled FRACTAL_NZ format
+_MAX_NZ_OUTPUTS = 10240
 
 
 def aligned(size: int) -> int:
     """Round up to a multiple of 64. Quantized matrices are zero-padded to that, which satisfies every operator."""
     return -(-size // 64) * 64
+
+
+def slot_of_each_row(counts: torch.Tensor, rows: int) -> torch.Tensor:
+    """Return each sorted row's slot as int64 [rows]. Rows beyond the sum of `counts` get `len(counts)`."""
+    return torch.searchsorted(counts.cumsum(0), torch.arange(rows, device=counts.device), right=True)
 
 
 class GroupedGemm:
@@ -50,6 +54,7 @@ class QuantizedGemm(GroupedGemm):
         assert spec.quantization is not None
         self._quantization, matrix = spec.quantization, self._matrix
         self.outputs, self._inputs = matrix.parts * aligned(matrix.width), aligned(matrix.depth)
+        self.canonical = layouts(spec.quantization, matrix)
 
     def layouts(self) -> Mapping[str, Layout]:
         raise NotImplementedError
@@ -57,6 +62,18 @@ class QuantizedGemm(GroupedGemm):
     def pack(self, canonical: Packed) -> Packed:
         """Return one expert's matrix in the form of `layouts`. Float tensors may still need a cast."""
         raise NotImplementedError
+
+    def unpack(self, tensors: Packed) -> Packed:
+        """Undo `pack`. Scales and zero points may still need a cast."""
+        raise NotImplementedError
+
+    def _scale_layouts(self, shape: tuple[int, ...], dtype: torch.dtype) -> dict[str, Layout]:
+        """Return the operator's scales. If they are rounded, a copy of the canonical ones is kept to be read back."""
+        exact = self.canonical["_scale"]
+        return {"_scale": Layout(shape, dtype)} | ({} if dtype in (exact.dtype, torch.float32) else {"_exact": exact})
+
+    def unpadded(self, tensor: torch.Tensor, columns: int) -> torch.Tensor:
+        return tensor.unflatten(0, (self._matrix.parts, -1))[:, : self._matrix.width, :columns].flatten(0, 1)
 
     def padded(self, tensor: torch.Tensor, columns: int) -> torch.Tensor:
         """Zero-pad a tensor with one row per output to [N, columns]. Gate and up are padded separately."""
@@ -66,112 +83,55 @@ class QuantizedGemm(GroupedGemm):
 
 
 class W8A8Gemm(QuantizedGemm):
-    """int8 weights and inputs. With `is_unscaled` it returns int32, and the next operator applies the scales."""
-
-    is_unscaled = False
+    """int8 weights and inputs. The weights may be NZ."""
 
     def layouts(self) -> Mapping[str, Layout]:
-        # Before the A5, bfloat16 output requires a bfloat16 scale.
-        needs_bf16_scale = self._dtype == torch.bfloat16 and not (self.is_unscaled or self._chip.mixes_dtypes)
         return {
             "": Layout((self._inputs, self.outputs), torch.int8),
-            "_scale": Layout((self.outputs,), torch.bfloat16 if needs_bf16_scale else torch.float32),
+            **self._scale_layouts((self.outputs,), self._scale_dtype()),
         }
+
+    def _scale_dtype(self) -> torch.dtype:
+        """Before the A5, bfloat16 output requires a bfloat16 scale."""
+        return torch.bfloat16 if self._dtype == torch.bfloat16 and not self._chip.mixes_dtypes else torch.float32
 
     def pack(self, canonical: Packed) -> Packed:
         return {"": self.padded(canonical[""], self._inputs).T, "_scale": self.padded(canonical["_scale"], 1)[:, 0]}
 
+    def unpack(self, tensors: Packed) -> Packed:
+        return {
+            "": self.unpadded(tensors[""].T, self._matrix.depth),
+            "_scale": self.unpadded(tensors["_scale"][:, None], 1),
+        }
+
     def __call__(self, rows: GemmInput, tensors: Packed, counts: torch.Tensor) -> torch.Tensor:
-        if self.is_unscaled:
-            return self._multiply(rows.values, tensors[""], counts, output_dtype=torch.int32)
-        scales = {"scale": tensors["_scale"], "per_token_scale": rows.scales}
+        scales = {"scale": tensors["_scale"].to(self._scale_dtype()), "per_token_scale": rows.scales}
         return self._multiply(rows.values, tensors[""], counts, **scales, output_dtype=self._dtype)
 
 
-class UnscaledW8A8Gemm(W8A8Gemm):
-    is_unscaled = True
+class W8A8SwigluGemm(W8A8Gemm):
+    """The gate_up of `w8a8-int8` with plain SwiGLU, for which fused operators also quantize the input of down."""
 
-
-class W4A16Gemm(QuantizedGemm):
-    """int4 weights with 16-bit inputs. A weight is (value + offset) * scale.
-
-    Scale groups are split to a size that every chip supports and that divides K. Each part repeats its group's scale.
-    """
-
-    def _op_group_size(self) -> int | None:
-        size = self._quantization.group_size
-        return math.gcd(size, self._inputs, 256) if isinstance(size, int) else None
-
-    def layouts(self) -> Mapping[str, Layout]:
-        op_group = self._op_group_size()
-        table = Layout((self._inputs // op_group, self.outputs) if op_group else (self.outputs,), self._dtype)
-        return {"": Layout((self._inputs, self.outputs // 8), torch.int32), "_scale": table, "_offset": table}
-
-    def pack(self, canonical: Packed) -> Packed:
-        scale = self._regroup(canonical["_scale"], self._op_group_size())
-        offset = (
-            -self._regroup(canonical["_zero"], self._op_group_size())
-            if "_zero" in canonical
-            else torch.zeros_like(scale)
-        )
-        words = self._ops.npu_convert_weight_to_int4pack(self._values(canonical))
-        return {"": words, "_scale": scale, "_offset": offset}
+    def _scale_dtype(self) -> torch.dtype:
+        return torch.float32
 
     def __call__(self, rows: GemmInput, tensors: Packed, counts: torch.Tensor) -> torch.Tensor:
-        x = rows.values if rows.scales is None else (rows.values * rows.scales[:, None]).to(self._dtype)
-        tables = {"antiquant_scale": tensors["_scale"], "antiquant_offset": tensors["_offset"]}
-        return self._multiply(x, tensors[""], counts, **tables, output_dtype=self._dtype)
+        """Return the product in float32, for a call that has to add adapters before the activation."""
+        assert rows.scales is not None
+        sums = self._multiply(rows.values, tensors[""], counts, output_dtype=torch.int32)
+        slots = slot_of_each_row(counts, len(sums)).clamp(max=len(counts) - 1)
+        return sums * tensors["_scale"][slots] * rows.scales[:, None]
 
-    def _values(self, canonical: Packed) -> torch.Tensor:
-        """Return the unpacked weights as int32 [K, N]."""
-        values = ELEMENTS["int4"].decode(canonical[""])[:, : self._matrix.depth]
-        return self.padded(values, self._inputs).T.int().contiguous()
-
-    def _regroup(self, table: torch.Tensor, op_group: int | None) -> torch.Tensor:
-        """Convert a table [rows, groups] to float32 [K / op_group, N], or to [N] if `op_group` is None."""
-        groups = self.padded(table.float(), table.shape[1]).T
-        if op_group is None:
-            return groups[0]
-        starts = torch.arange(0, self._inputs, op_group, device=table.device)
-        return groups[(starts // self._quantization.group_width(self._matrix.depth)).clamp(max=len(groups) - 1)]
-
-
-class W4A8Gemm(W4A16Gemm):
-    """int4 weights with int8 inputs.
-
-    The operator reads a float32 scale from the low half of an int64. It multiplies by x - 8 rather than x, and the
-    `_correction` tensor makes up for that.
-    """
-
-    def is_supported(self) -> bool:
-        size, op_group = self._quantization.group_size, self._op_group_size()
-        has_whole_groups = self._inputs % op_group == 0 and not (isinstance(size, int) and size % op_group)
-        return has_whole_groups and self._inputs <= _W4A8_MAX_K and not self._quantization.zero_points
-
-    def _op_group_size(self) -> int:
-        is_per_channel = self._quantization.group_size == "channel" and not self._chip.mixes_dtypes
-        return self._inputs if is_per_channel else _W4A8_GROUP
-
-    def layouts(self) -> Mapping[str, Layout]:
-        return {
-            "": super().layouts()[""],
-            "_scale": Layout((self._inputs // self._op_group_size(), 2 * self.outputs), torch.float32),
-            "_correction": Layout((self.outputs,), torch.float32),
-        }
-
-    def pack(self, canonical: Packed) -> Packed:
-        values, scale = self._values(canonical), self._regroup(canonical["_scale"], self._op_group_size())
-        return {
-            "": self._ops.npu_convert_weight_to_int4pack(values),
-            "_scale": F.pad(scale[:, :, None], (0, 1)).flatten(1),
-            "_correction": 8 * (values.unflatten(0, (len(scale), -1)).sum(1) * scale).sum(0),
-        }
-
-    def __call__(self, rows: GemmInput, tensors: Packed, counts: torch.Tensor) -> torch.Tensor:
-        return self._multiply(
-            rows.values, tensors[""], counts, scale=tensors["_scale"].view(torch.int64), bias=tensors["_correction"],
-            per_token_scale=rows.scales, output_dtype=self._dtype,
-        )  # fmt: skip
+    def with_swiglu(self, rows: GemmInput, tensors: Packed, counts: torch.Tensor) -> GemmInput:
+        weight, scale, ops = tensors[""], tensors["_scale"], self._ops
+        if self.outputs <= _MAX_NZ_OUTPUTS and ops.get_npu_format(weight) == NZ:
+            return GemmInput(*ops.npu_grouped_matmul_swiglu_quant_v2(
+                rows.values, [weight], [scale], rows.scales, counts, group_list_type=int(len(counts) > 1)
+            ))  # fmt: skip
+        return GemmInput(*ops.npu_dequant_swiglu_quant(
+            self._multiply(rows.values, weight, counts, output_dtype=torch.int32),
+            weight_scale=scale, activation_scale=rows.scales, group_index=counts, activate_left=True, quant_mode=1,
+        ))  # fmt: skip
 
 
 class MxGemm(QuantizedGemm):
@@ -196,6 +156,9 @@ class MxGemm(QuantizedGemm):
         scale = self.padded(canonical["_scale"], self._inputs // 32).unflatten(1, (-1, 2))
         return {"": self.padded(canonical[""], self.layouts()[""].shape[1]), "_scale": scale}
 
+    def unpack(self, tensors: Packed) -> Packed:
+        return {key: self.unpadded(tensors[key].flatten(1), shape[1]) for key, (shape, _) in self.canonical.items()}
+
     def __call__(self, rows: GemmInput, tensors: Packed, counts: torch.Tensor) -> torch.Tensor:
         e8m0, e2m1 = self._ops.float8_e8m0fnu, self._ops.float4_e2m1fn_x2
         weight = tensors[""] if self._is_fp4 else tensors[""].view(torch.float8_e4m3fn)
@@ -204,20 +167,3 @@ class MxGemm(QuantizedGemm):
             scale_dtype=e8m0, per_token_scale_dtype=e8m0, output_dtype=self._dtype,
             **({"x_dtype": e2m1, "weight_dtype": e2m1} if self._is_fp4 else {}),
         )  # fmt: skip
-
-
-def quantized_gemm(spec: ExpertsSpec, name: str, npu: Npu) -> QuantizedGemm:
-    """Return the GEMM for the spec's format.
-
-    The W4A8 operator supports few group sizes. With the others, inputs are still quantized but use the W4A16 operator.
-    """
-    assert spec.quantization is not None
-    # The W4A8 operator accepts only counts, not cumulative sums, so it needs more than one slot.
-    if (
-        spec.quantization.name == "w4a8"
-        and spec.num_local_experts > 1
-        and (gemm := W4A8Gemm(spec, name, npu)).is_supported()
-    ):
-        return gemm
-    kinds = {"w8a8-int8": W8A8Gemm, "w4a16": W4A16Gemm, "w4a8": W4A16Gemm, "mxfp8": MxGemm, "w4a4-mxfp4": MxGemm}
-    return kinds[spec.quantization.name](spec, name, npu)

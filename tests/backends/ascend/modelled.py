@@ -14,6 +14,7 @@ class ModelledBackend(AscendBackend):
     device_type = "cpu"
 
     def __init__(self, chip):
+        super().__init__()
         self.name, self.ops = f"modelled-{chip}", modelled(chip)
         with mock.patch.dict(sys.modules, torch_npu=self.ops):
             found = super().npu()

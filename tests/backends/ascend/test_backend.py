@@ -7,14 +7,18 @@ import torch
 
 import moe_backends as mb
 from moe_backends import chunks, reference
+from moe_backends.backend import Batch
+from moe_backends.routes import LocalRoutes
 from moe_backends.testing import report
+from moe_backends.testing.adapters import random_adapter
 from moe_backends.testing.cases import cases_for
 from moe_backends.testing.subject import Subject
 from moe_backends_ascend.chips import CHIPS
+from tests.backends.ascend.modelled import on_model
 from tests.support.cases import EVERY_OPTION, Target, assert_close, column
 from tests.testing.test_conformance import NEED_A_DEVICE
 
-FORMATS = [None, "w8a8-int8", "w4a16", "w4a8", "mxfp8", "w4a4-mxfp4"]
+FORMATS = [None, "w8a8-int8", "w8a16", "w4a16", "w4a8", "mxfp8", "w4a4-mxfp4"]
 CPU = Target("portable", torch.device("cpu"))
 
 
@@ -38,14 +42,9 @@ def test_the_kit_passes(ascend, chip):
     others = {
         f"{r.feature}: {r.title}": r.reason for r in results if r.status != "passed" and r.title not in NEED_A_DEVICE
     }
-    # Quantized weights are in the vendor's layout, which the portable backward pass cannot read.
-    no_gradients = {name for name, reason in others.items() if "cannot give gradients" in reason}
-    assert all("gradients" in name and not name.startswith("dense") for name in no_gradients)
-    odd_widths, zero_points = ["dense: odd widths", "dense: gradients with odd widths"], "zero_points: w4a"
-    refused = {"310P": odd_widths, "A5": []}.get(
-        chip, [f"{zero_points}16", f"{zero_points}8", "zero_points: gradients"]
-    )
-    assert [name for name in others if name not in no_gradients] == refused, others
+    odd_widths = ["lora: odd widths", "dense: odd widths", "dense: gradients with odd widths"]
+    zero_points = ["zero_points: w4a16", "zero_points: w4a8", "zero_points: gradients"]
+    assert list(others) == {"310P": odd_widths, "A5": []}.get(chip, zero_points), others
     assert report.conforms(results)
     formats = {feature for feature in CHIPS[chip].features if feature.startswith("quantization")}
     assert {result.feature for result in results if result.title == "expert range"} == {"dense", *formats}
@@ -86,7 +85,9 @@ def test_logical_and_physical_counts_are_not_confused_in_any_format(ascend, quan
 def test_w4a8_multiplies_integers_where_its_groups_allow(ascend, chip, size, sizes, native):
     config = mb.MoEConfig(*sizes, 3, 2, quantization=mb.Quantization("w4a8", group_size=size))
     check(ascend(chip), config)
-    assert sum(name.endswith("_correction") for name in ascend(chip).layer(config)[0].state_dict()) == native
+    assert sum(name.endswith("_correction") for name in ascend(chip).layer(config)[0].experts.weights) == native * (
+        chip == "A2"
+    )
 
 
 @pytest.mark.parametrize("chip", ["A2", "A5"])
@@ -157,19 +158,43 @@ def test_what_a_chip_lacks_is_refused_by_name(ascend, chip, options, reason):
         mb.MoELayer(mb.MoEConfig(64, 64, 4, 2, **options), "cpu", ascend(chip).backend)
 
 
-@pytest.mark.parametrize("quantization", [*FORMATS[1:], mb.Quantization("w4a8", group_size=256)], ids=str)
-def test_a_state_dict_restores_its_own_layout_and_no_other(ascend, quantization):
-    """With these sizes a transposed matrix has the same shape."""
-    config = mb.MoEConfig(256, 256, 2, 1, activation="relu2", quantization=quantization)
-    (layer, _), x = ascend("A5").layer(config), torch.randn(3, 256).bfloat16()
-    other = mb.MoELayer(config, "cpu", layer.backend)
-    other.load_state_dict(other.state_dict())
-    with pytest.raises(RuntimeError, match="gate_up, down not loaded"):
-        other(x)
-    with pytest.raises((TypeError, ValueError), match=r"experts\.gate_up"):
-        other.load_state_dict(CPU.layer(config)[0].state_dict())
-    other.load_state_dict(layer.state_dict())
-    assert torch.equal(other(x), layer(x))
+@pytest.mark.parametrize(("width", "fused"), [(64, True), (5120, True), (5184, False)])
+def test_w8a8_has_nz_weights_and_fuses_swiglu_up_to_the_operators_limit(ascend, width, fused):
+    between = ["grouped_matmul_swiglu_quant_v2"] if fused else ["grouped_matmul", "dequant_swiglu_quant"]
+    config = mb.MoEConfig(64, width, 3, 2, quantization="w8a8-int8")
+    assert check(ascend("A2"), config)[2:-2] == between
+    weights, format_of = ascend("A2").layer(config)[0].experts.weights, ascend("A2").backend.ops.get_npu_format
+    assert [name for name, tensor in weights.items() if format_of(tensor) == 29] == ["gate_up", "down"]
+
+
+def lacking(*arguments, **keywords):
+    raise RuntimeError("aclnnSomething not in libopapi.so")
+
+
+@pytest.mark.parametrize("fault", ["missing", "wrong"])
+def test_a_release_without_the_fused_operator_gets_plain_weights(fault):
+    target = on_model("A3")
+    ops = target.backend.ops
+    fused = ops.npu_grouped_matmul_swiglu_quant_v2
+    wrong = lambda x, *others, **keywords: fused(x.flip(1), *others, **keywords)  # noqa: E731
+    ops.npu_grouped_matmul_swiglu_quant_v2 = lacking if fault == "missing" else wrong
+    with pytest.warns(RuntimeWarning, match=r"CANN 9\.1\.0 fails on NZ weights \((aclnnSomething|the output is off)"):
+        assert "dequant_swiglu_quant" in check(target, mb.MoEConfig(64, 64, 3, 2, quantization="w8a8-int8"))
+
+
+def test_a_format_that_the_release_lacks_is_refused_with_its_number():
+    target = on_model("A5")
+    target.backend.ops.npu_convert_weight_to_int4pack = lacking
+    with pytest.raises(mb.BackendError, match=r"CANN 9\.1\.0 cannot run w4a16 on the A5 \(aclnnSomething"):
+        mb.MoELayer(mb.MoEConfig(64, 64, 4, 2, quantization="w4a16"), "cpu", target.backend)
+
+
+def test_an_unknown_adapter_gives_nan_in_its_own_row(ascend):
+    layer, _ = ascend("A2").layer(config := mb.MoEConfig(64, 64, 4, 2, quantization="w4a16"))
+    layer.add_adapter(random_adapter(config, 4))
+    batch = Batch(torch.randn(3, 64).bfloat16(), None, torch.tensor([0, 7, -1], dtype=torch.int32))
+    y = layer.experts.run_term(batch, LocalRoutes(torch.tensor([[0, 1]] * 3), torch.ones(3, 2)), layer.adapters)
+    assert y.isnan().any(1).tolist() == [False, True, False]
 
 
 def test_dense_experts_compile_and_give_gradients(ascend):

@@ -46,6 +46,21 @@ def w8a8(chip="A2", **options):
     return multiply(chip, 2 * ones(2, 4, dtype=torch.int8), -3 * ones(2, 4, 16, dtype=torch.int8), **options)
 
 
+def w8a16(**options):
+    tables = {"antiquant_scale": ones(2, 16) / 2, "antiquant_offset": ones(2, 16)}
+    return multiply("A2", ones(2, 4), -3 * ones(2, 4, 16, dtype=torch.int8), **tables | options)
+
+
+def on_nz(change=lambda weight: weight):
+    """Every gate is 20, at which SiLU changes nothing, and up is 40 for the first 31 outputs and -20 for the last."""
+    ops, weight = modelled("A2"), torch.tensor([5] * 32 + [10] * 31 + [-5], dtype=torch.int8).repeat(2, 4, 1)
+    ops.npu.config.allow_internal_format = True
+    return ops.npu_grouped_matmul_swiglu_quant_v2(
+        ones(2, 4, dtype=torch.int8), [change(ops.npu_format_cast(weight, 29))], [torch.ones(2, 64) / 2],
+        2 * torch.ones(2), torch.tensor([0, 1]),
+    )  # fmt: skip
+
+
 def int4(depth):
     """Return packed weights for two experts, in which every row is -4 to 3."""
     return ints(0x3210FEDC).repeat(2, depth, 1)
@@ -93,7 +108,7 @@ def test_the_stand_in_module():
     assert (old.npu.get_soc_version(), new.npu.get_soc_version(), new.float8_e8m0fnu) == (202, 260, 293)
     same(new.npu_swiglu(torch.tensor([0.0, 20, 5, 3])), [0, 60])
     assert (old.calls, new.calls) == ([], ["npu_swiglu"])
-    assert not hasattr(new, "npu_format_cast")
+    assert not hasattr(new, "npu_fusion_attention")
     with pytest.raises(NotImplementedError, match="act_type"):
         multiply(act_type=1)
 
@@ -172,6 +187,9 @@ def test_grouped_matmuls():
     same(w4a16("A5", antiquant_offset=ones(2, 2, 8))[0] / 32, range(-3, 5))
     along_k = {"weight": int4(3).transpose(1, 2), "antiquant_scale": ones(2, 3)}
     same(multiply("A5", torch.eye(8, dtype=FP16), groups=[8, 0], **along_k)[:, 0], range(-4, 4))
+    same(w8a16()[:, 0], [-4, -4])
+    same(on_nz()[0][0, -2:], [127, -64])
+    same(on_nz()[1], [800 / 127, NAN])
     same(w4a8()[0], range(-4, 4))
     same(w4a8(bias=torch.zeros(2, 8))[0] / -7, range(-4, 4))
     same(mx(), [[1728] * 4] * 2)
@@ -218,7 +236,12 @@ FORBIDDEN = {
     "symmetric": lambda: w4a16(antiquant_offset=ones(2, 2, 8)),
     "32, 64, 128 or 256": lambda: w4a16("A5", size=16),
     "size must be 256": lambda: w4a8(size=128),
-    "A5: the group size": lambda: w4a8("A5", size=512),
+    "may lack W4A8": lambda: w4a8("A5"),
+    "antiquant_scale must have shape": lambda: w8a16(antiquant_scale=ones(2, 2, 16)),
+    "antiquant_offset must be torch.float16": lambda: w8a16(antiquant_offset=torch.ones(2, 16)),
+    "weight must be NZ": lambda: on_nz(lambda weight: weight.clone()),
+    "a slice of an NZ tensor": lambda: on_nz(lambda weight: weight[:1]),
+    "needs torch.npu.config": lambda: modelled("A2").npu_format_cast(ones(2, 2), 29),
     "numeric cast": lambda: w4a8(scale=torch.ones(2, 2, 8).long()),
     "bias is required": lambda: w4a8(bias=None),
     "counts only": lambda: w4a8(group_list_type=0),

@@ -3,7 +3,7 @@
 import torch
 
 from tests.support.npu import matmul_formats
-from tests.support.npu.rules import DTYPES, FLOAT8S, absent, covered, expect, require, undefined
+from tests.support.npu.rules import DTYPES, FLOAT8S, absent, covered, expect, is_whole_nz, require, undefined
 
 
 def grouped_matmul(
@@ -35,12 +35,13 @@ def grouped_matmul(
     require(
         product is not matmul_formats.w4a8 or group_list_type == 1, "W4A8 takes counts only: group_list_type must be 1"
     )
+    covered(not is_whole_nz("weight", weight) or product is matmul_formats.w8a8, "NZ weights other than W8A8's")
     width, multiply = product(chip, x, weight, output, **given)
     inner = x.shape[1] if matmul_formats.is_transposed(weight) else max(x.shape[1], width)
     require(chip not in ("A2", "A3") or inner < 65536, "the last stored dimension of x and weight must be below 65536")
     require(chip != "310P" or width % 16 == 0, "N must be a multiple of 16")
     result, start = undefined((len(x), width), output), 0
-    for expert, end in enumerate(_ends(chip, group_list, group_list_type, len(weight), len(x))):
+    for expert, end in enumerate(group_ends(chip, group_list, group_list_type, len(weight), len(x))):
         if end > start:
             result[start:end] = multiply(expert, slice(start, end))
         start = end
@@ -58,11 +59,13 @@ def _format(x, weight, given):
     if x.dtype == torch.int8:
         return matmul_formats.w4a8 if weight.dtype == torch.int32 else matmul_formats.w8a8
     covered(x.dtype != torch.int32, "integer W4A4")
-    covered(weight.dtype not in (torch.int8, *FLOAT8S), "8-bit weights under float activations")
+    covered(weight.dtype not in FLOAT8S, "FP8 weights under float activations")
+    if weight.dtype == torch.int8:
+        return matmul_formats.w8a16
     return matmul_formats.w4a16 if weight.dtype == torch.int32 else matmul_formats.dense
 
 
-def _ends(chip, group_list, kind, experts, rows):
+def group_ends(chip, group_list, kind, experts, rows):
     """Return the row at which each expert's group ends."""
     covered(kind in (0, 1), f"group_list_type {kind}")
     expect("group_list", group_list, torch.int64, (experts,))

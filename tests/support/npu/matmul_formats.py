@@ -53,6 +53,26 @@ def w8a8(chip, x, weight, output, bias=None, scale=None, per_token_scale=None, *
     return width, multiply
 
 
+def w8a16(chip, x, weight, output, antiquant_scale=None, antiquant_offset=None, **others):
+    """From the A16W8 section of CANN's `aclnnGroupedMatmulV5.md` (0dd10d2). No chip has groups for int8."""
+    covered("bias" not in others, "a bias with W8A16")
+    absent(**others)
+    expect("x", x, HALVES)
+    require(output == x.dtype, "output_dtype must be that of x")
+    expect("weight", weight, torch.int8, (None, x.shape[1], None))
+    (experts, _, width), scale, offset = weight.shape, antiquant_scale, antiquant_offset
+    expect("antiquant_scale", scale, x.dtype, (experts, width))
+    if offset is None and chip == "A5":
+        offset = torch.zeros_like(scale)
+    expect("antiquant_offset", offset, x.dtype, (experts, width))
+
+    def multiply(expert, rows):
+        matrix = ((weight[expert] + offset[expert].float()) * scale[expert].float()).to(x.dtype)
+        return x[rows].float() @ matrix.float()
+
+    return width, multiply
+
+
 def w4a16(chip, x, weight, output, bias=None, antiquant_scale=None, antiquant_offset=None, **others):
     absent(**others)
     expect("x", x, HALVES)
@@ -87,6 +107,8 @@ def w4a16(chip, x, weight, output, bias=None, antiquant_scale=None, antiquant_of
 def w4a8(chip, x, weight, output, bias=None, scale=None, per_token_scale=None, **others):
     absent(**others)
     require(output in HALVES, "output_dtype must be float16 or bfloat16")
+    # CANN's `aclnnGroupedMatmulV5.md` lists it for the 950 at 0dd10d2, but no release is known to have it.
+    require(chip != "A5", "this chip may lack W4A8")
     require(not is_transposed(weight), "a W4A8 weight cannot be transposed")
     depth = x.shape[1]
     experts, width, values = _packed(weight, depth, 8, unpack_int4)
@@ -94,7 +116,7 @@ def w4a8(chip, x, weight, output, bias=None, scale=None, per_token_scale=None, *
     expect("scale", scale, torch.int64, (experts, None, width))
     groups = scale.shape[1]
     # CANN's page has one scale per channel only beside an offset. vllm-ascend uses it without, on the A2 and A3.
-    require(groups * 256 == depth or (groups == 1 and chip != "A5"), "the group size must be 256")
+    require(groups * 256 == depth or groups == 1, "the group size must be 256")
     require(not (scale >> 32).any(), "scale must hold the bits of a float32, with zeros above")
     factors = scale.int().view(torch.float32)
     require(not ((scale > 0) & (scale < 1 << 23)).any(), "scale must hold the bits of a float32, not a numeric cast")

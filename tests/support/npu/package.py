@@ -8,8 +8,8 @@ from types import SimpleNamespace
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from tests.support.npu import activation, combining, exchange, matmul, quantizing, routing, wheel
-from tests.support.npu.rules import DTYPE_CODES, SOC_VERSIONS, Forbidden, covered, require
+from tests.support.npu import activation, combining, exchange, formats, matmul, quantizing, routing, wheel
+from tests.support.npu.rules import DTYPE_CODES, SOC_VERSIONS, Forbidden, covered, format_of, require
 
 _ALL, _SINCE_A2 = tuple(SOC_VERSIONS), ("A2", "A3", "A5")
 # Each model takes the chip, then the arguments that it covers, under the schema's names.
@@ -19,6 +19,7 @@ _OPERATORS = {
     "npu_grouped_matmul": (matmul.grouped_matmul, _ALL),
     "npu_swiglu": (activation.swiglu, _ALL),
     "npu_dequant_swiglu_quant": (activation.dequant_swiglu_quant, _SINCE_A2),
+    "npu_grouped_matmul_swiglu_quant_v2": (activation.grouped_matmul_swiglu_quant, _SINCE_A2),
     "npu_dynamic_quant": (quantizing.dynamic_quant, _SINCE_A2),
     "npu_dynamic_mx_quant": (quantizing.dynamic_mx_quant, ("A5",)),
     "npu_convert_weight_to_int4pack": (quantizing.convert_weight_to_int4pack, _SINCE_A2),
@@ -37,11 +38,16 @@ def modelled(chip):
     """Return a stand-in for `import torch_npu` on a chip of this family: "310P", "A2", "A3" or "A5"."""
     _library()
     soc_version, calls = SOC_VERSIONS[chip], []
+    config, utils = SimpleNamespace(allow_internal_format=False), SimpleNamespace(get_cann_version=lambda: wheel.CANN)
     return SimpleNamespace(
         **DTYPE_CODES,
         **{name: functools.partial(_call, name, chip, calls) for name in _OPERATORS},
         __version__=wheel.VERSION,
-        npu=SimpleNamespace(get_soc_version=lambda: soc_version, get_device_name=lambda: _NAMES[chip]),
+        npu=SimpleNamespace(
+            get_soc_version=lambda: soc_version, get_device_name=lambda: _NAMES[chip], config=config, utils=utils
+        ),
+        npu_format_cast=functools.partial(formats.format_cast, config),
+        get_npu_format=format_of,
         communicator=exchange.communicator,
         calls=calls,
     )

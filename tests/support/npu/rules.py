@@ -18,6 +18,9 @@ FLOATS = *HALVES, torch.float32
 FLOAT8S = torch.float8_e4m3fn, torch.float8_e5m2
 
 
+ND, NZ = 2, 29
+
+
 class Forbidden(RuntimeError):
     """The vendor's documentation forbids this call on this chip."""
 
@@ -51,6 +54,18 @@ def expect(name, tensor, dtypes, *shapes):
 
 def within(name, tensor, lowest, end):
     require(((tensor >= lowest) & (tensor < end)).all(), f"{name} must lie in [{lowest}, {end})")
+
+
+def format_of(tensor):
+    """Return ND or NZ. torch_npu keeps that with the storage, and leaves a tensor's shape and strides as they are."""
+    return getattr(tensor.untyped_storage(), "npu_format", ND)
+
+
+def is_whole_nz(name, tensor):
+    """Return whether a weight is NZ. Its kernel is given the whole storage, so it must then not be a part of one."""
+    is_whole = tensor.nbytes == tensor.untyped_storage().nbytes()
+    require(is_whole or format_of(tensor) == ND, f"{name} must not be a slice of an NZ tensor")
+    return format_of(tensor) == NZ
 
 
 def floats_of(chip):

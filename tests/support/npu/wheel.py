@@ -18,7 +18,7 @@ from types import SimpleNamespace
 
 from tests.support.npu.rules import DTYPE_CODES
 
-VERSION = "2.14.0"
+VERSION, CANN = "2.14.0", "9.1.0"
 _PLATFORM = "manylinux_2_28_x86_64"
 _SHA256 = "7736f7d82cf9f16c7dfc4537f7e7c638153da760273a193455e70857f912189e"
 
@@ -62,6 +62,14 @@ def schemas():
     return {name: schema for schema, name in re.findall(r"^[- ] func: ((npu_\w+)\(.*)$", listing, re.MULTILINE)}
 
 
+@functools.cache
+def aten_kernels():
+    """Return the torch operators that have an NPU kernel, as "name" or "name.overload". Others run on the CPU."""
+    sections = re.split(r"^(\w+):.*$", _read("csrc/aten/npu_native_functions_by_codegen.yaml"), flags=re.MULTILINE)
+    listed = "".join(text for name, text in zip(sections[1::2], sections[2::2], strict=True) if name != "custom")
+    return frozenset(re.findall(r"^(?:- |  func: |- func: )([\w.]+)(?:$|\()", listed, re.MULTILINE))
+
+
 def meta_functions(get_soc_version):
     """Return the vendor's meta function for each operator that has one, by name.
 
@@ -76,7 +84,7 @@ def meta_functions(get_soc_version):
         "torch.library": SimpleNamespace(Library=lambda namespace, *_: namespace, impl=impl),
         "torch_npu": SimpleNamespace(**DTYPE_CODES),
         "torch_npu.npu._backends": SimpleNamespace(get_soc_version=get_soc_version),
-        "torch_npu.npu.utils": SimpleNamespace(get_cann_version=lambda *_: "9.1.0"),
+        "torch_npu.npu.utils": SimpleNamespace(get_cann_version=lambda *_: CANN),
         "torch_npu.utils._error_code": SimpleNamespace(
             ErrCode=SimpleNamespace(PARAM="", TYPE="", VALUE="", NOT_SUPPORT=""), ops_error=str
         ),
