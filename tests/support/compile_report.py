@@ -1,12 +1,8 @@
-"""Compile the CUDA backend for an architecture and print what each kernel uses, as JSON.
-
-This runs in a process of its own, because Triton cannot compile once it has been imported to interpret.
-"""
+"""Compiling the CUDA backend for an architecture, and what each kernel then uses."""
 
 import dataclasses
-import json
+import functools
 import re
-import sys
 
 import torch
 from triton.backends.compiler import GPUTarget
@@ -25,7 +21,7 @@ from tests.support.machine_code import (
     stack_bytes,
     wgmma_loops,
 )
-from tests.support.offline import compile_cases
+from tests.support.offline import Share, backward_kind_of, compile_cases, kind_of
 
 CASES = [
     (SHAPES["qwen3-30b"], (1, 16, 256, 640, 1024, 8192)),
@@ -40,7 +36,6 @@ CASES = [
         (1, 9),
     ),
 ]
-SAMPLE_CASES = [(SHAPES["qwen3-30b"], (1, 16, 8192)), *((config, counts[-1:]) for config, counts in CASES[4:7])]
 FORMAT_CASES = [
     (dataclasses.replace(SHAPES["qwen3-30b"], quantization=name), counts)
     for names, counts in [(("fp8-block", "w4a16"), (1, 16, 8192)), (("w8a8-int8", "w4a8", "mxfp8", "nvfp4"), (8192,))]
@@ -72,21 +67,38 @@ EVERY_TRAINING_CASE = [
     *((config, counts[-1:]) for config, counts in CASES[4:]),
     *((dataclasses.replace(SHAPES["qwen3-30b"], quantization=name), (8192,)) for name in FORMATS),
 ]
+EVERY_FORMAT_CASE = [
+    *FORMAT_CASES,
+    *ADAPTER_CASES,
+    *((dataclasses.replace(SHAPES["qwen3-30b"], quantization=name), (1, 16, 8192)) for name in FORMATS),
+]
+# For each scope: the cases that the architectures share out, and those that each compiles in an exhaustive run.
 SCOPES = {
-    "training": TRAINING_CASES,
-    "every training": EVERY_TRAINING_CASE,
-    "dense": CASES,
-    "dense sample": SAMPLE_CASES,
-    "format sample": [(config, counts[-1:]) for config, counts in FORMAT_CASES[:-1]] + ADAPTER_CASES[-1:],
-    "formats": FORMAT_CASES + ADAPTER_CASES,
-    "adapters": EVERY_ADAPTER_CASE,
+    "dense": (CASES, CASES),
+    "formats": (FORMAT_CASES + ADAPTER_CASES, EVERY_FORMAT_CASE),
+    "adapters": (ADAPTER_CASES, EVERY_ADAPTER_CASE),
+    "training": (TRAINING_CASES, EVERY_TRAINING_CASE),
 }
 INSTRUCTIONS = r"mma\.sync|wgmma|tcgen05\.mma|cp\.async\.bulk|griddepcontrol\.wait|\.tf32|\.e4m3\.e4m3|\.s8\.s8"
 
 
-def report(architecture, cases, trains):
+def format_kind_of(architecture, facts):
+    """The known bugs of compilers are in Hopper's quantized GEMMs and depend on the tile, so it compiles them all."""
+    if architecture == 90 and facts["kernel"] in ("_grouped_gemm", "_gate_up", "_down"):
+        return tuple(facts.values())
+    return kind_of(facts) if facts["kernel"] in ("_grouped_gemm", "_act_quant", "_shrink") else None
+
+
+def report(architecture, scope, sharing=()):
+    """Return what each kernel uses. `sharing` are the architectures that share out the cases, if any do."""
+    kinds = {"formats": functools.partial(format_kind_of, architecture), "training": backward_kind_of}
+    share = Share(architecture, sharing, kinds.get(scope)) if sharing else None
+    return list(_compiled(architecture, SCOPES[scope][not sharing], scope == "training", share))
+
+
+def _compiled(architecture, cases, trains, share):
     platform = CudaPlatform(GpuInfo.of("offline", divmod(architecture, 10)))
-    for kernel, facts in compile_cases(platform, GPUTarget("cuda", architecture, 32), cases, trains):
+    for kernel, facts in compile_cases(platform, GPUTarget("cuda", architecture, 32), cases, trains, share):
         loops = wgmma_loops(kernel) if "wgmma" in kernel.asm["ptx"] else []
         yield facts | {
             "shared": kernel.metadata.shared,
@@ -97,7 +109,3 @@ def report(architecture, cases, trains):
             "stored_in_loop": max(map(shared_bytes_stored, loops), default=0),
             "instructions": sorted(set(re.findall(INSTRUCTIONS, kernel.asm["ptx"]))),
         }
-
-
-if __name__ == "__main__":
-    print(json.dumps(list(report(int(sys.argv[1]), SCOPES[sys.argv[2]], "training" in sys.argv[2]))))

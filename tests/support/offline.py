@@ -4,7 +4,7 @@ A mock driver names the target, and each launch only compiles. Tensors are on th
 no memory, and Triton specializes each kernel just as it would for a real call.
 """
 
-import contextlib
+import functools
 from types import SimpleNamespace
 from unittest import mock
 
@@ -16,7 +16,8 @@ from moe_backends.backend import Capabilities
 from moe_backends.kernels.backend import FEATURES, TritonBackend
 from moe_backends.kernels.launch.launcher import Launcher
 
-SAME_IN_TRAINING = "_split_weight", "_logits_gemm", "_logits_gemv", "_route", "_act_quant", "_combine"
+SAME_IN_EVERY_FORMAT = "_split_weight", "_logits_gemm", "_logits_gemv", "_route", "_combine"
+SAME_IN_TRAINING = *SAME_IN_EVERY_FORMAT, "_act_quant"
 
 
 class OfflineBackend(TritonBackend):
@@ -30,47 +31,68 @@ class OfflineBackend(TritonBackend):
         return Capabilities(FEATURES, "compiles only")
 
 
-@contextlib.contextmanager
-def compiling_for(target, skipped=()):
-    """Yield a list that receives the compiled kernel of every launch, except for the kernels named in `skipped`."""
-    compiled = []
+class Share:
+    """One target's share of a list of cases, since compiling each case for each target takes too long.
+
+    The cases are dealt out to `targets` in turn. Beyond its own, a target compiles the first launch of each `kind`.
+    """
+
+    def __init__(self, target, targets, kind=None):
+        self._turn, self._turns, self._kind, self._seen = targets.index(target), len(targets), kind or kind_of, set()
+
+    def __call__(self, number, facts):
+        is_first = (kind := self._kind(facts)) is not None and kind not in self._seen
+        self._seen.add(kind)
+        is_own = number % self._turns == self._turn
+        return is_first or (is_own and not (facts["format"] and facts["kernel"] in SAME_IN_EVERY_FORMAT))
+
+
+def kind_of(facts):
+    """Make each kernel a kind, and the grouped GEMM one for each format and direction."""
+    return (facts["format"], facts["is_backward"]) if facts["kernel"] == "_grouped_gemm" else facts["kernel"]
+
+
+def backward_kind_of(facts):
+    return kind_of(facts) if facts["is_backward"] else None
+
+
+def compile_cases(platform, target, cases, trains=False, share=None):
+    """Yield each compiled kernel and a dict describing it. A case is (config, token counts[, adapter rank])."""
+    backend = OfflineBackend(platform)
+    calls = [(config, tokens, *rank) for config, counts, *rank in cases for tokens in sorted(counts, reverse=True)]
     driver = SimpleNamespace(
         get_current_target=lambda: target,
         get_current_device=lambda: target.arch,  # Triton keeps one cache per device
         get_current_stream=lambda device: 0,
     )
-
-    def compile_only(self, programs, *arguments):
-        if self._kernel.__name__ not in skipped:
-            compiled.append(self._kernel.warmup(*arguments, *self._constants, grid=(programs,), **self._options))
-
-    with (
-        mock.patch.object(triton.runtime.driver, "_active", driver),
-        mock.patch.object(Launcher, "__call__", compile_only),
-    ):
-        yield compiled
+    with mock.patch.object(triton.runtime.driver, "_active", driver):
+        for number, call in enumerate(calls):
+            for compile_kernel, facts in _launches(backend, trains, *call):
+                if not (trains and facts["kernel"] in SAME_IN_TRAINING) and (share is None or share(number, facts)):
+                    yield compile_kernel(), facts
 
 
-def compile_cases(platform, target, cases, trains=False):
-    """Yield each compiled kernel and a dict describing it. A case is (config, token counts[, adapter rank])."""
-    backend = OfflineBackend(platform)
-    for config, counts, *adapter_rank in cases:
-        layer = mb.MoELayer(config, "meta", backend)
-        layer.unloaded.remove(layer.unloaded.names)
-        for rank in adapter_rank:
-            layer.reserve_adapters(rank)
-        layer.requires_grad_(trains)
-        for factor in layer.adapters.movable().values() if adapter_rank else ():
-            factor.requires_grad_(trains)
-        for tokens in counts:
-            ids = torch.empty(tokens, dtype=torch.int32, device="meta") if adapter_rank else None
-            with compiling_for(target, SAME_IN_TRAINING if trains else ()) as kernels:
-                x = torch.empty(tokens, config.hidden_size, dtype=config.dtype, device="meta", requires_grad=trains)
-                y = layer(x, adapter_ids=ids)
-                if trains:
-                    y.backward(torch.empty_like(y))
-            quantization = config.quantizations[0]
-            facts = {"hidden": config.hidden_size, "dtype": str(config.dtype), "tokens": tokens}
-            facts["adapters"] = bool(adapter_rank)
-            for kernel in kernels:
-                yield kernel, {"kernel": kernel.name, "format": quantization and quantization.name, **facts}
+def _launches(backend, trains, config, tokens, adapter_rank=0):
+    """Return, for each launch of one call, a function that compiles its kernel and a dict describing it."""
+    layer = mb.MoELayer(config, "meta", backend)
+    layer.unloaded.remove(layer.unloaded.names)
+    if adapter_rank:
+        layer.reserve_adapters(adapter_rank)
+    layer.requires_grad_(trains)
+    for factor in layer.adapters.movable().values() if adapter_rank else ():
+        factor.requires_grad_(trains)
+    quantization, launches = config.quantizations[0], []
+    facts = {"hidden": config.hidden_size, "dtype": str(config.dtype), "tokens": tokens, "is_backward": False}
+    facts |= {"adapters": bool(adapter_rank), "format": quantization and quantization.name}
+
+    def record(self, programs, *arguments):
+        warmup = functools.partial(self._kernel.warmup, *arguments, *self._constants, grid=(programs,), **self._options)
+        launches.append((warmup, {"kernel": self._kernel.__name__, **facts}))
+
+    with mock.patch.object(Launcher, "__call__", record):
+        x = torch.empty(tokens, config.hidden_size, dtype=config.dtype, device="meta", requires_grad=trains)
+        y = layer(x, adapter_ids=torch.empty(tokens, dtype=torch.int32, device="meta") if adapter_rank else None)
+        if trains:
+            facts["is_backward"] = True
+            y.backward(torch.empty_like(y))
+    return launches

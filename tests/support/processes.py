@@ -1,8 +1,11 @@
 """Running Python in a subprocess."""
 
+import functools
+import multiprocessing
 import os
 import subprocess
 import sys
+from concurrent.futures.process import BrokenProcessPool, ProcessPoolExecutor
 
 
 def python(*arguments, path=None, cwd=None, check=True, timeout=900, **variables):
@@ -20,6 +23,27 @@ def python(*arguments, path=None, cwd=None, check=True, timeout=900, **variables
     )
     assert not check or result.returncode == 0, result.stdout + result.stderr
     return result
+
+
+def without_interpreter(function, *arguments):
+    """Call a function in a process in which Triton compiles. It cannot once it has been imported to interpret.
+
+    The process is kept for later calls, because starting it takes as long as compiling ten kernels.
+    """
+    try:
+        return _compiling_process().submit(function, *arguments).result()
+    except BrokenProcessPool:  # a compiler crashed, which should fail only this test
+        _compiling_process.cache_clear()
+        raise
+
+
+@functools.cache
+def _compiling_process():
+    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _leave_interpreter)
+
+
+def _leave_interpreter():
+    os.environ.pop("TRITON_INTERPRET", None)
 
 
 def torchrun(ranks, *arguments, **variables):

@@ -2,7 +2,6 @@
 
 import ast
 import importlib
-import json
 import pkgutil
 from pathlib import Path
 
@@ -10,31 +9,29 @@ import pytest
 
 from moe_backends.quantization.formats import FORMATS
 from moe_backends_cuda.gpu_info import GpuInfo
-from tests.support.processes import python
+from tests.support.processes import without_interpreter
 
 pytest.importorskip("triton")
 import triton
 
 from moe_backends import kernels as kernels_package
+from tests.support.compile_report import FORMAT_CASES, report
 from tests.support.machine_code import overwritten_operands, scattered_reductions
 
-
-def compiled(architecture, scope):
-    arguments = "-m", "tests.support.compile_report", architecture, scope
-    return json.loads(python(*arguments, cwd=Path(__file__).parents[3], timeout=1800, TRITON_INTERPRET=None).stdout)
+ARCHITECTURES = 80, 89, 90, 100, 120
 
 
-def whole_on_hopper(whole, sample, others):
-    """Compiling is slow, so the other architectures get a sample of the cases, and all of them with --exhaustive."""
-    slow = [pytest.param(each, whole, marks=pytest.mark.exhaustive) for each in others]
-    return pytest.mark.parametrize(
-        ("architecture", "scope"), [(90, whole), *((each, sample) for each in others), *slow]
-    )
+def shared_out(*sharing):
+    """Compiling is slow, so these architectures share out the cases. With --exhaustive, all compile more of them."""
+    whole = [pytest.param(each, (), id=f"{each}-whole", marks=pytest.mark.exhaustive) for each in ARCHITECTURES]
+    shares = [pytest.param(each, sharing, id=f"{each}-share") for each in sharing]
+    return pytest.mark.parametrize(("architecture", "sharing"), shares + whole)
 
 
-@whole_on_hopper("dense", "dense sample", (80, 89, 100, 120))
-def test_every_kernel_compiles_and_fits(architecture, scope):
-    kernels, gpu = compiled(architecture, scope), GpuInfo.of("offline", divmod(architecture, 10))
+@shared_out(*ARCHITECTURES)
+def test_every_kernel_compiles_and_fits(architecture, sharing):
+    kernels = without_interpreter(report, architecture, "dense", sharing)
+    gpu = GpuInfo.of("offline", divmod(architecture, 10))
     instruction = {90: "wgmma", 100: "tcgen05.mma"}.get(architecture, "mma.sync")
     assert {kernel["kernel"] for kernel in kernels} == {
         "_logits_gemv",
@@ -60,10 +57,11 @@ def test_every_kernel_compiles_and_fits(architecture, scope):
             assert ("cp.async.bulk" in instructions) == (architecture in (90, 100)), kernel
 
 
-@whole_on_hopper("formats", "format sample", (80, 100))
-def test_formats_compile_fit_and_use_8_bit_instructions_where_there_are_any(architecture, scope):
-    kernels = compiled(architecture, scope)
-    assert kernels
+@shared_out(80, 90, 100, 120)
+def test_formats_compile_fit_and_use_8_bit_instructions_where_there_are_any(architecture, sharing):
+    kernels = without_interpreter(report, architecture, "formats", sharing)
+    formats = {kernel["format"] for kernel in kernels if kernel["kernel"] == "_grouped_gemm"}
+    assert formats >= {config.quantization for config, _ in FORMAT_CASES}
     for kernel in kernels:
         assert kernel["shared"] <= GpuInfo.of("offline", divmod(architecture, 10)).shared_memory, kernel
         assert kernel["stack"] == 0, kernel
@@ -71,38 +69,35 @@ def test_formats_compile_fit_and_use_8_bit_instructions_where_there_are_any(arch
         assert not kernel["converted_constants"], kernel
         assert not kernel["scattered"], kernel
         assert kernel["stored_in_loop"] <= 4, kernel  # a scale may pass through shared memory, but no weight
-        if kernel["kernel"] == "_grouped_gemm" and architecture < 100:  # from sm_100 on, the types are in a descriptor
+        if kernel["kernel"] != "_grouped_gemm":
+            continue
+        assert {"mma.sync", "wgmma", "tcgen05.mma"} & set(kernel["instructions"]), kernel
+        if architecture != 100:  # which has the types in a descriptor
             assert (".s8.s8" in kernel["instructions"]) == (kernel["format"] in ("w8a8-int8", "w4a8")), kernel
             if kernel["tokens"] == 8192:  # Hopper's FP8 needs tiles of 64 rows
-                is_fp8 = kernel["format"] == "fp8-block" and architecture == 90
+                is_fp8 = kernel["format"] in ("fp8-block", "w8a8-fp8") and architecture >= 89
                 assert (".e4m3.e4m3" in kernel["instructions"]) == is_fp8, kernel
 
 
 @pytest.mark.exhaustive
-@pytest.mark.parametrize("architecture", [80, 89, 90, 100, 120])
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
 def test_adapters_compile_and_fit_in_every_format(architecture):
-    kernels = compiled(architecture, "adapters")
+    kernels = without_interpreter(report, architecture, "adapters")
     assert {kernel["format"] for kernel in kernels if kernel["kernel"] == "_shrink"} == {None, *FORMATS}
     for kernel in kernels:
         assert kernel["shared"] <= GpuInfo.of("offline", divmod(architecture, 10)).shared_memory, kernel
         assert not any(kernel[fault] for fault in ("overwritten", "converted_constants", "scattered")), kernel
 
 
-@pytest.mark.parametrize(
-    ("architecture", "scope"),
-    [
-        *((architecture, "training") for architecture in (80, 90, 100)),
-        *(pytest.param(each, "every training", marks=pytest.mark.exhaustive) for each in (80, 89, 90, 100, 120)),
-    ],
-)
-def test_the_backward_compiles_and_fits(architecture, scope):
-    kernels = compiled(architecture, scope)
+@shared_out(80, 90, 100)
+def test_the_backward_compiles_and_fits(architecture, sharing):
+    kernels = without_interpreter(report, architecture, "training", sharing)
     assert {"_stable_rank", "_activation_backward", "_transpose", "_wgrad"} <= {kernel["kernel"] for kernel in kernels}
     for kernel in kernels:
         assert kernel["shared"] <= GpuInfo.of("offline", divmod(architecture, 10)).shared_memory, kernel
         assert not any(kernel[fault] for fault in ("overwritten", "converted_constants", "scattered")), kernel
         assert ".tf32" not in kernel["instructions"], kernel
-        assert kernel["stack"] == 0 or scope != "training", kernel
+        assert kernel["stack"] == 0 or not sharing, kernel
 
 
 def test_an_operand_that_is_overwritten_too_early_is_noticed():

@@ -1,6 +1,7 @@
 """The native GEMM without a GPU: it compiles, its tiles fit, and its cache survives concurrent use and crashes."""
 
 import dataclasses
+import itertools
 import multiprocessing
 import os
 import re
@@ -34,10 +35,10 @@ COMPILED = {
         dataclasses.replace(SHAPES["qwen3-30b"], quantization=name), adapted
     )
     for name, adapted in [
-        (None, True),
         ("fp8-block", False),
         ("fp8-block", True),
         ("w8a8-int8", False),
+        (None, True),
         ("w4a16", True),
         ("nvfp4", False),
     ]
@@ -54,11 +55,19 @@ def check_compiled(plan, mmas_per_wait=2):
     return stack_bytes(kernel)
 
 
-@pytest.mark.parametrize("name", COMPILED)
-def test_it_compiles_with_no_spill(name):
+def projections_to_compile():
+    """Each kernel takes NVRTC ten seconds or more, so the cases take turns with gate_up and down."""
+    for (number, name), (index, projection) in itertools.product(enumerate(COMPILED), enumerate(["gate_up", "down"])):
+        yield pytest.param(
+            name, index, id=f"{name}-{projection}", marks=[pytest.mark.exhaustive] * (number % 2 != index)
+        )
+
+
+@pytest.mark.parametrize(("name", "index"), list(projections_to_compile()))
+def test_it_compiles_with_no_spill(name, index):
     case = COMPILED[name]
     tiles = case.tiles[-1 if name == "w8a8-int8" else -2]
-    assert [check_compiled(plan) for plan in plans(case.problem, tiles)] == [0, 0]
+    assert check_compiled(plans(case.problem, tiles)[index]) == 0
 
 
 @pytest.mark.parametrize("kernel", ["gate_up", "down backward", "wgrad"])
