@@ -1,11 +1,13 @@
 """Timing `tuning.candidates` on random weights."""
 
+import contextlib
 import functools
 import statistics
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
+from triton.runtime.errors import OutOfResources
 
 from moe_backends import reference
 from moe_backends.backend import Batch, RouteAndRun, Routing, Weights
@@ -69,7 +71,8 @@ class Search:
         times = {default: time(default)}
         for tiles in candidates(problem, self._platform):
             if tiles not in times and is_plausible(tiles, problem) and _is_promising(tiles, times):
-                times[tiles] = time(tiles)
+                with contextlib.suppress(OutOfResources):  # a tile may need more shared memory than the GPU has
+                    times[tiles] = time(tiles)
         best = min(times, key=times.__getitem__)
         default_us, best_us = map(statistics.median, zip(*[(time(default), time(best)) for _ in range(3)], strict=True))
         if best == default or default_us < _MIN_SPEEDUP * best_us:

@@ -165,6 +165,16 @@ def test_a_damaged_table_is_ignored_with_a_warning(kernels, used, path, text):
         assert block_m_of_a_new_layer(kernels, used, 20) == 16
 
 
+def test_a_tile_that_does_not_fit_the_gpu_is_passed_over(run, monkeypatch):
+    def launch(self, tiles, *batch, launch=search.Search._run):
+        if tiles.down.block_m == 32:
+            raise search.OutOfResources(70_000, 65_536, "shared memory")
+        return launch(self, tiles, *batch)
+
+    monkeypatch.setattr(search.Search, "_run", launch)
+    assert run("20")[0]["tuned_us"] == 1000 / 16
+
+
 def test_tuning_loses_no_file(run, path):
     path.parent.mkdir(parents=True)
     path.write_text('{"version": 2}')

@@ -1,1 +1,1 @@
-"""The moe_backends backend for AMD Instinct GPUs: gfx90a, gfx942 and gfx950."""
+"""The moe_backends backend for AMD Instinct and Radeon GPUs. `gpu_info.py` lists them."""

@@ -9,7 +9,7 @@ from moe_backends.kernels.launch.platform import no_pdl_wait
 from moe_backends.kernels.launch.strategy import Instructions
 from moe_backends.kernels.launch.tiles import BackwardConfig, PipelineConfig, Problem
 from moe_backends_rocm.gpu_info import GpuInfo
-from moe_backends_rocm.tiles import choose_backward_tiles, choose_tiles
+from moe_backends_rocm.tiles import choose_backward_tiles, choose_tiles, other_tiles
 
 
 class RocmPlatform:
@@ -17,15 +17,15 @@ class RocmPlatform:
 
     def __init__(self, gpu: GpuInfo) -> None:
         self.gpu, self.name = gpu, gpu.target
-        # Use the 16 x 16 MFMA instructions, as most of vLLM's tuned configs for MI300 do. Before gfx950 an MFMA takes
-        # only 8 bytes from each thread, so two of them share each LDS read.
-        self.options: Mapping[str, Any] = {
-            "matrix_instr_nonkdim": 16,
-            "kpack": 1 if gpu.target == "gfx950" else 2,
-            "enable_fp_fusion": True,
-        }
+        self.options: Mapping[str, Any] = {"enable_fp_fusion": True}
+        if gpu.warp_size == 64:
+            # Use the 16 x 16 MFMA instructions, as most of vLLM's tuned configs for MI300 do. Before gfx950 an MFMA
+            # takes only 8 bytes from each thread, so two of them share each LDS read.
+            self.options = {**self.options, "matrix_instr_nonkdim": 16, "kpack": 1 if gpu.target == "gfx950" else 2}
         self.pdl_wait, self.prefetch = no_pdl_wait, None
-        self.instructions = Instructions(gpu.fp8, gpu.has_mx, unpack_threads=1, has_bfloat16_math=False)
+        self.instructions = Instructions(
+            gpu.fp8, gpu.has_mx, unpack_threads=1, has_bfloat16_math=False, converts_fp8=not gpu.is_radeon
+        )
         self.has_32bit_offsets = True
         self.max_overlap_tokens = 0  # overlapping streams in a graph has not been timed on these GPUs
 
@@ -36,7 +36,7 @@ class RocmPlatform:
         return choose_backward_tiles(problem, self.gpu)
 
     def alternatives(self, problem: Problem) -> Iterable[PipelineConfig]:
-        return ()
+        return other_tiles(problem, self.gpu)
 
     def make_tensor_descriptor(self, tensor: torch.Tensor, block: Sequence[int]) -> Any:
         raise TypeError(f"{self.gpu.target} has no tensor descriptors")

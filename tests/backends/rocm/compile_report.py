@@ -1,10 +1,8 @@
-"""Compile the ROCm backend for a target and print what each kernel uses, as JSON. It needs a process of its own."""
+"""Compiling the ROCm backend for a target, and what each kernel then uses."""
 
 import dataclasses
 import itertools
-import json
 import re
-import sys
 
 import torch
 from triton.backends.compiler import GPUTarget
@@ -19,11 +17,18 @@ from moe_backends_rocm.platform import RocmPlatform
 from tests.support.cases import QUANTIZATIONS
 from tests.support.compile_report import ADAPTER_CASES, CASES, EVERY_ADAPTER_CASE, SCOPES
 from tests.support.machine_code import scattered_reductions
-from tests.support.offline import compile_cases
+from tests.support.offline import Share, backward_kind_of, compile_cases
 
+# One target for each instruction set. The others differ from one of these only in the size of the chip.
+FAMILIES = "gfx90a", "gfx942", "gfx950", "gfx1100", "gfx1201", "gfx1250"
 TOKENS = 8192, 1024, 256, 64, 16, 2, 1
 UNUSUAL = {(37, 131, 4, 2): torch.bfloat16, (2880, 2880, 4, 4): torch.float16, (256, 128, 2, 1): torch.float32}
 SPILLS = r"\.(?:[sv]gpr_spill_count|private_segment_fixed_size):\s+(\d+)"
+
+
+def problem_for(platform, config, tokens):
+    spec = experts_specs(config)[0]
+    return Problem(spec, tokens, True, QuantStrategy.for_gemm(spec, True, platform.instructions))
 
 
 def shipped(platform, exhaustive):
@@ -31,8 +36,7 @@ def shipped(platform, exhaustive):
     seen = set()
     for shape, tokens, quantization in itertools.product(SHAPES.values(), TOKENS, [None, *QUANTIZATIONS]):
         config = dataclasses.replace(shape, quantization=quantization, shared_intermediate_size=0)
-        (spec,) = experts_specs(config)
-        tiles = platform.tiles(Problem(spec, tokens, True, QuantStrategy.for_gemm(spec, True, platform.instructions)))
+        tiles = platform.tiles(problem_for(platform, config, tokens))
         if exhaustive:
             uses = {(quantization, name, tile) for name, tile in vars(tiles).items()}
         else:
@@ -51,20 +55,40 @@ def inference_cases(platform, exhaustive):
     return cases
 
 
-def report(target, scope):
-    platform, trains = RocmPlatform(GPUS[target]), "training" in scope
-    cases = SCOPES[scope] if trains else inference_cases(platform, scope == "exhaustive")
-    for kernel, facts in compile_cases(platform, GPUTarget("hip", target, 64), cases, trains):
-        code = kernel.asm["amdgcn"]
-        yield facts | {
-            "lds": kernel.metadata.shared,
-            "threads": 64 * kernel.metadata.num_warps,
-            "spills": [int(count) for count in re.findall(SPILLS, code)],
-            "scattered": scattered_reductions(kernel.asm["ttgir"]),
-            "mfmas": sorted(set(re.findall(r"v_mfma_\w+", code))),
-            "element_codes": sorted(set(re.findall(r"\b(?:cbsz|blgp):\d", code))),
-        }
+def report(target, trains, exhaustive):
+    """Return what each kernel uses. Unless `exhaustive`, the targets share out the cases."""
+    gpu = GPUS[target]
+    platform, share = RocmPlatform(gpu), None
+    cases = SCOPES["training"][exhaustive] if trains else inference_cases(platform, exhaustive)
+    if not exhaustive and target in FAMILIES:
+        share = Share(target, FAMILIES if trains else [*GPUS], backward_kind_of if trains else None)
+    elif not exhaustive:
+        share = Share(target, [*GPUS], lambda facts: None)
+    kernels = compile_cases(platform, GPUTarget("hip", target, gpu.warp_size), cases, trains, share)
+    return [facts | described(kernel, gpu) for kernel, facts in kernels]
 
 
-if __name__ == "__main__":
-    print(json.dumps(list(report(*sys.argv[1:]))))
+def report_alternatives(target, quantization, tokens):
+    """Return what the GEMMs use with each tile that the tuner may try in place of the default."""
+    gpu, config = GPUS[target], dataclasses.replace(SHAPES["qwen3-30b"], quantization=quantization)
+    platform, found = RocmPlatform(gpu), []
+    for tiles in list(platform.alternatives(problem_for(platform, config, tokens))):
+        platform.tiles = lambda problem, tiles=tiles: tiles
+        kernels = compile_cases(
+            platform, GPUTarget("hip", target, gpu.warp_size), [(config, [tokens])],
+            share=lambda _, facts: facts["kernel"] in ("_grouped_gemm", "_gate_up", "_down"),
+        )  # fmt: skip
+        found += [facts | described(kernel, gpu) for kernel, facts in kernels]
+    return found
+
+
+def described(kernel, gpu):
+    code = kernel.asm["amdgcn"]
+    return {
+        "lds": kernel.metadata.shared,
+        "threads": gpu.warp_size * kernel.metadata.num_warps,
+        "spills": [int(count) for count in re.findall(SPILLS, code)],
+        "scattered": scattered_reductions(kernel.asm["ttgir"]),
+        "mmas": sorted(set(re.findall(r"\bv_((?:mfma|wmma)_\w+)", code))),
+        "element_codes": sorted(set(re.findall(r"\b(?:cbsz:\d|blgp:\d|matrix_[ab]_fmt:\w+)", code))),
+    }

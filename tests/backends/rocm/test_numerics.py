@@ -1,5 +1,7 @@
 """The ROCm backend's tiles, types and quantization strategies against the reference."""
 
+import itertools
+
 import pytest
 import torch
 
@@ -18,11 +20,14 @@ pytest.importorskip("triton")
 from moe_backends.kernels.launch.strategy import QuantStrategy
 from moe_backends.kernels.launch.tiles import GemmConfig, GroupedConfig, Problem
 from moe_backends_rocm.platform import RocmPlatform
+from tests.backends.rocm.compile_report import problem_for
 from tests.kernels.test_formats import check
+
+WMMA_TARGETS = "gfx1100", "gfx1201", "gfx1250"
 
 
 def targets_for(quantization):
-    """The targets differ only in how they multiply FP8 and MX inputs."""
+    """The MFMA targets differ only in how they multiply FP8 and MX inputs."""
     inputs = quantization and FORMATS[getattr(quantization, "name", quantization)].inputs
     if not inputs or inputs.element == "int8":
         return ["gfx90a"]
@@ -31,8 +36,8 @@ def targets_for(quantization):
 
 def kit():
     for case in cases_for(FEATURES):
-        for target in targets_for(case.config.quantization):
-            is_fast = case.title in ("bad rows", "a clamp")  # most take ten seconds each
+        for target in (*targets_for(case.config.quantization), *WMMA_TARGETS):
+            is_fast = case.title in ("bad rows", "a clamp") and target not in WMMA_TARGETS  # most take ten seconds each
             marks = () if is_fast else pytest.mark.exhaustive
             yield pytest.param(target, case, id=f"{target} {case.name}", marks=marks)
 
@@ -46,7 +51,10 @@ def test_the_kit_passes(rocm, target, case):
 
 @pytest.mark.parametrize(
     ("target", "quantization"),
-    [(target, each) for each in (None, *QUANTIZATIONS) for target in targets_for(each)],
+    [
+        *((target, each) for each in (None, *QUANTIZATIONS) for target in targets_for(each)),
+        *zip(itertools.cycle(WMMA_TARGETS), (None, "fp8-block", "mxfp8", "w4a16", "w4a8", "w4a4-mxfp4")),
+    ],
     ids=lambda value: getattr(value, "name", value),
 )
 def test_widths_that_end_in_a_partial_tile(rocm, target, quantization):
@@ -105,7 +113,18 @@ def test_the_kits_model_size_reaches_the_widest_tile_of_every_block_m(target):
         (spec,) = experts_specs(mb.MoEConfig(**MODEL_SIZE, quantization=name))
         strategy = QuantStrategy.for_gemm(spec, True, platform.instructions)
         tiles = [platform.tiles(Problem(spec, tokens, True, strategy)).down for tokens in MODEL_TOKENS]
-        assert [(tile.block_m, tile.block_n) for tile in tiles] == [(16, 128), (32, 128), (64, 128), (128, 128)]
+        tallest = platform.tiles(Problem(spec, 8192, True, strategy)).down.block_m
+        assert [(tile.block_m, tile.block_n) for tile in tiles] == [(16, 128), (32, 128), (64, 128), (tallest, 128)]
+
+
+@pytest.mark.parametrize(("target", "quantization", "tokens"), [("gfx1201", "w4a16", 5), ("gfx942", "fp8-block", 1)])
+def test_the_tuners_tiles_give_the_right_answer(rocm, target, quantization, tokens):
+    config, platform = mb.MoEConfig(128, 32, 2, 1, quantization=quantization), RocmPlatform(GPUS[target])
+    problem = problem_for(platform, config, tokens)
+    others = set(platform.alternatives(problem)) - {platform.tiles(problem)}
+    assert len(others) >= 2
+    for tiles in others:
+        check(with_platform(rocm(target), tiles=lambda problem, tiles=tiles: tiles), config, (tokens,))
 
 
 def test_a_state_dict_with_fp8_nan_is_refused():

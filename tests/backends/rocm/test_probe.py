@@ -22,6 +22,7 @@ def machine(tmp_path, monkeypatch):
 
     pytest.importorskip("triton")
     monkeypatch.setattr(gpu_info, "TOPOLOGY", tmp_path)
+    monkeypatch.delenv("HSA_OVERRIDE_GFX_VERSION", raising=False)
     monkeypatch.setattr(torch.version, "hip", "7.1")
     monkeypatch.setattr(torch.version, "cuda", None)
     monkeypatch.setattr(torch.cuda, "is_initialized", lambda: False)
@@ -29,7 +30,17 @@ def machine(tmp_path, monkeypatch):
     return with_gpus
 
 
-@pytest.mark.parametrize(("version", "target"), [(90010, "gfx90a"), (90402, "gfx942"), (90500, "gfx950")])
+@pytest.mark.parametrize(
+    ("version", "target"),
+    [
+        (90010, "gfx90a"),
+        (90402, "gfx942"),
+        (90500, "gfx950"),
+        (110501, "gfx1151"),
+        (120001, "gfx1201"),
+        (120500, "gfx1250"),
+    ],
+)
 def test_a_rocm_build_gets_the_rocm_backend(machine, version, target):
     machine(version, version)
     backend = select((), GPU, None)
@@ -45,9 +56,16 @@ def test_torch_is_asked_when_the_gpus_differ(machine, monkeypatch):
     assert gpu_info.find_target(GPU) == "gfx942"
 
 
+def test_torch_is_asked_when_the_architecture_is_overridden(machine, monkeypatch):
+    machine(110002)
+    monkeypatch.setenv("HSA_OVERRIDE_GFX_VERSION", "11.0.0")
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: SimpleNamespace(gcnArchName="gfx1100"))
+    assert gpu_info.find_target(GPU) == "gfx1100"
+
+
 def test_another_target_gets_the_portable_backend_and_one_warning(machine):
-    machine(110000)
-    with pytest.warns(RuntimeWarning, match="not rocm: the GPU is a gfx1100") as caught:
+    machine(100300)
+    with pytest.warns(RuntimeWarning, match="not rocm: the GPU is a gfx1030") as caught:
         assert select((), GPU, None).name == "portable"
     assert len(caught) == 1
 
