@@ -124,6 +124,13 @@ def doctor(as_json: Json = False) -> None:
 def check(
     backend: Backend = None,
     device: Device = None,
+    patterns: Annotated[
+        list[str] | None,
+        typer.Option("-k", metavar="PATTERN", help="Run only the cases whose names contain this. May be repeated."),
+    ] = None,
+    report: Annotated[
+        str | None, _path_option(help="Write versions, results and a few timings to this JSON file, to send to us.")
+    ] = None,
     junit: Annotated[str | None, _path_option(help="Write the results to this file as JUnit XML.")] = None,
     matrix: Annotated[str | None, _path_option(help="Write the support matrix to this Markdown file.")] = None,
     as_json: Json = False,
@@ -132,7 +139,8 @@ def check(
     from moe_backends.cli import check as check_command
     from moe_backends.testing.subject import Subject
 
-    if not check_command.run(Subject.find(backend, device), junit, matrix, as_json):
+    request = check_command.Request(patterns or (), junit, matrix, report)
+    if not check_command.run(Subject.find(backend, device), request, as_json):
         raise typer.Exit(1)
 
 

@@ -26,15 +26,18 @@ jobs:
     steps:
       - uses: actions/checkout@v4
       - name: Install beside the machine's torch
-        run: python3 -m venv --system-site-packages .venv && .venv/bin/pip install .
+        run: python3 -m venv --system-site-packages .venv && .venv/bin/pip install "$PACKAGE"
+        env:
+          PACKAGE: ${{ matrix.backend == 'cuda' && '.[hopper]' || '.' }}
       - run: .venv/bin/moe-backends doctor
-      - run: .venv/bin/moe-backends check --junit junit.xml --matrix matrix.md
+      - run: .venv/bin/moe-backends check --report report.json --junit junit.xml --matrix matrix.md
       - if: ${{ !cancelled() && hashFiles('matrix.md') != '' }}
         run: cat matrix.md >> "$GITHUB_STEP_SUMMARY"
-      - if: ${{ !cancelled() }}
+      - if: ${{ always() }} # after a timeout, the report names the case that hung
         uses: actions/upload-artifact@v4
         with:
           name: conformance-${{ matrix.backend }}-${{ matrix.runner }}
           path: |
+            report.json
             junit.xml
             matrix.md

@@ -2,7 +2,8 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator, Mapping
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -77,6 +78,12 @@ def cases_for(features: frozenset[str]) -> list[Case]:
         if (case.feature == "dense" or case.feature in features)
         and all(spec.features <= features for spec in experts_specs(case.config))
     ]
+
+
+def matching(cases: Sequence[Case], pattern: str) -> list[Case]:
+    """Return the case named `pattern`, or else those whose names contain it. `*` stands for any text."""
+    expression = re.compile(".*".join(map(re.escape, pattern.split("*"))), re.IGNORECASE)
+    return [case for case in cases if case.name == pattern] or [case for case in cases if expression.search(case.name)]
 
 
 def _expert_cases(base: MoEConfig) -> Iterator[Case]:

@@ -18,7 +18,7 @@ from moe_backends.runtime.functional import fused_experts
 from moe_backends.specs import experts_specs
 from moe_backends.testing.adapters import mixed_reference, random_adapter
 from moe_backends.testing.checks import MODEL_SIZE
-from moe_backends.testing.subject import NotApplicableError, Subject, Tensors, expect
+from moe_backends.testing.subject import NotApplicableError, Subject, Tensors, expect, measured_error
 
 
 @torch.enable_grad()
@@ -130,7 +130,7 @@ def _compare(
         y = run()
     except BackendError as refusal:
         raise NotApplicableError(str(refusal)) from refusal
-    limit, error = reference.tolerance(config), reference.relative_error(y, want)
+    limit, error = reference.tolerance(config), measured_error(y, want)
     expect(error <= limit, f"{what}, the output of a call that needs gradients is off by {error:.2g}")
     direction = torch.randn(y.shape, generator=torch.Generator().manual_seed(0)).to(y)
     got, again = (torch.autograd.grad(each, list(tensors.values()), direction) for each in (y, run()))
@@ -141,7 +141,7 @@ def _compare(
         expected = tuple(map(torch.zeros_like, sources))
     for name, gradient, repeated, wanted in zip(tensors, got, again, expected, strict=True):
         wanted = wanted.view(gradient.shape)
-        error = reference.relative_error(gradient, wanted)
+        error = measured_error(gradient, wanted)
         # With few tokens, the router's gradient is a difference of two sums that may nearly cancel.
         own_limit = limit * (10 if len(y) < 8 and name not in ("gate_up", "down") else 2)
         expect(

@@ -1,5 +1,6 @@
 """Running cases, and their results as a support matrix and as JUnit XML."""
 
+import math
 import time
 import traceback
 from collections import Counter, defaultdict
@@ -9,22 +10,34 @@ from xml.etree import ElementTree
 
 from moe_backends.portable.backend import FEATURES
 from moe_backends.testing.cases import Case, cases_for
-from moe_backends.testing.subject import NotApplicableError, Subject
+from moe_backends.testing.subject import ERRORS, NotApplicableError, Subject
 
 
 @dataclass(frozen=True)
 class Result:
-    """`status` is "passed", "failed" or "skipped"."""
+    """The outcome of one case.
+
+    Attributes:
+        status: "passed", "failed" or "skipped".
+        error: The largest finite relative L2 error of any output or gradient that it compared.
+    """
 
     feature: str
     title: str
     status: str
     reason: str
     seconds: float
+    error: float | None = None
+
+    @property
+    def name(self) -> str:
+        return f"{self.feature}: {self.title}"
 
 
 def run_case(case: Case, subject: Subject) -> Result:
     start, status, reason = time.perf_counter(), "passed", ""
+    errors: list[float] = []
+    token = ERRORS.set(errors)
     try:
         case.run(subject)
     except NotApplicableError as error:
@@ -33,7 +46,10 @@ def run_case(case: Case, subject: Subject) -> Result:
         status, reason = "failed", str(error) or traceback.format_exc(-3)
     except Exception:
         status, reason = "failed", traceback.format_exc(-3)
-    return Result(case.feature, case.title, status, reason, time.perf_counter() - start)
+    finally:
+        ERRORS.reset(token)
+    largest = max(filter(math.isfinite, errors), default=None)
+    return Result(case.feature, case.title, status, reason, time.perf_counter() - start, largest)
 
 
 def conforms(results: Sequence[Result]) -> bool:

@@ -1,6 +1,7 @@
 """A backend under test, and the comparison of its layers with the reference."""
 
 from collections.abc import Mapping
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Self
 
@@ -18,6 +19,8 @@ from moe_backends.testing.weights import random_tensors
 
 Tensors = Mapping[str, torch.Tensor]
 _PORTABLE = PortableBackend()
+ERRORS: ContextVar[list[float]] = ContextVar("ERRORS")
+"""If it is set, this list receives each result of `measured_error`."""
 
 
 class NotApplicableError(Exception):
@@ -99,10 +102,16 @@ def expect(condition: object, message: str) -> None:
         raise AssertionError(message)
 
 
+def measured_error(got: torch.Tensor, want: torch.Tensor) -> float:
+    """Return the relative L2 error, and note it for the report."""
+    ERRORS.get([]).append(error := reference.relative_error(got, want))
+    return error
+
+
 def expect_close(config: MoEConfig, got: torch.Tensor, want: torch.Tensor, what: str) -> None:
     """Check the error over all rows and then row by row, so that one wrong tile is not hidden by many right ones."""
     expect(got.dtype == config.dtype, f"{what} has dtype {got.dtype}, not {config.dtype}")
-    limit, error = reference.tolerance(config), reference.relative_error(got, want)
+    limit, error = reference.tolerance(config), measured_error(got, want)
     expect(error <= limit, f"{what} differs from the reference by {error:.2g} in relative L2; the limit is {limit:.2g}")
     if len(want):
         sizes = want.norm(dim=1)

@@ -25,7 +25,8 @@ def test_doctor(command):
 
 def test_check_names_a_failing_case_and_still_writes_its_report(command, monkeypatch, tmp_path):
     monkeypatch.setattr(PortableExperts, "run", lambda self, weights, batch, routes: torch.zeros_like(batch.x))
-    output = command("check", "--backend", "portable", "--device", "cpu", "--junit", tmp_path / "junit.xml", status=1)
+    options = "--backend", "portable", "--device", "cpu", "-k", "output", "--junit", tmp_path / "junit.xml"
+    output = command("check", *options, status=1)
     assert "FAILS" in output.out
     assert "dense: output: the output for 1 tokens differs from the reference by 1 " in output.err
     assert "<failure" in (tmp_path / "junit.xml").read_text()
