@@ -335,6 +335,14 @@ def check_formats(examples):
         assert_close(logits(examples.run()["model"]), logits(model), 1e-4)
 
 
+@checks("docs/writing-a-backend.md")
+def check_tutorial(examples):
+    """Its blocks are the files of the example package, which tests/testing installs and runs."""
+    files = [path.read_text() for path in (ROOT / "examples/backend/moe_backends_example").glob("*.py")]
+    assert sorted(examples.unrun) == sorted(files)
+    examples.unrun.clear()
+
+
 @checks("docs/api.md")
 def check_api(examples):
     examples.run()
@@ -356,7 +364,7 @@ def test_no_example_is_labelled_so_that_these_tests_miss_it():
 def test_the_entry_point_is_that_of_the_example_backend():
     (shown,) = blocks("docs/writing-a-backend.md", "toml")
     real = tomllib.loads((ROOT / "examples/backend/pyproject.toml").read_text())
-    assert tomllib.loads(shown)["project"]["entry-points"] == real["project"]["entry-points"]
+    assert tomllib.loads(shown) == real
 
 
 @pytest.mark.usefixtures("files")

@@ -197,16 +197,16 @@ def test_the_example_package_is_discovered_and_chosen_and_passes(tmp_path):
     options = "--device", "cpu", "--json", "--junit", junit, "--matrix", matrix
     result = json.loads(python("-m", "moe_backends.cli", "check", *options, path=site).stdout)
     assert (result["backend"], result["passed"], result["support"]["bias"]) == ("example", True, "no")
-    assert "| `dtype=float32` | yes (2 passed, 1 skipped) |" in matrix.read_text()
+    assert "| `dtype=float32` | yes (3 passed) |" in matrix.read_text()
     suite = ElementTree.parse(junit).find("testsuite")
     assert (len(suite), suite.get("failures")) == (len(result["cases"]), "0")
     assert "not a multiple of 8" in suite.find("testcase[@name='odd widths']/skipped").get("message")
 
-    run = python("-m", "pytest", "--pyargs", "moe_backends.testing", path=site, cwd=tmp_path, MOE_BACKEND="example")
-    skipped = [case for case in suite if case.find("skipped") is not None]
-    # Its weights are in a layout of its own, and it has no backward pass.
-    assert len([case for case in skipped if "gradients" not in case.get("name")]) == 3
-    assert f"{len(suite) + 1 - len(skipped)} passed, {len(skipped)} skipped" in run.stdout
+    skipped = {case["title"] for case in result["cases"] if case["status"] == "skipped"}
+    assert skipped == {*NEED_A_DEVICE, "odd widths", "gradients with odd widths"}
+
+    pytest_options = "-m", "pytest", "--pyargs", "moe_backends.testing", "-k", "plain_layer or (w4a16 and odd)"
+    assert "2 passed, 1 skipped" in python(*pytest_options, path=site, cwd=tmp_path, MOE_BACKEND="example").stdout
 
 
 def test_the_support_matrix_in_the_docs_is_current():
