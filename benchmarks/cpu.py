@@ -87,7 +87,8 @@ def cells(
 def read_bandwidth() -> float:
     """Return the bytes a second at which torch reads a gigabyte, by its sum or its GEMV."""
     block = torch.ones(2**16, 2**12)
-    return block.nbytes / min(timed(read)[0] for read in [block.sum, lambda: block.mv(block[0])] * 5)
+    reads: list[Callable[[], torch.Tensor]] = [block.sum, lambda: block.mv(block[0])]
+    return block.nbytes / min(timed(read)[0] for read in reads * 5)
 
 
 def main() -> None:

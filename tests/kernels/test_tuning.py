@@ -195,7 +195,7 @@ def test_tiles_that_change_the_output_are_not_saved(run, path, monkeypatch):
 
 def test_a_backend_with_no_tiles_says_so():
     with pytest.raises(BackendError, match="backend portable on cpu has no tiles to tune"):
-        tune.run(tune.Request(["tiny"], "4", 1, 1), Setup.parse(None, "cpu", None), as_json=False)
+        tune.run(tune.Request(["tiny"], "4", 1, 1), Setup.parse(None, "cpu", "portable"), as_json=False)
 
 
 def test_gemv_tiles_never_serve_a_long_batch():

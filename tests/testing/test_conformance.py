@@ -31,9 +31,8 @@ DECLARED |= {f"ascend {name}": chip.features for name, chip in CHIPS.items()}
 
 
 def test_every_feature_of_the_built_in_backends_has_a_case():
-    assert {case.feature for case in cases_for(triton_backend.FEATURES)} == triton_backend.FEATURES | FEATURES | {
-        "dense"
-    }
+    features = triton_backend.FEATURES | FEATURES
+    assert {case.feature for case in cases_for(features)} == features | {"dense"}
 
 
 def test_the_portable_backend_passes():
