@@ -13,6 +13,7 @@ from moe_backends.kernels.quant.dequant import (
     load_codes,
     load_dequantized,
     load_global,
+    load_int4_pairs,
     load_scales,
     load_words,
     load_zeros,
@@ -206,8 +207,12 @@ def _dequantize_transpose(matrix: tl.tuple, k: tl.tensor, P: tl.constexpr, TILE:
     BLOCK_N: tl.constexpr = TILE.block_n
     row = k + tl.arange(0, TILE.block_k)[:, None]
     exists = in_bounds(row, P.size_k, TILE.block_k)
-    IS_REGULAR: tl.constexpr = FORWARD.weight_quant.permutation is not None
-    block = load_dequantized(weight, qparams, expert, row, exists, n_start, BLOCK_N, FORWARD, IS_REGULAR)
+    Q: tl.constexpr = FORWARD.weight_quant
+    IS_REGULAR: tl.constexpr = Q.permutation is not None
+    if IS_REGULAR and Q.element == "int4" and not Q.emulates_bfloat16 and qparams[0].dtype.element_ty == P.tl_dtype:
+        block = load_int4_pairs(weight, qparams, expert, row, exists, n_start, BLOCK_N, FORWARD)
+    else:
+        block = load_dequantized(weight, qparams, expert, row, exists, n_start, BLOCK_N, FORWARD, IS_REGULAR)
     return block.to(P.tl_dtype)
 
 

@@ -13,7 +13,7 @@ import triton.language as tl
 from moe_backends.kernels.launch.launcher import ceil_div
 from moe_backends.kernels.launch.strategy import QuantStrategy
 from moe_backends.kernels.quant.scales import ActQuant
-from moe_backends.kernels.quant.unpack import KPermutation
+from moe_backends.kernels.quant.unpack import KPermutation, split_halves
 from moe_backends.quantization.elements import ELEMENTS
 from moe_backends.quantization.packing import Matrix
 from moe_backends.specs import ExpertsSpec
@@ -96,12 +96,26 @@ def load_codes(
     EVICT_FIRST: tl.constexpr = False,
 ) -> tl.tensor:
     """Return the codes of BLOCK_K columns from `k` on, one byte for each."""
+    codes = _load_bytes(weight, expert, row, exists, k, BLOCK_K, P, EVICT_FIRST)
+    return tl.interleave(codes & 15, codes >> 4) if P.weight_quant.per_word == 8 else codes
+
+
+@triton.jit
+def _load_bytes(
+    weight: tl.tensor,
+    expert: tl.tensor,
+    row: tl.tensor,
+    exists: tl.tensor,
+    k: tl.tensor,
+    BLOCK_K: tl.constexpr,
+    P: tl.constexpr,
+    EVICT_FIRST: tl.constexpr = False,
+) -> tl.tensor:
     PER_BYTE: tl.constexpr = P.weight_quant.per_word // 4
     offset = k // PER_BYTE + tl.arange(0, BLOCK_K // PER_BYTE)[None, :]
     mask = exists if P.size_k % BLOCK_K == 0 else exists & (offset < P.row_stride)
     start = weight + expert.to(tl.int64) * P.expert_stride + row.to(tl.int64) * P.row_stride
-    codes = tl.load(start + offset, mask, 0, eviction_policy="evict_first" if EVICT_FIRST else "")
-    return tl.interleave(codes & 15, codes >> 4) if PER_BYTE == 2 else codes
+    return tl.load(start + offset, mask, 0, eviction_policy="evict_first" if EVICT_FIRST else "")
 
 
 @triton.jit
@@ -229,6 +243,35 @@ def load_dequantized(
     if qparams[2] is not None:
         scale *= load_global(qparams, expert, row, exists, P)
     return values * repeat_columns(scale, BLOCK_K)
+
+
+@triton.jit
+def load_int4_pairs(
+    weight: tl.tensor,
+    qparams: tl.tuple,
+    expert: tl.tensor,
+    row: tl.tensor,
+    exists: tl.tensor,
+    k: tl.tensor,
+    BLOCK_K: tl.constexpr,
+    P: tl.constexpr,
+) -> tl.tensor:
+    """Return `load_dequantized` of int4 weights, rounded to the 16-bit dtype of their scales.
+
+    A byte's two values share a register, so it takes half the instructions. There must be no group index.
+    """
+    Q: tl.constexpr = P.weight_quant
+    TYPE: tl.constexpr = qparams[0].dtype.element_ty
+    K_PER_SCALE: tl.constexpr = Q.k_per_scale if Q.k_per_scale < BLOCK_K else BLOCK_K
+    ONE: tl.constexpr = 0x4300 if tl.bfloat16 == TYPE else 0x6400  # the float whose ULP is 1
+    pairs = _load_bytes(weight, expert, row, exists, k, BLOCK_K, P).to(tl.int32) * 0x1001
+    values = split_halves(pairs & (0x000F000F + (expert >> 31)) | ONE * 0x10001, TYPE)  # the mask is as in `to_floats`
+    group = (k + tl.arange(0, BLOCK_K // K_PER_SCALE)[None, :] * K_PER_SCALE) // Q.group_size
+    offset = tl.full([1, 1], 128 + 8 if tl.bfloat16 == TYPE else 1024 + 8, tl.float32)
+    if qparams[1] is not None:
+        offset += load_zeros(qparams, expert, row, exists, group, P, True).to(tl.float32)
+    values = tl.reshape(values, [values.shape[0], BLOCK_K]) - repeat_columns(offset.to(TYPE), BLOCK_K)
+    return values * repeat_columns(load_scales(qparams, expert, row, exists, group, P, True), BLOCK_K)
 
 
 @triton.jit

@@ -67,14 +67,14 @@ def to_floats(
     if ELEMENT == "int4" or ELEMENT == "int8":
         low = words >> register * BITS
         if ELEMENT == "int4":  # the code becomes the low bits of a float whose ULP is 1
-            values = _split_halves(low & (0x000F000F + opaque_zero) | (0x43004300 if IS_BFLOAT16 else 0x64006400), TYPE)
+            values = split_halves(low & (0x000F000F + opaque_zero) | (0x43004300 if IS_BFLOAT16 else 0x64006400), TYPE)
             offset = tl.full([1], 128 + 8 if IS_BFLOAT16 else 1024 + 8, tl.float32)
         elif IS_BFLOAT16:  # only 7 bits fit the mantissa, so the sign bit selects what to subtract: 128 or 256
-            values = _split_halves(low & (0x007F007F + opaque_zero) | 0x43004300, TYPE)
-            values -= _split_halves(low & (0x00800080 + opaque_zero) | 0x43004300, TYPE)
+            values = split_halves(low & (0x007F007F + opaque_zero) | 0x43004300, TYPE)
+            values -= split_halves(low & (0x00800080 + opaque_zero) | 0x43004300, TYPE)
             offset = tl.zeros([1], tl.float32)
         else:
-            values = _split_halves(low & (0x00FF00FF + opaque_zero) ^ 0x64806480, TYPE)
+            values = split_halves(low & (0x00FF00FF + opaque_zero) ^ 0x64806480, TYPE)
             offset = tl.full([1], 1024 + 128, tl.float32)
         if zeros is not None:
             values -= (zeros.to(tl.float32) + offset).to(TYPE)[:, :, None, None]
@@ -82,12 +82,12 @@ def to_floats(
             values -= offset.to(TYPE)
     elif ELEMENT == "e2m1" and IS_BFLOAT16:  # one multiply places both the sign and the other three bits
         odd = register % 2 * 4
-        values = _split_halves((words >> register // 2 * 8 & 0x000F000F << odd) * (0x1040 >> odd) & -0x7E3F7E40, TYPE)
+        values = split_halves((words >> register // 2 * 8 & 0x000F000F << odd) * (0x1040 >> odd) & -0x7E3F7E40, TYPE)
     else:  # the exponent goes into the low bits of the wider exponent, so subnormals stay subnormal
         WIDER: tl.constexpr = (8 if IS_BFLOAT16 else 5) - BITS // 2
         MAGNITUDE: tl.constexpr = (0x70007000 if BITS == 4 else 0x7F007F00) >> WIDER
         high = words << 16 - BITS - register * BITS
-        values = _split_halves(high & (-0x7FFF8000 + opaque_zero) | high >> WIDER & MAGNITUDE, TYPE)
+        values = split_halves(high & (-0x7FFF8000 + opaque_zero) | high >> WIDER & MAGNITUDE, TYPE)
     return values
 
 
@@ -127,5 +127,5 @@ def to_bytes(words: tl.tensor, zeros: tl.tensor | None, opaque_zero: tl.tensor) 
 
 
 @triton.jit
-def _split_halves(pairs: tl.tensor, TYPE: tl.constexpr) -> tl.tensor:
+def split_halves(pairs: tl.tensor, TYPE: tl.constexpr) -> tl.tensor:
     return tl.join(pairs.to(tl.int16).to(TYPE, bitcast=True), (pairs >> 16).to(tl.int16).to(TYPE, bitcast=True))
