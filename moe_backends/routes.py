@@ -58,15 +58,17 @@ def checked_routes(
     ids: torch.Tensor, weights: torch.Tensor, x: torch.Tensor, top_k: int
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Validate a caller's ids and weights for the tokens of `x`. Return them as [T, K], the weights in float32."""
-    check_tensor("ids", ids, INTEGERS, x.device)
-    check_tensor("weights", weights, FLOATS, x.device)
-    return as_rows("ids", ids, x, top_k, "top_k"), as_rows("weights", weights, x, top_k, "top_k").float()
+    device = x.device
+    check_tensor("ids", ids, INTEGERS, device)
+    check_tensor("weights", weights, FLOATS, device)
+    ids, weights = as_rows("ids", ids, x, top_k, "top_k"), as_rows("weights", weights, x, top_k, "top_k")
+    return ids, weights if weights.dtype == torch.float32 else weights.float()
 
 
 def check_id_range(ids: torch.Tensor, count: int) -> None:
     """Raise if an id of [T, K] is out of range. It is skipped where it would need a host sync or a graph break."""
     if is_free_to_read(ids) and ids.numel():
-        values = ids.tolist()[0] if len(ids) == 1 else [*map(int, ids.aminmax())]  # the first is quicker
+        values = ids.tolist()[0] if ids.shape[0] == 1 else [*map(int, ids.aminmax())]  # the first is quicker
         lowest, highest = min(values), max(values)
         if lowest < SKIP or highest >= count:
             raise ValueError(

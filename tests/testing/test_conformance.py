@@ -20,13 +20,14 @@ from moe_backends.testing import report
 from moe_backends.testing.cases import cases_for
 from moe_backends.testing.subject import Subject
 from moe_backends_ascend.chips import CHIPS
+from moe_backends_cpu import backend as cpu_backend
 from tests.support.processes import python
 from tests.test_packaging import OFFLINE, PIP
 
 ROOT = Path(__file__).parents[2]
 CPU = torch.device("cpu")
 NEED_A_DEVICE = "graph replay", "model size", "model size gradients"
-DECLARED = {"portable": FEATURES, "cuda, rocm": triton_backend.FEATURES}
+DECLARED = {"portable": FEATURES, "cpu": cpu_backend.FEATURES, "cuda, rocm": triton_backend.FEATURES}
 DECLARED |= {f"ascend {name}": chip.features for name, chip in CHIPS.items()}
 
 

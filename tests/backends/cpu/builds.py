@@ -31,9 +31,12 @@ def system_compiler():
 
 def runnable(name):
     """Return an instruction set if this processor has it, and else the same on a model of the newer instructions."""
+    return INSTRUCTION_SETS[name] if INSTRUCTION_SETS[name].is_present else modelled(name)
+
+
+def modelled(name):
+    """Return an instruction set with C functions for what it adds to AVX-512, into which the sanitizers can see."""
     instructions, avx512 = INSTRUCTION_SETS[name], INSTRUCTION_SETS["avx512"]
-    if instructions.is_present:
-        return instructions
     if not (avx512.is_present and set(avx512.options) < set(instructions.options)):
         pytest.skip(f"this processor cannot run {name}")
     defines = [option for option in instructions.options if option.startswith("-D")]
@@ -46,7 +49,7 @@ def backend_for(name, folder):
     """Yield the backend for an instruction set, or for "sanitized", which is the widest one under the sanitizers."""
     if name == "sanitized":
         widest = next(each.name for each in INSTRUCTION_SETS.values() if each.is_present)
-        instructions = runnable("amx" if widest.startswith("avx512") else widest)
+        instructions = modelled("amx") if INSTRUCTION_SETS["avx512"].is_present else INSTRUCTION_SETS[widest]
         command = [_build(system_compiler().command, instructions, SANITIZERS, folder)]
     elif name == "neon" and platform.machine() == "x86_64":
         if not (shutil.which(ARM_COMPILER) and shutil.which(ARM_EMULATOR)):

@@ -3,9 +3,12 @@
 // A step loads one vector of words from each of a few weight rows. Each lane then holds consecutive weights of one
 // group, so that their products are summed before one multiplication by the scale. The inputs are stored in the order
 // in which the weights leave the words, and so no weight has to change lanes.
+//
+// The rows of a step lie far apart, one in each section of the strip. Memory is then read as a few ascending streams,
+// which the processor's prefetcher follows. It loses track of adjacent short rows that are read in turns.
 #include "simd.h"
 
-enum { PREFETCH_BYTES = 4096 };
+enum { PREFETCH_BYTES = 2048 };
 
 INLINE void pack_as(int type, const Matrix* matrix, const float* restrict values, float* restrict row) {
   const int count = per_word(type);
@@ -27,12 +30,16 @@ static void pack(const Matrix* matrix, const float* values, int row, int count, 
   FOR_TYPE(matrix->values.type, PACK)
 }
 
-// Multiply GEMV_ROWS weight rows from `first` on. Past the strip's end they repeat its last row.
+INLINE uint32_t section_rows(const Strip* strip) { return ceil_div(strip->rows, GEMV_ROWS); }
+
+// Multiply row number `first` of each of GEMV_ROWS sections. Past the strip's end they repeat its last row.
 INLINE void multiply_rows(int type, int count, const Strip* strip, int first, const float* block, float* sums) {
   const Matrix* matrix = strip->matrix;
   const int64_t bytes = row_bytes(matrix), stride = matrix->values.row_stride, input_stride = packed_floats(matrix);
   const int64_t whole_steps = bytes / sizeof(Words), steps = ceil_div(bytes, sizeof(Words));
-  const int64_t ahead = GEMV_ROWS * stride * (1 + (uint32_t)PREFETCH_BYTES / (uint32_t)(GEMV_ROWS * bytes));
+  // At the end of its section, a stream goes on in the same section of the next strip.
+  const uint32_t section = section_rows(strip), lead = 1 + (PREFETCH_BYTES - 1) / (uint32_t)bytes;
+  const int64_t ahead = (lead + (first + lead) / section * section * (GEMV_ROWS - 1)) * stride;
   const bool has_scales = bits_of(type) < 16 && strip->scales;
   const bool has_zeros = (type == INT4 || type == INT8) && strip->zeros;
   const float *input_sums = block + padded_depth(matrix), *scales = strip->scales, *zeros = strip->zeros;
@@ -41,8 +48,8 @@ INLINE void multiply_rows(int type, int count, const Strip* strip, int first, co
   int64_t scale_rows[GEMV_ROWS];
   Floats totals[GEMV_ROWS][GEMV_MAX_INPUTS];
   UNROLL for (int r = 0; r < GEMV_ROWS; ++r) {
-    rows[r] = strip->values + min(first + r, strip->rows - 1) * stride;
-    scale_rows[r] = min(first + r, strip->rows - 1) * strip->scale_stride;
+    rows[r] = strip->values + min(first + r * section, strip->rows - 1) * stride;
+    scale_rows[r] = min(first + r * section, strip->rows - 1) * strip->scale_stride;
     UNROLL for (int i = 0; i < count; ++i) totals[r][i] = (Floats){0};
   }
   for (int64_t step = 0; step < steps; ++step) {
@@ -50,7 +57,7 @@ INLINE void multiply_rows(int type, int count, const Strip* strip, int first, co
     Floats products[GEMV_ROWS][GEMV_MAX_INPUTS];
     UNROLL for (int r = 0; r < GEMV_ROWS; ++r) {
       const uint8_t* from = rows[r] + step * sizeof(Words);
-      prefetch((uintptr_t)from + ahead);
+      __builtin_prefetch((const void*)((uintptr_t)from + ahead));  // it may lie beyond the tensor, which is harmless
       if (__builtin_expect(step < whole_steps, true)) {
         words[r] = load_words(from);
       } else {
@@ -91,14 +98,15 @@ INLINE void multiply_rows(int type, int count, const Strip* strip, int first, co
     }
   }
   UNROLL for (int i = 0; i < count; ++i) {
-    UNROLL for (int r = 0; r < GEMV_ROWS; ++r) sums[i * STRIP + first + r] = sum_lanes(totals[r][i]) * unit(type);
+    UNROLL for (int r = 0; r < GEMV_ROWS; ++r)
+      sums[i * STRIP + first + r * section] = sum_lanes(totals[r][i]) * unit(type);
   }
 }
 
 INLINE void multiply_as(int type, const Strip* strip, const float* block, int count, float* sums) {
   switch (count) {
 #define CASE(n) \
-  case n: for (int r = 0; r < strip->rows; r += GEMV_ROWS) multiply_rows(type, n, strip, r, block, sums); break;
+  case n: for (int r = 0; r < section_rows(strip); ++r) multiply_rows(type, n, strip, r, block, sums); break;
     CASE(1) CASE(2) CASE(3) CASE(4)
   }
 }

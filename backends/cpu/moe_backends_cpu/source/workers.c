@@ -9,7 +9,7 @@
 #endif
 
 // Waking the other threads costs about as much as touching this many values.
-enum { MIN_PARALLEL_VALUES = 1 << 13 };
+enum { MIN_PARALLEL_VALUES = 1 << 14 };
 
 void* take(Arena* arena, int64_t bytes) {
   const int64_t start = arena->used;
