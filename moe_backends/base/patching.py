@@ -7,8 +7,8 @@ from typing import Any
 Method = Callable[..., Any]
 
 
-def wrap_method(owner: type, name: str, replacement: Method) -> None:
-    """Replace a method by a function that takes the old method first."""
+def wrap_method(owner: object, name: str, replacement: Method) -> None:
+    """Replace a class's method, or a module's function, by a function that takes the old one first."""
     stock = getattr(owner, name)
 
     @functools.wraps(stock)

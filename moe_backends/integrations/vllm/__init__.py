@@ -1,21 +1,20 @@
 """The vLLM plugin. vLLM calls `register` in each of its processes, and it imports vLLM only if it is enabled."""
 
 import logging
-import os
+
+from moe_backends.integrations.engine import is_switched_on
+from moe_backends.integrations.engine.report import Report
 
 ENABLE_VARIABLE = "MOE_BACKENDS_VLLM"
 RELEASE = "0.33"
 
 logger = logging.getLogger("vllm.moe_backends")  # vLLM prints only the loggers below "vllm"
+report = Report("vLLM", ENABLE_VARIABLE, logger)
 
 
 def register() -> None:
     """Install the plugin if `MOE_BACKENDS_VLLM` is 1. vLLM may call this entry point any number of times."""
-    setting = os.environ.get(ENABLE_VARIABLE, "").strip()
-    if setting in ("", "0"):
-        return
-    if setting != "1":
-        logger.warning("moe_backends is off: %s is %r, and only 1 switches it on", ENABLE_VARIABLE, setting)
+    if not is_switched_on(ENABLE_VARIABLE, logger):
         return
 
     import vllm

@@ -1,43 +1,25 @@
-"""Runs a backend's experts behind vLLM's modular kernel interface."""
+"""Runs a backend's experts behind vLLM's modular kernel interface, in both layouts that an exchange can deliver."""
 
-import dataclasses
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from vllm.model_executor.layers.fused_moe import modular_kernel
-from vllm.model_executor.layers.fused_moe.config import (
-    FusedMoEConfig,
-    FusedMoEQuantConfig,
-    fp8_w8a8_moe_quant_config,
-    int4_w4a16_moe_quant_config,
+from vllm.model_executor.layers.fused_moe.config import FusedMoEConfig, FusedMoEQuantConfig
+from vllm.model_executor.layers.fused_moe.experts.lora_experts_mixin import LoRAExpertsMixin
+from vllm.model_executor.layers.fused_moe.topk_weight_and_reduce import (
+    TopKWeightAndReduceDelegate,
+    TopKWeightAndReduceNoOP,
 )
-from vllm.model_executor.layers.fused_moe.topk_weight_and_reduce import TopKWeightAndReduceNoOP
-from vllm.model_executor.layers.quantization.utils import quant_utils as keys
 
 from moe_backends.backend import Batch, Weights
-from moe_backends.integrations.vllm import ENABLE_VARIABLE, activations
-from moe_backends.integrations.vllm.support import has_standard_dispatch
+from moe_backends.integrations.engine import with_top_k
+from moe_backends.integrations.vllm import activations
+from moe_backends.integrations.vllm.lora import Adapters
+from moe_backends.integrations.vllm.support import has_known_dispatch
 from moe_backends.routes import SKIP, LocalRoutes
-from moe_backends.runtime.runner import Runner, runner_for
-from moe_backends.specs import ExpertsSpec
-
-# The `FusedMoEQuantConfig` field for each of our scales, zero points and biases.
-_FIELDS = {
-    "gate_up_scale": "w1_scale", "gate_up_zero": "w1_zp", "gate_up_bias": "w1_bias",
-    "down_scale": "w2_scale", "down_zero": "w2_zp", "down_bias": "w2_bias",
-}  # fmt: skip
-_INT4_KEYS = keys.kInt4Static, keys.kInt4Static32, keys.kInt4StaticAsym, keys.kInt4Static32Asym
-_SCHEMES = [(None, None), (keys.kFp8Static128BlockSym, keys.kFp8Dynamic128Sym), *((key, None) for key in _INT4_KEYS)]
-
-
-def quant_config_of(spec: ExpertsSpec, tensors: Weights) -> FusedMoEQuantConfig:
-    """Return vLLM's quant config for `spec`. It references the scales, zero points and biases in `tensors`."""
-    fields = {field: tensors[name] for name, field in _FIELDS.items() if name in spec.tensors}
-    if spec.quantization is None:
-        return FusedMoEQuantConfig.make(**fields)
-    if spec.quantization.name == "fp8-block":
-        return fp8_w8a8_moe_quant_config(**fields, block_shape=[128, 128])
-    return int4_w4a16_moe_quant_config(**fields, block_shape=[0, spec.quantization.group_size])
+from moe_backends.runtime.runner import Runner
+from moe_backends.runtime.warmup import warm_up_experts
 
 
 def _local_ids(ids: torch.Tensor, expert_map: torch.Tensor) -> torch.Tensor:
@@ -46,30 +28,39 @@ def _local_ids(ids: torch.Tensor, expert_map: torch.Tensor) -> torch.Tensor:
     return expert_map[clamped].masked_fill_(clamped != ids, SKIP)
 
 
-class BackendExperts(modular_kernel.FusedMoEExpertsModular):
-    """Computes each token's weighted sum of experts. Weights are in the canonical layout, viewed as any dtype."""
+class BackendExperts(LoRAExpertsMixin, modular_kernel.FusedMoEExpertsModular):
+    """Computes each token's weighted sum of experts, for tokens [T, H].
 
-    def __init__(self, moe_config: FusedMoEConfig, quant_config: FusedMoEQuantConfig, runner: Runner) -> None:
-        super().__init__(moe_config, quant_config)
-        self.runner = runner
-        self._runners = {runner.spec.top_k: runner}
-        self._scales_and_biases = {
-            name: getattr(quant_config, field) for name, field in _FIELDS.items() if name in runner.spec.tensors
-        }
+    Our kernels quantize their own inputs, so vLLM is told that the experts are not quantized. `weights` returns all of
+    the layer's tensors, and the two that vLLM passes to `apply` are not used.
+    """
 
-    def check_weights(self, w1: torch.Tensor, w2: torch.Tensor) -> None:
-        """Raise if a tensor's shape or dtype differs from the spec.
+    def __init__(
+        self, moe_config: FusedMoEConfig, runner: Runner, weights: Callable[[], Weights], **batched: int | None
+    ) -> None:
+        super().__init__(moe_config, FusedMoEQuantConfig.make(), **batched)
+        self.runner, self._weights = runner, weights
+        self._adapters: Adapters | None = None
 
-        The kernels do not check, and a model's own loader may have reshaped a parameter.
-        """
-        spec = self.runner.spec
-        for name, tensor in self._weights(w1, w2).items():
-            shape, dtype = (spec.num_local_experts, *spec.tensors[name].shape), spec.tensors[name].dtype
-            if (tensor.shape, tensor.dtype) != (shape, dtype):
-                raise ValueError(
-                    f"moe_backends expects {name} to be {dtype} {list(shape)}, but the model has changed it to "
-                    f"{tensor.dtype} {list(tensor.shape)}; run this model without {ENABLE_VARIABLE}=1"
-                )
+    def warm_up(self, max_tokens: int) -> None:
+        warm_up_experts(self.runner, self._weights(), max_tokens)
+
+    def set_lora_context(self, context: Any) -> None:
+        self._adapters = adapters = Adapters(context, self.runner)
+        warm_up_experts(adapters.runner, {**self._weights(), **adapters.tensors}, self.moe_config.max_num_tokens)
+
+    def run(
+        self, x: torch.Tensor, weights: torch.Tensor, ids: torch.Tensor, expert_map: torch.Tensor | None
+    ) -> torch.Tensor:
+        """Return the output as a new tensor. `ids` are global if there is an `expert_map`."""
+        runner, tensors, batch = self.runner, self._weights(), Batch(x)
+        if (called := (x.dtype, x.shape[1])) != (built := (runner.spec.dtype, runner.spec.hidden_size)):
+            raise ValueError(f"these experts were built for the dtype and width {built}, not {called}")
+        if (adapters := self._adapters) is not None:
+            runner, tensors = adapters.runner, {**tensors, **adapters.tensors}
+            batch = Batch(x, None, adapters.ids(len(x)))
+        routes = LocalRoutes(ids if expert_map is None else _local_ids(ids, expert_map), weights.float())
+        return with_top_k(runner, ids.shape[1]).run(tensors, batch, routes)
 
     def apply(
         self,
@@ -89,40 +80,31 @@ class BackendExperts(modular_kernel.FusedMoEExpertsModular):
         expert_tokens_meta: Any,
         apply_router_weight_on_input: bool,
     ) -> None:
-        spec = self.runner.spec
-        built = self.moe_config.activation, spec.dtype, spec.hidden_size
-        if (called := (activation, hidden_states.dtype, hidden_states.shape[1])) != built:
-            raise ValueError(f"these experts were built for the activation, dtype and width {built}, not {called}")
-        ids = topk_ids if expert_map is None else _local_ids(topk_ids, expert_map)
-        weights = topk_weights.float()
-        if apply_router_weight_on_input:  # vLLM has already multiplied the tokens by the routing weights
-            weights = torch.ones_like(weights)
-        runner = self._runner_for(ids.shape[1])
-        output.copy_(runner.run(self._weights(w1, w2), Batch(hidden_states), LocalRoutes(ids, weights)))
+        if activation != self.moe_config.activation:
+            raise ValueError(f"these experts were built for {self.moe_config.activation}, not {activation}")
+        if hidden_states.dim() == 3:
+            counts = expert_tokens_meta.expert_num_tokens
+            output.copy_(self._run_batched(hidden_states, counts))
+        else:  # with `apply_router_weight_on_input`, vLLM has already multiplied the tokens by the routing weights
+            weights = torch.ones_like(topk_weights) if apply_router_weight_on_input else topk_weights
+            output.copy_(self.run(hidden_states, weights, topk_ids, expert_map))
 
-    def _weights(self, w1: torch.Tensor, w2: torch.Tensor) -> Weights:
-        if self.runner.spec.quantization is not None:
-            w1, w2 = w1.view(torch.uint8), w2.view(torch.uint8)
-        return {"gate_up": w1, "down": w2, **self._scales_and_biases}
-
-    def _runner_for(self, top_k: int) -> Runner:
-        """Return a runner for `top_k` routes per token. A model's custom router may differ from the layer's top-k."""
-        if top_k not in self._runners:
-            first = self.runner
-            spec = dataclasses.replace(first.spec, top_k=top_k)
-            self._runners[top_k] = runner_for(first.backend, spec, None, first.device)
-        return self._runners[top_k]
+    def _run_batched(self, x: torch.Tensor, counts: torch.Tensor) -> torch.Tensor:
+        """Return each row's output for x [E, M, H], in which expert e has the first `counts[e]` rows."""
+        experts, rows = (torch.arange(size, dtype=torch.int32, device=x.device) for size in x.shape[:2])
+        ids = experts[:, None].where(rows < counts[: len(x), None], SKIP).view(-1, 1)
+        return self.run(x.flatten(0, 1), torch.ones_like(ids, dtype=torch.float32), ids, None).view(x.shape)
 
     def workspace_shapes(self, M: int, N: int, K: int, *others: Any, **named: Any) -> tuple[tuple[int, ...], ...]:
         """Return empty workspaces and the output's shape. A backend gets its scratch memory from torch's allocator."""
         return (0,), (0,), (M, K)
 
-    def finalize_weight_and_reduce_impl(self) -> TopKWeightAndReduceNoOP:
+    def finalize_weight_and_reduce_impl(self) -> Any:
         return TopKWeightAndReduceNoOP()
 
     @property
     def expects_unquantized_inputs(self) -> bool:
-        return True
+        return False  # they stay unquantized under our quant config, and the batched exchanges refuse True
 
     @staticmethod
     def activation_format() -> Any:
@@ -138,7 +120,7 @@ class BackendExperts(modular_kernel.FusedMoEExpertsModular):
 
     @staticmethod
     def _supports_quant_scheme(weight_key: Any, activation_key: Any) -> bool:
-        return (weight_key, activation_key) in _SCHEMES
+        return True  # `formats.py` decides
 
     @staticmethod
     def _supports_activation(activation: Any) -> bool:
@@ -146,4 +128,21 @@ class BackendExperts(modular_kernel.FusedMoEExpertsModular):
 
     @staticmethod
     def _supports_parallel_config(moe_parallel_config: Any) -> bool:
-        return has_standard_dispatch(moe_parallel_config) and not moe_parallel_config.enable_eplb
+        return has_known_dispatch(moe_parallel_config)
+
+
+class BatchedBackendExperts(BackendExperts):
+    """Computes each row's output, for the [E, M, H] of DeepEP's low-latency exchange, which weights and sums them."""
+
+    def warm_up(self, max_tokens: int) -> None:
+        """The buffer has only one size, so vLLM's first run compiles all that is needed."""
+
+    def workspace_shapes(self, M: int, N: int, K: int, *others: Any, **named: Any) -> tuple[tuple[int, ...], ...]:
+        return (0,), (0,), (self.runner.spec.num_local_experts, M, K)
+
+    def finalize_weight_and_reduce_impl(self) -> Any:
+        return TopKWeightAndReduceDelegate()
+
+    @staticmethod
+    def activation_format() -> Any:
+        return modular_kernel.FusedMoEActivationFormat.BatchedExperts

@@ -2,40 +2,42 @@
 
 import functools
 import os
+from typing import Any
 
 from torch import nn
 from vllm import envs
-from vllm.model_executor.custom_op import PluggableLayer, op_registry_oot
+from vllm.model_executor.custom_op import op_registry_oot
+from vllm.model_executor.layers.fused_moe import RoutedExperts
+from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
 from vllm.model_executor.model_loader import utils as loading
 
-from moe_backends.integrations.vllm import ENABLE_VARIABLE, logger
-from moe_backends.integrations.vllm.layer import RoutedExperts
-from moe_backends.integrations.vllm.report import log_summary
+from moe_backends.base.patching import Method, wrap_method
+from moe_backends.integrations.vllm import ENABLE_VARIABLE, logger, report
+from moe_backends.integrations.vllm.layer import apply_quant_method, get_quant_method, verdict_on
 from moe_backends.runtime.discovery import VARIABLE
 
 
 def install() -> None:
-    """Replace vLLM's `RoutedExperts` with ours, unless this or another plugin has already replaced it."""
-    name = RoutedExperts.__name__
-    if (registered := op_registry_oot.get(name)) is not None:
-        if registered is not RoutedExperts:
-            logger.warning(
-                "moe_backends takes no layer: %s has already replaced vLLM's %s", registered.__module__, name
-            )
+    """Wrap three of vLLM's functions, unless they are wrapped already or another plugin has replaced the experts.
+
+    vLLM's registry of out-of-tree layers would not do: it goes by exact class names, and so misses gpt-oss's experts.
+    """
+    if ENABLE_VARIABLE in envs.environment_variables:
         return
-    PluggableLayer.register_oot(RoutedExperts, name=name)
+    if (other := op_registry_oot.get(RoutedExperts.__name__)) is not None:
+        logger.warning("moe_backends takes no layer: %s has already replaced vLLM's RoutedExperts", other.__module__)
+        return
 
     # vLLM includes the variables in this table in its compile cache key, and passes them to Ray's workers.
     for variable in (ENABLE_VARIABLE, VARIABLE):
         envs.environment_variables[variable] = functools.partial(os.getenv, variable)
+    wrap_method(RoutedExperts, "_get_quant_method", get_quant_method)
+    wrap_method(MoERunner, "_apply_quant_method", apply_quant_method)
+    wrap_method(loading, "record_metadata_for_reloading", _record_and_log)
 
-    # vLLM has no hook for a newly built model, and a model without routed experts never reaches our class. Every
-    # loader passes each new model to this function, so the summary is logged from there.
-    record = loading.record_metadata_for_reloading
 
-    @functools.wraps(record)
-    def record_and_log(model: nn.Module) -> None:
-        record(model)
-        log_summary(model)
-
-    loading.record_metadata_for_reloading = record_and_log
+def _record_and_log(record: Method, model: nn.Module) -> None:
+    """vLLM has no hook for a newly built model, but every loader passes each one to `record`."""
+    record(model)
+    layers: list[Any] = [module for module in model.modules() if isinstance(module, RoutedExperts)]
+    report.log_summary(model, [(layer.layer_name, verdict_on(layer)) for layer in layers])

@@ -2,10 +2,10 @@
 
 Only vLLM knows which method a layer gets: each of its many quantization configs has its own rules for skipped layers
 and overrides. But it cannot be asked without building the method, whose constructor first records the format and then
-selects a kernel, raising `NotImplementedError` if there is none. W4A16 on a CPU without AMX is one such case.
+selects a kernel, raising an error if there is none. W4A16 on a CPU without AMX is one such case.
 
 Our backend may still run that layer, and everything that the plugin needs from the method was set before the error.
-So the plugin takes the method from the error's traceback. This depends on the order of the statements in the six
+So the plugin takes the method from the error's traceback. This depends on the order of the statements in the
 constructors that `formats` reads: check them again before changing `RELEASE`.
 """
 
@@ -18,7 +18,7 @@ from vllm.model_executor.layers.fused_moe import FusedMoEMethodBase
 from moe_backends.integrations.engine import Unsupported
 
 
-def method_without_kernel(layer: Any, error: NotImplementedError) -> FusedMoEMethodBase:
+def method_without_kernel(layer: Any, error: Exception) -> FusedMoEMethodBase:
     """Return the method that vLLM was building for `layer`. It can describe and create the weights, but not run them.
 
     Raises `Unsupported` unless that method would have been vLLM's final answer, had it found a kernel.

@@ -29,12 +29,20 @@ def stock_vllm(monkeypatch):
     """Start with the plugin off, and undo whatever it changes in vLLM after the test."""
     from vllm import envs, plugins
     from vllm.model_executor.custom_op import op_registry_oot
+    from vllm.model_executor.layers.fused_moe import RoutedExperts
+    from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
     from vllm.model_executor.model_loader import utils
 
     monkeypatch.delenv("MOE_BACKENDS_VLLM", raising=False)
     monkeypatch.setattr(plugins, "plugins_loaded", False)
-    monkeypatch.setattr(utils, "record_metadata_for_reloading", utils.record_metadata_for_reloading)
-    monkeypatch.setattr("moe_backends.integrations.vllm.report._logged", set())
+    wrapped = {
+        utils: "record_metadata_for_reloading",
+        RoutedExperts: "_get_quant_method",
+        MoERunner: "_apply_quant_method",
+    }
+    for owner, name in wrapped.items():
+        monkeypatch.setattr(owner, name, getattr(owner, name))
+    monkeypatch.setattr("moe_backends.integrations.vllm.report.logged", set())
     with mock.patch.dict(op_registry_oot), mock.patch.dict(envs.environment_variables):
         yield
 

@@ -3,18 +3,14 @@
 import contextlib
 
 import torch
+import torch.nn.functional as F
 from vllm.config import ParallelConfig, VllmConfig, set_current_vllm_config
 from vllm.distributed import parallel_state
 from vllm.forward_context import set_forward_context
 from vllm.model_executor.layers.fused_moe import FusedMoEFactory
 
 import moe_backends as mb
-
-SHAPE = {"hidden_size": 256, "intermediate_size": 128, "num_logical_experts": 8, "top_k": 2}
-
-
-def config_of(**changes):
-    return mb.MoEConfig(**{**SHAPE, "dtype": torch.float32, **changes})
+from tests.support.engines import assert_close, inputs
 
 
 @contextlib.contextmanager
@@ -60,15 +56,19 @@ class Layer:
             return self.moe(x, logits)
 
 
-def inputs(config, tokens=19):
-    return torch.randn(tokens, config.hidden_size).to(config.dtype), torch.randn(tokens, config.num_logical_experts)
-
-
-def assert_close(config, got, want):
-    assert got.dtype == config.dtype
-    assert mb.reference.relative_error(got, want) < mb.reference.tolerance(config)
-
-
 def assert_matches(layer, config, weights, tokens=19):
     x, logits = inputs(config, tokens)
     assert_close(config, layer(x.clone(), logits), mb.reference.forward(config, weights, x, router_logits=logits))
+
+
+class Shared(torch.nn.Module):
+    """A shared expert of width 64. It adds its weights to `weights`, for the reference."""
+
+    def __init__(self, weights, hidden=256, dtype=torch.float32):
+        super().__init__()
+        weights["shared_gate_up"] = self.gate_up = (torch.randn(128, hidden) / hidden**0.5).to(dtype)
+        weights["shared_down"] = self.down = (torch.randn(hidden, 64) / 8).to(dtype)
+
+    def forward(self, x):
+        gate, up = F.linear(x, self.gate_up).chunk(2, -1)
+        return F.linear(F.silu(gate) * up, self.down)

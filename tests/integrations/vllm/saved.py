@@ -3,8 +3,9 @@
 import torch
 
 import moe_backends as mb
-from tests.integrations.vllm.checkpoints import Checkpoint, quant_config
-from tests.integrations.vllm.engine import Layer, inputs
+from tests.integrations.vllm.checkpoints import quant_config
+from tests.integrations.vllm.engine import Layer
+from tests.support.engines import Checkpoint, inputs
 from tests.support.saved import aligned_model, settings_in, tensors_in
 
 

@@ -1,5 +1,6 @@
 """Which layers the plugin takes, which it leaves to vLLM, and what it logs."""
 
+import importlib.util
 import subprocess
 import sys
 
@@ -12,25 +13,27 @@ from vllm.config import LoRAConfig, ModelConfig, VllmConfig, set_current_vllm_co
 from vllm.forward_context import set_forward_context
 from vllm.model_executor.custom_op import PluggableLayer, op_registry, op_registry_oot
 from vllm.model_executor.layers import fused_moe
-from vllm.model_executor.layers.fused_moe.expert_map_manager import ExpertMapManager
+from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
 from vllm.model_executor.model_loader import get_model, utils
 from vllm.model_executor.models.granitemoe import GraniteMoeForCausalLM
 from vllm.plugins import load_general_plugins
 
 import moe_backends as mb
+from moe_backends.integrations.engine.report import abbreviate_names
 from moe_backends.integrations.vllm import register
 from moe_backends.integrations.vllm.method import BackendMethod
-from moe_backends.integrations.vllm.report import abbreviate_names
 from moe_backends.portable.backend import PortableBackend
 from moe_backends.runtime import discovery
-from tests.integrations.vllm.checkpoints import FP8, GPTQ, checkpoint, compressed, quant_config
-from tests.integrations.vllm.engine import Layer, assert_matches, config_of
+from tests.integrations.vllm.checkpoints import checkpoint, quant_config
+from tests.integrations.vllm.engine import Layer, assert_matches
+from tests.support.engines import FP8, GPTQ, compressed, config_of
 
 pytestmark = pytest.mark.usefixtures("one_rank", "stock_vllm")
 
 
 def state():
-    return dict(op_registry), dict(op_registry_oot), dict(envs.environment_variables), dict(vars(utils))
+    wrapped = [dict(vars(owner)) for owner in (utils, fused_moe.RoutedExperts, MoERunner)]
+    return dict(op_registry), dict(op_registry_oot), dict(envs.environment_variables), *wrapped
 
 
 def assert_is_stock():
@@ -113,12 +116,10 @@ def assert_left(log, reason, **options):
 @pytest.mark.parametrize(
     ("entry", "reason"),
     [
-        (FP8 | {"weight_block_size": None}, "per tensor or per channel"),
         (FP8 | {"weight_block_size": [64, 64]}, "64 x 64"),
-        (compressed(num_bits=8), "8 bits"),
+        (compressed(num_bits=2), "2 bits"),
         (compressed(group_size=16), "group size is 16"),
-        (compressed(strategy="channel", group_size=None), "W4A16 scales are per channel"),
-        (GPTQ | {"bits": 8}, "8 bits"),
+        (GPTQ | {"group_size": -1}, "scales are per channel"),
     ],
 )
 def test_other_formats_are_left(entry, reason, plugin, log):
@@ -149,16 +150,20 @@ def test_other_experts_are_left(options, reason, plugin, log):
     assert_left(log, reason, **options)
 
 
-def test_fused_shared_experts_are_left(plugin, log, monkeypatch):
-    monkeypatch.setattr(ExpertMapManager, "_init_aiter_shared_experts_topK_buffer", lambda self: None)  # needs a GPU
-    assert_left(log, "shared experts are fused", n_shared_experts=1, fuse_shared_experts=True)
+def test_the_weight_cache_daemon_keeps_vllms_layout(plugin, log):
+    daemon = importlib.util.find_spec("vllm.model_executor.model_loader.weight_cache.daemon")
+    eval("assert_left(log, 'weight cache daemon')", {"__spec__": daemon, "assert_left": assert_left, "log": log})
 
 
 @pytest.mark.parametrize(
     ("path", "value", "reason"),
     [
-        ("lora_config", LoRAConfig(), "LoRA is enabled"),
-        ("parallel_config.enable_eplb", True, "EPLB is enabled"),
+        ("lora_config", LoRAConfig(max_loras=8, max_lora_rank=64), "max_lora_rank is 512, more than 256"),
+        ("lora_config", LoRAConfig(fully_sharded_loras=True), "fully sharded"),
+        ("lora_config", LoRAConfig(enable_moe_shared_loras=True), "share factors"),
+        ("lora_config", LoRAConfig(lora_dtype=torch.float16), "adapters are in torch.float16"),
+        ("parallel_config.enable_elastic_ep", True, "elastic"),
+        ("load_config.load_format", "ipc_cache", "--load-format ipc_cache"),
         ("parallel_config.all2all_backend", "passthrough", "all-to-all backend is passthrough"),
         ("kernel_config.moe_backend", "triton", "--moe-backend asks for triton"),
         ("offload_config.uva.cpu_offload_gb", 1, "offloaded"),
@@ -176,8 +181,8 @@ def test_other_deployments_are_left(path, value, reason, plugin, log):
 def test_an_all_to_all_with_its_own_format_is_left(plugin, log, monkeypatch):
     monkeypatch.setattr(fused_moe.FusedMoEParallelConfig, "use_all2all_kernels", True)  # as with several ranks
     engine = VllmConfig()
-    engine.parallel_config.all2all_backend = "deepep_low_latency"
-    assert_left(log, "all-to-all backend is deepep_low_latency", engine=engine)
+    engine.parallel_config.all2all_backend = "nixl_ep"
+    assert_left(log, "all-to-all backend is nixl_ep", engine=engine)
 
 
 @pytest.mark.parametrize(("variable", "value"), [("VLLM_BATCH_INVARIANT", "1"), ("VLLM_MARLIN_INPUT_DTYPE", "int8")])
@@ -241,7 +246,10 @@ def initialize(layers):
 
 def test_a_deep_model_logs_only_a_few_lines(plugin, log):
     initialize([{}] * 20 + [{"activation": "gelu", "swiglu_limit": 3.0}, {"routed_experts_cls": OwnExperts}, {}])
-    taken, left = "backend portable, dense float32", "no activation of ours equals gelu, limit=3.0"
+    taken, left = (
+        f"backend {mb.current_backend('cpu').name}, dense float32",
+        "no activation of ours equals gelu, limit=3.0",
+    )
     assert log == [
         f"INFO moe_backends takes layers.0.experts and layers like it: {taken}",
         f"WARNING moe_backends leaves to vLLM layers.20.experts and layers like it: {left}",
@@ -286,4 +294,4 @@ def test_a_model_from_vllms_loader_matches_transformers(plugin, log, tmp_path, m
             for ours, original in zip(model.model.layers, theirs.model.layers, strict=True):
                 want = original.block_sparse_moe(x[None])[0]
                 assert mb.reference.relative_error(ours.block_sparse_moe(x), want) < 1e-5
-    assert "takes 2 of 2 MoE layers, model.layers.{0-1}.block_sparse_moe.experts" in log[-1]
+    assert "takes 2 of 2 MoE layers, model.layers.{0-1}.block_sparse_moe.experts" in "".join(log)

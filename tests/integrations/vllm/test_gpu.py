@@ -25,10 +25,8 @@ from vllm.model_executor.layers.fused_moe.fused_moe import fused_experts
 from vllm.model_executor.layers.fused_moe.modular_kernel import FusedMoEKernel
 from vllm.v1.worker.workspace import init_workspace_manager
 
-from moe_backends.integrations.engine import StoredFormat, runner_for_layer
-from moe_backends.integrations.vllm.experts import BackendExperts, quant_config_of
-from moe_backends.integrations.vllm.repacking import e4m3
-from moe_backends.integrations.vllm.support import engine_layer
+from moe_backends.integrations.engine import EngineLayer, StoredFormat, runner_for_layer
+from moe_backends.integrations.vllm.experts import BackendExperts
 
 pytestmark = pytest.mark.gpu
 
@@ -44,6 +42,7 @@ class Case(NamedTuple):
     w1: torch.Tensor
     w2: torch.Tensor
     expert_map: torch.Tensor | None
+    quant_config: object  # for vLLM's own kernel
 
     def ours(self, x, weights, ids):
         output = torch.empty_like(x)
@@ -54,7 +53,7 @@ class Case(NamedTuple):
         return output
 
     def theirs(self, x, weights, ids):
-        options = {"expert_map": self.expert_map, "quant_config": self.experts.quant_config}
+        options = {"expert_map": self.expert_map, "quant_config": self.quant_config}
         return fused_experts(x, self.w1, self.w2, weights, ids, global_num_experts=EXPERTS, **options)
 
     def check(self, got, x, weights, ids):
@@ -78,7 +77,10 @@ def case_of(name, mapped):
         moe_parallel_config=vllm_config.FusedMoEParallelConfig.make_no_parallel(),
     )  # fmt: skip
     quantization = mb.Quantization.of(name)
-    runner = runner_for_layer(engine_layer(moe, dtype), StoredFormat(quantization, {}))
+    described = EngineLayer(
+        HIDDEN, INNER, local, EXPERTS, TOP_K, dtype, dtype, mb.Activation("silu"), False, False, DEVICE
+    )
+    runner = runner_for_layer(described, StoredFormat(quantization, {}))
     assert runner.backend.name == BACKEND
 
     tensors, dequantized = {}, {}
@@ -90,19 +92,25 @@ def case_of(name, mapped):
             packed = {suffix: torch.stack([expert[suffix] for expert in experts]) for suffix in experts[0]}
             tensors |= {key + suffix: tensor for suffix, tensor in packed.items()}
             dequantized[key] = dequantize(quantization, matrix, packed)
-        if name == "fp8-block":
-            tensors[key] = e4m3(tensors[key].view(torch.float8_e4m3fn))
 
     expert_map = None
     if mapped:  # the odd experts, backwards
         expert_map = torch.full((EXPERTS,), -1, dtype=torch.int32, device=DEVICE)
         expert_map[1::2] = torch.arange(local).flip(0)
-    experts = BackendExperts(moe, quant_config_of(runner.spec, tensors), runner)
-    experts.check_weights(tensors["gate_up"], tensors["down"])
+    experts, matrices = BackendExperts(moe, runner, lambda: tensors), [tensors["gate_up"], tensors["down"]]
+    theirs, scales = (
+        experts.quant_config,
+        {"w1_scale": tensors.get("gate_up_scale"), "w2_scale": tensors.get("down_scale")},
+    )
+    if name == "fp8-block":
+        matrices = [matrix.view(torch.float8_e4m3fn) for matrix in matrices]
+        theirs = vllm_config.fp8_w8a8_moe_quant_config(**scales, block_shape=[128, 128])
+    elif name == "w4a16":
+        theirs = vllm_config.int4_w4a16_moe_quant_config(**scales, block_shape=[0, 128])
     config = mb.MoEConfig(
         hidden_size=HIDDEN, intermediate_size=INNER, num_logical_experts=local, top_k=TOP_K, quantization=name
     )
-    return Case(config, dequantized, experts, tensors["gate_up"], tensors["down"], expert_map)
+    return Case(config, dequantized, experts, *matrices, expert_map, theirs)
 
 
 def routed_batch(tokens):
@@ -153,3 +161,26 @@ def test_vllms_own_layer_runs_a_saved_checkpoint(name, tmp_path):
 
     init_workspace_manager(DEVICE)
     assert_saved_layer_matches(name, tmp_path, DEVICE)
+
+
+@pytest.mark.usefixtures("one_rank", "plugin")
+@pytest.mark.parametrize("tokens", [1, 16])
+@pytest.mark.parametrize("name", ["dense", "fp8", "compressed-int4"])
+def test_vllms_layer_routes_in_our_kernels_in_a_cuda_graph(name, tokens):
+    pytest.importorskip("compressed_tensors")
+    from tests.integrations.vllm import checkpoints, engine
+    from tests.support import engines
+
+    config = engines.config_of(dtype=torch.bfloat16, quantization=engines.FORMATS[name][2], shared_intermediate_size=64)
+    stored, vllm = checkpoints.checkpoint(config, name), engine.VllmConfig()
+    vllm.scheduler_config.max_num_batched_tokens = 64
+    with DEVICE:
+        layer = engine.Layer(config, stored, vllm, shared_experts=engine.Shared(stored.weights, dtype=config.dtype))
+        x, logits = engines.inputs(config, tokens)
+    assert layer.method.fused is not None
+    layer(x, logits)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        output = layer(x, logits)
+    logits.normal_()
+    graph.replay()
+    engines.assert_close(config, output, mb.reference.forward(config, stored.weights, x, router_logits=logits))

@@ -3,12 +3,13 @@
 import pytest
 from vllm.config.quantization import QuantizationConfigArgs
 from vllm.model_executor.layers.fused_moe import UnquantizedFusedMoEMethod
-from vllm.model_executor.layers.fused_moe.oracle import fp8, int_wna16, unquantized
+from vllm.model_executor.layers.fused_moe.oracle import fp8, int8, int_wna16, mxfp8, unquantized
 from vllm.model_executor.layers.quantization.fp8 import Fp8Config
 from vllm.model_executor.layers.quantization.online.base import OnlineQuantizationConfig
 
-from tests.integrations.vllm.checkpoints import FORMATS, FP8, GPTQ, checkpoint, compressed, quant_config
-from tests.integrations.vllm.engine import Layer, assert_matches, config_of
+from tests.integrations.vllm.checkpoints import checkpoint, quant_config
+from tests.integrations.vllm.engine import Layer, assert_matches
+from tests.support.engines import FORMATS, FP8, GPTQ, compressed, config_of
 
 pytestmark = pytest.mark.usefixtures("one_rank", "plugin", "no_kernels")
 
@@ -19,12 +20,13 @@ def no_kernels(monkeypatch):
         raise NotImplementedError("No FP8 MoE backend supports the deployment configuration.")
 
     monkeypatch.setattr(fp8, "_get_priority_backends", raise_as_on_a_gpu)
-    for oracle in (int_wna16, unquantized):
+    monkeypatch.setattr(mxfp8, "_SUPPORTED_BACKENDS", ())
+    for oracle in (int8, int_wna16, unquantized):
         monkeypatch.setattr(oracle, "_get_priority_backends", lambda *arguments: [])
 
 
 def assert_taken(name, **options):
-    config = config_of(quantization=FORMATS[name][2])
+    config = config_of(num_logical_experts=3, quantization=FORMATS[name][2])
     stored = checkpoint(config, name)
     layer = Layer(config, stored, **options)
     assert not hasattr(layer.method._stock, "experts_cls")  # vLLM did fail to select a kernel
@@ -39,7 +41,7 @@ def assert_vllm_raises(log, reason, config, error="MoE backend supports the depl
     assert reason in line
 
 
-@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.parametrize("name", [name for name in FORMATS if name != "compressed-mxfp4"])  # it selects no kernel
 def test_every_format_is_taken(name):
     assert_taken(name)
 
@@ -57,7 +59,7 @@ def test_skipped_layers_and_overrides_apply(name, entry):
 
 
 @pytest.mark.parametrize(
-    ("entry", "reason"), [(compressed(num_bits=8), "8 bits"), (FP8 | {"weight_block_size": None}, "per tensor")]
+    ("entry", "reason"), [(compressed(group_size=16), "size is 16"), (FP8 | {"weight_block_size": [64, 64]}, "64 x 64")]
 )
 def test_another_format_gets_vllms_own_error(entry, reason, log):
     assert_vllm_raises(log, reason, quant_config(entry))

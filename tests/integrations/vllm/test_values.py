@@ -9,14 +9,16 @@ import torch.nn.functional as F
 from vllm.config import set_current_vllm_config
 from vllm.model_executor.layers import activation as vllm_activations
 from vllm.model_executor.layers.fused_moe.activation import MoEActivation
+from vllm.model_executor.layers.fused_moe.expert_map_manager import ExpertMapManager
 from vllm.model_executor.layers.fused_moe.oracle import unquantized
 from vllm.model_executor.model_loader import reload
 from vllm.platforms import current_platform
 
 import moe_backends as mb
 from moe_backends.integrations.vllm.experts import BackendExperts
-from tests.integrations.vllm.checkpoints import FORMATS, checkpoint
-from tests.integrations.vllm.engine import Layer, assert_close, assert_matches, config_of, inputs
+from tests.integrations.vllm.checkpoints import checkpoint
+from tests.integrations.vllm.engine import Layer, Shared, assert_matches
+from tests.support.engines import FORMATS, assert_close, config_of, inputs
 
 pytestmark = pytest.mark.usefixtures("one_rank", "plugin")
 
@@ -26,10 +28,10 @@ def config_and_checkpoint(name, **changes):
     return config, checkpoint(config, name)
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])  # the test of reloading has float32
 @pytest.mark.parametrize("name", FORMATS)
 def test_formats(name, dtype):
-    config, stored = config_and_checkpoint(name, dtype=dtype)
+    config, stored = config_and_checkpoint(name, dtype=dtype, num_logical_experts=4)
     layer = Layer(config, stored)
     assert isinstance(layer.method.moe_kernel.fused_experts, BackendExperts)
     for tokens in (1, 19):
@@ -47,24 +49,15 @@ def test_gptq_biases_that_the_model_does_not_declare():
     assert_matches(Layer(config, stored, has_bias=False), config, stored.weights)
 
 
-class Shared(torch.nn.Module):
-    def __init__(self, weights):
-        super().__init__()
-        self.gate_up, self.down = weights["shared_gate_up"], weights["shared_down"]
-
-    def forward(self, x):
-        gate, up = F.linear(x, self.gate_up).chunk(2, -1)
-        return F.linear(F.silu(gate) * up, self.down)
-
-
 @pytest.mark.parametrize("shared", [0, 64])
 @pytest.mark.parametrize("scale_the_output", [False, True])
-def test_the_routed_scale_and_the_shared_expert_are_applied_once(scale_the_output, shared):
+@pytest.mark.parametrize("backend", ["cpu", "portable"], ids=["we-route", "vllm-routes"])
+def test_the_routed_scale_and_the_shared_expert_are_applied_once(scale_the_output, shared, backend, monkeypatch):
+    monkeypatch.setenv("MOE_BACKEND", backend)
     router = mb.RouterConfig("sigmoid", scale=2.5, num_groups=4, top_groups=2, selection_bias=True)
     config = config_of(router=router, shared_intermediate_size=shared)
     stored = checkpoint(config)
     weights = stored.weights | {"selection_bias": torch.randn(8) / 4}
-    weights |= {"shared_gate_up": torch.randn(128, 256) / 16, "shared_down": torch.randn(256, 64) / 8}
     layer = Layer(
         config, stored, scoring_func="sigmoid", use_grouped_topk=True, num_expert_group=4, topk_group=2,
         e_score_correction_bias=weights["selection_bias"], routed_scaling_factor=2.5,
@@ -184,27 +177,45 @@ def test_a_reshaped_parameter_is_refused():
         layer.process()
 
 
-@pytest.mark.parametrize("name", FORMATS)
-def test_processing_twice_changes_nothing(name):
+@pytest.mark.parametrize("name", ["awq", "fp8-tensor", "compressed-nvfp4"])
+def test_loading_straight_into_repacked_weights_is_refused(name):
     config, stored = config_and_checkpoint(name)
-    layer = Layer(config, stored)
-    layer.process()
-    assert_matches(layer, config, stored.weights)
+    with pytest.raises(RuntimeError, match="use vLLM's layerwise reloading"):
+        Layer(config, stored).load(stored)
+
+
+def test_shared_experts_that_are_fused_into_the_routed_ones(monkeypatch):
+    """vLLM's routers for GPUs append them to each token's routes. That of the CPU does not, so this one stands in."""
+    monkeypatch.setattr(ExpertMapManager, "_init_aiter_shared_experts_topK_buffer", lambda self: None)  # needs a GPU
+    config = config_of(shared_intermediate_size=128)
+    stored = checkpoint(config_of(num_logical_experts=9))
+    weights = stored.weights | {f"shared_{name}": tensor[8] for name, tensor in stored.weights.items()}
+
+    def route(gating_output, **_):
+        routes = mb.reference.route(config, gating_output)
+        return F.pad(routes.weights, (0, 1), value=1), F.pad(routes.ids, (0, 1), value=8)
+
+    layer = Layer(config, stored, n_shared_experts=1, fuse_shared_experts=True, custom_routing_function=route)
+    assert layer.method.moe_kernel.fused_experts.runner.spec.top_k == 3
+    assert_matches(layer, config, weights)
 
 
 @pytest.mark.parametrize("name", FORMATS)
 def test_vllms_reloading_writes_in_place(name):
-    config, stored = config_and_checkpoint(name)
+    config, stored = config_and_checkpoint(name, num_logical_experts=3)
     layer = Layer(config, quant_config=stored.quant_config)
     reload.record_metadata_for_reloading(layer.moe)
     layer.load(stored)
     layer.process()
+    layer.process()  # which must change nothing
+    assert_matches(layer, config, stored.weights)
     addresses = {key: tensor.data_ptr() for key, tensor in layer.moe.named_parameters()}
 
-    newer = checkpoint(config, name)
-    with set_current_vllm_config(layer.engine):
-        reload.initialize_layerwise_reload(layer.moe)
-        layer.load(newer)
-        reload.finalize_layerwise_reload(layer.moe, None)
+    for newer in (stored, checkpoint(config, name)):
+        with set_current_vllm_config(layer.engine):
+            reload.initialize_layerwise_reload(layer.moe)
+            # vLLM counts gate's and up's input scale twice, and would end the reload early if scales came last.
+            layer.load(newer._replace(tensors=dict(sorted(newer.tensors.items(), key=lambda item: item[1].numel()))))
+            reload.finalize_layerwise_reload(layer.moe, None)
     assert addresses == {key: tensor.data_ptr() for key, tensor in layer.moe.named_parameters()}
     assert_matches(layer, config, newer.weights)
