@@ -3,7 +3,7 @@ PYTHON ?= python3
 TORCH ?= torch==2.13.0
 BIN := .venv/bin
 
-.PHONY: run check test test-core test-vllm lint
+.PHONY: run check test test-core test-vllm test-sglang lint
 
 run: .venv/run.stamp
 	$(BIN)/moe-backends run
@@ -20,7 +20,7 @@ check: lint
 
 test: test-core
 ifeq ($(shell uname -s),Linux)
-test: test-vllm
+test: test-vllm test-sglang
 endif
 
 test-core: .venv/dev.stamp
@@ -28,6 +28,9 @@ test-core: .venv/dev.stamp
 
 test-vllm: .venv-vllm/stamp
 	VLLM_TARGET_DEVICE=cpu .venv-vllm/bin/python -m pytest --disable-plugin-autoload tests/integrations/vllm
+
+test-sglang: .venv-sglang/stamp
+	.venv-sglang/bin/python -m pytest --disable-plugin-autoload tests/integrations/sglang
 
 lint: .venv/dev.stamp
 	$(BIN)/ruff check .
@@ -52,4 +55,11 @@ lint: .venv/dev.stamp
 	$(BIN)/uv pip install --quiet --python .venv-vllm --requirements tests/integrations/vllm/requirements.txt
 	$(BIN)/uv pip install --quiet --python .venv-vllm --no-deps --requirements tests/integrations/vllm/requirements-no-deps.txt
 	echo "import site; site.addsitedir('$$(echo "$(CURDIR)"/.venv/lib/*/site-packages)')" > "$$(echo .venv-vllm/lib/*/site-packages)/dev.pth"
+	touch $@
+
+# SGLang's wheel and the small packages that its MoE layer imports, in front of the two environments above.
+.venv-sglang/stamp: .venv-vllm/stamp tests/integrations/sglang/requirements-no-deps.txt
+	$(BIN)/python -m venv --clear --without-pip .venv-sglang
+	$(BIN)/uv pip install --quiet --python .venv-sglang --no-deps --requirements tests/integrations/sglang/requirements-no-deps.txt
+	echo "import site; site.addsitedir('$$(echo "$(CURDIR)"/.venv-vllm/lib/*/site-packages)')" > "$$(echo .venv-sglang/lib/*/site-packages)/dev.pth"
 	touch $@
