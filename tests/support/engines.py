@@ -48,10 +48,10 @@ def _fp4(rows, depth):
     return (codes[:, 0::2] + 16 * codes[:, 1::2]).byte(), torch.cat([magnitudes, -magnitudes])[codes]
 
 
-def mxfp4(rows, depth, dtype):
+def mxfp4(rows, depth, dtype, key="weight_packed"):
     (codes, values), exponents = _fp4(rows, depth), torch.randint(-7, -4, (rows, depth // 32))
     weight = values * 2.0 ** exponents.repeat_interleave(32, 1)
-    return {"weight_packed": codes, "weight_scale": (exponents + 127).byte()}, weight
+    return {key: codes, "weight_scale": (exponents + 127).byte()}, weight
 
 
 def nvfp4(rows, depth, dtype, is_modelopt=False):
@@ -76,6 +76,11 @@ def packed(rows, depth, dtype, group=128, has_zeros=False, bits=4):
     if has_zeros:
         tensors["weight_zero_point"] = pack_to_int32((zeros - 2 ** (bits - 1)).to(torch.int8), bits, packed_dim=0)
     return tensors, weight
+
+
+def unpacked_int4(rows, depth, dtype, group=128):
+    codes, _, scale, weight = _integers(rows, depth, torch.bfloat16, group or depth, False)
+    return {"weight": (codes - 8).to(torch.int8), "weight_scale": scale}, weight
 
 
 def _words(codes, bits):
@@ -147,6 +152,12 @@ FORMATS = {
         compressed(_BY_TOKEN, layout="int-quantized", **_BY_CHANNEL),
         "w8a8-int8",
     ),
+    "compressed-w4a8": (unpacked_int4, compressed(_BY_TOKEN, layout="int-quantized"), "w4a8"),
+    "compressed-w4a8-channel": (
+        functools.partial(unpacked_int4, group=None),
+        compressed(_BY_TOKEN, layout="int-quantized", strategy="channel", group_size=None),
+        "w4a8",
+    ),
     "compressed-fp8-channel": (
         scaled,
         compressed(_BY_TOKEN | {"type": "float"}, type="float", **_BY_CHANNEL),
@@ -157,6 +168,7 @@ FORMATS = {
     "fp8-static": (_static, FP8 | {"weight_block_size": None, "activation_scheme": "static"}, _STATIC),
     "compressed-mxfp8": (mxfp8, compressed(layout="mxfp8-quantized", num_bits=8, **_MX), "mxfp8"),
     "compressed-mxfp4": (mxfp4, compressed(layout="mxfp4-pack-quantized", **_MX), "mxfp4"),
+    "mxfp4": (functools.partial(mxfp4, key="weight"), FP8 | {"store_dtype": "mxfp4"}, "mxfp4"),
     "compressed-nvfp4": (
         nvfp4,
         compressed(layout="nvfp4-pack-quantized", type="float", strategy="tensor_group", group_size=16),

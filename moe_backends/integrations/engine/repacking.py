@@ -37,6 +37,11 @@ def packed_values(words: torch.Tensor, bits: int) -> torch.Tensor:
     return codes if bits == 4 else codes.bitwise_xor_(0x80).view(torch.int8)
 
 
+def int4_values(values: torch.Tensor) -> torch.Tensor:
+    """Convert 4-bit weights that are stored one to a byte, int8 [E, rows, depth]."""
+    return _map_experts(lambda expert: pack_nibbles(expert + 8), values)
+
+
 def packed_zeros(words: torch.Tensor, bits: int) -> torch.Tensor:
     """Convert compressed-tensors' zero points, int32 [E, rows * bits / 32, groups]."""
     return _map_experts(lambda expert: _signed(unpack_words(expert.T, bits).T, bits), words)

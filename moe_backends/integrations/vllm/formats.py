@@ -1,5 +1,6 @@
 """Reads a layer's weight format from vLLM's quantization method. To support another method, add it to `_READERS`."""
 
+import dataclasses
 import functools
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -12,6 +13,7 @@ from moe_backends.quantization.formats import Quantization
 
 _SCALED, _PACKED = {"": "weight", "_scale": "weight_scale"}, {"": "weight_packed", "_scale": "weight_scale"}
 _E4M3 = {"": repacking.e4m3}
+_DEQUANTIZING_MXFP4_KERNELS = ("MARLIN", "BATCHED_MARLIN", "HUMMING", "TRITON", "TRITON_UNFUSED", "CPU", "EMULATION")
 _FP4_ACTIVATIONS = "vLLM's kernel for this GPU multiplies FP4 activations, and ours would not quantize them"
 
 
@@ -65,6 +67,14 @@ def _compressed_integers(method: Any) -> StoredFormat:
     return StoredFormat(quantization, _PACKED | {"_zero": "weight_zero_point"}, repack)
 
 
+def _compressed_w4a8(method: Any) -> StoredFormat:
+    if not method.input_quant.symmetric:
+        raise Unsupported("its int8 activations have zero points")
+    group_size = method.weight_quant.group_size
+    weights = integer_format(4, group_size, False, torch.float32 if group_size is None else torch.bfloat16)
+    return StoredFormat(dataclasses.replace(weights, name="w4a8"), _SCALED, {"": repacking.int4_values})
+
+
 def _gptq(method: Any) -> StoredFormat:
     config = method.quant_config
     return gptq_format(config, config.quant_type.size_bits, method.moe.in_dtype, "if loaded")
@@ -74,6 +84,14 @@ def _gpt_oss_mxfp4(method: Any) -> StoredFormat:
     if method.moe.activation.value != "swigluoai" or method.moe.in_dtype != torch.bfloat16:
         raise Unsupported("its MXFP4 weights are in the layout of gpt-oss, but it lacks that activation or bfloat16")
     return StoredFormat(Quantization("mxfp4"), _SCALED, deinterleaves=True, pads_to=32)
+
+
+def _mxfp4(method: Any) -> StoredFormat:
+    """Read the MXFP4 of DeepSeek-V4, whose gate and up rows are not interleaved."""
+    kernel = getattr(method, "mxfp4_backend", None)  # it is missing if vLLM found no kernel
+    if kernel is not None and kernel.name not in _DEQUANTIZING_MXFP4_KERNELS:
+        raise Unsupported(f"vLLM runs its MXFP4 weights on {kernel.name}, which is specialized for this device")
+    return StoredFormat(Quantization("mxfp4"), _SCALED, biases="never")
 
 
 def _compressed_mxfp4(method: Any) -> StoredFormat:
@@ -103,12 +121,14 @@ _READERS: Mapping[str, Callable[[Any], StoredFormat]] = {
     "CompressedTensorsW8A8Int8MoEMethod": lambda method: StoredFormat(Quantization("w8a8-int8"), _SCALED),
     "CompressedTensorsW8A8Mxfp8MoEMethod": _mxfp8,
     "CompressedTensorsWNA16MoEMethod": _compressed_integers,
+    "CompressedTensorsW4A8Int8MoEMethod": _compressed_w4a8,
     "CompressedTensorsW4A4Mxfp4MoEMethod": _compressed_mxfp4,
     "CompressedTensorsW4A4Nvfp4MoEMethod": lambda method: _nvfp4(
         method, _PACKED | {"_global": "weight_global_scale"}, {"_global": repacking.reciprocal}
     ),
     "AutoGPTQMoEMethod": _gptq,
     "AutoAWQMoEMethod": lambda method: awq_format(method.quant_config, method.moe.in_dtype),
+    "Mxfp4MoEMethod": _mxfp4,
     "GptOssMxfp4MoEMethod": _gpt_oss_mxfp4,
     "ModelOptFp8MoEMethod": lambda method: _scaled_fp8(method, True, True, "never"),
     "ModelOptMxFp8FusedMoE": _mxfp8,

@@ -14,6 +14,7 @@ from vllm.forward_context import set_forward_context
 from vllm.model_executor.custom_op import PluggableLayer, op_registry, op_registry_oot
 from vllm.model_executor.layers import fused_moe
 from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
+from vllm.model_executor.layers.quantization import mxfp4
 from vllm.model_executor.model_loader import get_model, utils
 from vllm.model_executor.models.granitemoe import GraniteMoeForCausalLM
 from vllm.plugins import load_general_plugins
@@ -119,11 +120,23 @@ def assert_left(log, reason, **options):
         (FP8 | {"weight_block_size": [64, 64]}, "64 x 64"),
         (compressed(num_bits=2), "2 bits"),
         (compressed(group_size=16), "group size is 16"),
+        (
+            compressed(
+                {"num_bits": 8, "strategy": "token", "dynamic": True, "symmetric": False}, layout="int-quantized"
+            ),
+            "activations have zero points",
+        ),
         (GPTQ | {"group_size": -1}, "scales are per channel"),
     ],
 )
 def test_other_formats_are_left(entry, reason, plugin, log):
     assert_left(log, reason, quant_config=quant_config(entry))
+
+
+def test_mxfp4_is_left_to_fp4_tensor_cores(plugin, log, monkeypatch):
+    choice = mxfp4.Mxfp4MoeBackend.DEEPGEMM_MXFP4, None
+    monkeypatch.setattr(mxfp4, "select_deepseek_v4_mxfp4_moe_backend", lambda config: choice)
+    assert_left(log, "on DEEPGEMM_MXFP4", quant_config=quant_config(FP8 | {"store_dtype": "mxfp4"}))
 
 
 def test_a_subclass_of_a_method_is_left(plugin, log, monkeypatch):

@@ -3,7 +3,7 @@
 import pytest
 from vllm.config.quantization import QuantizationConfigArgs
 from vllm.model_executor.layers.fused_moe import UnquantizedFusedMoEMethod
-from vllm.model_executor.layers.fused_moe.oracle import fp8, int8, int_wna16, mxfp8, unquantized
+from vllm.model_executor.layers.fused_moe.oracle import fp8, int8, int_wna16, mxfp4, mxfp8, unquantized, w4a8_int8
 from vllm.model_executor.layers.quantization.fp8 import Fp8Config
 from vllm.model_executor.layers.quantization.online.base import OnlineQuantizationConfig
 
@@ -21,7 +21,7 @@ def no_kernels(monkeypatch):
 
     monkeypatch.setattr(fp8, "_get_priority_backends", raise_as_on_a_gpu)
     monkeypatch.setattr(mxfp8, "_SUPPORTED_BACKENDS", ())
-    for oracle in (int8, int_wna16, unquantized):
+    for oracle in (int8, int_wna16, mxfp4, unquantized, w4a8_int8):
         monkeypatch.setattr(oracle, "_get_priority_backends", lambda *arguments: [])
 
 

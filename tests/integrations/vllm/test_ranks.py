@@ -112,7 +112,7 @@ def run_rebalance(rank, store):
     parallel = {"tensor_parallel_size": 2, "enable_expert_parallel": True}
     old, new = [0, 1, 2, 3, 4, 5, 0, 1], [5, 4, 3, 2, 1, 5, 0, 5]
     with process_groups(store, rank, **parallel):
-        for name in ("dense", "fp8", "awq", "fp8-tensor", "compressed-nvfp4"):
+        for name in ("dense", "fp8", "awq", "fp8-tensor", "compressed-nvfp4", "compressed-w4a8", "mxfp4"):
             torch.manual_seed(0)
             config = config_of(num_logical_experts=6, quantization=FORMATS[name][2])
             stored, engine = checkpoint(config, name), VllmConfig(parallel_config=ParallelConfig(**parallel))

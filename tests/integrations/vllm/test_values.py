@@ -38,7 +38,7 @@ def test_formats(name, dtype):
         assert_matches(layer, config, stored.weights, tokens)
 
 
-@pytest.mark.parametrize("name", ["dense", "fp8", "compressed-int4", "gptq"])
+@pytest.mark.parametrize("name", ["dense", "fp8", "compressed-int4", "compressed-w4a8", "gptq"])
 def test_biases(name):
     config, stored = config_and_checkpoint(name, expert_bias=True)
     assert_matches(Layer(config, stored), config, stored.weights)
