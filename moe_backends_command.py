@@ -227,11 +227,14 @@ def generate(
         float | None, _sampling_option(help="Above 1, tokens that have appeared become less likely.")
     ] = None,
     seed: Annotated[int | None, _sampling_option(help="Make sampling repeatable.", show_default="random")] = None,
+    offload: Annotated[
+        bool, _loading_option("--offload", help="Run the experts that do not fit on the GPU on the CPU.")
+    ] = False,
     device_map: Annotated[
         str | None, _loading_option(help="As in transformers: a strategy such as auto, a device, or a JSON object.")
     ] = None,
     max_memory: Annotated[
-        str | None, _loading_option(help="Limits for --device-map auto, such as 0=20GiB,cpu=60GiB.")
+        str | None, _loading_option(help="Limits for --offload or --device-map auto, such as 0=20GiB,cpu=60GiB.")
     ] = None,
     offload_folder: Annotated[Path | None, _loading_option(help="A folder for weights that go to disk.")] = None,
     requantize: Annotated[
@@ -250,7 +253,7 @@ def generate(
     from moe_backends.cli.setup import Setup
 
     sampling = Sampling(temperature, top_p, top_k, min_p, repetition_penalty, seed)
-    devices = DeviceMap.parse(device, device_map, max_memory, offload_folder)
+    devices = DeviceMap.parse(device, device_map, max_memory, offload_folder, offload)
     request = generate_command.Request(model, prompt, max_new_tokens, chat, adapter, sampling, devices, requantize)
     generate_command.generate(request, Setup.parse(dtype, device, backend, quantization), as_json)
 

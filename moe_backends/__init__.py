@@ -16,6 +16,8 @@ from moe_backends.integrations.models import (
 from moe_backends.layer import MoELayer
 from moe_backends.layer.clipping import clip_grad_norm_
 from moe_backends.layer.replay import record_routes, replay_routes
+from moe_backends.layer.residents import update_residents
+from moe_backends.offload.options import Offload
 from moe_backends.parallel.options import Parallel
 from moe_backends.parallel.placement import Placement
 from moe_backends.quantization.formats import Quantization
@@ -30,6 +32,7 @@ __all__ = [
     "LogicalRoutes",
     "MoEConfig",
     "MoELayer",
+    "Offload",
     "Parallel",
     "Placement",
     "Quantization",
@@ -49,5 +52,6 @@ __all__ = [
     "restore",
     "select_adapters",
     "unload_adapter",
+    "update_residents",
     "update_weights",
 ]

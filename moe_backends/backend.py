@@ -260,6 +260,57 @@ class UpgradingExperts(Protocol):
         """Return `saved` in the canonical layout, or None if it is not in the old one."""
 
 
+class HostCall(Protocol):
+    """A call of experts on the CPU that needs no Python, so that an accelerator's runtime can make it at any time.
+
+    If it fails, it fills its output with NaN. It keeps alive all the memory that it uses.
+
+    Attributes:
+        function: The address of a C function that takes one pointer and returns nothing.
+        argument: That pointer.
+    """
+
+    function: int
+    argument: int
+
+    def cancel(self) -> None:
+        """Make every later call fail, because its weights have been replaced."""
+
+    def take_error(self) -> str | None:
+        """Return why a call has failed since this was last asked, or None."""
+
+
+@runtime_checkable
+class BindableExperts(Protocol):
+    """Optional: experts on the CPU that can run inside an accelerator's graph."""
+
+    def bind(self, weights: Weights, batch: Batch, routes: LocalRoutes, out: torch.Tensor) -> HostCall:
+        """Return a call that reads these contiguous tensors when it is made, and writes what `run` returns to `out`."""
+
+
+class HostLink(Protocol):
+    """What offloaded experts need from one accelerator's runtime. Every method must work during a graph's capture."""
+
+    def pinned(self, size: int) -> torch.Tensor:
+        """Return `size` bytes of pinned host memory, as uint8."""
+
+    def is_capturing(self) -> bool:
+        """Return whether the current stream is being captured."""
+
+    def enqueue(self, call: HostCall) -> None:
+        """Make the call after the current stream's earlier work, and before its later work."""
+
+    def synchronize(self) -> None:
+        """Wait for all work on the device, unless a capture forbids that."""
+
+
+@runtime_checkable
+class LinkingBackend(Protocol):
+    """Optional: without this, offloaded experts are not pinned, and cannot be captured in a graph."""
+
+    def host_link(self, device: torch.device) -> HostLink: ...
+
+
 class CanonicalExperts:
     """A base class for experts that keep their weights in the canonical layout, which is `ExpertsSpec.tensors`.
 

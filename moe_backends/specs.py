@@ -5,6 +5,7 @@ use the wrong count. `routes.py` explains the difference.
 """
 
 import functools
+import math
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -103,6 +104,10 @@ class ExpertsSpec:
             if self.bias:
                 tensors[f"{name}_bias"] = Layout((rows,), self.dtype)
         return tensors
+
+    @property
+    def expert_bytes(self) -> int:
+        return sum(math.prod(shape) * dtype.itemsize for shape, dtype in self.tensors.values())
 
     def adapter_columns(self, name: str) -> int:
         """Return the total LoRA rank of the matrix `name`. Gate and up count separately, as each may have its own A."""

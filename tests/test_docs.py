@@ -203,6 +203,18 @@ def check_layer(examples):
     assert examples.printed.splitlines()[0] == names["layer"].backend.name
 
 
+@checks("docs/offload.md")
+def check_offload(examples):
+    names = examples.run()
+    assert torch.equal(names["tokens"].cpu(), stock(QWEN).generate(names["prompt"].cpu(), max_new_tokens=8))
+
+    layer, x = examples.run()["layer"], names["x"]
+    weights = {name: tensor.cpu() for name, tensor in layer.read_weights().items()}
+    assert_close(names["y"], mb.reference.forward(layer.config, weights, x.cpu()))
+    load = layer.expert_load()
+    assert load[list(layer.resident_experts)].sum() == load.topk(8).values.sum()
+
+
 @checks("docs/engines.md")
 def check_engines(examples):
     examples.run()

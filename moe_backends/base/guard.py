@@ -47,12 +47,16 @@ class Guard:
 
     @contextlib.contextmanager
     def changing(
-        self, devices: Iterable[torch.device], is_busy: Callable[[int], bool] = lambda thread: True
+        self,
+        devices: Iterable[torch.device],
+        is_busy: Callable[[int], bool] = lambda thread: True,
+        finish: Callable[[], None] = lambda: None,
     ) -> Iterator[None]:
         """Run a change alone. A thread may nest changes, and may make one in the middle of its own call.
 
         The change starts after all earlier work on `devices`, on any stream, and ends once its own work is done.
         A caller that cannot always `leave` passes `is_busy`, which says whether a thread may still be in its call.
+        `finish` is the last step of the outermost change, even of one that fails.
         """
         thread = get_ident()
         if self._changer == thread:
@@ -70,6 +74,7 @@ class Guard:
                 yield
             finally:
                 try:
+                    finish()
                     _synchronize(devices)
                 finally:
                     self._changer = None

@@ -45,3 +45,8 @@ def keeping_dtype(convert: Callable[[torch.Tensor], torch.Tensor]) -> Callable[[
         return converted if converted.dtype == tensor.dtype else tensor.to(converted.device)
 
     return move
+
+
+def keeping_on_host(convert: Callable[[torch.Tensor], torch.Tensor]) -> Callable[[torch.Tensor], torch.Tensor]:
+    """Wrap a function for `nn.Module._apply` so that it can change a tensor's dtype but not its device."""
+    return lambda tensor: tensor.to(convert(tensor.new_empty(0)).dtype)

@@ -18,21 +18,30 @@ class DeviceMap:
     device_map: str | dict[str, str | int] | None
     max_memory: dict[int | str, int | str] | None
     offload_folder: Path | None
+    offload: str | None
 
     @classmethod
     def parse(
-        cls, device: str | None, device_map: str | None, max_memory: str | None, offload_folder: Path | None
+        cls,
+        device: str | None,
+        device_map: str | None,
+        max_memory: str | None,
+        offload_folder: Path | None,
+        offload: bool,
     ) -> "DeviceMap":
         if device is not None and device_map is not None:
             raise ValueError("pass --device or --device-map, not both")
-        if max_memory is not None and device_map not in _STRATEGIES:
-            raise ValueError("--max-memory needs a --device-map that chooses the devices, such as auto")
+        if offload and device_map is not None:
+            raise ValueError("pass --offload or --device-map, not both")
+        if max_memory is not None and device_map not in _STRATEGIES and not offload:
+            raise ValueError("--max-memory needs a --device-map that chooses the devices, such as auto, or --offload")
         if offload_folder is not None and device_map is None:
             raise ValueError("--offload-folder needs a --device-map, such as auto")
         return cls(
             device_map if device_map is None or device_map in _STRATEGIES else _parse_mapping(device_map),
             None if max_memory is None else _parse_limits(max_memory),
             offload_folder,
+            "auto" if offload else None,
         )
 
 

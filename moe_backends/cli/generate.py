@@ -117,6 +117,7 @@ def _load_model(request: Request, setup: Setup, offload_folder: Path | None) -> 
         quantization=quantization,
         backend=setup.backend,
         requantize=request.requantize,
+        offload=request.devices.offload,
         device_map=request.devices.device_map,
         max_memory=request.devices.max_memory,
         offload_folder=offload_folder,

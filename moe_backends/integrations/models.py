@@ -14,6 +14,7 @@ from moe_backends.base.checks import check_type
 from moe_backends.base.devices import DeviceLike
 from moe_backends.checkpoints.files import locate
 from moe_backends.checkpoints.hub import HubOptions
+from moe_backends.offload.options import Offload
 from moe_backends.parallel.options import Parallel
 from moe_backends.quantization.formats import Quantization
 
@@ -69,6 +70,7 @@ def load_model(
     graphs: bool = True,
     parallel: Parallel | None = None,
     requantize: bool = False,
+    offload: Offload | str | None = None,
     device_map: str | int | torch.device | Mapping[str, Any] | None = None,
     max_memory: Mapping[int | str, int | str] | None = None,
     offload_folder: str | os.PathLike[str] | None = None,
@@ -87,12 +89,14 @@ def load_model(
         dtype: None or "auto" for the checkpoint's.
         quantization: As in `accelerate`. It applies to dense experts, and with `requantize` to quantized ones too.
         parallel: The ranks among which to divide the experts. Each reads only its own.
+        offload: "auto" keeps the experts in host memory if the model does not fit on `device` or within `max_memory`,
+            with as many of them resident as do fit. An `Offload` gives that number.
     """
     require_transformers()
     from moe_backends.integrations.transformers import accelerating, adapters, loading
 
     options = accelerating.Options(quantization, backend, graphs, parallel, requantize)
-    devices = loading.Devices(device, device_map, max_memory, offload_folder)
+    devices = loading.Devices(device, device_map, max_memory, offload_folder, offload)
     location = locate(model, HubOptions(revision, token, cache_dir, local_files_only))
     loaded = loading.load_model(location, dtype, options, devices, attn_implementation)
     adapters.warn_of_trained(location)

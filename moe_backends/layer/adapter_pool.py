@@ -21,7 +21,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from moe_backends.backend import Weights
-from moe_backends.base.modes import keeping_dtype
+from moe_backends.base.modes import keeping_dtype, keeping_on_host
 from moe_backends.layer.trainable import TrainableAdapter
 from moe_backends.lora.factors import LayerAdapter, factor_names
 from moe_backends.runtime.runner import Runner, runner_for
@@ -65,15 +65,21 @@ class AdapterPool(nn.Module):
     """
 
     def __init__(
-        self, runner: Runner, reserved_rank: int, old: "AdapterPool | None", trainable: TrainableAdapter | None
+        self,
+        runner: Runner,
+        reserved_rank: int,
+        old: "AdapterPool | None",
+        trainable: TrainableAdapter | None,
+        is_on_host: bool = False,
     ) -> None:
-        """Copy the frozen adapters of `old`, which must fit."""
+        """Copy the frozen adapters of `old`, which must fit. `is_on_host` is for a layer with offloaded experts."""
         super().__init__()
+        self._is_on_host, device = is_on_host, "cpu" if is_on_host else runner.device
         self.runner, self.reserved_rank, self.is_captured, self.trainable = runner, reserved_rank, False, trainable
         reserved = dataclasses.replace(runner.spec, adapter_rank=self.reserved_rank).adapter_tensors
         for name, (shape, dtype) in runner.spec.adapter_tensors.items():
             size, fill = reserved[name].shape if len(shape) == 3 else shape, _FREE if name.endswith("_owners") else 0
-            self.register_buffer(name, torch.full(size, fill, dtype=dtype, device=runner.device), persistent=False)
+            self.register_buffer(name, torch.full(size, fill, dtype=dtype, device=device), persistent=False)
         # For gate_up and for down, the columns of each frozen adapter, and the free ones in order.
         self._columns: dict[int, dict[str, list[int]]] = dict(old._columns) if old else {}
         self._free: dict[str, list[int]] = {}
@@ -218,6 +224,7 @@ class AdapterPool(nn.Module):
         return slice(part * spec.intermediate_size, (part + 1) * spec.intermediate_size)
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
+        fn = keeping_on_host(fn) if self._is_on_host else fn
         move, before = keeping_dtype(fn), self.get_buffer("down_lora_a").dtype
         super()._apply(lambda tensor: fn(tensor) if tensor.dim() == 3 else move(tensor), recurse)
         if self.get_buffer("down_lora_a").dtype != before:

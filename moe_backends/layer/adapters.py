@@ -121,6 +121,8 @@ def _pool_for_rank(parts: Parts, rank: int, growth: float = 1) -> AdapterPool:
 def _pool_with_trainable(parts: Parts, adapter: LayerAdapter, rank: int) -> AdapterPool:
     """Return a copy of the layer's pool that also has `adapter`, which needs `rank`, as parameters."""
     old = parts.adapters
+    if parts.experts.offloaded:
+        raise ValueError("offloaded experts can serve adapters but not train one; train without offload=")
     if old is not None and old.trainable is not None:
         raise ValueError(f"the layer has a trainable adapter already, in slot {old.trainable.slot}; remove that first")
     if old is not None and old.is_captured:
@@ -141,7 +143,7 @@ def _new_pool(parts: Parts, reserved_rank: int, trainable: TrainableAdapter | No
     select([spec], parts.device, base.backend)
     runner = runner_for(base.backend, spec, base.router_spec, parts.device)
     with torch.inference_mode(False):
-        return AdapterPool(runner, reserved_rank, parts.adapters, trainable)
+        return AdapterPool(runner, reserved_rank, parts.adapters, trainable, parts.experts.offloaded is not None)
 
 
 def _padded(rank: int) -> int:

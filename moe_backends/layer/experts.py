@@ -1,5 +1,6 @@
 """The weights of a set of experts, in a backend's layout."""
 
+import contextlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Self
 
@@ -7,11 +8,13 @@ import torch
 from torch import nn
 
 from moe_backends.backend import Addend, BackendError, Batch, CanonicalExperts, ReadableExperts, Routing, Weights
-from moe_backends.base.modes import keeping_dtype
+from moe_backends.base.modes import keeping_dtype, keeping_on_host
 from moe_backends.layer.adapter_pool import AdapterPool
 from moe_backends.layer.borrowed import Lender, check_borrowed
 from moe_backends.layer.gradient_sums import GradientSums
 from moe_backends.layer.unloaded import is_loaded, mark_unloaded
+from moe_backends.offload.experts import OffloadedExperts, Source
+from moe_backends.offload.options import Offload
 from moe_backends.parallel.dtensors import gathered, write_back
 from moe_backends.parallel.sharding import Shard
 from moe_backends.quantization.packing import Matrix, dequantize, layouts
@@ -28,18 +31,25 @@ class GroupedExperts(nn.Module):
 
     Every write is in place. Dense weights and biases are parameters. Quantized tensors are buffers: they have no
     gradient, and a cast does not change them. With a `lender` it allocates nothing, and runs on the lender's tensors.
-    `sums` is None for a layer on one rank without redundant experts, whose gradients need no sum.
+    `sums` is None for a layer on one rank without redundant experts, whose gradients need no sum. With `offload`
+    the tensors are in host memory, and `offloaded` runs them.
     """
 
     def __init__(
-        self, runner: Runner, shard: Shard, lender: Lender | None = None, sums: GradientSums | None = None
+        self,
+        runner: Runner,
+        shard: Shard,
+        lender: Lender | None = None,
+        sums: GradientSums | None = None,
+        offload: Offload | None = None,
     ) -> None:
         super().__init__()
         self.sums, self._is_shared = sums, runner.router_spec is None
         self.runner, self.shard, self.lender = runner, shard, lender
         count = runner.spec.num_local_experts
         self._shapes = {name: (count, *layout.shape) for name, layout in runner.spec.tensors.items()}
-        self._hold({} if lender else runner.experts.allocate())
+        self.offloaded = None if offload is None else OffloadedExperts(offload, Source.of(self))
+        self._hold({} if lender else (self.offloaded or runner.experts).allocate())
 
     def _hold(self, weights: Weights) -> None:
         for name, tensor in weights.items():
@@ -84,6 +94,8 @@ class GroupedExperts(nn.Module):
 
     def run_term(self, batch: Batch, routes: LocalRoutes, adapters: AdapterPool | None = None) -> torch.Tensor:
         """Return the weighted sum over each token's local experts, [T, H]."""
+        if self.offloaded is not None:
+            return self.offloaded.run(batch, routes)
         runner, weights = self._for_call(batch, adapters)
         return runner.run(weights, batch, routes)
 
@@ -146,7 +158,8 @@ class GroupedExperts(nn.Module):
                 old = self.packed(slot, packed)
                 tensors = {name: _with_half(old[name], half, tensor) for name, tensor in packed.items()}
             if self.lender is None:
-                self.runner.experts.load(self.weights, slot, tensors)
+                with self.offloaded.writing([slot]) if self.offloaded else contextlib.nullcontext():
+                    self.runner.experts.load(self.weights, slot, tensors)
                 continue
             for name, tensor in tensors.items():
                 self.lender.write(name, slot, _interleave(tensor) if interleaved and "gate_up" in name else tensor)
@@ -271,6 +284,7 @@ class GroupedExperts(nn.Module):
         # FSDP refills its parameters' memory for each call, so a lender must not move them.
         if self.lender is not None and not any("_is_fsdp_managed_module" in vars(m) for m in self.lender.owners()):
             self.lender.convert(fn)
+        fn = keeping_on_host(fn) if self.offloaded else fn
         packed, move = {id(tensor) for tensor in self.buffers()}, keeping_dtype(fn)
         return super()._apply(lambda tensor: move(tensor) if id(tensor) in packed else fn(tensor), recurse)
 

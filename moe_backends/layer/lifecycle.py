@@ -84,7 +84,7 @@ def repack(runners: dict[GroupedExperts | AdapterPool | Router, Runner]) -> None
     for module, runner in runners.items():
         if not isinstance(module, GroupedExperts) or module.lender or runner is module.runner:
             continue
-        if module.is_repacked or as_repacked(runner.experts):
+        if (module.is_repacked or as_repacked(runner.experts)) and not module.offloaded:
             if any(tensor.grad is not None or is_dtensor(tensor) for tensor in module.parameters()):
                 raise BackendError(
                     "a backend keeps these experts in a layout of its own, so they cannot be converted with gradients "
@@ -201,7 +201,7 @@ def warm_up(parts: Parts, max_tokens: int) -> None:
     variants = [(runner, experts.weights)]
     if parts.adapters is not None:
         variants.append((parts.adapters.runner, {**experts.weights, **parts.adapters.weights}))
-    for each, weights in variants:
+    for each, weights in experts.offloaded.variants() if experts.offloaded else variants:
         warmup.warm_up_experts(each, weights, received, addends)
         if is_local and each.can_fuse:
             warmup.warm_up_fused(each, weights, max_tokens, bias, logits, addends)

@@ -26,6 +26,7 @@ from moe_backends.layer import (
     fsdp,
     lifecycle,
     loading,
+    offloading,
     optimizers,
     precision,
     router_training,
@@ -53,6 +54,7 @@ from moe_backends.layer.shared_expert import SharedRoutes, shared_expert_output,
 from moe_backends.layer.state_dict import check_keys
 from moe_backends.layer.unloaded import Unloaded
 from moe_backends.lora.factors import LayerAdapter
+from moe_backends.offload.options import Offload
 from moe_backends.parallel import recovery
 from moe_backends.parallel.options import Parallel
 from moe_backends.parallel.partial import Partial
@@ -77,6 +79,7 @@ class MoELayer(nn.Module):
         device: By default the best one present.
         backend: A backend's name. It takes precedence over `MOE_BACKEND` and over automatic selection.
         parallel: The ranks that share the layer, all of which must build it and call it. None for a single rank.
+        offload: Keeps the routed experts in host memory, and runs those that are not resident on the CPU.
     """
 
     _is_fsdp_managed_module = False  # FSDP sets it on every module inside one that it wraps
@@ -88,6 +91,7 @@ class MoELayer(nn.Module):
         backend: str | Backend | None = None,
         parallel: Parallel | None = None,
         *,
+        offload: Offload | None = None,
         _borrowed: Borrowed = _NOTHING,
     ) -> None:
         super().__init__()
@@ -98,6 +102,7 @@ class MoELayer(nn.Module):
         # Tensors that are created in inference mode could not be written to outside it.
         with ranks.together("building a layer", device) as facts, torch.inference_mode(False):
             check_type("config", config, MoEConfig)
+            offloading.check_offload(offload, config, device, parallel)
             facts |= vars(config) | ranks.options.settings
             self.config, self.dispatcher = config, TokenDispatcher(config, ranks)
             layout = self.dispatcher.layout
@@ -113,7 +118,7 @@ class MoELayer(nn.Module):
             self.gates = Router(config, runners[0], _borrowed.router, sums)
             self.slot_map = expert_map
             lenders = _borrowed.experts, _borrowed.shared
-            self.experts, *shared = map(GroupedExperts, runners, layout.shards, lenders, (sums, sums))
+            self.experts, *shared = map(GroupedExperts, runners, layout.shards, lenders, (sums, sums), (offload, None))
             self.shared = shared[0] if shared else None
             if shared:
                 self.shared_routes = SharedRoutes(layout.shared_offset, layout.shared_stride, device)
@@ -121,6 +126,7 @@ class MoELayer(nn.Module):
             self.adapters: AdapterPool | None = None
             self.unloaded = Unloaded(expected_tensors(config))
             lifecycle.discard_weights(self.parts)
+            offloading.follow(self.parts)
             # torch's `get_state_dict` and Accelerate's offloading expect a tensor of the same shape behind each key.
             for name, record in state_dict.saved_records(self.parts).items():
                 self.register_buffer(name, record.to(device))
@@ -301,10 +307,11 @@ class MoELayer(nn.Module):
 
     def _can_fuse(self, call: Call) -> bool:
         """Whether nothing has to happen between routing and the experts, and the backend can do both at once."""
-        config, runner = self.config, self._routed_experts.runner
+        config, experts = self.config, self._routed_experts
+        runner = experts.runner
         if not runner.can_fuse or call.anchor is not None or config.num_zero_experts or call.x.dtype != config.dtype:
             return False
-        if self.dispatcher.moves_tokens or self.expert_map.has_remote_replicas:
+        if self.dispatcher.moves_tokens or self.expert_map.has_remote_replicas or experts.offloaded is not None:
             return False
         if torch.compiler.is_compiling():
             return not call.routes
@@ -367,6 +374,11 @@ class MoELayer(nn.Module):
     def placement(self) -> Placement:
         return self.expert_map.placement
 
+    @property
+    def resident_experts(self) -> tuple[int, ...]:
+        """The logical ids of the experts that run on the layer's device, in ascending order."""
+        return offloading.resident_experts(self.parts)
+
     # Weights.
 
     def load_weights(
@@ -418,6 +430,7 @@ class MoELayer(nn.Module):
         *,
         backend: str | Backend | None = None,
         parallel: Parallel | None = None,
+        offload: Offload | None = None,
         revision: str | None = None,
         token: str | bool | None = None,
         cache_dir: str | os.PathLike[str] | None = None,
@@ -434,7 +447,7 @@ class MoELayer(nn.Module):
         device = resolve_device(device)
         location = locate(model, HubOptions(revision, token, cache_dir, local_files_only))
         reader = loading.open_checkpoint(location, layer, overrides, Ranks(parallel), device)
-        built = cls(reader.config, device, backend, parallel)
+        built = cls(reader.config, device, backend, parallel, offload=offload)
         loading.read_checkpoint(built.parts, reader)
         return built
 
@@ -600,7 +613,8 @@ class MoELayer(nn.Module):
             tensors, placement = state_dict.checked(self.parts, saved, prefix)
             for weight in [tensor for key, tensor in tensors.items() if key.startswith("experts.") and assign][:1]:
                 self.to(self.config.dtype if self.config.quantization else weight.dtype)
-                (self.to_empty if self.device.type == "meta" else self.to)(device=weight.device)
+                device = self.device if self.experts.offloaded else weight.device
+                (self.to_empty if self.device.type == "meta" else self.to)(device=device)
             in_order = state_dict.overwritten(self.parts, saved, prefix)
             lifecycle.rebalance(self.parts, placement, self._id.name, in_order=in_order)
             self._watch()
@@ -615,6 +629,8 @@ class MoELayer(nn.Module):
         # The owner of borrowed experts may take a dtype that no layer has. It then runs them by its own code.
         is_foreign = self._borrowed.experts is not None and probe.dtype not in DTYPES
         config = self.config if is_foreign else dataclasses.replace(self.config, dtype=probe.dtype)
+        if self.experts.offloaded is not None:
+            offloading.check_offload(self.experts.offloaded.options, config, probe.device, None)
         with self._changing(probe.device), torch.inference_mode(False):
             parts, is_emptied = self.parts, self.device.type == "meta" or lifecycle.is_to_empty(fn)
             runners = lifecycle.runners_after_conversion(
@@ -630,7 +646,9 @@ class MoELayer(nn.Module):
                 if is_emptied:
                     lifecycle.discard_weights(self.parts)
                     self.adapters = None
+                if (config, probe.device) != (parts.config, parts.device):
+                    offloading.convert(self.parts)
         return self
 
     def _changing(self, *devices: torch.device) -> AbstractContextManager[None]:
-        return self.guard.changing([self.device, *devices])
+        return self.guard.changing([self.device, *devices], finish=lambda: offloading.follow(self.parts))

@@ -107,9 +107,11 @@ def load(parts: Parts, tensors: Weights, placement: Placement, assign: bool) -> 
             own = {
                 key.removeprefix(f"{name}."): tensors[key] for key in owned if key in tensors and key.startswith(name)
             }
-            if assign and not (isinstance(module, GroupedExperts) and module.is_repacked):
+            is_experts = isinstance(module, GroupedExperts)
+            assigns = assign and not (is_experts and module.offloaded)  # pinned memory is kept
+            if assigns and not (is_experts and module.is_repacked):
                 own = {key: tensor.to(module.weights[key]) for key, tensor in own.items()}
-            module.load_state_dict(own, False, assign)
+            module.load_state_dict(own, False, assigns)
         for key in tensors.keys() & parts.borrowed_tensors():
             tensor = tensors[key][0] if key.startswith("shared.") else tensors[key]
             is_permuted = key.startswith("experts.") and _IDS in tensors and slots != sorted(slots)

@@ -108,6 +108,16 @@ def select(specs: Sequence[ExpertsSpec], device: torch.device, backend: str | Ba
     return chosen
 
 
+def select_for_host(spec: ExpertsSpec) -> Backend:
+    """Return the backend for offloaded experts. A backend that was requested by name is the accelerator's."""
+    plugin = plugins().get("cpu", BackendError("it is not installed"))
+    verdict = _evaluate("cpu", plugin, [spec], torch.device("cpu"))
+    if verdict.status == "usable" and not isinstance(plugin, BaseException):
+        return plugin
+    _warn_once(f"using backend portable for offloaded experts, not cpu: {verdict.reason}")
+    return select([spec], torch.device("cpu"), "portable")
+
+
 def _select_without_warning(
     specs: Sequence[ExpertsSpec], device: torch.device, backend: str | Backend | None
 ) -> Backend:

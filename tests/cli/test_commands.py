@@ -75,6 +75,12 @@ def test_generate_quantizes(command, model):
     assert "whole block on cpu in w8a16" in output.err
 
 
+def test_generate_plans_the_memory_with_offload(command, model):
+    arguments = "generate", model, "w3", "--max-new-tokens", 2, "--device", "cpu", "--offload"
+    assert "nothing is offloaded" in command(*arguments).err
+    assert "on the host" in command(*arguments, "--max-memory", "cpu=1KiB", status=1).err
+
+
 def test_generate_applies_an_adapter(command, model):
     adapter = random_adapter(mb.MoEConfig.from_pretrained(model), 4)
     mb.lora.Adapter({0: dataclasses.replace(adapter, name="model.layers.0.mlp")}).save(model / "adapter", "per-expert")

@@ -48,7 +48,17 @@ class Compiler:
             objects = {source: Path(folder, f"{source.stem}.o") for source in sources(instructions)}
             command = [*self.command, *OPTIONS, *instructions.options, "-c"]
             list(pool.map(_run, [[*command, source, "-o", output] for source, output in objects.items()]))
-            _run([*self.command, "-shared", *objects.values(), "-lm", "-o", library := Path(folder, "library.so")])
+            _run(
+                [
+                    *self.command,
+                    "-shared",
+                    "-pthread",
+                    *objects.values(),
+                    "-lm",
+                    "-o",
+                    library := Path(folder, "library.so"),
+                ]
+            )
             return library.read_bytes()
 
 

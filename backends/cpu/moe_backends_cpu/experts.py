@@ -6,20 +6,21 @@ from typing import Any
 
 import torch
 
-from moe_backends.backend import Batch, CanonicalExperts, RouteAndRun, Routing, Weights
+from moe_backends.backend import Batch, CanonicalExperts, HostCall, RouteAndRun, Routing, Weights
 from moe_backends.chunks import in_chunks, max_chunk_tokens
 from moe_backends.portable.experts import PortableExperts
 from moe_backends.routes import SKIP, STRAY, LocalRoutes, LogicalRoutes
 from moe_backends.specs import ExpertsSpec, RouterSpec
 from moe_backends_cpu import interface
 from moe_backends_cpu.interface import FLOATS, IDS
+from moe_backends_cpu.job import CpuJob
 from moe_backends_cpu.library import Library
 from moe_backends_cpu.router import CpuRouter
 from moe_backends_cpu.weights import UnreadableError, address_of, describe_experts, views_of
 
 
 class CpuExperts(CanonicalExperts):
-    """Implements `backend.Experts`, `backend.FusableExperts` and `backend.SavingExperts`.
+    """Implements `backend.Experts`, `backend.FusableExperts`, `backend.SavingExperts` and `backend.BindableExperts`.
 
     The backward is the portable one. So is the forward for tensors that the kernels cannot read in place.
     """
@@ -67,15 +68,32 @@ class CpuExperts(CanonicalExperts):
     def fuse(self, spec: RouterSpec) -> RouteAndRun:
         return CpuStep(self, CpuRouter(spec, self._library))
 
+    def bind(self, weights: Weights, batch: Batch, routes: LocalRoutes, out: torch.Tensor) -> HostCall:
+        try:
+            tensors = self._complete(call := interface.Call(), batch, routes, out)
+            description = self._describe(views_of(weights))
+        except UnreadableError:
+            raise ValueError("these tensors do not have the shapes and dtypes that the experts need") from None
+        return CpuJob(self._library.run_job, description, call, [*weights.values(), *tensors])
+
     def run_natively(
         self, call: Any, weights: Weights, batch: Batch, routes: LocalRoutes | LogicalRoutes | None = None
     ) -> torch.Tensor:
         """Complete an `interface.Call` and run it. Without `routes`, it must have a router."""
+        tensors = self._complete(call, batch, routes, None)
+        self._library("run_experts", self._describe(views_of(weights)), call)
+        return tensors[0]
+
+    def _complete(
+        self, call: Any, batch: Batch, routes: LocalRoutes | LogicalRoutes | None, y: torch.Tensor | None
+    ) -> list[torch.Tensor]:
+        """Point `call` to its tensors, and return them with the output first. They must be kept until it has run."""
         spec, (x, addend, adapters) = self.spec, batch
         tokens = call.tokens = x.shape[0]
         if x.dtype != spec.dtype or x.shape != (tokens, spec.hidden_size):
             raise UnreadableError
-        y = torch.empty_like(x := x.contiguous())
+        x = x.contiguous()
+        tensors = [y := torch.empty_like(x) if y is None else y, x]
         call.x, call.y = address_of(x), address_of(y)
         call.x_type = call.y_type = FLOATS[spec.dtype]
         if routes is not None:
@@ -84,16 +102,18 @@ class CpuExperts(CanonicalExperts):
                 raise UnreadableError
             call.ids, call.ids_type = address_of(ids), IDS[ids.dtype]
             call.weights = address_of(factors := factors.contiguous())
+            tensors += ids, factors
         if addend is not None:
             if addend.shape != x.shape or addend.dtype not in FLOATS:
                 raise UnreadableError
             call.addend, call.addend_type = address_of(addend := addend.contiguous()), FLOATS[addend.dtype]
+            tensors.append(addend)
         if spec.adapter_rank:
             if adapters is None or adapters.shape != (tokens,):
                 raise UnreadableError
             call.adapters = address_of(adapters := adapters.int().contiguous())
-        self._library("run_experts", self._describe(views_of(weights)), call)
-        return y
+            tensors.append(adapters)
+        return tensors
 
 
 class CpuStep:

@@ -44,3 +44,4 @@ Call = _structure(
     (c_int64, "router logits logits_type selection_bias expert_map load columns"),
 )
 Resources = _structure("Resources", (c_int64, "parallel_for threads workspace workspace_bytes"))
+Job = _structure("Job", (c_int64, "experts"), (Call, "call"), (c_int64, "threads is_cancelled error"))

@@ -4,8 +4,9 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from moe_backends.backend import BackendError, Capabilities
+from moe_backends.backend import BackendError, Capabilities, HostLink
 from moe_backends.kernels.backend import FEATURES, TritonBackend, triton_version
+from moe_backends.kernels.launch.host_link import RuntimeLink
 from moe_backends_cuda.gpu_info import GpuInfo, find_gpu, has_driver
 from moe_backends_cuda.hopper.toolchain import ToolchainError, find_toolchain
 
@@ -36,6 +37,9 @@ class CudaBackend(TritonBackend):
         if reason := _why_no_native_gemm(gpu):
             return Capabilities(FEATURES, f"{kernels}; no native GEMM, because {reason}")
         return Capabilities(FEATURES, f"{kernels}, and the native GEMM ({find_toolchain()})")
+
+    def host_link(self, device: torch.device) -> HostLink:
+        return RuntimeLink("cuda", device)
 
     def platform(self, device: torch.device) -> "Platform":
         from moe_backends_cuda.platform import CudaPlatform

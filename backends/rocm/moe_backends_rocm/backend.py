@@ -5,8 +5,9 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from moe_backends.backend import BackendError, Capabilities
+from moe_backends.backend import BackendError, Capabilities, HostLink
 from moe_backends.kernels.backend import FEATURES, TritonBackend, triton_version
+from moe_backends.kernels.launch.host_link import RuntimeLink
 from moe_backends_rocm import gpu_info
 
 if TYPE_CHECKING:
@@ -35,6 +36,9 @@ class RocmBackend(TritonBackend):
         if target not in gpu_info.GPUS:
             raise BackendError(f"the GPU is a {target}; the kernels have tiles for {', '.join(gpu_info.GPUS)}")
         return Capabilities(FEATURES, f"Triton {version} kernels on {target} ({gpu_info.GPUS[target].products})")
+
+    def host_link(self, device: torch.device) -> HostLink:
+        return RuntimeLink("hip", device)
 
     def platform(self, device: torch.device) -> "Platform":
         from moe_backends_rocm.platform import RocmPlatform

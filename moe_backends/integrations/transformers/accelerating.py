@@ -162,7 +162,11 @@ def entry_for(block: MoEBlock, accelerated: AcceleratedBlock, options: Options, 
     config, accelerated.reason = accelerated.layer.config, reason
     accelerated.graphs.enabled = options.graphs and options.parallel is None
     stored = str(simplest(config.quantization) or config.dtype).removeprefix("torch.")
-    return Entry(block.name, "experts" if reason else "block", accelerated.layer.backend.name, stored, reason)
+    entry = Entry(block.name, "experts" if reason else "block", accelerated.layer.backend.name, stored, reason)
+    if (offloaded := accelerated.layer.experts.offloaded) is None:
+        return entry
+    split = f"{len(offloaded.resident_slots)} of {config.num_logical_experts} experts on {accelerated.layer.device}"
+    return dataclasses.replace(entry, offload=f"{split} and the others on the host")
 
 
 def _convert(block: MoEBlock, options: Options) -> Entry:
@@ -173,7 +177,8 @@ def _convert(block: MoEBlock, options: Options) -> Entry:
         return entry_for(block, old, dataclasses.replace(options, parallel=_parallel(old)), old.reason)
     if wanted.static_activations:
         raise ValueError("static_activations needs input scales, which only a calibrated checkpoint has")
-    if any(tensor.is_meta for tensor in (parts.tensors() | parts.borrowed_tensors()).values()) or parts.adapters:
+    tensors = (parts.tensors() | parts.borrowed_tensors()).values()
+    if any(tensor.is_meta for tensor in tensors) or parts.experts.offloaded or parts.adapters:
         raise ValueError(f"{block.name} is offloaded or has adapters; pass requantize=True to load_model instead")
     has_dense_shared = parts.config.quantizations[0] is not None and parts.config.quantizations[1] is None
     config = dataclasses.replace(

@@ -29,6 +29,8 @@ class BlockWeights:
     @property
     def storage(self) -> str:
         """Why the layer owns its experts, in words for an error message."""
+        if self._routed.offloaded:
+            return "in host memory"
         if self.layer.config.quantization:
             return "quantized"
         return "in a backend's own layout" if self.layer.parts.ranks.is_alone else "sharded over ranks"
@@ -57,6 +59,8 @@ class BlockWeights:
     def follow(self) -> bool:
         """Convert the layer if its experts were moved or cast without it. Return whether they can be used."""
         layer, borrows = self.layer, "experts" in self.borrows
+        if self._routed.offloaded:  # only the layer can convert those
+            return True
         weight = self._down.get() if borrows else next(iter(self._routed.weights.values()))
         dtype = weight.dtype if borrows else layer.config.dtype
         if weight.is_meta or dtype not in DTYPES:

@@ -80,7 +80,7 @@ def plan_for(stock: StockModules, weights: BlockWeights, verdicts: Verdicts) -> 
     if block is None or block._modules.get("layer") is not layer or not verdicts.can_run_block(block):
         return None
     runner, lenders = layer.experts.runner, [weights.lenders[part] for part in weights.borrows if part != "shared"]
-    has_extras = stock.jitter or "logits" in stock.returns or layer.config.num_zero_experts
+    has_extras = stock.jitter or "logits" in stock.returns or layer.config.num_zero_experts or layer.experts.offloaded
     if has_extras or not (layer.parts.ranks.is_alone and runner.can_fuse and "router" in weights.borrows):
         return None
     if stock.shared_name and "shared" not in weights.borrows:

@@ -28,14 +28,19 @@ def resolve_device_map(plan: ModelPlan, device_map: Any, max_memory: Mapping[Any
     device_map = check_and_set_device_map(device_map)
     if not isinstance(device_map, str):
         return dict(device_map)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Current model requires .* buffer")  # `offload_layer` offloads ours
+        return dict(_get_device_map(packed_skeleton(plan), device_map, max_memory and dict(max_memory), None))
+
+
+def packed_skeleton(plan: ModelPlan) -> Any:
+    """Return the model on the meta device, with quantized experts in their packed shapes."""
     model = copy.deepcopy(plan.skeleton)
     for name, (reader, reason, _) in plan.blocks.items():
         block = MoEBlock(model, name)
         borrows = borrowable(block, reader.config, _META, "portable", None)
         install(build_layer(block, reader.config, not reason, _META, "portable", None, borrows))
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Current model requires .* buffer")  # `offload_layer` offloads ours
-        return dict(_get_device_map(model, device_map, max_memory and dict(max_memory), None))
+    return model
 
 
 def place_of(name: str, device_map: Mapping[str, Any]) -> Place:

@@ -21,6 +21,7 @@ from torch.nn.modules.module import _has_any_global_hook
 from moe_backends.integrations.transformers.lenders import StockTensor, is_plain
 from moe_backends.kernels.launch.tiles import router_suits_gemv
 from moe_backends.layer import MoELayer
+from moe_backends.offload.experts import OffloadedExperts
 from moe_backends.routes import LogicalRoutes
 
 _MAX_TOKENS = 16
@@ -49,12 +50,14 @@ class Graphs:
         self.enabled = enabled
         self._known: dict[object, _Captured | int] = {}  # a graph, or the number of calls so far
         self._state: list[object] = []
+        self._offloaded: OffloadedExperts | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Graphs, (self.enabled,)
 
     def refresh(self, layer: MoELayer, borrowed: Sequence[StockTensor]) -> None:
         """Drop the graphs if a tensor that they read has been replaced, moved or cast. Writes in place do no harm."""
+        self._offloaded = layer.experts.offloaded
         state: list[object] = [layer.config, layer.unloaded.names]
         state += [(t.data_ptr(), t.dtype, t.stride()) for t in [each.get() for each in borrowed] if is_plain(t)]
         for part in layer.modules():
@@ -66,7 +69,11 @@ class Graphs:
     def find(self, add_shared: bool, x: torch.Tensor) -> _Captured | None:
         """Return the graph that `run` would replay for tokens alone, if the layer has no hooks."""
         known = self._known.get((add_shared, (x.shape, x.dtype, x.get_device())))
-        return known if type(known) is _Captured and _is_ordinary_call(x) else None
+        if type(known) is not _Captured or not _is_ordinary_call(x):
+            return None
+        if self._offloaded is not None:
+            self._offloaded.check()
+        return known
 
     def run(self, layer: MoELayer, add_shared: bool, *inputs: torch.Tensor) -> torch.Tensor:
         """Call the layer, from a graph if possible.
@@ -79,6 +86,8 @@ class Graphs:
         with _replaying:
             known = self._known.get(key, 0)
             if isinstance(known, _Captured):
+                if self._offloaded is not None:
+                    self._offloaded.check()
                 for own, given in zip(known.inputs, inputs, strict=True):
                     own.copy_(given)
                 known.graph.replay()

@@ -20,6 +20,7 @@ from moe_backends.integrations.transformers.stock import Ref, set_forward, stock
 from moe_backends.integrations.transformers.verdicts import REMEMBERED, StockModules
 from moe_backends.layer import MoELayer
 from moe_backends.layer.borrowed import Borrowed
+from moe_backends.offload.options import Offload
 from moe_backends.parallel.options import Parallel
 from moe_backends.runtime.discovery import select
 from moe_backends.specs import experts_specs
@@ -70,18 +71,18 @@ def build_layer(
     backend: str | Backend | None,
     parallel: Parallel | None,
     borrows: tuple[bool, bool],
+    offload: Offload | None = None,
 ) -> AcceleratedBlock:
     """Return a layer for the block, with the weights that it owns still to be loaded. The block does not change."""
     lenders = stock_lenders(block, config, is_whole)
     experts, shared = (
         lenders[part] if flag else None for part, flag in zip(("experts", "shared"), borrows, strict=True)
     )
-    layer = MoELayer(
-        config, device, backend, parallel, _borrowed=Borrowed(lenders["router"], experts, shared, block.interleaved)
-    )
+    borrowed = Borrowed(lenders["router"], experts, shared, block.interleaved)
+    layer = MoELayer(config, device, backend, parallel, offload=offload, _borrowed=borrowed)
     layer.train(block.module.training)
     for part, module in (("experts", layer.experts), ("shared", layer.shared)):
-        parameters = {} if module is None else module._parameters
+        parameters = {} if module is None or module.offloaded else module._parameters
         for stock in lenders[part].stock.values():
             own = parameters.get(stock.role.keyword.removeprefix("shared_"))
             if own is not None and stock.get().requires_grad:

@@ -25,10 +25,12 @@ from moe_backends.integrations.transformers.blocks import MoEBlock, find_blocks
 from moe_backends.integrations.transformers.device_maps import Place, place_of, resolve_device_map
 from moe_backends.integrations.transformers.installing import borrowable, build_layer, install, stock_lenders
 from moe_backends.integrations.transformers.lenders import StockTensor
+from moe_backends.integrations.transformers.memory_plan import MemoryPlan, plan_memory
 from moe_backends.integrations.transformers.offloading import offload_layer
 from moe_backends.integrations.transformers.planning import BlockPlan, ModelPlan, plan_model, reading
 from moe_backends.integrations.transformers.report import Entry
 from moe_backends.layer.loading import read_checkpoint
+from moe_backends.offload.options import Offload
 from moe_backends.runtime.discovery import select
 
 _METHOD = "moe_backends"
@@ -41,6 +43,7 @@ class Devices(NamedTuple):
     device_map: Any
     max_memory: Mapping[Any, Any] | None
     offload_folder: str | os.PathLike[str] | None
+    offload: Offload | str | None
 
 
 class _Job(NamedTuple):
@@ -48,11 +51,13 @@ class _Job(NamedTuple):
 
     Attributes:
         borrows: Whether the layer borrows the stock tensors of the routed experts, and of the shared expert.
+        offload: The layer's own offloading of its experts, as opposed to Accelerate's in `place`.
     """
 
     plan: BlockPlan
     place: Place
     borrows: tuple[bool, bool]
+    offload: Offload | None
 
     @property
     def parts(self) -> list[str]:
@@ -72,14 +77,17 @@ def load_model(
     folder = devices.offload_folder and str(user_path(devices.offload_folder))
     if device_map and "disk" in device_map.values() and not folder:
         raise ValueError("device_map puts some weights on disk; pass offload_folder=, or allow more with max_memory=")
-    jobs = {}
+    jobs, memory = {}, MemoryPlan(None, "")
+    if devices.offload is not None:
+        memory = plan_memory(plan, devices.offload, device, devices.max_memory)
     for path, block_plan in plan.blocks.items():
         place = Place(device) if device_map is None else place_of(path, device_map)
         block, config = MoEBlock(plan.skeleton, path), block_plan.reader.config
         routed, shared = borrowable(block, config, place.device, options.backend, options.parallel)
         # transformers loads the stock tensors that it offloads, and may not know how these are named.
         is_foreign = block_plan.reader.expansion or (block.interleaved and block_plan.names.per_expert)
-        jobs[path] = _Job(block_plan, place, (routed and not (place.offload and is_foreign), shared))
+        routed = routed and not (place.offload and is_foreign) and memory.offload is None
+        jobs[path] = _Job(block_plan, place, (routed, shared), memory.offload)
 
     keywords = {"device_map": device_map, "offload_folder": folder, "attn_implementation": attn_implementation}
     model, withheld = _load_without_experts(name, plan, jobs, {k: v for k, v in keywords.items() if v is not None})
@@ -91,14 +99,20 @@ def load_model(
     model.name_or_path = model.config.name_or_path = str(name)
     if model.can_generate():
         model.generation_config = plan.generation_config
-    model.moe_report = finish(model, [entries.get(block.name) or take(block, options) for block in find_blocks(model)])
+    report = finish(model, [entries.get(block.name) or take(block, options) for block in find_blocks(model)])
+    model.moe_report = dataclasses.replace(report, memory=memory.summary)
     return model
 
 
 def _checked_device(devices: Devices, options: Options) -> torch.device:
-    if devices.device_map is None:
+    if devices.offload is not None:
+        if devices.offload != "auto" and not isinstance(devices.offload, Offload):
+            raise ValueError(f'offload must be "auto", an Offload or None; got {devices.offload!r}')
+        if devices.device_map is not None or options.parallel is not None:
+            raise ValueError("offload= is for one device, so it cannot be combined with device_map= or parallel=")
+    elif devices.device_map is None:
         if devices.max_memory is not None:
-            raise ValueError('max_memory needs a device_map, such as device_map="auto"')
+            raise ValueError('max_memory needs a device_map, such as device_map="auto", or offload="auto"')
     elif devices.device is not None:
         raise ValueError("pass device or device_map, not both")
     elif options.parallel is not None:
@@ -171,7 +185,9 @@ def _load_experts(block: MoEBlock, job: _Job, withheld: list[StockTensor], optio
         template = vars(stock.module.get()).pop(stock.name)
         target = device if borrowed[stock.role.part] else "meta"
         stock.members[stock.name] = nn.Parameter(torch.zeros_like(template, dtype=reader.config.dtype, device=target))
-    accelerated = build_layer(block, reader.config, not reason, device, options.backend, options.parallel, job.borrows)
+    accelerated = build_layer(
+        block, reader.config, not reason, device, options.backend, options.parallel, job.borrows, job.offload
+    )
     read_checkpoint(accelerated.layer.parts, reader, borrowed=not offload)
     install(accelerated)
     if offload:

@@ -14,6 +14,7 @@ class Entry:
     taken: "block", "experts" for the routed ones alone, or "nothing".
     reason: Why no more was taken.
     expansion: Which experts were quantized in the checkpoint and are dense now, because no format holds them.
+    offload: How many experts are resident, if the others are in host memory.
     """
 
     name: str
@@ -22,13 +23,15 @@ class Entry:
     format: str = ""
     reason: str = ""
     expansion: str = ""
+    offload: str = ""
 
 
 @dataclass(frozen=True)
 class Report:
-    """Print it. Layers that fared alike share a line."""
+    """Print it. Layers that fared alike share a line. `memory` is the plan of a model loaded with `offload=`."""
 
     entries: tuple[Entry, ...]
+    memory: str = ""
 
     def __str__(self) -> str:
         numbers = defaultdict(list)
@@ -36,10 +39,11 @@ class Report:
             before, number, after = _split(entry.name)
             what = {"block": "whole block", "experts": "routed experts only", "nothing": "left alone"}[entry.taken]
             where = f" on {entry.backend} in {entry.format}" if entry.backend else ""
-            where += f", with {entry.expansion}" if entry.expansion else ""
+            where += "".join(f", with {fact}" for fact in (entry.expansion, entry.offload) if fact)
             why = f", because {entry.reason.replace(f'{before}{number}.', f'{before}*.')}" if entry.reason else ""
             numbers[before, f"{after}: {what}{where}{why}"].append(number)
-        return "\n".join(f"{before}{format_layer_ranges(found)}{rest}" for (before, rest), found in numbers.items())
+        lines = [f"{before}{format_layer_ranges(found)}{rest}" for (before, rest), found in numbers.items()]
+        return "\n".join(filter(None, [*lines, self.memory]))
 
 
 def _split(name: str) -> tuple[str, str, str]:

@@ -33,6 +33,8 @@ def restore(model: nn.Module) -> None:
             )
         if block.adapter_ids is not None:
             raise ValueError("a stock model cannot apply the selected adapter; call select_adapters(model, -1) first")
+        if block.layer.experts.offloaded:
+            raise ValueError(f"the experts of {name} are in host memory; load the model without offload= instead")
         if block.removed and offload_hook(block.layer.experts):
             raise ValueError(
                 f"the experts of {name} are {block.weights.storage} and offloaded; load the model on one device"

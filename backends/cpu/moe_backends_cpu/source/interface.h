@@ -86,3 +86,16 @@ typedef struct {
 EXPORT int64_t run_experts(const Experts* experts, const Call* call, const Resources* resources);
 EXPORT int64_t run_linear(const Matrix* matrix, const Call* call, const Resources* resources);
 EXPORT int64_t run_router(const Router* router, const Call* call, const Resources* resources);
+
+enum { CANCELLED = 1, OUT_OF_MEMORY };
+
+// A call of `run_experts` that another library makes, from a thread that torch does not know.
+typedef struct {
+  const Experts* experts;
+  Call call;
+  int64_t threads;
+  _Atomic int64_t is_cancelled, error;
+} Job;
+
+// If it fails, it sets `error` and fills the output with NaN.
+EXPORT void run_job(Job* job);
