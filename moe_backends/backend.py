@@ -294,6 +294,9 @@ class HostLink(Protocol):
     def pinned(self, size: int) -> torch.Tensor:
         """Return `size` bytes of pinned host memory, as uint8."""
 
+    def mapped(self, pinned: torch.Tensor) -> torch.Tensor:
+        """Return a tensor on the accelerator through which kernels read and write a result of `pinned` in place."""
+
     def is_capturing(self) -> bool:
         """Return whether the current stream is being captured."""
 

@@ -81,7 +81,7 @@ class Host:
         self, whole: Runner, weights: Weights, batch: Batch, routes: LocalRoutes
     ) -> contextlib.AbstractContextManager[Result]:
         """Return a context in which the CPU runs these routes. `batch.addend` is not added."""
-        inputs = [batch.x, routes.ids, routes.weights, *([] if batch.adapters is None else [batch.adapters])]
+        inputs = [routes.ids, routes.weights, *([] if batch.adapters is None else [batch.adapters]), batch.x]
         return (self._in_graph if self.is_capturing() else self._eagerly)(host_runner(whole), weights, inputs)
 
     @contextlib.contextmanager
@@ -103,31 +103,36 @@ class Host:
                 f"offloaded experts that run on the {runner.backend.name} backend cannot be captured in a graph; "
                 "`moe-backends doctor` says why the cpu backend is not used"
             )
-        *staged, output = (self.empty(tensor.shape, tensor.dtype) for tensor in (*inputs, inputs[0]))
-        call = runner.experts.bind(weights, *_arguments(staged), output)
+        x, sizes = inputs[-1], [tensor.nbytes for tensor in inputs]
+        sent, received = self._link.pinned(sum(sizes)), self._link.pinned(x.nbytes)
+        staged = [_as_like(part, tensor) for part, tensor in zip(sent.split(sizes), inputs, strict=True)]
+        call = runner.experts.bind(weights, *_arguments(staged), _as_like(received, x))
         self._captured.append(_Captured(call, {name: tensor.data_ptr() for name, tensor in weights.items()}))
         main, side = self._module.current_stream(self._device), side_stream(self._device)
-        y = inputs[0].new_empty(output.shape)
+        # Kernels write and read the host's memory themselves, since a copy engine takes 10 us or more to start.
+        outgoing, incoming = self._link.mapped(sent), _as_like(self._link.mapped(received), x)
+        torch.cat([tensor.contiguous().view(-1).view(torch.uint8) for tensor in inputs], out=outgoing)
 
         def result() -> torch.Tensor:
             main.wait_stream(side)
-            return y
+            return incoming * 1
 
         side.wait_stream(main)
         try:
             with self._module.stream(side):
-                for target, tensor in zip(staged, inputs, strict=True):
-                    target.copy_(tensor, non_blocking=True)
                 self._link.enqueue(call)
-                y.copy_(output, non_blocking=True)
             yield result
         except BaseException:
             main.wait_stream(side)  # or ending the capture would fail and hide this error
             raise
 
 
+def _as_like(data: torch.Tensor, tensor: torch.Tensor) -> torch.Tensor:
+    return data.view(tensor.dtype).view(tensor.shape)
+
+
 def _arguments(inputs: Sequence[torch.Tensor]) -> tuple[Batch, LocalRoutes]:
-    x, ids, factors, *adapters = inputs
+    ids, factors, *adapters, x = inputs  # x is last, so that the 32-bit values are aligned when all are joined
     return Batch(x, None, *adapters), LocalRoutes(ids, factors)
 
 

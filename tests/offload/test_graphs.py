@@ -36,6 +36,9 @@ class Posing(CpuBackend):
         self.memory.append(torch.zeros(size, dtype=torch.uint8))
         return self.memory[-1]
 
+    def mapped(self, pinned):
+        return pinned
+
     def is_capturing(self):
         return self.capturing
 

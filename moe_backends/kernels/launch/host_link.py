@@ -5,12 +5,14 @@ import ctypes
 import mmap
 import sys
 from collections.abc import Callable, Iterator
+from types import SimpleNamespace
 
 import torch
 
 from moe_backends.backend import BackendError, HostCall
 
-_PORTABLE, _RELAXED = 1, 2  # pinned for every device; the capture mode that allows any call
+_PORTABLE_AND_MAPPED = 3  # the flags that pin memory for every device, and let kernels address it
+_RELAXED = 2  # the capture mode that allows any call
 
 
 class _Pages(mmap.mmap):
@@ -38,11 +40,21 @@ class RuntimeLink:
         tensor = torch.frombuffer(pages, dtype=torch.uint8)
         address = ctypes.c_void_p(tensor.data_ptr())
         with self._relaxed():
-            if status := self._call("HostRegister", address, ctypes.c_size_t(size), _PORTABLE):
+            if status := self._call("HostRegister", address, ctypes.c_size_t(size), _PORTABLE_AND_MAPPED):
                 self._call("GetLastError")  # or torch would report it after its next launch
                 raise MemoryError(f"{size / 2**20:.0f} MiB of host memory cannot be pinned (error {status})")
         pages.unpin = lambda: self._unpin(address)
         return tensor
+
+    def mapped(self, pinned: torch.Tensor) -> torch.Tensor:
+        address = ctypes.c_void_p()
+        with self._relaxed():
+            if status := self._call(
+                "HostGetDevicePointer", ctypes.byref(address), ctypes.c_void_p(pinned.data_ptr()), 0
+            ):
+                raise BackendError(f"{self._prefix}HostGetDevicePointer failed with error {status}")
+            array = {"shape": (len(pinned),), "typestr": "|u1", "data": (address.value, False), "version": 2}
+            return torch.as_tensor(SimpleNamespace(__cuda_array_interface__=array, pinned=pinned))
 
     def is_capturing(self) -> bool:
         if torch.cuda.current_device() == self._device.index:
