@@ -14,7 +14,7 @@ from moe_backends.checkpoints.stored import StoredMatrix
 from moe_backends.quantization.elements import ELEMENTS, decode_e8m0, pack_nibbles
 from moe_backends.quantization.formats import Quantization
 from moe_backends.quantization.packing import Matrix, layouts
-from moe_backends.quantization.repack import has_e4m3_nan, unpack_awq_words, unpack_words
+from moe_backends.quantization.repack import has_e4m3_nan, unpack_awq_words, unpack_words, word_bytes
 
 _E4M3, _E8M0 = torch.float8_e4m3fn, torch.float8_e8m0fnu
 _SCALE_KEYS = ("weight_scale", "weight_scale_inv", "scale")  # each is a multiplier, even "weight_scale_inv"
@@ -76,13 +76,15 @@ def pack_quantized(stored: StoredMatrix, quantization: Quantization) -> Decoded:
     if "weight_shape" in stored and stored.read("weight_shape", INTEGERS, (2,)).tolist() != [rows, stored.depth]:
         raise ValueError(f"{stored.where('weight_shape')} must hold {[rows, stored.depth]} to match the config")
     shape = rows, _num_words(stored.depth, bits)
-    codes = unpack_words(stored.values("weight_packed", [torch.int32], shape, (1, 32 // bits)), bits)
-    zeros = None
+    weight, zeros = (
+        _from_words(stored, stored.values("weight_packed", [torch.int32], shape, (1, 32 // bits)), bits),
+        None,
+    )
     if quantization.zero_points:
         words = stored.read("weight_zero_point", [torch.int32], (_num_words(rows, bits), groups))
         zeros = unpack_words(words.T, bits)[:, :rows].T
     scale = stored.scales("weight_scale", (rows, groups), *[(1,), ()] * (groups == 1)).expand(rows, groups)
-    return integers(stored, quantization, codes, zeros, scale) | _group_index(stored, "weight_g_idx", quantization)
+    return _with_zeros(stored, quantization, weight, zeros, scale) | _group_index(stored, "weight_g_idx", quantization)
 
 
 def gptq(stored: StoredMatrix, quantization: Quantization, bits: int, zero_offset: str | None) -> Decoded:
@@ -97,14 +99,13 @@ def gptq(stored: StoredMatrix, quantization: Quantization, bits: int, zero_offse
         words = stored.values("qweight", [torch.int32], shape, (1, 32 // bits), columns_first=True)
     else:
         words = stored.read("qweight", [torch.int32], shape)
-    codes, words = unpack_words(words.T, bits), stored.read("qzeros", [torch.int32], (groups, _num_words(rows, bits)))
+    weight = _from_words(stored, words.T, bits)
+    words = stored.read("qzeros", [torch.int32], (groups, _num_words(rows, bits)))
     if is_by_word := zero_offset == "word" and is_aligned:
         words = (words.long() + (2**32 - 1) // (2**bits - 1)).int()
     zeros = (unpack_words(words, bits)[:, :rows].T + (zero_offset is not None and not is_by_word)) & (2**bits - 1)
-    if bits < 4:  # the middle code becomes that of 4 bits
-        codes, zeros = (each + 8 - 2 ** (bits - 1) for each in (codes, zeros))
-    scale = stored.scales("scales", (groups, rows)).T
-    return integers(stored, quantization, codes, zeros, scale) | _group_index(stored, "g_idx", quantization)
+    zeros, scale = _widened(zeros, bits), stored.scales("scales", (groups, rows)).T
+    return _with_zeros(stored, quantization, weight, zeros, scale) | _group_index(stored, "g_idx", quantization)
 
 
 def awq(stored: StoredMatrix, quantization: Quantization) -> Decoded:
@@ -172,8 +173,35 @@ def integers(
     zero_key: str = "qzeros",
 ) -> Decoded:
     """Return the canonical packing of unsigned weight codes and zero points, which are given one per byte."""
-    offset, codes = 2 ** (_bits(quantization) - 1), codes[:, : stored.depth]
-    decoded = {"": pack_nibbles(codes) if offset == 8 else (codes - offset).view(torch.int8), "_scale": scale}
+    return _with_zeros(stored, quantization, _packed(stored, codes, _bits(quantization)), zeros, scale, zero_key)
+
+
+def _from_words(stored: StoredMatrix, words: torch.Tensor, bits: int) -> torch.Tensor:
+    """Return the canonical packing of unsigned codes that are packed along the rows of int32 `words`."""
+    if bits == 4 and stored.depth % 2 == 0:  # unpacking them would take most of the time of loading a model
+        return word_bytes(words)[:, : stored.depth // 2]
+    return _packed(stored, _widened(unpack_words(words, bits), bits), max(bits, 4))
+
+
+def _widened(codes: torch.Tensor, bits: int) -> torch.Tensor:
+    """Shift codes of under 4 bits, so that their middle code becomes that of 4 bits."""
+    return codes + 8 - 2 ** (bits - 1) if bits < 4 else codes
+
+
+def _packed(stored: StoredMatrix, codes: torch.Tensor, bits: int) -> torch.Tensor:
+    codes = codes[:, : stored.depth]
+    return pack_nibbles(codes) if bits == 4 else (codes - 128).view(torch.int8)
+
+
+def _with_zeros(
+    stored: StoredMatrix,
+    quantization: Quantization,
+    weight: torch.Tensor,
+    zeros: torch.Tensor | None,
+    scale: torch.Tensor,
+    zero_key: str = "qzeros",
+) -> Decoded:
+    offset, decoded = 2 ** (_bits(quantization) - 1), {"": weight, "_scale": scale}
     if zeros is not None and quantization.zero_points:
         decoded["_zero"] = (zeros - offset).view(torch.int8)
     elif zeros is not None and (zeros != offset).any():
