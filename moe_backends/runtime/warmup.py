@@ -17,6 +17,7 @@ from moe_backends.routes import SKIP, LocalRoutes
 from moe_backends.runtime.runner import Runner
 
 _WARMED: weakref.WeakKeyDictionary[Runner, dict[Hashable, int]] = weakref.WeakKeyDictionary()
+_MAX_CACHE_GROWTH = 2**30
 
 Dtypes = Iterable[torch.dtype | None]
 
@@ -99,10 +100,23 @@ def _try_sizes(
     most = min(max_tokens, 2 * MAX_TOKENS) if _compiles_by_size(runner) else 1
     counts: Sequence[int] = range(most, warmed.get((kind, dtypes), 0), -1)  # downwards, so that memory is reused
     if counts:
-        call = prepare(most, *dtypes)
+        call, limit = prepare(most, *dtypes), None
         for tokens in counts:
             call(tokens)
+            if tokens % 16 == 0 and runner.device.type == "cuda":
+                limit = _bound_cache(runner.device, limit)
         warmed[kind, dtypes] = most
+
+
+def _bound_cache(device: torch.device, limit: int | None) -> int:
+    """Empty the allocator's cache if it is over `limit`, which the first call sets. Return the limit.
+
+    vLLM forbids the allocator to split large blocks while a model loads, so a smaller trial cannot reuse them.
+    """
+    reserved = torch.accelerator.memory_reserved(device)
+    if limit is not None and reserved > limit:
+        torch.accelerator.empty_cache()
+    return reserved + _MAX_CACHE_GROWTH if limit is None else limit
 
 
 def _compiles_by_size(runner: Runner) -> bool:
