@@ -88,8 +88,8 @@ def report(name: str, seconds: Callable[[int], float], short: int, long: int, ro
 
 
 def load(options: argparse.Namespace) -> Any:
-    start, limit = time.perf_counter(), {0: int(options.gib * 2**30)}
-    model = mb.load_model(options.folder, options.device, offload="auto", max_memory=limit)
+    start = time.perf_counter()
+    model = mb.load_model(options.folder, options.device, offload="auto", max_memory={0: int(options.gib * 2**30)})
     print(f"{model.moe_report}\nloaded in {time.perf_counter() - start:.0f} s", flush=True)
     return model
 

@@ -274,7 +274,7 @@ class HostCall(Protocol):
     argument: int
 
     def cancel(self) -> None:
-        """Make every later call fail, because its weights have been replaced."""
+        """Make every later call fail, and release the weights once no call is running. They have been replaced."""
 
     def take_error(self) -> str | None:
         """Return why a call has failed since this was last asked, or None."""

@@ -152,6 +152,11 @@ class RouterSpec:
         return frozenset({f"scoring={rule.scoring}", *flags, *scale, *groups})
 
 
+def has_slots(name: str) -> bool:
+    """Return whether one of `ExpertsSpec.tensors` or `adapter_tensors` has a row for each local slot."""
+    return not name.endswith(("_lora_owners", "_lora_scales"))
+
+
 def router_spec(config: MoEConfig) -> RouterSpec:
     return RouterSpec(config.counts.num_router_columns, config.num_logical_experts, config.top_k, config.router)
 

@@ -27,7 +27,8 @@ def check_positive(name: str, value: object) -> None:
 
 def check_type(name: str, value: object, kind: type) -> None:
     if not isinstance(value, kind):
-        raise TypeError(f"{name} must be a {kind.__name__}, got {type(value).__name__}")
+        article = "an" if kind.__name__[0] in "AEIOaeio" else "a"
+        raise TypeError(f"{name} must be {article} {kind.__name__}, got {type(value).__name__}")
 
 
 def check_choice(name: str, value: object, choices: Collection[object]) -> None:

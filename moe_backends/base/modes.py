@@ -6,14 +6,20 @@ from typing import Any
 
 import torch
 
+_PROXY_MODE = torch._C._TorchDispatchModeKey.PROXY
+
 
 def needs_gradients(*tensors: torch.Tensor | None) -> bool:
     return torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
 
 
 def is_transformed() -> bool:
-    """Return whether `torch.func` or forward-mode AD is active. They need plain torch operators."""
-    return torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0
+    """Return whether `torch.func`, forward-mode AD, `jit.trace` or `make_fx` is active. They need torch's operators."""
+    if torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0:
+        return True
+    if torch._C._is_tracing():
+        return True
+    return bool(torch._C._len_torch_dispatch_stack() and torch._C._get_dispatch_mode(_PROXY_MODE))
 
 
 def is_free_to_read(tensor: torch.Tensor) -> bool:

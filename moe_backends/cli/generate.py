@@ -92,7 +92,8 @@ def _generate(request: Request, tokenizer: Any, model: Any, as_json: bool) -> No
         text = tokenizer.decode(ids, skip_special_tokens=True)
         print_json({"text": text, "token_ids": ids, "seconds": seconds, "backend": backend, "device": str(devices[0])})
     else:
-        note(f"{len(ids)} tokens in {seconds:.1f} s; the experts ran with {backend} on {', '.join(map(str, devices))}")
+        where = f"the {backend} backend on {', '.join(map(str, devices))}"
+        note(f"{len(ids)} tokens in {seconds:.1f} s; the experts ran with {where}")
 
 
 def _devices(model: Any) -> list[torch.device]:

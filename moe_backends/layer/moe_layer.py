@@ -24,9 +24,9 @@ from moe_backends.layer import (
     adapters,
     ddp,
     fsdp,
+    host_experts,
     lifecycle,
     loading,
-    offloading,
     optimizers,
     precision,
     router_training,
@@ -102,7 +102,7 @@ class MoELayer(nn.Module):
         # Tensors that are created in inference mode could not be written to outside it.
         with ranks.together("building a layer", device) as facts, torch.inference_mode(False):
             check_type("config", config, MoEConfig)
-            offloading.check_offload(offload, config, device, parallel)
+            host_experts.check_offload(offload, config, device, parallel)
             facts |= vars(config) | ranks.options.settings
             self.config, self.dispatcher = config, TokenDispatcher(config, ranks)
             layout = self.dispatcher.layout
@@ -126,7 +126,7 @@ class MoELayer(nn.Module):
             self.adapters: AdapterPool | None = None
             self.unloaded = Unloaded(expected_tensors(config))
             lifecycle.discard_weights(self.parts)
-            offloading.follow(self.parts)
+            host_experts.follow(self.parts)
             # torch's `get_state_dict` and Accelerate's offloading expect a tensor of the same shape behind each key.
             for name, record in state_dict.saved_records(self.parts).items():
                 self.register_buffer(name, record.to(device))
@@ -377,7 +377,7 @@ class MoELayer(nn.Module):
     @property
     def resident_experts(self) -> tuple[int, ...]:
         """The logical ids of the experts that run on the layer's device, in ascending order."""
-        return offloading.resident_experts(self.parts)
+        return host_experts.resident_experts(self.parts)
 
     # Weights.
 
@@ -630,7 +630,7 @@ class MoELayer(nn.Module):
         is_foreign = self._borrowed.experts is not None and probe.dtype not in DTYPES
         config = self.config if is_foreign else dataclasses.replace(self.config, dtype=probe.dtype)
         if self.experts.offloaded is not None:
-            offloading.check_offload(self.experts.offloaded.options, config, probe.device, None)
+            host_experts.check_offload(self.experts.offloaded.options, config, probe.device, None)
         with self._changing(probe.device), torch.inference_mode(False):
             parts, is_emptied = self.parts, self.device.type == "meta" or lifecycle.is_to_empty(fn)
             runners = lifecycle.runners_after_conversion(
@@ -647,8 +647,8 @@ class MoELayer(nn.Module):
                     lifecycle.discard_weights(self.parts)
                     self.adapters = None
                 if (config, probe.device) != (parts.config, parts.device):
-                    offloading.convert(self.parts)
+                    host_experts.convert(self.parts)
         return self
 
     def _changing(self, *devices: torch.device) -> AbstractContextManager[None]:
-        return self.guard.changing([self.device, *devices], finish=lambda: offloading.follow(self.parts))
+        return self.guard.changing([self.device, *devices], finish=lambda: host_experts.follow(self.parts))

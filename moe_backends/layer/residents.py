@@ -3,7 +3,7 @@
 from torch import nn
 
 from moe_backends.base.checks import check_type
-from moe_backends.layer import offloading
+from moe_backends.layer import host_experts
 from moe_backends.layer.parts import layers_in
 
 
@@ -20,5 +20,5 @@ def update_residents(model: nn.Module, *, reset: bool = False) -> None:
     for _, layer in layers:
         if layer.experts.offloaded is not None:
             with layer.guard.changing([layer.device]):
-                offloading.update_residents(layer.parts, layer.expert_load())
+                host_experts.update_residents(layer.parts, layer.expert_load())
                 layer.expert_load(reset=reset)

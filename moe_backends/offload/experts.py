@@ -19,9 +19,9 @@ from moe_backends.offload.subsets import subset_runner
 from moe_backends.routes import LocalRoutes
 from moe_backends.runtime.runner import Runner
 
-# A compiled graph that had the host's tensors as inputs could not be captured, so its operator looks them up here.
-_BY_HANDLE: "weakref.WeakValueDictionary[int, OffloadedExperts]" = weakref.WeakValueDictionary()
-_HANDLES = itertools.count()
+# A compiled graph that had the host's tensors as inputs could not be captured. So its operator takes only the
+# residents' table, and looks up the rest by that tensor's address. Layers of one shape then share a compiled graph.
+_BY_TABLE: "weakref.WeakValueDictionary[int, OffloadedExperts]" = weakref.WeakValueDictionary()
 
 
 class Source(NamedTuple):
@@ -71,8 +71,8 @@ class OffloadedExperts:
         with torch.inference_mode(False):
             self._residents = Residents(slots, runner.spec.num_local_experts, runner.device)
         self._streamer: streaming.Streamer | None = None  # which is made again after a swap
-        self._handle = next(_HANDLES)
-        _BY_HANDLE[self._handle] = self
+        torch._dynamo.mark_static_address(self._residents.table, guard=False)  # or a CUDA graph would pass a copy
+        _BY_TABLE[self._residents.table.data_ptr()] = self
 
     def __reduce__(self) -> tuple[Any, ...]:
         return OffloadedExperts, (self.options, self._base, self._adapters, self.resident_slots)
@@ -145,12 +145,15 @@ class OffloadedExperts:
     def run(self, batch: Batch, routes: LocalRoutes) -> torch.Tensor:
         """Return what `Runner.run` would."""
         if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in self._base.tensors.values()):
-            raise RuntimeError("offloaded experts cannot be trained; call requires_grad_(False) on layer.experts")
+            raise RuntimeError(
+                "offloaded experts cannot be trained; call experts.requires_grad_(False) on each MoELayer, "
+                'or freeze the parameters whose names contain "layer.experts."'
+            )
         if not torch.compiler.is_compiling():
             return self._run(batch, routes)
         if needs_gradients(*batch, routes.weights):
             return torch.compiler.disable(self._run)(batch, routes)
-        return _run_by_handle(self._handle, *batch, routes.ids, routes.weights)
+        return _run_by_table(self._residents.table, *batch, routes.ids, routes.weights)
 
     def _run(self, batch: Batch, routes: LocalRoutes) -> torch.Tensor:
         self.check()
@@ -168,7 +171,7 @@ class OffloadedExperts:
             return residents_and_addend()  # type: ignore[return-value]
         if needs_gradients(*batch, routes.weights) or is_transformed() or batch.x.dtype != whole.spec.dtype:
             if self._host.is_capturing():
-                raise RuntimeError("a call that needs gradients through offloaded experts cannot be captured")
+                raise RuntimeError("a training call through offloaded experts cannot be captured")
             terms = self._streaming.differentiable_terms(whole, host, bare, routes)
             return _sum(itertools.chain([residents_and_addend()], terms), batch.x)
         if not batch.x.numel():
@@ -215,18 +218,20 @@ def _sum(terms: Iterable[torch.Tensor | None], x: torch.Tensor) -> torch.Tensor:
 
 
 @torch.library.custom_op("moe_backends::run_offloaded", mutates_args=())
-def _run_by_handle(
-    handle: int,
+def _run_by_table(
+    table: torch.Tensor,
     x: torch.Tensor,
     addend: torch.Tensor | None,
     adapters: torch.Tensor | None,
     ids: torch.Tensor,
     weights: torch.Tensor,
 ) -> torch.Tensor:
+    if (experts := _BY_TABLE.get(table.data_ptr())) is None or experts._residents.table.device != table.device:
+        raise RuntimeError("a graph does not contain offloaded experts, so it cannot be saved or run without its layer")
     with torch.no_grad():
-        return _BY_HANDLE[handle]._run(Batch(x, addend, adapters), LocalRoutes(ids, weights))
+        return experts._run(Batch(x, addend, adapters), LocalRoutes(ids, weights))
 
 
-@_run_by_handle.register_fake
-def _(handle: int, x: torch.Tensor, *others: object) -> torch.Tensor:
+@_run_by_table.register_fake
+def _(table: torch.Tensor, x: torch.Tensor, *others: object) -> torch.Tensor:
     return x.new_empty(x.shape)

@@ -76,6 +76,7 @@ class Host:
         for call, addresses in self._captured:
             if any(name not in weights or weights[name].data_ptr() != old for name, old in addresses.items()):
                 call.cancel()
+                addresses.clear()
 
     def running(
         self, whole: Runner, weights: Weights, batch: Batch, routes: LocalRoutes

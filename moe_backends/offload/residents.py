@@ -47,21 +47,21 @@ class Residents:
         self._seen |= {name: (tensor.detach(), tensor._version) for name, tensor in host.items()}
 
     def swap(self, host: Weights, wanted: Sequence[int]) -> None:
-        """Make the slots `wanted` resident. Those that already are keep their places. An error changes nothing."""
+        """Make the slots `wanted` resident. Those that already are keep their places. An error changes nothing.
+
+        All are copied, since a collective or a write through `.data` changes a tensor but not its version.
+        """
         old, incoming = self.slots, iter(sorted(set(wanted) - set(self.slots)))
-        new = [slot if slot in wanted else next(incoming) for slot in old]
-        changed = [place for place, slot in enumerate(old) if slot != new[place]]
         try:
-            self._fill(host, new, changed)
+            self._fill(host, [slot if slot in wanted else next(incoming) for slot in old])
         except BaseException:
-            self._fill(host, old, changed)
+            self._fill(host, old)
             raise
 
-    def _fill(self, host: Weights, slots: Sequence[int], places: Sequence[int]) -> None:
-        seen, self._seen = self._seen, {}  # if this is interrupted twice, the next call copies everything
-        self._assign(slots)
-        copy_slots(host, self.copies, [(place, slots[place]) for place in places])
-        self._seen = seen
+    def _fill(self, host: Weights, slots: Sequence[int]) -> None:
+        self._seen = {}  # if this is interrupted twice, the next call copies everything
+        self.slots = tuple(slots)
+        self.copy(host)
 
     def _assign(self, slots: Sequence[int]) -> None:
         self.slots = tuple(slots)

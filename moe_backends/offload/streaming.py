@@ -77,8 +77,11 @@ class Streamer:
         self, whole: Runner, host: Weights, batch: Batch, routes: LocalRoutes
     ) -> Iterator[torch.Tensor]:
         """Yield what `terms` does. The backward pass copies each group again, so no weights are kept until then."""
+        versions = [tensor._version for tensor in host.values()]
 
         def run(index: int, x: torch.Tensor, ids: torch.Tensor, factors: torch.Tensor) -> torch.Tensor:
+            if versions != [tensor._version for tensor in host.values()]:
+                raise RuntimeError("offloaded experts were modified between the forward pass and the backward pass")
             runner, weights = self.fetched(whole, host, index)
             return runner.run(weights, batch._replace(x=x.to(batch.x.dtype)), LocalRoutes(ids, factors))
 

@@ -11,6 +11,7 @@ from moe_backends.backend import Weights
 from moe_backends.routes import SKIP, STRAY
 from moe_backends.runtime.discovery import select
 from moe_backends.runtime.runner import Runner, runner_for
+from moe_backends.specs import has_slots
 
 Pairs = Iterable[tuple[int, int]]
 """Local slots, each after its place in a subset."""
@@ -32,7 +33,7 @@ def id_table(pairs: Pairs, slots: int) -> list[int]:
 
 
 def subset_shape(name: str, tensor: torch.Tensor, count: int) -> Sequence[int]:
-    return (count, *tensor.shape[1:]) if _has_slots(name) else tensor.shape
+    return (count, *tensor.shape[1:]) if has_slots(name) else tensor.shape
 
 
 def copy_slots(source: Weights, target: Weights, pairs: Pairs, non_blocking: bool = False) -> None:
@@ -42,9 +43,5 @@ def copy_slots(source: Weights, target: Weights, pairs: Pairs, non_blocking: boo
         (_, (place, slot)), *others = found
         runs.append((slice(place, place + 1 + len(others)), slice(slot, slot + 1 + len(others))))
     for name, tensor in source.items():
-        for places, slots in runs if _has_slots(name) else [(slice(None), slice(None))]:
+        for places, slots in runs if has_slots(name) else [(slice(None), slice(None))]:
             target[name][places].copy_(tensor.detach()[slots], non_blocking)
-
-
-def _has_slots(name: str) -> bool:
-    return not name.endswith(("_lora_owners", "_lora_scales"))

@@ -97,7 +97,7 @@ def test_a_host_call_on_replaced_weights_gives_nan_and_makes_the_next_call_raise
 def test_what_a_graph_could_not_follow_is_refused(monkeypatch):
     layer = offloaded("cpu", backend=Posing())
     x = tokens_for(layer, 3)
-    with pytest.raises(RuntimeError, match="needs gradients"):
+    with pytest.raises(RuntimeError, match="a training call"):
         posed_capture(layer, x.clone().requires_grad_())
     layer.experts.down.mul_(2)
     with pytest.raises(RuntimeError, match="call it once before capturing"):

@@ -106,6 +106,7 @@ CHANGES = {
     "rebalance": lambda layer: layer.rebalance(mb.Placement([*range(3, 11), 0, 1, 2])),
     "a write in place": lambda layer: layer.experts.down.mul_(2),
     "a write to the state dict": lambda layer: layer.state_dict()["experts.down"].mul_(2),
+    "an unseen write": lambda layer: (layer.experts.down.data.mul_(2), mb.update_residents(layer)),
     "a new parameter": lambda layer: setattr(layer.experts, "down", torch.nn.Parameter(torch.randn(11, 64, 32), False)),
     "a cast": lambda layer: layer.bfloat16(),
     "a move to the same device": lambda layer: layer.to(layer.device),
@@ -181,6 +182,26 @@ def test_gradients_pass_through_without_keeping_the_weights(device):
         assert_close(got, want)
 
 
+def test_a_backward_pass_after_a_change_is_refused():
+    layer = offloaded("cpu", residents=0)
+    y = layer(tokens_for(layer, 9).requires_grad_())
+    layer.load_weights(down=torch.randn(11, 64, 32))
+    with pytest.raises(RuntimeError, match="modified between the forward pass and the backward pass"):
+        y.sum().backward()
+
+
+@torch.no_grad()
+def test_layers_share_a_compiled_graph_which_cannot_run_without_them():
+    graphs = []
+    call = torch.compile(lambda layer, x: layer(x), backend=lambda *given: graphs.append(given) or given[0])
+    for layer in [offloaded("cpu") for _ in range(3)]:
+        assert_close(call(layer, x := tokens_for(layer, 9)), expected(layer, x))
+    ((graph, inputs),) = graphs
+    with pytest.raises(RuntimeError, match="without its layer"):
+        graph(*[each.clone() for each in inputs])
+    torch.compiler.reset()
+
+
 def test_it_compiles_without_the_hosts_tensors(device):
     layer, inputs = offloaded(device), []
 
@@ -247,7 +268,7 @@ def test_a_layer_of_a_models_size_with_the_measured_crossover(monkeypatch):
     [
         (lambda: mb.Offload(-1), ValueError, "resident_experts"),
         (lambda: mb.Offload(1, 0), ValueError, "stream_tokens"),
-        (lambda: mb.MoELayer(CONFIG, "cpu", offload=4), TypeError, "offload must be a"),
+        (lambda: mb.MoELayer(CONFIG, "cpu", offload=4), TypeError, "offload must be an Offload"),
         (lambda: mb.MoELayer(CONFIG, "cpu", offload=mb.Offload(12)), ValueError, "resident_experts.*11"),
         (lambda: mb.MoELayer(CONFIG, "cpu", parallel=mb.Parallel(), offload=mb.Offload()), ValueError, "parallel="),
         (lambda: mb.MoELayer(CONFIG, "meta", offload=mb.Offload()), ValueError, "real device"),

@@ -192,7 +192,7 @@ def test_what_cannot_move_is_refused_before_anything_moves():
             layer.rebalance(shuffled(layer, 0), optimizer=optimizer)
         assert layer.placement == before
         assert torch.equal(layer.experts.down, weights)
-    with pytest.raises(TypeError, match="must be a Optimizer"):
+    with pytest.raises(TypeError, match="must be an Optimizer"):
         layer.rebalance(before, optimizer=layer.placement)
 
 

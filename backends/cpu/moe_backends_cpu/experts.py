@@ -74,7 +74,7 @@ class CpuExperts(CanonicalExperts):
             description = self._describe(views_of(weights))
         except UnreadableError:
             raise ValueError("these tensors do not have the shapes and dtypes that the experts need") from None
-        return CpuJob(self._library.run_job, description, call, [*weights.values(), *tensors])
+        return CpuJob(self._library, description, weights, call, tensors)
 
     def run_natively(
         self, call: Any, weights: Weights, batch: Batch, routes: LocalRoutes | LogicalRoutes | None = None

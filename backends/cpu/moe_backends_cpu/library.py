@@ -47,6 +47,7 @@ class Library:
         for function in self._functions.values():
             function.restype = ctypes.c_int64
         self.run_job: Any = ctypes.cast(library.run_job, ctypes.c_void_p).value
+        self.cancel_job = library.cancel_job
         self._parallel_for = ctypes.cast(ctypes.CDLL(torch._C.__file__).torch_parallel_for, ctypes.c_void_p).value
         os.register_at_fork(after_in_child=self._after_fork)
 

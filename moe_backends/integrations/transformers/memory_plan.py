@@ -92,9 +92,10 @@ def _prefill_bytes(spec: ExpertsSpec, tokens: int) -> int:
 
 
 def _too_little(what: str, needed: float, place: str, limit: float) -> MemoryError:
-    remedy = 'use a smaller format, such as quantization="w4a16"' if place == "the host" else "free some memory there"
+    remedy = 'use a smaller format, such as quantization="w4a16"' if place == "the host" else "keep fewer residents"
     return MemoryError(
-        f"{what} needs {_size(needed)} on {place}, but only {_size(limit)} is free or allowed by max_memory; {remedy}"
+        f"{what} needs {_size(needed)} on {place}, but only {_size(limit)} is free or allowed by max_memory; "
+        f"raise that, or {remedy}"
     )
 
 

@@ -16,7 +16,7 @@ from moe_backends.checkpoints.schema import check_values, check_weight, expected
 from moe_backends.integrations.transformers.accelerated import AcceleratedBlock, accelerated_blocks
 from moe_backends.integrations.transformers.lenders import Role, role_of
 from moe_backends.integrations.transformers.model_guard import changes_of
-from moe_backends.layer import offloading
+from moe_backends.layer import host_experts
 from moe_backends.layer.loading import write_expert_tensor
 
 WRAPPERS = re.compile(r"\.(?:base_layer|original_module|_checkpoint_wrapped_module)\b|\b_orig_mod\.")
@@ -154,7 +154,7 @@ def write_to_block(found: InBlock, tensor: torch.Tensor) -> None:
     if found.role.part == "router":
         layer.load_weights(**{keyword: tensor})
         return
-    with layer.guard.changing([layer.device], finish=lambda: offloading.follow(layer.parts)):
+    with layer.guard.changing([layer.device], finish=lambda: host_experts.follow(layer.parts)):
         earlier = block.rewritten.pop(keyword, set())
         write_expert_tensor(layer.parts, keyword, tensor, expert, half)
         if keyword in layer.unloaded.names:  # An earlier write was interrupted, so all pieces have to come again.

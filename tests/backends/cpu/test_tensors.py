@@ -5,6 +5,7 @@ import math
 import pytest
 import torch
 import torch.autograd.forward_ad as forward_ad
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import moe_backends as mb
 from moe_backends import chunks
@@ -85,3 +86,11 @@ def test_forward_mode_derivatives_are_not_dropped():
     with forward_ad.dual_level():
         got, want = (forward_ad.unpack_dual(layer(forward_ad.make_dual(x, direction))) for layer in layers(CONFIG))
     assert_close(got.tangent, want.tangent)
+
+
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore::DeprecationWarning", "ignore::FutureWarning")
+def test_a_tracer_sees_torchs_operators_since_it_could_not_see_the_kernels():
+    layer, _, x = Target("cpu", torch.device("cpu")).check(mb.MoEConfig(16, 8, 4, 2, dtype=torch.float32), 3)
+    assert_close(torch.jit.trace(lambda rows: layer(rows), x, check_trace=False)(x), layer(x))
+    with pytest.raises(RuntimeError, match=r"value out of a tracing tensor|tolist"):
+        make_fx(layer)(x)

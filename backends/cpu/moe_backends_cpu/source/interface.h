@@ -93,9 +93,12 @@ enum { CANCELLED = 1, OUT_OF_MEMORY };
 typedef struct {
   const Experts* experts;
   Call call;
-  int64_t threads;
-  _Atomic int64_t is_cancelled, error;
+  int64_t threads, is_cancelled;
+  _Atomic int64_t error;
 } Job;
 
 // If it fails, it sets `error` and fills the output with NaN.
 EXPORT void run_job(Job* job);
+
+// Once this has returned, the job reads no weights.
+EXPORT void cancel_job(Job* job);

@@ -105,3 +105,9 @@ void run_job(Job* job) {
   const Array y = job->call.y;
   memset(y.data, 0xFF, job->call.tokens * job->experts->down.base.width * bits_of(y.type) / 8);  // NaN in any float type
 }
+
+void cancel_job(Job* job) {
+  pthread_mutex_lock(&job_lock);
+  job->is_cancelled = true;
+  pthread_mutex_unlock(&job_lock);
+}
