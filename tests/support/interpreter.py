@@ -5,7 +5,6 @@ casts, arithmetic and dot products (scaled ones too) go through torch, and so th
 touch Triton's internals, so `test_interpreter.py` checks them.
 """
 
-import dataclasses
 import functools
 
 import numpy as np
@@ -22,6 +21,7 @@ from moe_backends_cuda.platform import CudaPlatform
 from moe_backends_rocm.backend import RocmBackend
 from moe_backends_rocm.gpu_info import GPUS
 from moe_backends_rocm.platform import RocmPlatform
+from tests.support.interpreter_speed import speed_up
 
 FP8 = {tl.float8e4nv.name: torch.float8_e4m3fn, tl.float8e4b8.name: torch.float8_e4m3fnuz}
 E2M1 = np.array([sign * size for sign in (1, -1) for size in (0, 0.5, 1, 1.5, 2, 3, 4, 6)], np.float32)
@@ -123,28 +123,8 @@ def repair():
     builder.cast_impl, builder.binary_op, interpreter._patch_lang_tensor = cast_impl, binary_op, patch_tensor
     interpreter._patch_lang_core = patch_core
     builder.create_fma, builder.create_dot_scaled = fma, dot_scaled
-    # The overflow check only feeds an assertion that is off, and trebles the cost of integer arithmetic.
-    options = interpreter.interpreter_builder.options
-    interpreter.interpreter_builder.options = dataclasses.replace(options, sanitize_overflow=False)
     builder.get_bf16 = lambda self, value: cast_impl(self, self.get_fp32(value), tl.bfloat16)
     builder.create_fp_to_fp = lambda self, source, target, rounding: cast_impl(self, source, target)
     builder.create_dot = lambda self, a, b, *rest: dot(self, _widen(a), _widen(b), *rest)
     np.seterr(all="ignore")  # kernels rely on exp() overflowing to infinity
-    _patch_language_once_per_launch()
-
-
-def _patch_language_once_per_launch():
-    """The interpreter patches the whole language again on each call of a helper, which is most of its time."""
-    patch_language, launch, patched = interpreter._patch_lang, interpreter.GridExecutor.__call__, set()
-
-    def patch_once(function):
-        if function.__module__ not in patched:
-            patched.add(function.__module__)
-            return patch_language(function)
-        return None
-
-    def launch_afresh(self, *arguments, **keywords):
-        patched.clear()
-        return launch(self, *arguments, **keywords)
-
-    interpreter._patch_lang, interpreter.GridExecutor.__call__ = patch_once, launch_afresh
+    speed_up()
