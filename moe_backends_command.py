@@ -17,7 +17,10 @@ import typer
 
 # The names that help lists. A test compares them with the package's own tables.
 SHAPES = "granite-1b", "olmoe", "qwen3-30b", "qwen3-next", "deepseek-v3-tp8", "mixtral-8x7b"
-FORMATS = "fp8-block", "w8a8-fp8", "w8a8-int8", "w8a16", "w4a16", "w4a8", "mxfp8", "mxfp4", "w4a4-mxfp4", "nvfp4"
+FORMATS = (
+    "fp8-block", "w8a8-fp8", "w8a8-int8", "w8a16", "w4a16", "w4a8",
+    "mxfp8", "mxfp4", "w4a4-mxfp4", "nvfp4", "w4a4-nvfp4",
+)  # fmt: skip
 DTYPES = "bfloat16", "float16", "float32", "bf16", "fp16", "fp32"
 LAYOUTS = "per-expert", "fused", "shared-outer", "stacked-3d", "moe-shared-loras"
 

@@ -149,20 +149,29 @@ def fake_quantize_inputs(args: QuantArgs, rows: torch.Tensor, static_scale: torc
 
     The scales and the result are float32.
     """
-    max_value, bits, min_gap = _ELEMENTS[args.element]
-    groups = []
+    max_value, groups = _ELEMENTS[args.element][0], []
     for group in rows.float().cpu().split(args.group_size if isinstance(args.group_size, int) else rows.shape[1], 1):
         amax = group.abs().amax(1, True)
-        if static_scale is not None:
+        if args.scale == "e4m3":  # `static_scale` is then the global scale
+            outer = amax.new_ones(()) if static_scale is None else static_scale.float().cpu()
+            scale = _nearest("e4m3", (amax / (max_value * outer)).clamp(min=2**-9)).float() * outer
+            scale = scale.where(amax.isfinite(), math.nan)
+        elif static_scale is not None:
             scale = static_scale.float().cpu()
         elif args.scale == "e8m0":
             scale = (2 ** (amax.double().log2().floor() - math.floor(math.log2(max_value)))).float().clamp(min=2**-126)
         else:
             scale = (amax / max_value).clamp(min=2**-126)
-        scaled = (group / scale).clamp(-max_value, max_value).double()
-        gap = (2 ** (scaled.abs().log2().floor() - bits)).clamp(min=min_gap)
-        groups.append((scaled / gap).round() * gap * scale)
+        groups.append(_nearest(args.element, group / scale) * scale)
     return torch.cat(groups, 1).float().to(rows.device)
+
+
+def _nearest(element: str, values: torch.Tensor) -> torch.Tensor:
+    """Return the nearest values of an element type, in float64."""
+    max_value, bits, min_gap = _ELEMENTS[element]
+    values = values.clamp(-max_value, max_value).double()
+    gap = (2 ** (values.abs().log2().floor() - bits)).clamp(min=min_gap)
+    return (values / gap).round() * gap
 
 
 def tolerance(config: MoEConfig) -> float:

@@ -62,12 +62,18 @@ def gpt_oss(stored: StoredMatrix, quantization: Quantization) -> Decoded:
 
 
 def nvfp4(stored: StoredMatrix, quantization: Quantization) -> Decoded:
-    """Decode NVFP4. ModelOpt stores the global scale as a multiplier, and compressed-tensors as a divisor."""
+    """Decode NVFP4. ModelOpt stores the global scales as multipliers, and compressed-tensors as divisors."""
     scale = stored.scales("weight_scale", scale_shape(stored, quantization), dtypes=[_E4M3])
     is_divisor = "weight_packed" in stored
     global_scale = 1 / stored.scalar("weight_global_scale") if is_divisor else stored.scalar("weight_scale_2")
-    skip_input_scales(stored, quantization)
-    return {"": _fp4_pairs(stored).view(torch.uint8), "_scale": scale.view(torch.uint8), "_global": global_scale}
+    decoded = {"": _fp4_pairs(stored).view(torch.uint8), "_scale": scale.view(torch.uint8), "_global": global_scale}
+    if not quantization.static_activations:
+        skip_input_scales(stored, quantization)
+    elif "input_global_scale" in stored:
+        decoded["_input_scale"] = 1 / stored.scalar("input_global_scale")
+    else:
+        decoded["_input_scale"] = stored.scalar(stored.first_present("input_scale_2") or "input_scale")
+    return decoded
 
 
 def pack_quantized(stored: StoredMatrix, quantization: Quantization) -> Decoded:
@@ -144,7 +150,12 @@ def skip_input_scales(stored: StoredMatrix, quantization: Quantization) -> None:
         how = (
             "scales activations by their own range" if quantization.format.inputs else "leaves activations unquantized"
         )
-        warnings.warn(f"{quantization.name} {how}, so each {min(unused)} is unused", stacklevel=1)
+        cure = '; experts use theirs with quantization="w4a4-nvfp4"' if quantization.name == "nvfp4" else ""
+        warnings.warn(f"{quantization.name} {how}, so each {min(unused)} is unused{cure}", stacklevel=1)
+
+
+def has_input_scale(stored: StoredMatrix) -> bool:
+    return stored.first_present(*_INPUT_SCALE_KEYS) is not None
 
 
 def has_activation_order(stored: StoredMatrix, quantization: Quantization) -> bool:

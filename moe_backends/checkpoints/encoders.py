@@ -41,7 +41,10 @@ def gpt_oss(packed: Packed, quantization: Quantization, depth: int) -> Encoded:
 
 def nvfp4(packed: Packed, quantization: Quantization, depth: int) -> Encoded:
     """Encode NVFP4 with ModelOpt's keys. Its global scale is a multiplier; a reciprocal would not be exact."""
-    return {"weight": packed[""], "weight_scale": packed["_scale"].view(_E4M3), "weight_scale_2": packed["_global"][0]}
+    scales = {"weight_scale": packed["_scale"].view(_E4M3), "weight_scale_2": packed["_global"][0]}
+    if quantization.static_activations:
+        scales["input_scale"] = packed["_input_scale"].reshape(())
+    return {"weight": packed[""], **scales}
 
 
 def pack_quantized(packed: Packed, quantization: Quantization, depth: int) -> Encoded:

@@ -7,7 +7,7 @@ from typing import NoReturn
 import torch
 
 from moe_backends.base.checks import FLOATS
-from moe_backends.checkpoints.decoders import has_activation_order
+from moe_backends.checkpoints.decoders import has_activation_order, has_input_scale
 from moe_backends.checkpoints.module_format import Decoded, Expanded, ModuleFormat
 from moe_backends.checkpoints.schemes import Scheme
 from moe_backends.checkpoints.stored import StoredMatrix
@@ -62,10 +62,15 @@ class FormatResolver:
         own = (self.common_format([stored], None) for stored in matrices)
         return None if any(each and each.group_index for each in own) else common_integer_format(formats)
 
+    def can_run_as(self, matrices: Sequence[StoredMatrix], wanted: Quantization | None) -> bool:
+        """Return whether `wanted` only adds quantized activations to these matrices. That is NVFP4's two formats."""
+        return wanted is not None and wanted.name == "w4a4-nvfp4" and self._kinds(matrices) == {Quantization("nvfp4")}
+
     def decode(self, stored: StoredMatrix, found: ModuleFormat, common: Quantization) -> Decoded:
         """Return the matrix in `common`, the `common_format` of its experts. It must be whole if those are mixed."""
         own = found.quantization
-        if (own.name, own.group_size, own.zero_points) == (common.name, common.group_size, common.zero_points):
+        is_same = (own.name, own.group_size, own.zero_points) == (common.name, common.group_size, common.zero_points)
+        if is_same or own.name == "nvfp4":
             return found.decode(stored, common)
         return widen(found.decode(stored, own), own, common, stored.depth)
 
@@ -81,6 +86,9 @@ class FormatResolver:
             if requested is not None:
                 _refuse_requantizing(first, source, requested)
             return None
+        if wanted and self.can_run_as(matrices, wanted):
+            is_static = wanted.static_activations or any(map(has_input_scale, matrices))
+            return dataclasses.replace(wanted, static_activations=is_static)
         quantization = declared = self._packed_format(matrices)
         if quantization is None:
             if wanted and wanted.static_activations:

@@ -38,9 +38,9 @@ _STORAGE = {
     **dict.fromkeys(["w8a16", "w4a16", "w4a8"], _Storage(encoders.pack_quantized, "pack-quantized")),
     **dict.fromkeys(["fp8-block", "w8a8-fp8"], _Storage(encoders.float_scaled, "float-quantized")),
     **dict.fromkeys(["mxfp4", "w4a4-mxfp4"], _Storage(encoders.microscaled, "mxfp4-pack-quantized")),
+    **dict.fromkeys(["nvfp4", "w4a4-nvfp4"], _Storage(encoders.nvfp4, "nvfp4-pack-quantized")),
     "w8a8-int8": _Storage(encoders.float_scaled, "int-quantized"),
     "mxfp8": _Storage(encoders.microscaled, "mxfp8-quantized"),
-    "nvfp4": _Storage(encoders.nvfp4, "nvfp4-pack-quantized"),
 }
 
 
@@ -83,7 +83,7 @@ def _is_gpt_oss(part: QuantizedPart) -> bool:
 def _obstacle(part: QuantizedPart) -> str:
     """Return why transformers or vLLM would compute wrong results from this part without an error, or ""."""
     quantization, spec = part.quantization, part.spec
-    if quantization.name == "nvfp4":
+    if quantization.format.weights.scale == "e4m3":
         return "vLLM would apply the gate's nvfp4 global scale to up as well, and transformers would apply none"
     if quantization.group_index:
         return "other readers would ignore the group index of these experts"

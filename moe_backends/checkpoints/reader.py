@@ -85,13 +85,14 @@ class LayerReader:
         parts = [_matrices(self._experts.values()), *[_matrices(self._shared)] * len(shared)]
         self._expanded_from = [*map(self._formats.expanded_from, parts), ""]
         self._reads_whole = [bool(self._formats.expanded_from(part)) or self._formats.is_mixed(part) for part in parts]
-        if overrides.get("requantize") and any(map(self._formats.format_of, parts[0])):
+        keeps_weights = [self._formats.can_run_as(part, Quantization.of(requested)) for part in parts]
+        if overrides.get("requantize") and not keeps_weights[0] and any(map(self._formats.format_of, parts[0])):
             requested, target = None, Quantization.of(requested)
         quantization = self._formats.common_format(parts[0], requested)
         shared_requested = overrides.get("shared_quantization", "same")
         if shared_requested == "same":  # if a quantized checkpoint has a dense shared expert, keep it dense
             is_quantized = any(self._formats.format_of(stored) for part in parts for stored in part)
-            shared_requested = None if is_quantized else requested
+            shared_requested = None if is_quantized and not all(keeps_weights) else requested
         shared_quantization = self._formats.common_format(parts[1], shared_requested) if shared else quantization
         self.config = dataclasses.replace(
             config,

@@ -33,7 +33,7 @@ _ENABLED_BY = {
     "latent_out": "latent_size",
     "latent_norm": "latent_norm_eps",
     **{
-        f"{name}_input_scale": 'Quantization("w8a8-fp8", static_activations=True)'
+        f"{name}_input_scale": 'Quantization("w8a8-fp8", static_activations=True), or the same for "w4a4-nvfp4"'
         for name in ("gate_up", "down", "shared_gate_up", "shared_down")
     },
 }

@@ -19,7 +19,8 @@ FEATURES = frozenset({
     "bias", "weight_on_input", "borrowed", "interleaved", "lora",
     "quantization=fp8-block", "quantization=w8a8-fp8", "quantization=w8a8-int8", "quantization=w8a16",
     "quantization=w4a16", "quantization=w4a8", "quantization=mxfp8", "quantization=mxfp4",
-    "quantization=w4a4-mxfp4", "quantization=nvfp4", "zero_points", "static_activations", "group_index",
+    "quantization=w4a4-mxfp4", "quantization=nvfp4", "quantization=w4a4-nvfp4",
+    "zero_points", "static_activations", "group_index",
     "scoring=softmax", "scoring=sigmoid", "scoring=sqrt_softplus", "group_score=top2", "group_score=max",
     "renormalize", "scale", "selection_bias", "score_after_top_k", "force_balanced",
 })  # fmt: skip

@@ -29,6 +29,7 @@ class Projection:
     a gate_up, and gate_up's as a down. See `transposed`.
 
     Attributes:
+        static_act_quant: The input has one static scale, with which the GEMM itself quantizes it to e4m3.
         keeps_preactivation: The GEMM also stores its result before the activation, for the backward pass.
         forward: In the backward pass, the projection of which this is the transpose.
     """
@@ -75,6 +76,11 @@ class Projection:
         """Return how activations are quantized or permuted before this GEMM, or None if it reads them as they are."""
         permutation = self.weight_quant.permutation if self.weight_quant else None
         return InputPrep(self.size_k, self.act_quant, permutation) if self.act_quant or permutation else None
+
+    @property
+    def quantizes_by_route(self) -> bool:
+        """Return whether `input_prep` depends on the expert, so that the GEMM reads a sorted row for each route."""
+        return self.act_quant is not None and self.act_quant.has_global
 
     @property
     def act_pack_factor(self) -> int:
@@ -130,11 +136,13 @@ def projections(
     def project(name: str, strides: tuple[int, ...]) -> Projection:
         matrix, is_gate_up = spec.matrices[name], name == "gate_up"
         expert_stride, row_stride, k_stride = strides
+        quant = WeightQuant.of(spec, matrix, strategy)
+        is_only_static = is_static and quant is not None and quant.act_quant is None
         return Projection(
             spec.num_local_experts, *matrix, spec.interleaved and is_gate_up,
             expert_stride, row_stride, k_stride,
             spec.top_k, spec.weight_on_input, spec.activation if is_gate_up else None,
-            WeightQuant.of(spec, matrix, strategy), is_static, spec.dtype, spec.adapter_columns(name), spec.bias,
+            quant, is_only_static, spec.dtype, spec.adapter_columns(name), spec.bias,
         )  # fmt: skip
 
     return project("gate_up", strides[0]), project("down", strides[1])

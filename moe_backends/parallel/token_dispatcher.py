@@ -154,6 +154,8 @@ def _ep_dispatcher(config: MoEConfig, ranks: Ranks) -> Dispatcher:
     build = Replicated if group is None else DISPATCHERS[choice] if isinstance(choice, str) else choice
     quantization = spec.quantization
     inputs = quantization.format.inputs if quantization and not quantization.static_activations else None
+    if inputs and inputs.scale == "e4m3":  # the experts would round such tokens differently the second time
+        inputs = None
     return build(DispatchSpec(group, slots_of_ranks(config, ranks.expert.size), inputs, spec))
 
 

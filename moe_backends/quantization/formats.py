@@ -46,6 +46,7 @@ class Format:
 _INTEGER_OPTIONS = ("group_size", "zero_points", "scale_dtype", "group_index")
 _FP8, _INT8 = QuantArgs("e4m3", "channel"), QuantArgs("int8", "channel")
 _MXFP8, _MXFP4 = QuantArgs("e4m3", 32, "e8m0"), QuantArgs("e2m1", 32, "e8m0")
+_NVFP4 = QuantArgs("e2m1", 16, "e4m3")
 
 FORMATS: Mapping[str, Format] = {
     "fp8-block": Format(QuantArgs("e4m3", 128, group_rows=128), QuantArgs("e4m3", 128)),
@@ -57,7 +58,8 @@ FORMATS: Mapping[str, Format] = {
     "mxfp8": Format(_MXFP8, _MXFP8),
     "mxfp4": Format(_MXFP4),
     "w4a4-mxfp4": Format(_MXFP4, _MXFP4),
-    "nvfp4": Format(QuantArgs("e2m1", 16, "e4m3")),
+    "nvfp4": Format(_NVFP4),
+    "w4a4-nvfp4": Format(_NVFP4, _NVFP4, ("static_activations",)),
 }
 _FLAGS = ("zero_points", "static_activations", "group_index")
 
@@ -71,6 +73,7 @@ class Quantization:
             "tensor".
         zero_points: Each group of integers has a zero point.
         static_activations: For "w8a8-fp8": each expert has a calibrated input scale, not a dynamic one per token.
+            For "w4a4-nvfp4": each expert has a calibrated global scale for its input, which is otherwise 1.
         scale_dtype: The dtype of an integer format's scales. It lets a checkpoint's scales be kept exactly.
         group_index: Each column stores the index of its group, like `g_idx` in GPTQ with activation order.
     """

@@ -75,7 +75,11 @@ def fake_quantize_inputs(args: QuantArgs, rows: torch.Tensor, static_scale: torc
     """
     element, exact = ELEMENTS[args.element], rows.float()
     groups = _input_groups(args, exact.detach())
-    scale = _as_floats(_input_scales(args, groups)) if static_scale is None else static_scale.unsqueeze(-1)
+    static = None if static_scale is None else static_scale.unsqueeze(-1)
+    if args.scale == "e4m3":
+        scale = _e4m3_input_scales(element, groups, groups.new_ones(()) if static is None else static)
+    else:
+        scale = _as_floats(_input_scales(args, groups)) if static is None else static
     quantized = (element.round(groups / scale) * scale).flatten(-2)[..., : exact.shape[-1]]
     return quantized + (exact - exact.detach()) if exact.requires_grad else quantized
 
@@ -85,6 +89,7 @@ def pack_inputs(args: QuantArgs, rows: torch.Tensor) -> tuple[torch.Tensor, torc
 
     If they are unpacked, cast to the dtype of `rows` and quantized again, the values and scales are the same. That is
     because a group's largest value gives the same scale, and the cast moves every value by less than half a step.
+    It does not hold for e4m3 scales, which this therefore does not take.
     """
     element, groups = ELEMENTS[args.element], _input_groups(args, rows.float())
     scale = _input_scales(args, groups)
@@ -107,6 +112,13 @@ def _input_scales(args: QuantArgs, groups: torch.Tensor) -> torch.Tensor:
         return _shared_exponents(amax, element)
     # Divide by a tensor: given a Python number, a GPU multiplies by its reciprocal, which rounds differently.
     return (amax / torch.full_like(amax, element.max)).clamp(min=_TINY)
+
+
+def _e4m3_input_scales(element: Element, groups: torch.Tensor, global_scale: torch.Tensor) -> torch.Tensor:
+    """Return each group's e4m3 scale times `global_scale`, or NaN if the group is not finite."""
+    amax = groups.abs().amax(-1, keepdim=True)
+    scale = ELEMENTS["e4m3"].round((amax / (element.max * global_scale)).clamp(min=_SMALLEST_E4M3))
+    return scale * global_scale + 0 * amax
 
 
 def _as_floats(scale: torch.Tensor) -> torch.Tensor:

@@ -3,6 +3,7 @@
 import gc
 import importlib.util
 import json
+import warnings
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -22,6 +23,7 @@ from tests.support.checkpoints import (
     check_layer,
     check_model,
     check_reopening,
+    check_shards,
     dense_tensors,
     qwen3_config,
     write,
@@ -93,6 +95,7 @@ def write_compressed_tensors(folder, preset):
         low, high, global_scale = blocks.amin((1, 3)), blocks.amax((1, 3)), None
         if hasattr(module, "weight_global_scale"):
             global_scale = module.weight_global_scale.copy_(generate_gparam(low.min(), high.max()))
+        if hasattr(module, "input_global_scale"):
             module.input_global_scale.fill_(100)
         scale, zero = calculate_qparams(low, high, scheme.weights, global_scale)
         module.weight_scale.copy_(scale.view(module.weight_scale.shape))
@@ -135,6 +138,39 @@ def test_compressed_tensors(tmp_path, preset, name):
         assert layer.read_weights()["down_input_scale"].tolist() == [2**-5] * EXPERTS
     on_disk = sum(tensor.nbytes for key, tensor in read_all(tmp_path).items() if key.startswith(BLOCK))
     assert sum(tensor.nbytes for tensor in layer.state_dict().values()) <= 1.05 * on_disk
+
+
+@pytest.mark.parametrize(("preset", "scales"), [("NVFP4", [0.01] * EXPERTS), ("NVFP4A16", [])])
+@pytest.mark.parametrize("requantize", [False, True])
+def test_nvfp4_runs_with_its_activation_scales_on_request(tmp_path, preset, scales, requantize):
+    write_compressed_tensors(tmp_path, preset)
+    model = check_w4a4(tmp_path, requantize)
+    assert list(model.get_submodule(BLOCK).layer.read_weights().get("down_input_scale", [])) == pytest.approx(scales)
+
+
+def check_w4a4(folder, requantize=False):
+    """Check that `w4a4-nvfp4` keeps the weights that `nvfp4` reads, and that it is saved and sharded."""
+    with warnings.catch_warnings(action="ignore"):
+        weights = mb.MoELayer.from_pretrained(folder, device="cpu").read_weights()
+        model = mb.load_model(folder, "cpu", quantization="w4a4-nvfp4", requantize=requantize)
+    layer = model.get_submodule(BLOCK).layer
+    assert layer.config.quantizations[0].name == "w4a4-nvfp4"
+    assert all(torch.equal(layer.read_weights()[name], weights[name]) for name in ("gate_up", "down"))
+    check_shards(folder, layer, quantization="w4a4-nvfp4")
+    check_reopening(model, folder / "w4a4")
+    return model
+
+
+def test_nvfp4_activations_are_rounded_as_in_compressed_tensors():
+    pytest.importorskip("compressed_tensors")
+    from compressed_tensors.quantization import preset_name_to_scheme
+    from compressed_tensors.quantization.lifecycle.forward import forward_quantize
+
+    x, module = torch.randn(1, 50, 128), torch.nn.Linear(128, 1)
+    module.input_global_scale, module.quantization_status = torch.tensor([256.0]), None
+    want = forward_quantize(module, x, "input", preset_name_to_scheme("NVFP4", ["Linear"]).input_activations)[0]
+    got = mb.reference.fake_quantize_inputs(mb.Quantization("w4a4-nvfp4").format.inputs, x[0], torch.tensor(1 / 256))
+    assert torch.equal(got, want)
 
 
 @pytest.mark.parametrize("preset", ["W3A16", "W4AFP8"])
@@ -303,6 +339,10 @@ def test_modelopt(tmp_path, subtests):
             (folder / "config.json").write_text(json.dumps(config | {"quantization_config": None}))
             with pytest.warns(UserWarning, match="input_scale is unused"):  # older exports have only their own file
                 check_layer(folder, read_decoded(folder), "nvfp4")
+    with subtests.test("w4a4-nvfp4"):
+        scales = check_w4a4(tmp_path / "nvfp4").get_submodule(BLOCK).layer.read_weights()["down_input_scale"]
+        stored = read_all(tmp_path / "nvfp4")
+        assert scales.tolist() == [stored[f"{BLOCK}.experts.{e}.down_proj.input_scale"] for e in range(EXPERTS)]
     with subtests.test("mxfp8"):
         check_job(tmp_path / "mxfp8", "mxfp8", 1e-6)
     with subtests.test("gpt-oss"):

@@ -12,6 +12,8 @@ from moe_backends.cli.shapes import SHAPES
 from moe_backends.quantization.elements import ELEMENTS
 from moe_backends.quantization.formats import FORMATS
 from moe_backends.specs import experts_specs
+from moe_backends.testing import checks
+from moe_backends.testing.subject import Subject
 from moe_backends_cuda.gpu_info import GpuInfo
 from tests.support.cases import QUANTIZATIONS, assert_close, with_platform
 
@@ -49,7 +51,7 @@ def test_activations_are_quantized_exactly_as_in_the_reference(kernels, input_ar
     rows = (torch.randn(24, 200) * torch.logspace(-30, 30, 24)[:, None]).bfloat16().float()
     rows[0], rows[1, :150], rows[2, 7], rows[3, 9] = 0, 0, torch.nan, torch.inf
     group = None if input_args.group_size == "channel" else input_args.group_size
-    act_quant = ActQuant(input_args.element, 200, group, input_args.scale == "e8m0", None)
+    act_quant = ActQuant(input_args.element, 200, group, input_args.scale, None)
     quantize = ActQuantKernel(InputPrep(200, act_quant, None), kernels.backend.platform(kernels.device))
     got = quantize(rows.to(kernels.device))[0].cpu()
     good = got.isfinite().all(1)
@@ -78,7 +80,21 @@ def test_fp8_on_a_gpu_without_fp8_instructions(kernels, name):
     check(with_platform(kernels, instructions=Instructions()), mb.MoEConfig(64, 64, 2, 1, quantization=name), (1, 5))
 
 
-@pytest.mark.parametrize("name", ["fp8-block", "w4a4-mxfp4"])
+@pytest.mark.parametrize("is_static", [False, True])
+@pytest.mark.parametrize("capability", [(10, 0), (12, 0)], ids=str)
+def test_blackwells_fp4_instructions(kernels, capability, is_static):
+    if kernels.device.type == "cuda" and torch.cuda.get_device_capability()[0] != capability[0]:
+        pytest.skip("needs that GPU, or the interpreter")
+    platform = CudaPlatform(GpuInfo.of("Blackwell", capability))
+    target = with_platform(kernels, tiles=platform.tiles, instructions=platform.instructions)
+    quantization = mb.Quantization("w4a4-nvfp4", static_activations=is_static)
+    config = mb.MoEConfig(288, 96, 2, 2, quantization=quantization, expert_bias=True)
+    assert QuantStrategy.for_gemm(experts_specs(config)[0], True, platform.instructions).block_scaled
+    check(target, config, (5, 140))
+    checks.bad_rows(Subject(target.backend, target.device), config)
+
+
+@pytest.mark.parametrize("name", ["fp8-block", "w4a4-mxfp4", "w4a4-nvfp4"])
 @pytest.mark.parametrize("tile", [GemmConfig(16, 256, 128, 4, 2), GemmConfig(16, 128, 128, 4, 2, paired_n=True)])
 def test_quantization_in_the_gate_up_epilogue(kernels, name, tile):
     """The last program's second block of columns is out of bounds in both matrices."""

@@ -31,6 +31,7 @@ def odd_shapes():
         (mb.MoEConfig(96, 32, 3, 2, quantization=mb.Quantization("w4a8", group_size=64, zero_points=True)), (1, 11)),
         (mb.MoEConfig(96, 160, 3, 2, quantization="mxfp4"), (1, 170)),
         (mb.MoEConfig(37, 19, 3, 2, quantization="nvfp4"), (11,)),
+        (mb.MoEConfig(96, 32, 3, 2, quantization=mb.Quantization("w4a4-nvfp4", static_activations=True)), (1, 11)),
     ]:
         for tokens in counts:
             gpu.check(config, tokens)
@@ -66,10 +67,8 @@ def overrun():
 
 
 def sanitize(tool, call):
-    ours = (
-        "regex=^_(route|act_quant|rank|scatter|presort|shrink|combine|gate_up|down|stable_rank|transpose|route_dots)$"
-    )
-    ours += "|^_(activation_backward|split_weight|logits_gem.)$|grouped_gemm$|wgrad$"
+    ours = "regex=^_(route|act_quant|rank|scatter|presort|shrink|combine|gate_up|down|stable_rank|transpose)$"
+    ours += "|^_(route_dots|route_quant|activation_backward|split_weight|logits_gem.)$|grouped_gemm$|wgrad$"
     command = [SANITIZER, "--tool", tool, "--error-exitcode", "1", "--kernel-name", ours]
     if tool == "memcheck":  # cuda.bindings asks the driver for functions that it may lack
         command += ["--report-api-errors", "no"]

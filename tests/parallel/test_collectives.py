@@ -88,7 +88,9 @@ def test_a_token_is_sent_quantized_and_once_to_each_rank_that_needs_it(quantizat
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
-@pytest.mark.parametrize("args", dict.fromkeys(known.inputs for known in FORMATS.values() if known.inputs), ids=str)
+@pytest.mark.parametrize(  # with e4m3 scales, tokens travel unquantized
+    "args", dict.fromkeys(f.inputs for f in FORMATS.values() if f.inputs and f.inputs.scale != "e4m3"), ids=str
+)
 def test_quantizing_a_token_before_dispatch_changes_nothing(target, args, dtype):
     x = (torch.randn(200, 201) * torch.logspace(-3, 3, 200)[:, None]).to(target.device, dtype)
     x[0], x[1, :150], x[2, 7], x[3, 9] = 0, 0, torch.nan, torch.inf

@@ -24,6 +24,7 @@ ACTIVATIONS = [
 
 QUANTIZATIONS = [
     *map(mb.Quantization, FORMATS),
+    mb.Quantization("w4a4-nvfp4", static_activations=True),
     mb.Quantization("w8a8-fp8", group_size="tensor", static_activations=True),
     mb.Quantization("w4a16", group_size=32, zero_points=True, scale_dtype=torch.float16),
     mb.Quantization("w4a16", group_size=64, zero_points=True, group_index=True),

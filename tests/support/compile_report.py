@@ -44,6 +44,8 @@ FORMAT_CASES = [
     (mb.MoEConfig(256, 256, 1, 1, quantization="fp8-block"), (1,)),
     (mb.MoEConfig(4096, 1024, 8, 2, quantization="fp8-block"), (8192,)),
 ]
+STATIC_NVFP4 = mb.Quantization("w4a4-nvfp4", static_activations=True)
+FORMAT_CASES.append((dataclasses.replace(SHAPES["qwen3-30b"], quantization=STATIC_NVFP4), (8192,)))
 ADAPTER_CASES = [
     (dataclasses.replace(SHAPES["qwen3-30b"], quantization=name), (8192,), 64) for name in (None, "fp8-block")
 ]
@@ -67,10 +69,16 @@ EVERY_TRAINING_CASE = [
     *((config, counts[-1:]) for config, counts in CASES[4:]),
     *((dataclasses.replace(SHAPES["qwen3-30b"], quantization=name), (8192,)) for name in FORMATS),
 ]
+NVFP4_CASES = [
+    (dataclasses.replace(SHAPES["qwen3-30b"], quantization=quantization), counts, *rank)
+    for quantization in ("w4a4-nvfp4", STATIC_NVFP4)
+    for counts, *rank in [((1, 16, 256, 8192),), ((8192,), 16)]
+]
 EVERY_FORMAT_CASE = [
     *FORMAT_CASES,
     *ADAPTER_CASES,
     *((dataclasses.replace(SHAPES["qwen3-30b"], quantization=name), (1, 16, 8192)) for name in FORMATS),
+    *NVFP4_CASES,
 ]
 # For each scope: the cases that the architectures share out, and those that each compiles in an exhaustive run.
 SCOPES = {
@@ -79,14 +87,15 @@ SCOPES = {
     "adapters": (ADAPTER_CASES, EVERY_ADAPTER_CASE),
     "training": (TRAINING_CASES, EVERY_TRAINING_CASE),
 }
-INSTRUCTIONS = r"mma\.sync|wgmma|tcgen05\.mma|cp\.async\.bulk|griddepcontrol\.wait|\.tf32|\.e4m3\.e4m3|\.s8\.s8"
+INSTRUCTIONS = r"mma\.sync|wgmma|tcgen05\.mma|cp\.async\.bulk|griddepcontrol\.wait"
+INSTRUCTIONS += r"|\.tf32|\.e4m3\.e4m3|\.s8\.s8|mxf4nvf4"
 
 
 def format_kind_of(architecture, facts):
     """The known bugs of compilers are in Hopper's quantized GEMMs and depend on the tile, so it compiles them all."""
     if architecture == 90 and facts["kernel"] in ("_grouped_gemm", "_gate_up", "_down"):
         return tuple(facts.values())
-    return kind_of(facts) if facts["kernel"] in ("_grouped_gemm", "_act_quant", "_shrink") else None
+    return kind_of(facts) if facts["kernel"] in ("_grouped_gemm", "_act_quant", "_route_quant", "_shrink") else None
 
 
 def report(architecture, scope, sharing=()):

@@ -58,10 +58,12 @@ class InterpretedRocm(RocmBackend):
 
 
 def _dequantize_mx(handle, scales, k_axis):
-    """Return MX values as float32, with K as the last axis."""
+    """Return MX or NVFP4 values as float32, with K as the last axis."""
     values = np.moveaxis(_widen(handle).data, k_axis, 1)
     if values.dtype == np.uint8:
         values = E2M1[np.stack([values & 15, values >> 4], 2)].reshape(len(values), -1)
+    if scales.dtype.scalar == tl.float8e4nv:
+        return values * _widen(scales).data.repeat(16, 1)
     return values * torch.from_numpy(np.array(scales.data)).view(torch.float8_e8m0fnu).float().numpy().repeat(32, 1)
 
 

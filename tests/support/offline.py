@@ -17,7 +17,7 @@ from moe_backends.kernels.backend import FEATURES, TritonBackend
 from moe_backends.kernels.launch.launcher import Launcher
 
 SAME_IN_EVERY_FORMAT = "_split_weight", "_logits_gemm", "_logits_gemv", "_route", "_combine"
-SAME_IN_TRAINING = *SAME_IN_EVERY_FORMAT, "_act_quant"
+SAME_IN_TRAINING = *SAME_IN_EVERY_FORMAT, "_act_quant", "_route_quant"
 
 
 class OfflineBackend(TritonBackend):

@@ -12,7 +12,8 @@ from moe_backends_cpu.library import Library, best_library
 from moe_backends_cpu.router import CpuRouter
 
 _FORMATS = (
-    "fp8-block", "w8a8-fp8", "w8a8-int8", "w8a16", "w4a16", "w4a8", "mxfp8", "mxfp4", "w4a4-mxfp4", "nvfp4",
+    "fp8-block", "w8a8-fp8", "w8a8-int8", "w8a16", "w4a16", "w4a8",
+    "mxfp8", "mxfp4", "w4a4-mxfp4", "nvfp4", "w4a4-nvfp4",
 )  # fmt: skip
 FEATURES = frozenset({
     *(f"dtype={str(dtype).removeprefix('torch.')}" for dtype in interface.FLOATS),

@@ -26,6 +26,8 @@ def grouped_tiles(problem: Problem, quantization: Quantization, gpu: GpuInfo) ->
 def _gemm_tile(problem: Problem, quantization: Quantization, gpu: GpuInfo, size_n: int, size_k: int) -> GemmConfig:
     strategy, bits = problem.strategy, ELEMENTS[quantization.format.weights.element].bits
     group, needs_no_unpacking = quantization.group_width(size_k), strategy.operand is not None and bits == 8
+    if strategy.block_scaled:
+        return _block_scaled_tile(problem, gpu)
     # These loads need a register for each address or each value, so the tile must be small.
     if not problem.aligned or not (strategy.unpack_threads or needs_no_unpacking):
         block_m = 16 if problem.rows_per_expert <= 16 else 32 if problem.spec.dtype.itemsize == 4 else 64
@@ -47,6 +49,14 @@ def _gemm_tile(problem: Problem, quantization: Quantization, gpu: GpuInfo, size_
     row_bits = 8 if strategy.operand and not quantization.static_activations else 16
     scale_bits = 2 if strategy.unpack_threads else 0  # at most a word for each 16 weights
     return fit_shared_memory(gpu, tile, (tile.block_m * row_bits + tile.total_n * (bits + scale_bits)) / 8)
+
+
+def _block_scaled_tile(problem: Problem, gpu: GpuInfo) -> GemmConfig:
+    """Return a tile for Blackwell's FP4 instructions. These tiles fit and do not spill, but none has been timed."""
+    if gpu.is_datacenter:  # Triton emulates the instruction for any other number of rows
+        return GemmConfig(128, 128, 256, 8, 3)
+    per_expert = problem.rows_per_expert
+    return GemmConfig(16 if per_expert <= 8 else 32 if per_expert <= 20 else 64, 128, 128, 4, 3)
 
 
 def _unpacking_tile(problem: Problem, gpu: GpuInfo) -> GemmConfig:

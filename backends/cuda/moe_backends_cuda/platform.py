@@ -45,7 +45,8 @@ class CudaPlatform:
         self.options: Mapping[str, Any] = {"launch_pdl": has_pdl, "enable_fp_fusion": True}
         self.pdl_wait = _pdl_wait if has_pdl else no_pdl_wait
         self.prefetch = _prefetch if has_pdl else None
-        self.instructions = Instructions(torch.float8_e4m3fn if gpu.capability >= (8, 9) else None)
+        fp8 = torch.float8_e4m3fn if gpu.capability >= (8, 9) else None
+        self.instructions = Instructions(fp8, has_nvfp4=gpu.capability[0] in (10, 12))
         self.has_32bit_offsets = False
         self.max_overlap_tokens = 2048  # an H200 gains 5% to 10% at 1024 tokens, and nothing at 8192
 

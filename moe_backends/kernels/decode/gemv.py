@@ -11,8 +11,8 @@ from moe_backends.kernels.quant import unpack
 from moe_backends.kernels.quant.dequant import load_codes, load_global, load_scales, load_words, load_zeros
 from moe_backends.kernels.quant.scales import (
     divide,
-    divide_by_dynamic,
     divide_by_static,
+    divide_groups,
     magnitudes,
     round_to_element,
     scale_for,
@@ -42,7 +42,7 @@ def gemv(
     row, exists = row[None, :, None], exists[None, :, None]
     rows = weight + slot.to(tl.int64) * P.expert_stride + row.to(tl.int64) * P.row_stride
     input_scale = None
-    if P.static_act_quant:
+    if qparams[4] is not None:
         input_scale = tl.load(qparams[4] + slot, valid, 1.0)
     elif P.act_quant is not None and P.act_quant.group_size is None:
         input_scale = _per_token_scale(vectors, valid, P, TILE)
@@ -170,7 +170,7 @@ def _per_token_scale(vectors: tl.tensor, valid: tl.tensor, P: tl.constexpr, TILE
 
 @triton.jit
 def _quantize_inputs(inputs: tl.tensor, token_scale: tl.tensor | None, P: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """Return quantized float32 inputs [routes, 1, K], and each chunk's scale, which is 1 given a `token_scale`."""
+    """Return quantized float32 inputs [routes, 1, K], and each chunk's scale. `token_scale` applies on top of that."""
     ACT: tl.constexpr = P.act_quant
     CHUNK: tl.constexpr = P.gemv_chunk
     ROUTES: tl.constexpr = inputs.shape[0]
@@ -180,14 +180,17 @@ def _quantize_inputs(inputs: tl.tensor, token_scale: tl.tensor | None, P: tl.con
         inputs = _round(divide_by_static(inputs, token_scale), "e4m3", P)
     elif ACT is not None:
         ELEMENT: tl.constexpr = ACT.element
-        if token_scale is not None:
+        if ACT.group_size is None:
             inputs = _round(divide(inputs, token_scale), ELEMENT, P)
         else:
             # Reduce one axis at a time, in the shape of the load. The threads along a merged axis may not be adjacent,
             # and Triton before 3.8 then combines the wrong ones.
-            groups = tl.reshape(inputs, [ROUTES, CHUNKS * CHUNK // ACT.group_size, ACT.group_size // CHUNK, CHUNK])
-            scales = scale_for(tl.max(tl.max(magnitudes(groups), 3, keep_dims=True), 2, keep_dims=True), ACT)
-            inputs = tl.reshape(_round(divide_by_dynamic(groups, scales, ACT), ELEMENT, P), inputs.shape)
+            SIZE: tl.constexpr = max(ACT.group_size, CHUNK)  # a chunk is wider only if the row has a single group
+            groups = tl.reshape(inputs, [ROUTES, CHUNKS * CHUNK // SIZE, SIZE // CHUNK, CHUNK])
+            amax = tl.max(tl.max(magnitudes(groups), 3, keep_dims=True), 2, keep_dims=True)
+            outer = None if token_scale is None else tl.expand_dims(token_scale, 3)
+            scaled, scales = divide_groups(groups, amax, ACT, outer)
+            inputs = tl.reshape(_round(scaled, ELEMENT, P), inputs.shape)
             scales = tl.broadcast_to(scales, [ROUTES, groups.shape[1], groups.shape[2], 1])
             scales = tl.reshape(scales, [ROUTES, 1, CHUNKS])
     return inputs, scales

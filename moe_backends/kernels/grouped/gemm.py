@@ -68,7 +68,7 @@ def _compute_tile(
     valid = position < end
     route = tl.load(sorted_token_ids + position, valid, 0)
     if P.activation is not None:  # gate_up gathers tokens and writes sorted rows
-        a_row, out_row = route // P.top_k, position
+        a_row, out_row = position if P.quantizes_by_route else route // P.top_k, position
     else:  # down reads sorted rows and scatters them by route
         a_row, out_row = position, route
     STORED_K: tl.constexpr = P.size_k // P.act_pack_factor

@@ -87,6 +87,11 @@ def finish(
             acc *= tl.load(qparams[4] + expert)
         if a_scales is not None and not P.has_act_groups:
             acc *= tl.load(a_scales)[:, None]
+    elif P.block_scaled and qparams[2] is not None:
+        row, exists = _weight_rows(matrix, P, TILE)
+        acc *= load_global(qparams, expert, row, exists, P)[None, :]
+    if P.quantizes_by_route:
+        acc *= tl.load(qparams[4] + expert)
     return acc
 
 
@@ -301,16 +306,18 @@ def _block_scaled_step(
     P: tl.constexpr,
     TILE: tl.constexpr,
 ) -> tl.tensor:
-    """Run a step with a block-scaled MMA, which takes both MX operands as they are stored."""
+    """Run a step with a block-scaled MMA, which takes both operands as they are stored."""
     _weight, qparams, expert, _n_start = matrix
     Q: tl.constexpr = P.weight_quant
     ELEMENT: tl.constexpr = tl.constexpr(Q.element)  # Triton 3.6's interpreter takes no plain string
-    BLOCKS: tl.constexpr = TILE.block_k // 32
+    BLOCKS: tl.constexpr = TILE.block_k // Q.group_size
     tl.static_assert(not TILE.swap_ab)
     row, exists = _weight_rows(matrix, P, TILE)
-    group = k // 32 + tl.arange(0, BLOCKS)[None, :]
+    group = k // Q.group_size + tl.arange(0, BLOCKS)[None, :]
     is_inside = in_bounds(group, Q.num_groups, BLOCKS)
     table = qparams[0] + expert.to(tl.int64) * (P.parts * P.size_n * Q.num_groups)
     scales = tl.load(table + row[:, None] * Q.num_groups + group, exists[:, None] & is_inside, 0)
     row_scales = tl.load(a_scales[:, None] + group, is_inside, 0)
+    if Q.scale == "e4m3":
+        scales, row_scales = scales.to(tl.float8e4nv, bitcast=True), row_scales.to(tl.float8e4nv, bitcast=True)
     return tl.dot_scaled(rows, row_scales, ELEMENT, _load_direct(matrix, k, P, TILE), scales, ELEMENT, acc)

@@ -6,6 +6,7 @@ from moe_backends.backend import Batch, Routing, Weights
 from moe_backends.kernels.grouped.combine import Combiner
 from moe_backends.kernels.grouped.gemm import build_gemm
 from moe_backends.kernels.grouped.lora import LoraOperands, LoraShrink
+from moe_backends.kernels.grouped.route_quant import RouteQuant
 from moe_backends.kernels.grouped.sort import Schedule, Sorter
 from moe_backends.kernels.launch.platform import Platform
 from moe_backends.kernels.launch.streams import Join
@@ -28,12 +29,14 @@ class GroupedPipeline:
     ) -> None:
         gate_up, down = projections
         self._router, self._weight_on_input = router, gate_up.weight_on_input
-        is_stable = gate_up.keeps_preactivation
+        is_stable, block_m = gate_up.keeps_preactivation, tiles.gate_up.block_m
+        self._route_quants = [RouteQuant(each, block_m, platform) for each in projections if each.quantizes_by_route]
+        first_prep, input_prep = (None if each.quantizes_by_route else each.input_prep for each in projections)
         self._small_sort, self._large_sort = (
-            Sorter(gate_up.experts, tiles.gate_up.block_m, block, gate_up.input_prep, platform, is_stable)
+            Sorter(gate_up.experts, block_m, block, first_prep, platform, is_stable)
             for block in (_SMALL_SORT, STABLE_SORT if is_stable else _LARGE_SORT)
         )
-        self._shrinkers, self._separate_prep, input_prep = None, None, down.input_prep
+        self._shrinkers, self._separate_prep = None, None
         # The down projection's adapters read the unprepared activations, so the gate_up GEMM cannot prepare them.
         if gate_up.adapter_columns:
             self._shrinkers = LoraShrink(gate_up, tiles.gate_up, platform), LoraShrink(down, tiles.down, platform)
@@ -70,9 +73,11 @@ class GroupedPipeline:
         schedule, rows = sort(routes.ids, batch.x)
         input_weights = routes.weights if self._weight_on_input else None
         lora = self._lora_operands(0, batch.x, weights, batch, schedule)
+        rows = self._route_quants[0](rows[0], weights, schedule) if self._route_quants else rows
         rows = self._gate_up(rows, weights, schedule, lora, input_weights, preactivation)
         lora = self._lora_operands(1, rows[0], weights, batch, schedule)
         rows = self._separate_prep(rows[0]) if self._separate_prep else rows
+        rows = self._route_quants[1](rows[0], weights, schedule) if self._route_quants else rows
         return self._down(rows, weights, schedule, lora)[0]
 
     def _lora_operands(

@@ -17,6 +17,7 @@ class Instructions:
         unpack_threads: The value of `unpack.KPermutation.threads` that matches the MMA's operand layout.
         has_bfloat16_math: The device adds, multiplies and rounds bfloat16 natively outside the MMA.
         converts_fp8: Triton converts the `fp8` type with the device's instructions, rather than by emulation.
+        has_nvfp4: The MMA takes blocks of 16 e2m1 values with their e4m3 scales.
     """
 
     fp8: torch.dtype | None = None
@@ -24,6 +25,7 @@ class Instructions:
     unpack_threads: int = 4
     has_bfloat16_math: bool = True
     converts_fp8: bool = True
+    has_nvfp4: bool = False
 
 
 @dataclass(frozen=True)
@@ -36,7 +38,7 @@ class QuantStrategy:
         unpack_threads: If nonzero, a GEMM unpacks whole 32-bit words, and reads activations that were permuted along K
             for this many threads.
         has_fp8: The device converts e4m3 natively.
-        block_scaled: The MMA applies both operands' MX scales.
+        block_scaled: The MMA applies both operands' block scales.
         emulates_bfloat16: Weights are dequantized in float32, and integer instructions round them to bfloat16.
     """
 
@@ -56,7 +58,7 @@ class QuantStrategy:
         is_regular = aligned and spec.hidden_size % 32 == spec.intermediate_size % 32 == 0
         if inputs is not None and inputs.scale == "float":
             operand = torch.int8 if inputs.element == "int8" else instructions.fp8
-        elif inputs is not None and instructions.has_mx and is_regular:
+        elif inputs and is_regular and (instructions.has_mx if inputs.scale == "e8m0" else instructions.has_nvfp4):
             return cls(torch.uint8 if inputs.element == "e2m1" else torch.float8_e4m3fn, block_scaled=True)
         needs_no_unpacking = operand is not None and quantization.format.weights.element != "int4"
         emulates_bfloat16 = operand is None and spec.dtype == torch.bfloat16 and not instructions.has_bfloat16_math

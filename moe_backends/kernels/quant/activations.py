@@ -39,9 +39,8 @@ class InputPrep:
         act_quant = self.act_quant
         if act_quant is None or act_quant.storage is None:
             return like.new_empty((rows, self.size_k), dtype=dtype), None
-        scales = like.new_empty(
-            (rows, act_quant.num_groups), dtype=torch.uint8 if act_quant.power_of_two else torch.float32
-        )
+        scale_dtype = torch.float32 if act_quant.scale == "float" else torch.uint8
+        scales = like.new_empty((rows, act_quant.num_groups), dtype=scale_dtype)
         return like.new_empty((rows, self.stored_k), dtype=act_quant.storage), scales
 
 
@@ -73,6 +72,7 @@ def store_prepared(
     valid: tl.tensor,
     k_start: tl.tensor,
     PREP: tl.constexpr,
+    global_scale: tl.tensor | None = None,
 ) -> None:
     """Quantize, permute and store a block [M, K] in the layer's dtype, whose first column is `k_start`.
 
@@ -85,7 +85,7 @@ def store_prepared(
         ELEMENT: tl.constexpr = ACT.element
         if tl.constexpr(PREP.size_k) % BLOCK_K != 0:
             values = tl.where(column < PREP.size_k, values, 0.0)
-        quantized, scale = scale_groups(values.to(tl.float32), ACT)
+        quantized, scale = scale_groups(values.to(tl.float32), ACT, global_scale)
         if scales is None:
             quantized = round_to_element(quantized, ELEMENT) * scale
         else:
@@ -94,6 +94,8 @@ def store_prepared(
             scale = tl.reshape(scale, [scale.shape[0], GROUPS])
             if ACT.power_of_two:
                 scale = (scale.to(tl.int32, bitcast=True) >> 23).to(tl.uint8)
+            elif ACT.scale == "e4m3":
+                scale = scale.to(tl.float8e4nv).to(tl.uint8, bitcast=True)
             tl.store(scales + row.to(tl.int64) * ACT.num_groups + group, scale, valid & (group < ACT.num_groups))
             if ELEMENT != "e4m3" or ACT.power_of_two:  # the cast to FP8 rounds, but may not saturate
                 quantized = round_to_element(quantized, ELEMENT)

@@ -30,7 +30,7 @@ class WeightQuant:
         group_size, num_groups: The number of columns that share a scale, and of scales in a row.
         k_per_scale: The largest power of two such that every aligned block of that many columns shares one scale.
         block_rows, blocks: The number of rows that share a scale, and of rows of scales in each part.
-        act_quant: The dynamic quantization of the matrix's input. It is None with a static scale or unquantized input.
+        act_quant: The quantization of the matrix's input. It is None if that has only a static scale, or none.
         operand, block_scaled, emulates_bfloat16: As in `QuantStrategy`.
         permutation: The order along K of the unpacked values, if a GEMM unpacks whole words.
         native_fp8: The elements are e4m3, and the device converts them natively.
@@ -58,9 +58,10 @@ class WeightQuant:
         if quantization is None:
             return None
         weights, input_args, act_quant = quantization.format.weights, quantization.format.inputs, None
-        if input_args is not None and not quantization.static_activations:
+        is_static = quantization.static_activations
+        if input_args is not None and (input_args.scale == "e4m3" or not is_static):
             size = input_args.group_size if isinstance(input_args.group_size, int) else None
-            act_quant = ActQuant(input_args.element, matrix.depth, size, input_args.scale == "e8m0", strategy.operand)
+            act_quant = ActQuant(input_args.element, matrix.depth, size, input_args.scale, strategy.operand, is_static)
         group_size = quantization.group_width(matrix.depth)
         k_per_scale = (
             1 if quantization.group_index else 2**30 if group_size == matrix.depth else group_size & -group_size

@@ -11,19 +11,26 @@ from moe_backends.kernels.launch.launcher import ceil_div
 
 @dataclass(frozen=True)
 class ActQuant:
-    """The dynamic quantization of rows of `size_k` activations.
+    """The quantization of rows of `size_k` activations.
 
     Attributes:
         group_size: The number of values that share a scale, or None for one scale per row.
-        storage: The dtype of the quantized values. Their scales are stored separately, as e8m0 bytes if `power_of_two`
-            and as float32 otherwise. With None, the values are dequantized again at once (fake quantization).
+        scale: The type of the scales, as in `QuantArgs`.
+        storage: The dtype of the quantized values. Their scales are stored separately, as float32 or as bytes. With
+            None, the values are dequantized again at once (fake quantization).
+        has_global: Each expert has a global scale above the e4m3 ones. The GEMM applies it to its result.
     """
 
     element: str
     size_k: int
     group_size: int | None
-    power_of_two: bool
+    scale: str
     storage: torch.dtype | None
+    has_global: bool = False
+
+    @property
+    def power_of_two(self) -> bool:
+        return self.scale == "e8m0"
 
     @property
     def num_groups(self) -> int:
@@ -107,16 +114,32 @@ def divide_by_static(values: tl.tensor, scale: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def scale_groups(values: tl.tensor, ACT: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+def scale_groups(values: tl.tensor, ACT: tl.constexpr, global_scale: tl.tensor | None) -> tuple[tl.tensor, tl.tensor]:
     """Return float32 [n, groups * size] divided by its scales, as [n, groups, size], and the scales [n, groups, 1]."""
     SIZE: tl.constexpr = values.shape[1] if ACT.group_size is None else ACT.group_size
     groups = tl.reshape(values, [values.shape[0], values.shape[1] // SIZE, SIZE])
-    scale = scale_for(tl.max(magnitudes(groups), 2, keep_dims=True), ACT)
-    return divide_by_dynamic(groups, scale, ACT), scale
+    return divide_groups(groups, tl.max(magnitudes(groups), 2, keep_dims=True), ACT, global_scale)
 
 
 @triton.jit
-def divide_by_dynamic(values: tl.tensor, scale: tl.tensor, ACT: tl.constexpr) -> tl.tensor:
+def divide_groups(
+    groups: tl.tensor, amax: tl.tensor, ACT: tl.constexpr, global_scale: tl.tensor | None
+) -> tuple[tl.tensor, tl.tensor]:
+    """Return `groups` divided by their scales and `global_scale`, and the scales. `amax` is as for `scale_for`."""
+    if ACT.scale == "e4m3":
+        outer = tl.full([1], 1.0, tl.float32) if global_scale is None else global_scale
+        largest = amax.to(tl.float32, bitcast=True)
+        scale = round_to_element(tl.maximum(divide_by_static(largest, 6.0 * outer), 2.0**-9), "e4m3")
+        scale = tl.where(amax < 0x7F800000, scale, float("nan"))
+        scaled = divide_by_static(groups, scale * outer)
+    else:
+        scale = scale_for(amax, ACT)
+        scaled = _divide_by_dynamic(groups, scale, ACT)
+    return scaled, scale
+
+
+@triton.jit
+def _divide_by_dynamic(values: tl.tensor, scale: tl.tensor, ACT: tl.constexpr) -> tl.tensor:
     """Return `divide(values, scale)` for a scale from `scale_for`."""
     if ACT.power_of_two:  # negating its exponent inverts it
         scaled = values * (0x7F000000 - scale.to(tl.int32, bitcast=True)).to(tl.float32, bitcast=True)

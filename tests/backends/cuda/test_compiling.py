@@ -61,7 +61,7 @@ def test_every_kernel_compiles_and_fits(architecture, sharing):
 def test_formats_compile_fit_and_use_8_bit_instructions_where_there_are_any(architecture, sharing):
     kernels = without_interpreter(report, architecture, "formats", sharing)
     formats = {kernel["format"] for kernel in kernels if kernel["kernel"] == "_grouped_gemm"}
-    assert formats >= {config.quantization for config, _ in FORMAT_CASES}
+    assert formats >= {config.quantizations[0].name for config, _ in FORMAT_CASES}
     for kernel in kernels:
         assert kernel["shared"] <= GpuInfo.of("offline", divmod(architecture, 10)).shared_memory, kernel
         assert kernel["stack"] == 0, kernel
@@ -72,6 +72,8 @@ def test_formats_compile_fit_and_use_8_bit_instructions_where_there_are_any(arch
         if kernel["kernel"] != "_grouped_gemm":
             continue
         assert {"mma.sync", "wgmma", "tcgen05.mma"} & set(kernel["instructions"]), kernel
+        is_fp4 = kernel["format"] == "w4a4-nvfp4" and architecture >= 100
+        assert ("mxf4nvf4" in kernel["instructions"]) == is_fp4, kernel
         if architecture != 100:  # which has the types in a descriptor
             assert (".s8.s8" in kernel["instructions"]) == (kernel["format"] in ("w8a8-int8", "w4a8")), kernel
             if kernel["tokens"] == 8192:  # Hopper's FP8 needs tiles of 64 rows

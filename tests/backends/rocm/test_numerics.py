@@ -29,7 +29,7 @@ WMMA_TARGETS = "gfx1100", "gfx1201", "gfx1250"
 def targets_for(quantization):
     """The MFMA targets differ only in how they multiply FP8 and MX inputs."""
     inputs = quantization and FORMATS[getattr(quantization, "name", quantization)].inputs
-    if not inputs or inputs.element == "int8":
+    if not inputs or inputs.element == "int8" or inputs.scale == "e4m3":
         return ["gfx90a"]
     return ["gfx90a", "gfx942", "gfx950"] if inputs.scale == "float" else ["gfx90a", "gfx950"]
 

@@ -52,7 +52,7 @@ def test_each_format_is_what_compressed_tensors_decodes(quantization, tmp_path):
     model = saved(aligned_model("deepseek_v3", torch.float32), quantization, tmp_path)
     assert_reopens(model, tmp_path)
     settings = settings_in(tmp_path)
-    special = {"fp8-block": "fp8", "nvfp4": "moe-backends"}
+    special = {"fp8-block": "fp8", "nvfp4": "moe-backends", "w4a4-nvfp4": "moe-backends"}
     assert settings["quant_method"] == special.get(quantization, "compressed-tensors")
     if quantization not in special:
         (scheme,) = QuantizationConfig.model_validate(settings).config_groups.values()

@@ -49,7 +49,7 @@ INLINE float round_to(Grid grid, float value) {
   return copysignf(magnitude + shifter - shifter, value);
 }
 
-static float dynamic_scale(Grid grid, int64_t scale_type, const float* values, int64_t count) {
+static float dynamic_scale(Grid grid, int64_t scale_type, float global, const float* values, int64_t count) {
   int32_t amax = 0;  // compared as integers, a NaN is the largest
   for (int64_t i = 0; i < count; ++i) {
     const int32_t magnitude = as_bits(values[i]) & 0x7FFFFFFF;
@@ -57,6 +57,7 @@ static float dynamic_scale(Grid grid, int64_t scale_type, const float* values, i
   }
   if (amax >> 23 == 255) return NAN;
   if (scale_type == E8M0) return from_e8m0(max((amax >> 23) - grid.exponent, 1));
+  if (scale_type == E4M3) return round_to(grid_of(E4M3), at_least(as_float(amax) / (grid.largest * global), 0x1p-9f));
   return at_least(as_float(amax) / grid.largest, FLT_MIN);
 }
 
@@ -68,13 +69,15 @@ float quantize_input(const Matrix* matrix, int64_t slot, int64_t dtype, float* r
   } else if (dtype == F16) {
     for (int64_t i = 0; i < depth; ++i) row[i] = from_f16(to_f16(row[i]));
   }
+  // A static scale is the only one, except with e4m3 scales, which it multiplies.
+  const float global = matrix->input_scale.data ? value_at(F32, row_of(&matrix->input_scale, slot, 0, 0), 0) : 1;
+  const bool is_dynamic = !matrix->input_scale.data || matrix->input_scale_type == E4M3;
   float scale = 1;
   for (int64_t first = 0; first < depth; first += size) {
     const int64_t count = min(size, depth - first);
-    scale = matrix->input_scale.data ? value_at(F32, row_of(&matrix->input_scale, slot, 0, 0), 0)
-                                     : dynamic_scale(grid, matrix->input_scale_type, row + first, count);
-    const float factor = size < depth ? scale : 1;
-    for (int64_t i = first; i < first + count; ++i) row[i] = round_to(grid, row[i] / scale) * factor;
+    if (is_dynamic) scale = dynamic_scale(grid, matrix->input_scale_type, global, row + first, count);
+    const float divisor = scale * global, factor = size < depth ? scale : 1;
+    for (int64_t i = first; i < first + count; ++i) row[i] = round_to(grid, row[i] / divisor) * factor;
   }
-  return size < depth ? 1 : scale;
+  return size < depth ? global : scale * global;
 }
