@@ -21,7 +21,7 @@ from tests.support.machine_code import (
     stack_bytes,
     wgmma_loops,
 )
-from tests.support.offline import Share, backward_kind_of, compile_cases, kind_of
+from tests.support.offline import TILED, Share, compile_cases, kind_of, training_kind_of
 
 CASES = [
     (SHAPES["qwen3-30b"], (1, 16, 256, 640, 1024, 8192)),
@@ -36,6 +36,10 @@ CASES = [
         (1, 9),
     ),
 ]
+SAMPLE_CASES = [
+    (config, counts)
+    for (config, _), counts in zip(CASES, [(1, 16, 8192), (16,), (), (), (8192,), (16,), (3,), (1, 9)], strict=True)
+]
 FORMAT_CASES = [
     (dataclasses.replace(SHAPES["qwen3-30b"], quantization=name), counts)
     for names, counts in [(("fp8-block", "w4a16"), (1, 16, 8192)), (("w8a8-int8", "w4a8", "mxfp8", "nvfp4"), (8192,))]
@@ -45,7 +49,8 @@ FORMAT_CASES = [
     (mb.MoEConfig(4096, 1024, 8, 2, quantization="fp8-block"), (8192,)),
 ]
 STATIC_NVFP4 = mb.Quantization("w4a4-nvfp4", static_activations=True)
-FORMAT_CASES.append((dataclasses.replace(SHAPES["qwen3-30b"], quantization=STATIC_NVFP4), (8192,)))
+STATIC_NVFP4_CASE = dataclasses.replace(SHAPES["qwen3-30b"], quantization=STATIC_NVFP4), (8192,)
+FORMAT_CASES.append(STATIC_NVFP4_CASE)
 ADAPTER_CASES = [
     (dataclasses.replace(SHAPES["qwen3-30b"], quantization=name), (8192,), 64) for name in (None, "fp8-block")
 ]
@@ -80,9 +85,16 @@ EVERY_FORMAT_CASE = [
     *((dataclasses.replace(SHAPES["qwen3-30b"], quantization=name), (1, 16, 8192)) for name in FORMATS),
     *NVFP4_CASES,
 ]
+# Outside an exhaustive run, the formats whose GEMM each architecture compiles. They cover its kinds of instruction.
+SAMPLED_FORMATS = {
+    80: {"fp8-block", "w8a8-int8", "w4a16"},
+    90: {config.quantizations[0].name for config, _ in FORMAT_CASES},
+    100: {"fp8-block", "w8a8-int8", "w4a16", "w4a4-nvfp4"},
+    120: {"fp8-block", "w4a8", "mxfp8", "w4a4-nvfp4"},
+}
 # For each scope: the cases that the architectures share out, and those that each compiles in an exhaustive run.
 SCOPES = {
-    "dense": (CASES, CASES),
+    "dense": (SAMPLE_CASES, CASES),
     "formats": (FORMAT_CASES + ADAPTER_CASES, EVERY_FORMAT_CASE),
     "adapters": (ADAPTER_CASES, EVERY_ADAPTER_CASE),
     "training": (TRAINING_CASES, EVERY_TRAINING_CASE),
@@ -93,15 +105,17 @@ INSTRUCTIONS += r"|\.tf32|\.e4m3\.e4m3|\.s8\.s8|mxf4nvf4"
 
 def format_kind_of(architecture, facts):
     """The known bugs of compilers are in Hopper's quantized GEMMs and depend on the tile, so it compiles them all."""
-    if architecture == 90 and facts["kernel"] in ("_grouped_gemm", "_gate_up", "_down"):
+    if architecture == 90 and facts["kernel"] in TILED:
         return tuple(facts.values())
-    return kind_of(facts) if facts["kernel"] in ("_grouped_gemm", "_act_quant", "_route_quant", "_shrink") else None
+    is_quantized = facts["kernel"] in (*TILED, "_act_quant", "_route_quant", "_shrink")
+    return kind_of(facts, SAMPLED_FORMATS[architecture]) if is_quantized else None
 
 
 def report(architecture, scope, sharing=()):
     """Return what each kernel uses. `sharing` are the architectures that share out the cases, if any do."""
-    kinds = {"formats": functools.partial(format_kind_of, architecture), "training": backward_kind_of}
-    share = Share(architecture, sharing, kinds.get(scope)) if sharing else None
+    kinds = {"formats": functools.partial(format_kind_of, architecture), "training": training_kind_of}
+    dealt = None if scope == "dense" else ()
+    share = Share(architecture, sharing, kinds.get(scope, kind_of), dealt) if sharing else None
     return list(_compiled(architecture, SCOPES[scope][not sharing], scope == "training", share))
 
 

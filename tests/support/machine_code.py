@@ -1,5 +1,6 @@
 """Reading a compiled NVIDIA kernel."""
 
+import functools
 import json
 import re
 import subprocess
@@ -8,21 +9,22 @@ import tempfile
 import triton
 
 
-def _dump(kernel, option):
+@functools.lru_cache(2)  # several checks read the same kernel
+def _dump(cubin, option):
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
-        file.write(kernel.asm["cubin"])
+        file.write(cubin)
         file.flush()
         command = [triton.knobs.nvidia.cuobjdump.path, option, file.name]
         return subprocess.run(command, check=True, capture_output=True, text=True).stdout
 
 
 def disassemble(kernel):
-    return _dump(kernel, "-sass")
+    return _dump(kernel.asm["cubin"], "-sass")
 
 
 def stack_bytes(kernel):
     """Return the kernel's stack size, which is nonzero if registers spill."""
-    return int(re.search(r"STACK:(\d+)", _dump(kernel, "--dump-resource-usage"))[1])
+    return int(re.search(r"STACK:(\d+)", _dump(kernel.asm["cubin"], "--dump-resource-usage"))[1])
 
 
 def converted_constants(kernel):

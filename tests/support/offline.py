@@ -16,8 +16,8 @@ from moe_backends.backend import Capabilities
 from moe_backends.kernels.backend import FEATURES, TritonBackend
 from moe_backends.kernels.launch.launcher import Launcher
 
-SAME_IN_EVERY_FORMAT = "_split_weight", "_logits_gemm", "_logits_gemv", "_route", "_combine"
-SAME_IN_TRAINING = *SAME_IN_EVERY_FORMAT, "_act_quant", "_route_quant"
+TILED = "_grouped_gemm", "_gate_up", "_down"
+SAME_IN_TRAINING = "_split_weight", "_logits_gemm", "_logits_gemv", "_route", "_combine", "_act_quant", "_route_quant"
 
 
 class OfflineBackend(TritonBackend):
@@ -34,26 +34,33 @@ class OfflineBackend(TritonBackend):
 class Share:
     """One target's share of a list of cases, since compiling each case for each target takes too long.
 
-    The cases are dealt out to `targets` in turn. Beyond its own, a target compiles the first launch of each `kind`.
+    A target compiles the first launch of each `kind` other than None. The cases are also dealt out to `targets` in
+    turn, and a target compiles the kernels of its own cases that are in `dealt`, or all of them if that is None.
     """
 
-    def __init__(self, target, targets, kind=None):
-        self._turn, self._turns, self._kind, self._seen = targets.index(target), len(targets), kind or kind_of, set()
+    def __init__(self, target, targets, kind, dealt=()):
+        self._turn, self._turns, self._kind, self._dealt = targets.index(target), len(targets), kind, dealt
+        self._seen = {None}
 
     def __call__(self, number, facts):
-        is_first = (kind := self._kind(facts)) is not None and kind not in self._seen
+        is_first = (kind := self._kind(facts)) not in self._seen
         self._seen.add(kind)
-        is_own = number % self._turns == self._turn
-        return is_first or (is_own and not (facts["format"] and facts["kernel"] in SAME_IN_EVERY_FORMAT))
+        is_dealt = self._dealt is None or facts["kernel"] in self._dealt
+        return is_first or (is_dealt and number % self._turns == self._turn)
 
 
-def kind_of(facts):
-    """Make each kernel a kind, and the grouped GEMM one for each format and direction."""
-    return (facts["format"], facts["is_backward"]) if facts["kernel"] == "_grouped_gemm" else facts["kernel"]
+def kind_of(facts, formats=(None,)):
+    """Make each kernel a kind, and the grouped GEMM one for each of `formats`."""
+    if facts["kernel"] != "_grouped_gemm":
+        return facts["kernel"]
+    return (facts["kernel"], facts["format"]) if facts["format"] in formats else None
 
 
-def backward_kind_of(facts):
-    return kind_of(facts) if facts["is_backward"] else None
+def training_kind_of(facts):
+    """Return the kinds of the backward pass, and one for the dense GEMM that saves its pre-activation."""
+    if facts["is_backward"]:
+        return kind_of(facts, [facts["format"]])
+    return "saving" if facts["kernel"] == "_grouped_gemm" else None
 
 
 def compile_cases(platform, target, cases, trains=False, share=None):

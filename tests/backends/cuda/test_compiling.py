@@ -15,7 +15,7 @@ pytest.importorskip("triton")
 import triton
 
 from moe_backends import kernels as kernels_package
-from tests.support.compile_report import FORMAT_CASES, report
+from tests.support.compile_report import SAMPLED_FORMATS, report
 from tests.support.machine_code import overwritten_operands, scattered_reductions
 
 ARCHITECTURES = 80, 89, 90, 100, 120
@@ -61,7 +61,7 @@ def test_every_kernel_compiles_and_fits(architecture, sharing):
 def test_formats_compile_fit_and_use_8_bit_instructions_where_there_are_any(architecture, sharing):
     kernels = without_interpreter(report, architecture, "formats", sharing)
     formats = {kernel["format"] for kernel in kernels if kernel["kernel"] == "_grouped_gemm"}
-    assert formats >= {config.quantizations[0].name for config, _ in FORMAT_CASES}
+    assert formats >= (SAMPLED_FORMATS[architecture] if sharing else {*FORMATS})
     for kernel in kernels:
         assert kernel["shared"] <= GpuInfo.of("offline", divmod(architecture, 10)).shared_memory, kernel
         assert kernel["stack"] == 0, kernel

@@ -15,9 +15,9 @@ from moe_backends.specs import experts_specs
 from moe_backends_rocm.gpu_info import GPUS
 from moe_backends_rocm.platform import RocmPlatform
 from tests.support.cases import QUANTIZATIONS
-from tests.support.compile_report import ADAPTER_CASES, CASES, EVERY_ADAPTER_CASE, SCOPES
+from tests.support.compile_report import ADAPTER_CASES, CASES, EVERY_ADAPTER_CASE, SCOPES, STATIC_NVFP4_CASE
 from tests.support.machine_code import scattered_reductions
-from tests.support.offline import Share, backward_kind_of, compile_cases
+from tests.support.offline import TILED, Share, compile_cases, kind_of, training_kind_of
 
 # One target for each instruction set. The others differ from one of these only in the size of the chip.
 FAMILIES = "gfx90a", "gfx942", "gfx950", "gfx1100", "gfx1201", "gfx1250"
@@ -48,6 +48,7 @@ def shipped(platform, exhaustive):
 
 def inference_cases(platform, exhaustive):
     cases = [*shipped(platform, exhaustive), *ADAPTER_CASES, *((config, counts[-1:]) for config, counts in CASES[4:7])]
+    cases.append(STATIC_NVFP4_CASE)
     if exhaustive:
         cases += CASES + EVERY_ADAPTER_CASE
         for (sizes, dtype), quantization in itertools.product(UNUSUAL.items(), QUANTIZATIONS):
@@ -55,15 +56,21 @@ def inference_cases(platform, exhaustive):
     return cases
 
 
+def sampled_formats(gpu):
+    """Return a format for each kind of matrix instruction that the GPU has, and one that is unpacked."""
+    return {None, "w4a16", "w8a8-int8", *["fp8-block"] * bool(gpu.fp8), *["mxfp8", "w4a4-mxfp4"] * gpu.has_mx}
+
+
 def report(target, trains, exhaustive):
     """Return what each kernel uses. Unless `exhaustive`, the targets share out the cases."""
     gpu = GPUS[target]
     platform, share = RocmPlatform(gpu), None
     cases = SCOPES["training"][exhaustive] if trains else inference_cases(platform, exhaustive)
-    if not exhaustive and target in FAMILIES:
-        share = Share(target, FAMILIES if trains else [*GPUS], backward_kind_of if trains else None)
+    if not exhaustive and trains:
+        share = Share(target, FAMILIES, training_kind_of)
     elif not exhaustive:
-        share = Share(target, [*GPUS], lambda facts: None)
+        formats = sampled_formats(gpu)
+        share = Share(target, [*GPUS], lambda facts: kind_of(facts, formats) if target in FAMILIES else None, TILED)
     kernels = compile_cases(platform, GPUTarget("hip", target, gpu.warp_size), cases, trains, share)
     return [facts | described(kernel, gpu) for kernel, facts in kernels]
 
@@ -76,7 +83,7 @@ def report_alternatives(target, quantization, tokens):
         platform.tiles = lambda problem, tiles=tiles: tiles
         kernels = compile_cases(
             platform, GPUTarget("hip", target, gpu.warp_size), [(config, [tokens])],
-            share=lambda _, facts: facts["kernel"] in ("_grouped_gemm", "_gate_up", "_down"),
+            share=lambda _, facts: facts["kernel"] in TILED,
         )  # fmt: skip
         found += [facts | described(kernel, gpu) for kernel, facts in kernels]
     return found

@@ -10,7 +10,7 @@ from moe_backends_rocm.gpu_info import GPUS
 from tests.support.processes import without_interpreter
 
 pytest.importorskip("triton")
-from tests.backends.rocm.compile_report import FAMILIES, report, report_alternatives
+from tests.backends.rocm.compile_report import FAMILIES, report, report_alternatives, sampled_formats
 
 DENSE = {"torch.bfloat16": r"f32_16x16x\d+_?bf16(_1k)?", "torch.float16": r"f32_16x16x\d+_?f16"}
 FP8 = r"f32_16x16x(\d+_fp8_fp8|128_f8f6f4)"
@@ -56,7 +56,8 @@ def test_every_kernel_compiles_and_fits(target, exhaustive):
         names = {"_route", "_rank", "_scatter", "_act_quant", "_grouped_gemm", "_combine", "_gate_up", "_down"}
         names |= {"_shrink", "_route_quant", "_logits_gemv", "_split_weight", "_logits_gemm"}
         assert {kernel["kernel"] for kernel in kernels} == names
-        assert {kernel["format"] for kernel in kernels if kernel["mmas"]} == {None, *FORMATS}
+        formats = {kernel["format"] for kernel in kernels if kernel["mmas"] and kernel["kernel"] == "_grouped_gemm"}
+        assert formats >= ({None, *FORMATS} if exhaustive else sampled_formats(gpu))
     prefix = "mfma" if gpu.warp_size == 64 else "wmma"
     for kernel in kernels:
         check_fits(gpu, kernel)
