@@ -325,7 +325,7 @@ class MoELayer(nn.Module):
         if self.shared is not None:
             tensors += [*self.shared.weights.values(), self.router.tensor("shared_expert_gate")]
         if self.adapters is not None:
-            tensors += self.adapters.parameters()
+            tensors += [*self.adapters.parameters()]  # torch 2.11 cannot compile the addition of a generator
         if self.latent is not None:
             tensors += self.latent.weights.values()
         for tensor in (*tensors, *inputs):
@@ -638,7 +638,12 @@ class MoELayer(nn.Module):
             )
             with lifecycle.undoing_conversion(self, parts):
                 lifecycle.repack(runners)
+                # Accelerate may have offloaded the records, whose values are never read, but not the weights.
+                absent = {name: each for name, each in self._buffers.items() if each is not None and each.is_meta}
+                absent = {} if is_emptied else absent
+                self._buffers.update(dict.fromkeys(absent))
                 super()._apply(fn, recurse)
+                self._buffers.update(absent)
                 self.expert_map.assign(self.placement)  # to_empty() leaves its tables undefined
                 for module, runner in runners.items():
                     module.runner = runner

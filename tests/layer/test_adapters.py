@@ -8,10 +8,11 @@ import torch
 
 import moe_backends as mb
 from moe_backends import chunks, reference
+from moe_backends.backend import Capabilities
 from moe_backends.lora.factors import Factors, LayerAdapter
+from moe_backends.portable.backend import PortableBackend
 from moe_backends.testing.adapters import mixed_adapters, mixed_reference, random_adapter
 from moe_backends.testing.subject import Subject
-from tests.backends.ascend.modelled import on_model
 from tests.support.cases import EVERY_OPTION, Target, assert_close, column
 from tests.support.ranks import Layout, parallel_layer, run_ranks
 
@@ -117,10 +118,12 @@ def test_an_adapter_that_does_not_fit_is_refused_before_anything_changes():
         layer(torch.randn(3, 32), adapter_ids=torch.tensor([-1]))
 
 
-def test_ascend_refuses_by_name():
-    config = mb.MoEConfig(64, 64, 4, 2)
+def test_a_backend_without_adapters_refuses_by_name():
+    config, backend = mb.MoEConfig(64, 64, 4, 2), PortableBackend()
+    features = backend.probe(CPU.device).features - {"lora"}
+    backend.probe = lambda device: Capabilities(features, "no adapters")
     with pytest.raises(mb.BackendError, match="does not support lora"):
-        on_model("A2").layer(config)[0].add_adapter(random_adapter(config, 2))
+        Target(backend, CPU.device).layer(config)[0].add_adapter(random_adapter(config, 2))
 
 
 def test_adapters_follow_a_cast_a_copy_the_compiler_and_gradients(target):

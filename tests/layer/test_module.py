@@ -11,7 +11,7 @@ import moe_backends as mb
 from moe_backends import reference
 from moe_backends.checkpoints.schema import expected_tensors
 from moe_backends.testing.weights import random_tensors
-from tests.support.cases import EVERY_OPTION, assert_close
+from tests.support.cases import EVERY_OPTION, Target, assert_close
 
 SHUFFLED = mb.Placement([5, 3, 3, 0, 1, 4, 2, 3])
 
@@ -126,3 +126,10 @@ def test_a_state_dict_is_checked_before_anything_changes(target):
     with pytest.raises(ValueError, match="selection_bias holds NaN"):
         layer.load_state_dict(state)
     assert torch.equal(layer(x), want)
+
+
+def test_a_layer_moves_while_accelerate_has_offloaded_its_records():
+    layer, _, x = Target(None, torch.device("cpu")).check(mb.MoEConfig(32, 32, 4, 2, quantization="w4a16"), 3)
+    want, layer.packing = layer(x), layer.packing.to("meta")
+    assert torch.equal(layer.to("cpu")(x), want)
+    assert layer.packing.is_meta

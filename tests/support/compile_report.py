@@ -47,6 +47,7 @@ FORMAT_CASES = [
 ] + [
     (mb.MoEConfig(256, 256, 1, 1, quantization="fp8-block"), (1,)),
     (mb.MoEConfig(4096, 1024, 8, 2, quantization="fp8-block"), (8192,)),
+    (mb.MoEConfig(256, 128, 8, 2, quantization="w4a4-nvfp4"), (3,)),  # its scale groups span threads that lie apart
 ]
 STATIC_NVFP4 = mb.Quantization("w4a4-nvfp4", static_activations=True)
 STATIC_NVFP4_CASE = dataclasses.replace(SHAPES["qwen3-30b"], quantization=STATIC_NVFP4), (8192,)

@@ -16,6 +16,7 @@ from moe_backends.specs import ExpertsSpec, experts_specs
 
 CONTEXT_TOKENS = 8192  # space is left for the KV cache of this many tokens, and for one prefill of them
 _FLOAT32_ROWS = 8  # the temporaries of attention, the norms and the streamed sum, in rows of hidden size for each token
+_FRAGMENTATION = 1.6  # with an allocator's free blocks, which may be too small to reuse, and graphs' own pools
 
 
 class MemoryPlan(NamedTuple):
@@ -88,7 +89,7 @@ def _cache_values(config: Any) -> int:
 
 def _prefill_bytes(spec: ExpertsSpec, tokens: int) -> int:
     scratch = tokens * spec.top_k * (spec.hidden_size + 2 * spec.intermediate_size) * spec.dtype.itemsize
-    return min(scratch, MAX_SCRATCH_BYTES) + tokens * _FLOAT32_ROWS * spec.hidden_size * 4
+    return int(_FRAGMENTATION * (min(scratch, MAX_SCRATCH_BYTES) + tokens * _FLOAT32_ROWS * spec.hidden_size * 4))
 
 
 def _too_little(what: str, needed: float, place: str, limit: float) -> MemoryError:

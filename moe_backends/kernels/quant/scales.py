@@ -118,7 +118,14 @@ def scale_groups(values: tl.tensor, ACT: tl.constexpr, global_scale: tl.tensor |
     """Return float32 [n, groups * size] divided by its scales, as [n, groups, size], and the scales [n, groups, 1]."""
     SIZE: tl.constexpr = values.shape[1] if ACT.group_size is None else ACT.group_size
     groups = tl.reshape(values, [values.shape[0], values.shape[1] // SIZE, SIZE])
-    return divide_groups(groups, tl.max(magnitudes(groups), 2, keep_dims=True), ACT, global_scale)
+    amax = magnitudes(groups)
+    if SIZE == 16:
+        # The threads of so small a group may not be adjacent, and Triton before 3.8 then combines the wrong ones.
+        for _ in tl.static_range(4):
+            amax = tl.max(tl.reshape(amax, [amax.shape[0], amax.shape[1], amax.shape[2] // 2, 2]), 3)
+    else:
+        amax = tl.max(amax, 2, keep_dims=True)
+    return divide_groups(groups, amax, ACT, global_scale)
 
 
 @triton.jit

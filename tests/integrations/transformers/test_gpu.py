@@ -128,7 +128,8 @@ def test_threads_that_share_a_graph_get_their_own_answers(replays):
 @torch.no_grad()
 def test_a_graph_holds_no_product_by_cublas(replays, monkeypatch, family, thin):
     """Its workspace belongs to a stream, and `torch.compile` frees it while the graph lives on."""
-    monkeypatch.setattr(graphs, "_MAX_THIN_TERMS", 2**21 * thin)
+    monkeypatch.setattr(graphs, "router_suits_gemv", lambda tokens, weights: thin)
+    monkeypatch.setattr("moe_backends.kernels.logits.router_suits_gemv", lambda tokens, weights: thin)
     block, x = with_and_without_graphs(family)[0].model.layers[0].mlp, torch.randn(1, 1, 32, device="cuda")
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         for _ in range(4):
