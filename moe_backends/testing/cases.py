@@ -39,7 +39,7 @@ _MORE_SIZES: Mapping[str, Mapping[str, Any]] = {
 }
 _CHECKS_FOR_EVERY_FORMAT = (
     checks.output, checks.many_tokens, checks.model_size, checks.odd_routes, checks.bad_rows,
-    checks.reload, checks.rebalance, checks.expert_range, checks.graph_replay,
+    checks.arguments, checks.reload, checks.rebalance, checks.expert_range, checks.graph_replay,
 )  # fmt: skip
 _OPTIONS_FOR_EVERY_FORMAT: Mapping[str, Mapping[str, Any]] = {
     "a bias, and the weight on the input": {"expert_bias": True, "router": RouterConfig(weight_on_input=True)},
@@ -118,6 +118,15 @@ def _format_cases(base: MoEConfig) -> Iterator[Case]:
             yield Case(feature, title, checks.several_tokens, dataclasses.replace(config, **options))
         yield Case("lora", name or "dense", mixed_adapters, config)
         yield from _option_cases(config, name) if name else ()
+        yield from _int8_cases(config, name) if name else ()
+
+
+def _int8_cases(config: MoEConfig, name: str) -> Iterator[Case]:
+    feature, inputs = f"quantization={name}", FORMATS[name].inputs
+    if FORMATS[name].weights.element == "int8":
+        yield Case(feature, "int8 range", checks.int8_range, config)
+    if inputs is not None and inputs.element == "int8":
+        yield Case(feature, "int8 activations", checks.int8_activations, dataclasses.replace(config, activation="silu"))
 
 
 def _option_cases(config: MoEConfig, name: str) -> Iterator[Case]:
@@ -155,6 +164,10 @@ def _router_cases(base: MoEConfig, features: frozenset[str]) -> Iterator[Case]:
     for scoring in SCORINGS:
         config = dataclasses.replace(base, router=RouterConfig(scoring, **rules))  # type: ignore[arg-type]
         yield Case(f"scoring={scoring}", "routing with several rules at once", checks.routing, config)
+    for name in GROUP_SCORES:
+        biased = RouterConfig("sigmoid", renormalize=False, selection_bias=True, **_ROUTERS[f"group_score={name}"])
+        if router_spec(config := dataclasses.replace(base, router=biased)).features <= features:
+            yield Case(f"group_score={name}", "negative bias", checks.negative_bias, config)
 
 
 def _gradient_cases(base: MoEConfig) -> Iterator[Case]:

@@ -21,7 +21,7 @@ from moe_backends.routes import STRAY, LocalRoutes, LogicalRoutes
 from moe_backends.runtime.functional import fused_experts
 from moe_backends.runtime.runner import runner_for
 from moe_backends.specs import experts_specs
-from moe_backends.testing.subject import NotApplicableError, Subject, expect, expect_close
+from moe_backends.testing.subject import NotApplicableError, Subject, as_stored, expect, expect_close
 
 MODEL_SIZE: Mapping[str, Any] = {"hidden_size": 1024, "intermediate_size": 512, "num_logical_experts": 64, "top_k": 8}
 MODEL_TOKENS = 32, 128, 512, 1120
@@ -91,6 +91,15 @@ def routing(subject: Subject, config: MoEConfig) -> None:
     expect(layer.expert_load().tolist() == counted.tolist(), "the load is not the number of routes to each expert")
 
 
+def negative_bias(subject: Subject, config: MoEConfig) -> None:
+    """Check biased scores that are all negative. An excluded group must lose to them, so its mask cannot be 0."""
+    (layer, weights), (_, logits) = subject.layer(config), subject.inputs(config, 9)
+    bias = weights["selection_bias"].float() - 4
+    layer.load_weights(selection_bias=bias)
+    got, want = layer.route(logits).ids.tolist(), reference.route(config, logits.cpu().double(), bias).ids.tolist()
+    expect(got == want, f"the ids are {got}, not {want}")
+
+
 def odd_routes(subject: Subject, config: MoEConfig) -> None:
     """Check skipped routes with NaN weights, tokens that list an expert twice, and mostly idle experts."""
     layer, weights = subject.layer(config)
@@ -117,6 +126,64 @@ def bad_rows(subject: Subject, config: MoEConfig) -> None:
     expect_close(config, y[3:], clean[3:].cpu().double(), "the output for the other rows")
 
 
+def arguments(subject: Subject, config: MoEConfig) -> None:
+    """Check that `run` takes both dtypes of the addend and of the ids, and leaves the batch and routes unchanged."""
+    layer, weights = subject.layer(config)
+    dtypes = (config.dtype, torch.int64), (torch.float32, torch.int32)
+    for tokens, (dtype, id_dtype) in itertools.product((1, 19), dtypes):
+        x, logits = subject.inputs(config, tokens)
+        routes, addend = layer.route(logits), subject.inputs(config, tokens, 1)[0].to(dtype) / 8
+        ids = routes.ids.to(id_dtype)
+        given = {"batch.x": x, "batch.addend": addend, "routes.ids": ids, "routes.weights": routes.weights}
+        before = {name: tensor.clone() for name, tensor in given.items()}
+        want = reference.forward(config, weights, x.cpu(), router_logits=logits.cpu()) + addend.cpu()
+        y = layer.experts.runner.run(layer.experts.weights, Batch(x, addend), LocalRoutes(ids, routes.weights))
+        for name, tensor in given.items():
+            expect(torch.equal(tensor, before[name]), f"`run` wrote to {name}")
+        expect_close(config, y, want, f"the output for {tokens} tokens with a {dtype} addend")
+
+
+def int8_activations(subject: Subject, config: MoEConfig) -> None:
+    """Check that each projection quantizes its input, which on random inputs changes less than the tolerance.
+
+    Column 0 of the input sets the scale, and its weights are 0. The others are 1.375 steps, which round to 1.
+    """
+
+    def coarse(rows: torch.Tensor) -> torch.Tensor:
+        rows = rows.sign() * 1.375 / 2
+        rows[:, 0] = 127 / 2
+        return rows
+
+    (layer, _), (x, logits) = subject.layer(config), subject.inputs(config, 19)
+    for name, tokens in itertools.product(("gate_up", "down"), (1, 19)):
+        given = {key: tensor.clone() for key, tensor in subject.weights(config)[0].items()}
+        given[name][..., 0], rows = 0, coarse(x)
+        if name == "down":  # the tokens select column 0 of gate_up, where the gate is constant
+            gate, up = given["gate_up"][..., 0].chunk(2, 1)
+            gate[:], up[:], rows = 1, coarse(up), torch.zeros_like(x)
+            rows[:, 0] = 1
+        layer.load_weights(**given)
+        weights = as_stored(config, given, subject.device)
+        want = reference.forward(config, weights, rows[:tokens].cpu(), router_logits=logits[:tokens].cpu())
+        what = f"the output for {tokens} tokens that depend on quantizing the input of {name}"
+        expect_close(config, layer(rows[:tokens], logits[:tokens]), want, what)
+
+
+def int8_range(subject: Subject, config: MoEConfig) -> None:
+    """Check weights of -128 and scales of both signs, which a checkpoint may hold whatever the quantizer produces."""
+    layer, portable = subject.layer(config)[0], MoELayer(config, subject.device, "portable")
+    portable.load_weights(**subject.weights(config)[0])
+    for slot in range(config.num_physical_experts):
+        packed = {name: tensor.clone() for name, tensor in portable.experts.packed(slot).items()}
+        for name in ("gate_up", "down"):
+            packed[name].diagonal().fill_(-128)
+            packed[f"{name}_scale"][::2] *= -1
+        for each in (layer, portable):
+            each.experts.load(packed, [slot])
+    _expect_same_packing(layer, portable)
+    subject.compare(layer, portable.cpu().read_weights(), 1, 19)
+
+
 def reload(subject: Subject, config: MoEConfig) -> None:
     """Check that reloading one matrix or all of them leaves nothing of the old weights, and writes in place."""
     layer, old = subject.layer(config)
@@ -138,7 +205,11 @@ def read_back(subject: Subject, layer: MoELayer) -> None:
         return
     portable = MoELayer(layer.config, subject.device, "portable")
     portable.load_weights(**subject.weights(layer.config)[0])
-    for slot in range(layer.config.num_physical_experts):
+    _expect_same_packing(layer, portable)
+
+
+def _expect_same_packing(layer: MoELayer, portable: MoELayer) -> None:
+    for slot in range(layer.config.num_physical_experts) if layer.experts.is_repacked else ():
         got = layer.experts.packed(slot)
         for name, want in portable.experts.packed(slot).items():
             is_alike = name in got and (got[name].shape, got[name].dtype) == (want.shape, want.dtype)

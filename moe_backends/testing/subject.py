@@ -62,9 +62,9 @@ class Subject:
         sizes = torch.linspace(0.6, 1.5, config.num_logical_experts).to(self.device, config.dtype)
         given["gate_up"] *= sizes[:, None, None]
         given["down"] /= sizes[:, None, None]
-        stored = _as_stored(config, given, self.device)
+        stored = as_stored(config, given, self.device)
         if any(config.quantizations) and self.device.type != "cpu":  # only the rounding of ties may differ
-            for name, tensor in _as_stored(config, given, torch.device("cpu")).items():
+            for name, tensor in as_stored(config, given, torch.device("cpu")).items():
                 expect(reference.relative_error(stored[name], tensor) <= 0.02, f"this device quantizes {name} wrongly")
         return given, stored
 
@@ -90,7 +90,8 @@ class Subject:
             expect(torch.equal(layer(x, logits), y), f"a second call with {tokens} tokens was not bit-identical")
 
 
-def _as_stored(config: MoEConfig, given: Tensors, device: torch.device) -> Tensors:
+def as_stored(config: MoEConfig, given: Tensors, device: torch.device) -> Tensors:
+    """Return `given` after quantization on `device` and dequantization, on the CPU."""
     layer = MoELayer(config, device, _PORTABLE)
     layer.load_weights(**given)
     return layer.cpu().read_weights()

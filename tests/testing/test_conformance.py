@@ -12,12 +12,13 @@ import torch
 import moe_backends as mb
 from moe_backends.backend import Capabilities
 from moe_backends.kernels import backend as triton_backend
+from moe_backends.layer.experts import dequantized
 from moe_backends.portable import router
 from moe_backends.portable.backend import FEATURES, PortableBackend
 from moe_backends.portable.experts import PortableExperts
 from moe_backends.routes import LocalRoutes
 from moe_backends.testing import report
-from moe_backends.testing.cases import cases_for
+from moe_backends.testing.cases import cases_for, matching
 from moe_backends.testing.subject import Subject
 from moe_backends_ascend.chips import CHIPS
 from moe_backends_cpu import backend as cpu_backend
@@ -126,6 +127,33 @@ class RoutingWeightsDowncast(PortableExperts):
         return super().run(weights, batch, LocalRoutes(routes.ids, routes.weights.bfloat16().float()))
 
 
+class AddendOverwritten(PortableExperts):
+    def run(self, weights, batch, routes):
+        y = super().run(weights, batch, routes)
+        if batch.addend is not None:
+            batch.addend.copy_(y)
+        return y
+
+
+class ScaleSignLost(PortableExperts):
+    def load(self, weights, slot, expert):
+        super().load(weights, slot, {name: t.abs() if name.endswith("_scale") else t for name, t in expert.items()})
+
+
+class LowestInt8Clamped:
+    """Has a layout of its own, as far as the core can tell, in which -128 becomes -127."""
+
+    def __init__(self, spec, device):
+        experts = PortableExperts(spec, device)
+        self.allocate, self.run, self._load = experts.allocate, experts.run, experts.load
+
+    def load(self, weights, slot, expert):
+        self._load(weights, slot, {name: t.clamp(min=-127) for name, t in expert.items()})
+
+    def read(self, weights, slot):
+        return {name: tensor[slot] for name, tensor in weights.items()}
+
+
 class IdleExpertsNotZeroed(PortableExperts):
     def backward(self, *arguments):
         found = super().backward(*arguments)
@@ -175,6 +203,9 @@ def test_an_obvious_fault_fails(experts):
         (LateRoutesDropped, "dense: ten routes"),
         (StridesIgnored, "dense: many tokens"),
         (RoutingWeightsDowncast, "dtype=bfloat16: float32 sum"),
+        (AddendOverwritten, "dense: arguments"),
+        (ScaleSignLost, "quantization=w8a8-int8: int8 range"),
+        (LowestInt8Clamped, "quantization=w8a8-int8: int8 range"),
         (IdleExpertsNotZeroed, "dense: gradients of odd routes"),
         (RoutingWeightsDetached, "dtype=bfloat16: gradients"),
     ],
@@ -183,6 +214,47 @@ def test_a_fault_that_a_plain_call_would_miss_fails(experts, caught_by):
     failed = failures(Planted(experts))
     assert caught_by in failed
     assert not {"dense: output", "quantization=w8a8-int8: output"} & failed
+
+
+@pytest.mark.parametrize("unquantized", [None, "gate_up", "down"])
+@pytest.mark.parametrize("name", ["w8a8-int8", "w4a8"])
+def test_int8_activations_must_be_quantized_for_each_projection(name, unquantized):
+    class Experts(PortableExperts):
+        def run(self, weights, batch, routes):
+            dense = dequantized(self.spec, weights)
+
+            def project(matrix, rows):
+                if matrix != unquantized:
+                    rows = mb.reference.fake_quantize_inputs(self.spec.quantization.format.inputs, rows.bfloat16())
+                return torch.einsum("nrd,nd->nr", dense[matrix][routes.ids.flatten()], rows.float())
+
+            gate, up = project("gate_up", batch.x.repeat_interleave(self.spec.top_k, 0)).chunk(2, 1)
+            rows = project("down", torch.nn.functional.silu(gate) * up).unflatten(0, routes.ids.shape)
+            return (rows * routes.weights[..., None]).sum(1).to(self.spec.dtype)
+
+    backend = Planted(Experts)
+    backend.features |= {f"quantization={name}"}
+    (case,) = matching(cases_for(backend.features), f"{name}: int8 activations")
+    result = report.run_case(case, Subject(backend, CPU))
+    assert f"the input of {unquantized}" in result.reason if unquantized else result.status == "passed"
+
+
+@pytest.mark.parametrize(("mask", "status"), [(-torch.inf, "passed"), (0, "failed")])
+def test_an_excluded_group_must_lose_to_negative_scores(mask, status):
+    def build_router(spec, device):
+        def top_k(logits, bias):
+            groups = (logits.sigmoid() + bias).unflatten(1, (spec.rule.num_groups, -1))
+            excluded = groups.amax(2).argsort(1, descending=True)[:, spec.rule.top_groups :, None]
+            ids = groups.scatter(1, excluded.expand(-1, -1, groups.shape[2]), mask).flatten(1).topk(spec.top_k).indices
+            return mb.LogicalRoutes(ids, logits.sigmoid().gather(1, ids))
+
+        return top_k
+
+    backend = Planted(PortableExperts)
+    backend.features |= {"scoring=sigmoid", "selection_bias", "group_score=max"}
+    backend.build_router = build_router
+    (case,) = matching(cases_for(backend.features), "negative bias")
+    assert report.run_case(case, Subject(backend, CPU)).status == status
 
 
 def test_refusing_everything_does_not_pass():
