@@ -106,7 +106,7 @@ def test_requantize_reaches_load_model(token_ids, monkeypatch):
         ('--device-map {"model":', "--device-map must be"),
         ('--device-map {"model":null}', "--device-map must be"),
         ("--max-memory cpu=1GiB", "--max-memory needs"),
-        ("--offload --device-map auto", "--offload or --device-map"),
+        ("--offload --device-map auto", "pass --offload or --device-map"),
         ("--device-map auto --max-memory 20GiB", "--max-memory must be"),
         ("--device-map auto --max-memory 99=1GiB", "--max-memory names GPU 99"),
         ("--offload-folder offload", "--offload-folder needs"),

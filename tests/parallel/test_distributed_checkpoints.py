@@ -32,8 +32,8 @@ FORMATS = ["fp8-block", "nvfp4", *QUANTIZATIONS[-5:-2]]
 CONFIGS = [CONFIG, *(dataclasses.replace(WIDE, quantization=each) for each in FORMATS)]
 
 
-def built(config, parallel, seed, placement):
-    layer = parallel_layer(CPU, config, random_tensors(config, CPU.device, seed), parallel)
+def built(config, parallel, seed, placement, target=CPU):
+    layer = parallel_layer(target, config, random_tensors(config, CPU.device, seed), parallel)
     if placement:
         layer.rebalance(shuffled(layer, placement))
     return layer
@@ -47,13 +47,16 @@ def save_all(folder, layout):
 
 def load_all(folder, layout):
     parallel = mb.Parallel(*layout.groups()) if layout else None
-    model = nn.ModuleList([built(config, parallel, 1, 7 * (number % 2)) for number, config in enumerate(CONFIGS)])
-    fresh = nn.ModuleList([mb.MoELayer(config, "cpu", parallel=parallel) for config in CONFIGS])
+    native = dataclasses.replace(CPU, backend="cpu")  # The portable backend saved the checkpoint.
+    model = nn.ModuleList(
+        [built(config, parallel, 1, 7 * (number % 2), native) for number, config in enumerate(CONFIGS)]
+    )
+    fresh = nn.ModuleList([mb.MoELayer(config, "cpu", native.backend, parallel) for config in CONFIGS])
     dcp.load(model.state_dict(), checkpoint_id=folder)  # in place, which is enough for a layer that has weights
     dcp.load(state := fresh.state_dict(), checkpoint_id=folder)
     fresh.load_state_dict(state)
     for config, *both in zip(CONFIGS, model, fresh, strict=True):
-        want = built(config, parallel, 0, 0)
+        want = built(config, parallel, 0, 0, native)
         for layer in both:
             want.rebalance(layer.placement)
             torch.testing.assert_close(layer.state_dict(), want.state_dict(), rtol=0, atol=0, msg=str(config))
