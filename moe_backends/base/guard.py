@@ -40,22 +40,23 @@ class Guard:
     def leave(self, call: object) -> None:
         self._calls.pop(call, None)
 
-    def leave_all(self) -> None:
-        """End every call of this thread."""
-        for call in self._calls_of(get_ident()):
-            self.leave(call)
+    def leave_ended(self, is_running: Callable[[Any], bool]) -> None:
+        """End the calls, on any thread, that stopped without reaching `leave`."""
+        for call in self._calls.copy():
+            if not is_running(call):
+                self.leave(call)
 
     @contextlib.contextmanager
     def changing(
         self,
         devices: Iterable[torch.device],
-        is_busy: Callable[[int], bool] = lambda thread: True,
+        is_running: Callable[[Any], bool] = lambda call: True,
         finish: Callable[[], None] = lambda: None,
     ) -> Iterator[None]:
         """Run a change alone. A thread may nest changes, and may make one in the middle of its own call.
 
         The change starts after all earlier work on `devices`, on any stream, and ends once its own work is done.
-        A caller that cannot always `leave` passes `is_busy`, which says whether a thread may still be in its call.
+        A caller that cannot always `leave` passes `is_running`, which says whether a call is still under way.
         `finish` is the last step of the outermost change, even of one that fails.
         """
         thread = get_ident()
@@ -68,7 +69,7 @@ class Guard:
         with self._lock:  # An `ExitStack` would keep the lock for good if Ctrl-C arrived in its own `__exit__`.
             try:
                 self._changer = thread
-                while any(map(is_busy, self._calls.copy().values())):
+                while any(map(is_running, self._calls.copy())):
                     time.sleep(1e-4)
                 _synchronize(devices)
                 yield

@@ -3,9 +3,8 @@
 import contextlib
 import functools
 import sys
-import threading
-import traceback
 from collections.abc import Callable, Iterator
+from types import FrameType
 from typing import Any
 
 import torch
@@ -22,6 +21,9 @@ _ATTRIBUTE = "_moe_backends_guard"
 class ModelGuard:
     """The guard of a transformers model, which its forward hooks enter and leave.
 
+    After Ctrl-C torch runs no forward hook, so that call never leaves. Each call is therefore identified by its Python
+    frame, which knows whether it has ended.
+
     Attributes:
         interrupted: If a change stopped half way and cannot be undone, the message with which calls are refused.
     """
@@ -31,16 +33,15 @@ class ModelGuard:
         self.interrupted: str | None = None
 
     def before_call(self, model: nn.Module, arguments: object) -> None:
-        if not torch.compiler.is_compiling():
-            if _ATTRIBUTE in vars(model):
-                self.guard.leave_all()  # Ctrl-C may have left calls behind, and this one would seem nested in them
-            self.guard.enter((threading.get_ident(), id(model)))
+        if not torch.compiler.is_compiling() and (call := _current_call()):
+            self.guard.leave_ended(_is_running)  # this call would seem nested in one that Ctrl-C ended
+            self.guard.enter(call)
         if self.interrupted:
             raise RuntimeError(self.interrupted)
 
     def after_call(self, model: nn.Module, arguments: object, output: object) -> None:
         if not torch.compiler.is_compiling():
-            self.guard.leave((threading.get_ident(), id(model)))
+            self.guard.leave(_current_call())
 
 
 def outermost_models(module: nn.Module) -> list[nn.Module]:
@@ -84,15 +85,28 @@ def _changing(guards: list[ModelGuard], devices: set[torch.device]) -> Iterator[
     if not guards:
         yield
         return
-    with guards[0].guard.changing(devices, _is_in_a_module), _changing(guards[1:], devices):
+    with guards[0].guard.changing(devices, _is_running), _changing(guards[1:], devices):
         yield
 
 
-def _is_in_a_module(thread: int) -> bool:
-    """Whether the thread is calling any module. After Ctrl-C torch runs no forward hook, so that call never leaves."""
-    top = sys._current_frames().get(thread)
-    frames = () if top is None else traceback.walk_stack(top)
-    return any(frame.f_code is nn.Module._call_impl.__code__ for frame, _ in frames)
+def _current_call() -> FrameType | None:
+    """Return the frame in which torch runs the hooks and the forward of this thread's innermost module."""
+    frame: FrameType | None = sys._getframe()
+    while frame and frame.f_code is not nn.Module._call_impl.__code__:
+        frame = frame.f_back
+    return frame
+
+
+def _is_running(call: FrameType) -> bool:
+    """Whether a frame of any thread is still executing. If it is not, its local variables are released.
+
+    Looking for it on the other thread's stack is unsafe: Python 3.11 may free a frame while another thread reads it.
+    """
+    try:
+        call.clear()
+    except RuntimeError:
+        return True
+    return False
 
 
 def changes_of(model: nn.Module) -> Callable[[], contextlib.AbstractContextManager[None]]:

@@ -227,13 +227,37 @@ def test_a_state_dict_with_an_entry_that_has_no_values_changes_nothing(value):
     assert torch.equal(logits(model), want)
 
 
-def test_a_change_does_not_wait_for_a_call_that_ctrl_c_ended():
+def call_and_press_ctrl_c(model):
     def interrupt(*arguments):
         raise KeyboardInterrupt
 
-    model = accelerated(small_model("mixtral"))
-    with model.model.norm.register_forward_hook(interrupt), pytest.raises(KeyboardInterrupt):
+    with model.model.norm.register_forward_hook(interrupt), pytest.raises(KeyboardInterrupt) as caught:
         logits(model)
+    return caught  # a notebook keeps the traceback too
+
+
+def change_ends(model, seconds):
     (change := threading.Thread(target=model.float, daemon=True)).start()
-    change.join(10)
-    assert not change.is_alive()
+    change.join(seconds)
+    return not change.is_alive()
+
+
+def test_a_change_does_not_wait_for_a_call_that_ctrl_c_ended():
+    _traceback = call_and_press_ctrl_c(model := accelerated(small_model("mixtral")))
+    assert change_ends(model, 10)
+
+
+def test_nor_while_that_thread_calls_another_module():
+    _traceback = call_and_press_ctrl_c(model := accelerated(small_model("mixtral")))
+    other = torch.nn.Identity()
+    other.register_forward_hook(lambda *arguments: change_ends(model, 10))
+    assert other(None) is True
+
+
+@pytest.mark.parametrize("inner", [False, True])
+def test_a_change_waits_for_a_call_that_follows_ctrl_c(inner):
+    _traceback = call_and_press_ctrl_c(model := accelerated(small_model("mixtral")))
+    ended = []
+    model.model.norm.register_forward_hook(lambda *arguments: ended.append(change_ends(model, 0.2)))
+    (model.model if inner else model)(torch.tensor([[5]]))
+    assert ended == [False]
