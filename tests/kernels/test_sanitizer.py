@@ -35,8 +35,8 @@ def odd_shapes():
     ]:
         for tokens in counts:
             gpu.check(config, tokens)
-    with_adapters = mb.MoEConfig(37, 19, 5, 3, dtype=torch.float16)
-    mixed_adapters(Subject.find(gpu.backend, gpu.device), with_adapters, (1, 301))
+    for sizes, counts in [((37, 19, 5, 3), (1, 301)), ((40, 264, 19, 3), (1, 3))]:
+        mixed_adapters(Subject.find(gpu.backend, gpu.device), mb.MoEConfig(*sizes, dtype=torch.float16), counts)
     print("all checked")
 
 
@@ -68,7 +68,9 @@ def overrun():
 
 def sanitize(tool, call):
     ours = "regex=^_(route|act_quant|rank|scatter|presort|shrink|combine|gate_up|down|stable_rank|transpose)$"
-    ours += "|^_(route_dots|route_quant|activation_backward|split_weight|logits_gem.)$|grouped_gemm$|wgrad$"
+    ours += (
+        "|^_(route_dots|route_quant|lora_activate|activation_backward|split_weight|logits_gem.)$|grouped_gemm$|wgrad$"
+    )
     command = [SANITIZER, "--tool", tool, "--error-exitcode", "1", "--kernel-name", ours]
     if tool == "memcheck":  # cuda.bindings asks the driver for functions that it may lack
         command += ["--report-api-errors", "no"]

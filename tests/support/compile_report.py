@@ -53,16 +53,17 @@ STATIC_NVFP4 = mb.Quantization("w4a4-nvfp4", static_activations=True)
 STATIC_NVFP4_CASE = dataclasses.replace(SHAPES["qwen3-30b"], quantization=STATIC_NVFP4), (8192,)
 FORMAT_CASES.append(STATIC_NVFP4_CASE)
 ADAPTER_CASES = [
-    (dataclasses.replace(SHAPES["qwen3-30b"], quantization=name), (8192,), 64) for name in (None, "fp8-block")
+    (dataclasses.replace(SHAPES["qwen3-30b"], quantization=name), (tokens,), 64)
+    for name, tokens in [(None, 8192), ("fp8-block", 8192), ("w4a16", 1)]
 ]
 EVERY_ADAPTER_CASE = [
     *(
-        (dataclasses.replace(SHAPES["qwen3-30b"], quantization=name), (16, 300, 600, 8192), 64)
+        (dataclasses.replace(SHAPES["qwen3-30b"], quantization=name), (1, 16, 300, 600, 8192), 64)
         for name in (None, *FORMATS)
     ),
     (SHAPES["deepseek-v3-tp8"], (8192,), 32),
     (SHAPES["mixtral-8x7b"], (1, 128), 512),
-    *((config, counts[-1:], 96) for config, counts in CASES[4:]),
+    *((config, {1, counts[-1]}, 96) for config, counts in CASES[4:]),
 ]
 TRAINING_CASES = [
     (SHAPES["qwen3-30b"], (8192,)),
@@ -108,7 +109,7 @@ def format_kind_of(architecture, facts):
     """The known bugs of compilers are in Hopper's quantized GEMMs and depend on the tile, so it compiles them all."""
     if architecture == 90 and facts["kernel"] in TILED:
         return tuple(facts.values())
-    is_quantized = facts["kernel"] in (*TILED, "_act_quant", "_route_quant", "_shrink")
+    is_quantized = facts["kernel"] in (*TILED, "_act_quant", "_route_quant", "_shrink", "_lora_activate")
     return kind_of(facts, SAMPLED_FORMATS[architecture]) if is_quantized else None
 
 

@@ -134,9 +134,7 @@ class Problem:
         """Return whether to use GEMVs. They read an expert once per route, so they win only if few routes share one."""
         spec = self.spec
         is_few = self.tokens == 1 or (self.tokens <= 4 and 2 * self.num_local_routes <= spec.num_local_experts)
-        return (
-            is_few and self.aligned and not (spec.adapter_rank or (spec.quantization and spec.quantization.group_index))
-        )
+        return is_few and self.aligned and not (spec.quantization and spec.quantization.group_index)
 
     def num_programs(self, block_m: int, grid_n: int) -> int:
         """Return the expected number of programs with work to do, in a GEMM with tiles of `block_m` rows."""
