@@ -1,10 +1,11 @@
 """Time this layer and its peers (vLLM's kernels) over the grid in one run, and print a CSV row for each.
 
-    python -m benchmarks.gpu [SHAPE or FORMAT or SHAPE:FORMAT ...] [--logits FILE] > results.csv
+    python -m benchmarks.gpu [SHAPE or FORMAT or SHAPE:FORMAT ...] [--logits FILE] [--held-out] > results.csv
     python -m benchmarks.report results.csv
 
 Needs an NVIDIA GPU, the hopper extra, vllm and humming-kernels. Kernels are first compiled by parallel processes.
-The granite-1b cases run only with the logits file from `python -m benchmarks.granite route`.
+The granite-1b cases run only with the logits file from `python -m benchmarks.granite route`. The shapes that no
+tile rule was fitted to run only with `--held-out`.
 """
 
 import argparse
@@ -77,7 +78,7 @@ def measure(name: str, label: str, recorded: torch.Tensor | None) -> Iterator[di
     layers = {build.__name__: build(shape, weights) for build in contenders(name, label)}
     ours = layers["moe_backends"]
     assert isinstance(ours, MoELayer)
-    is_main = shape == dense and name in grid.SHAPES
+    is_dense = shape == dense
     router = ours.router.weights["router"].bfloat16()
     routed = {contender: with_own_router(layer, router) for contender, layer in layers.items()}
     dequantized, checked = (ours.read_weights(), 8) if shape.quantization else (weights, 64)
@@ -85,7 +86,7 @@ def measure(name: str, label: str, recorded: torch.Tensor | None) -> Iterator[di
         batches = grid.inputs(shape, tokens, recorded if name == grid.RECORDED else None)
         x, logits = batches[0]
         graph = grid.in_turns(grid.graph_us, layers, batches)
-        from_hidden = grid.in_turns(grid.graph_us, routed, batches) if is_main else {}
+        from_hidden = grid.in_turns(grid.graph_us, routed, batches) if is_dense else {}
         for contender, layer in layers.items():
             config, tensors = (shape, dequantized) if layer is ours else (dense, weights)
             want = reference.forward(config, tensors, x[:checked], router_logits=logits[:checked], dtype=torch.float32)
@@ -95,11 +96,11 @@ def measure(name: str, label: str, recorded: torch.Tensor | None) -> Iterator[di
                 "error": reference.relative_error(layer(x, logits)[:checked], want),
                 "scratch_mib": grid.scratch_bytes(layer, x, logits) / 2**20,
             }
-            if is_main:
+            if is_dense:
                 row["own_router_us"] = from_hidden[contender]
             figures = {column: f"{value:.5g}" for column, value in row.items()}
             yield {"tokens": tokens, "layer": contender, **figures}
-    for contender, layer in layers.items() if is_main else ():
+    for contender, layer in layers.items() if is_dense and name in grid.SHAPES else ():
         scratch = grid.scratch_bytes(layer, *grid.inputs(shape, _LONG_BATCH)[0]) / 2**20
         yield {"tokens": _LONG_BATCH, "layer": contender, "scratch_mib": f"{scratch:.5g}"}
 
@@ -108,9 +109,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("wanted", nargs="*", metavar="CASE", help="all by default")
     parser.add_argument("--logits", type=Path, help="router logits recorded from granite-1b")
+    parser.add_argument("--held-out", action="store_true", help="add the shapes that no tile rule was fitted to")
     arguments = parser.parse_args()
     recorded = arguments.logits and load_file(arguments.logits)["logits"]
     known = [case for case in (*grid.CASES, *grid.OTHER_CASES) if arguments.logits or case[0] != grid.RECORDED]
+    known = [case for case in known if arguments.held_out or case[0] not in grid.HELD_OUT_SHAPES]
     cases = [] if arguments.wanted else known
     for wanted in arguments.wanted:
         if not (found := [case for case in known if wanted in (*case, ":".join(case))]):

@@ -45,16 +45,26 @@ OTHER_SHAPES = {
     "deepseek-v2-lite": MoEConfig(2048, 1408, 64, 6),
     "phi-3.5-moe": MoEConfig(4096, 6400, 16, 2),
 }
+# These shapes test the tile rules, so no rule may be fitted to them, and they run only when they are asked for.
+HELD_OUT_SHAPES = {
+    "glm-4.5-air": MoEConfig(4096, 1408, 128, 8),
+    "ernie-4.5-21b": MoEConfig(2560, 1536, 64, 6),
+    "lfm2-8b": MoEConfig(2048, 1792, 32, 4),
+    "llama-4-scout": MoEConfig(5120, 8192, 16, 1),
+    "qwen1.5-moe": MoEConfig(2048, 1408, 60, 4),
+    "qwen3.5-35b": MoEConfig(2048, 512, 256, 8),
+}
+OFF_GRID_SHAPES = OTHER_SHAPES | HELD_OUT_SHAPES
 OTHER_CASES = {
     (name, label): dataclasses.replace(shape, quantization=None if label == "bf16" else label)
-    for name, shape in OTHER_SHAPES.items()
+    for name, shape in OFF_GRID_SHAPES.items()
     for label in WITH_PEERS
 }
 
 
 def case(name: str, label: str) -> tuple[MoEConfig, tuple[int, ...]]:
     """Return a case's layer config and token counts."""
-    return (OTHER_CASES[name, label], OTHER_TOKENS) if name in OTHER_SHAPES else (CASES[name, label], TOKENS)
+    return (OTHER_CASES[name, label], OTHER_TOKENS) if name in OFF_GRID_SHAPES else (CASES[name, label], TOKENS)
 
 
 def weights(shape: MoEConfig) -> dict[str, torch.Tensor]:

@@ -9,12 +9,12 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from statistics import geometric_mean
 
-from benchmarks.grid import OTHER_SHAPES, OTHER_TOKENS, SHAPES, TOKENS
+from benchmarks.grid import HELD_OUT_SHAPES, OFF_GRID_SHAPES, OTHER_TOKENS, SHAPES, TOKENS
 
 OURS, TRITON = "moe_backends", "vllm_triton"
 _NAMES = {TRITON: "vLLM's Triton", "vllm_deepgemm": "DeepGEMM", "vllm_marlin": "Marlin", "vllm_humming": "Humming"}
 _MAX_ERROR = 0.3  # int4 quantization gives a peer about 0.2, and a miswired layer is off by 1 or more
-_BY_TOKENS = [f"{tokens} token{'s' * (tokens > 1)}" for tokens in TOKENS]
+_BY_TOKENS, _BY_OTHER_TOKENS = ([f"{n} token{'s' * (n > 1)}" for n in each] for each in (TOKENS, OTHER_TOKENS))
 
 
 class Results:
@@ -39,7 +39,7 @@ class Results:
 
     def shapes(self, label: str, off_grid: bool = False) -> list[str]:
         names = dict.fromkeys(key[0] for key in self._rows if key[1] == label)
-        return [name for name in names if (name in OTHER_SHAPES) == off_grid]
+        return [name for name in names if (name in OFF_GRID_SHAPES) == off_grid]
 
     def labels(self, shape: str | None = None) -> list[str]:
         return list(dict.fromkeys(key[1] for key in self._rows if shape in (None, key[0])))
@@ -77,16 +77,19 @@ def beside_peers(results: Results, label: str) -> Iterator[str]:
     yield f"Our mean speed-up in these {len(shapes) * len(TOKENS)} cells is {'; '.join(overall)}."
 
 
-def from_hidden_states(results: Results) -> Iterator[str]:
+def from_hidden_states(results: Results, held_out: bool) -> Iterator[str]:
     """Yield the bf16 table in which each layer computes its own logits."""
 
     def times(shape: str, tokens: int) -> tuple[float, ...]:
         return tuple(results.value(shape, "bf16", tokens, layer, "own_router_us") for layer in (OURS, TRITON))
 
-    cells = {shape: [times(shape, tokens) for tokens in TOKENS] for shape in results.shapes("bf16")}
+    counts, headers = (OTHER_TOKENS, _BY_OTHER_TOKENS) if held_out else (TOKENS, _BY_TOKENS)
+    shapes = [shape for shape in results.shapes("bf16", held_out) if shape in (*SHAPES, *HELD_OUT_SHAPES)]
+    if not (cells := {shape: [times(shape, tokens) for tokens in counts] for shape in shapes}):
+        return
     rows = [[shape, *(f"{ours:.0f} ({peer / ours:.2f}x)" for ours, peer in row)] for shape, row in cells.items()]
     ratios = [peer / ours for row in cells.values() for ours, peer in row]
-    yield _table(["`bf16` from hidden states", *_BY_TOKENS], rows)
+    yield _table(["`bf16` from hidden states", *headers], rows)
     mean, worst = geometric_mean(ratios), min(ratios)
     yield f"Our mean speed-up in these {len(ratios)} cells is {mean:.2f}x ({worst:.2f}x at worst)."
 
@@ -99,7 +102,7 @@ def off_the_grid(results: Results) -> Iterator[str]:
             mean = geometric_mean(lead for _, lead in cells)
             rows.append([f"`{label}`", shape, *(f"{us:.0f} ({lead:.2f}x)" for us, lead in cells), f"{mean:.2f}x"])
     if rows:
-        yield _table(["Format", "Shape", *(f"{tokens} tokens" for tokens in OTHER_TOKENS), "Mean"], rows)
+        yield _table(["Format", "Shape", *_BY_OTHER_TOKENS, "Mean"], rows)
 
 
 def memory(results: Results) -> Iterator[str]:
@@ -128,7 +131,7 @@ def report(text: str) -> str:
     for label in results.labels():
         parts += beside_peers(results, label) if results.peers(label) and results.shapes(label) else ()
     if results.has("own_router_us"):
-        parts += from_hidden_states(results)
+        parts += [*from_hidden_states(results, held_out=False), *from_hidden_states(results, held_out=True)]
     parts += off_the_grid(results)
     if results.shapes("bf16"):
         parts += memory(results)

@@ -23,7 +23,7 @@ from typer.testing import CliRunner
 
 import moe_backends as mb
 from benchmarks.chart import draw
-from benchmarks.grid import SHAPES, TOKENS
+from benchmarks.grid import OTHER_TOKENS, SHAPES, TOKENS
 from benchmarks.perplexity import take_weights
 from benchmarks.report import Results, report
 from moe_backends.testing.adapters import mixed_reference, random_adapter
@@ -428,6 +428,17 @@ def test_the_published_figures_are_those_of_the_results():
     for axes in draw(text).axes:
         assert axes.get_title() in (ROOT / "docs/speed.svg").read_text()
         assert f"{axes.get_title().split()[1]} in" in (ROOT / "README.md").read_text()
+
+
+def test_the_report_has_a_table_for_the_held_out_shapes_from_hidden_states():
+    rows = [
+        f"lfm2-8b,bf16,{tokens},{layer},10,5,0.01,1,{us}"
+        for tokens in OTHER_TOKENS
+        for layer, us in [("vllm_triton", 30), ("moe_backends", 20)]
+    ]
+    text = report("\n".join([*(ROOT / "docs/results.csv").read_text().splitlines()[:2], *rows]))
+    assert "| lfm2-8b" + " | 20 (1.50x)" * 4 in text
+    assert "in these 4 cells is 1.50x" in text
 
 
 def test_the_figures_of_the_h100_are_those_of_its_results():
