@@ -218,6 +218,9 @@ def generate(
     max_new_tokens: Annotated[int, typer.Option(min=1, help="Stop after this many tokens.")] = 128,
     chat: Annotated[bool, typer.Option(help="Wrap the prompt in the model's chat template, if it has one.")] = True,
     adapter: Annotated[str | None, typer.Option(help="The folder or hub id of an expert LoRA adapter.")] = None,
+    static_cache: Annotated[
+        bool, typer.Option("--static-cache", help="Use a KV cache of fixed size, which compiles decoding on a GPU.")
+    ] = False,
     temperature: Annotated[float | None, _sampling_option(help="Sample at this temperature. 0 is greedy.")] = None,
     top_p: Annotated[
         float | None, _sampling_option(help="Sample from the likeliest tokens whose probabilities sum to this.")
@@ -257,7 +260,9 @@ def generate(
 
     sampling = Sampling(temperature, top_p, top_k, min_p, repetition_penalty, seed)
     devices = DeviceMap.parse(device, device_map, max_memory, offload_folder, offload)
-    request = generate_command.Request(model, prompt, max_new_tokens, chat, adapter, sampling, devices, requantize)
+    request = generate_command.Request(
+        model, prompt, max_new_tokens, chat, adapter, static_cache, sampling, devices, requantize
+    )
     generate_command.generate(request, Setup.parse(dtype, device, backend, quantization), as_json)
 
 

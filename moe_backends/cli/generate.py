@@ -31,6 +31,7 @@ class Request:
     max_new_tokens: int
     chat: bool
     adapter: str | None
+    static_cache: bool
     sampling: Sampling
     devices: DeviceMap
     requantize: bool
@@ -76,6 +77,8 @@ def _generate(request: Request, tokenizer: Any, model: Any, as_json: bool) -> No
         raise ValueError(f"the tokenizer of {request.model} gave no tokens for the prompt; are its files there?")
     streamer = None if as_json else TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True)
     keywords = request.sampling.keywords(model.generation_config)
+    if request.static_cache:
+        keywords["cache_implementation"] = "static"
     if request.sampling.seed is not None:
         torch.manual_seed(request.sampling.seed)
     start = time.perf_counter()

@@ -70,6 +70,16 @@ def test_generate_streams_what_it_reports(command, model):
     assert command(*arguments).out.split() == result["text"].split()
 
 
+def test_generate_with_a_static_cache_gives_the_same_tokens(command, model, monkeypatch):
+    arguments, caches = ("generate", model, "w3 w4", "--max-new-tokens", 5, "--device", "cpu", "--json"), []
+    build = transformers.StaticCache.__init__
+    monkeypatch.setattr(transformers.StaticCache, "__init__", lambda *a, **k: caches.append(build(*a, **k)))
+    want = json.loads(command(*arguments).out)["token_ids"]
+    assert not caches
+    assert json.loads(command(*arguments, "--static-cache").out)["token_ids"] == want
+    assert caches
+
+
 def test_generate_quantizes(command, model):
     output = command("generate", model, "w3", "--max-new-tokens", 2, "--quantization", "w8a16", "--device", "cpu")
     assert "whole block on cpu in w8a16" in output.err
