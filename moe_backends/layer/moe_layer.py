@@ -19,9 +19,10 @@ from moe_backends.base.modes import is_transformed
 from moe_backends.checkpoints.files import locate
 from moe_backends.checkpoints.hub import HubOptions
 from moe_backends.checkpoints.schema import EXPERT_TENSORS, expected_tensors
-from moe_backends.config import DTYPES, MoEConfig
+from moe_backends.config import MoEConfig
 from moe_backends.layer import (
     adapters,
+    conversion,
     ddp,
     fsdp,
     host_experts,
@@ -623,21 +624,17 @@ class MoELayer(nn.Module):
         saved |= {prefix + name: buffer for name, buffer in self._buffers.items()}  # the records were checked above
         super()._load_from_state_dict(saved, prefix, metadata, *others)
 
+    def _plan_conversion(self, fn: Callable[[torch.Tensor], torch.Tensor]) -> conversion.Conversion:
+        """Return what the layer would be after `_apply(fn)`, or raise if it cannot be converted. Nothing changes."""
+        return conversion.plan(self.parts, fn, self._requested_backend, self._borrowed)
+
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
         """Follow `.to()`, `.half()` and the like. The backend is selected again before any tensor changes."""
-        probe = fn(torch.empty(0, dtype=self.config.dtype, device=self.device))
-        # The owner of borrowed experts may take a dtype that no layer has. It then runs them by its own code.
-        is_foreign = self._borrowed.experts is not None and probe.dtype not in DTYPES
-        config = self.config if is_foreign else dataclasses.replace(self.config, dtype=probe.dtype)
-        if self.experts.offloaded is not None:
-            host_experts.check_offload(self.experts.offloaded.options, config, probe.device, None)
-        with self._changing(probe.device), torch.inference_mode(False):
-            parts, is_emptied = self.parts, self.device.type == "meta" or lifecycle.is_to_empty(fn)
-            runners = lifecycle.runners_after_conversion(
-                parts, config, probe.device, self._requested_backend, self._borrowed
-            )
-            with lifecycle.undoing_conversion(self, parts):
-                lifecycle.repack(runners)
+        with self._changing(conversion.probe_for(self.parts, fn).device), torch.inference_mode(False):
+            parts, is_emptied = self.parts, self.device.type == "meta" or conversion.is_to_empty(fn)
+            config, device, runners = self._plan_conversion(fn)
+            with conversion.undoing_on_error(self, parts):
+                conversion.repack(runners)
                 # Accelerate may have offloaded the records, whose values are never read, but not the weights.
                 absent = {name: each for name, each in self._buffers.items() if each is not None and each.is_meta}
                 absent = {} if is_emptied else absent
@@ -647,11 +644,11 @@ class MoELayer(nn.Module):
                 self.expert_map.assign(self.placement)  # to_empty() leaves its tables undefined
                 for module, runner in runners.items():
                     module.runner = runner
-                self.config, self.device = config, probe.device
+                self.config, self.device = config, device
                 if is_emptied:
                     lifecycle.discard_weights(self.parts)
                     self.adapters = None
-                if (config, probe.device) != (parts.config, parts.device):
+                if (config, device) != (parts.config, parts.device):
                     host_experts.convert(self.parts)
         return self
 

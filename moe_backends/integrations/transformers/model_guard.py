@@ -61,7 +61,7 @@ def add_guard(model: nn.Module, load_state_dict: Callable[..., Any]) -> None:
         for each in _models_in(model):  # users also call `model.model`, for its hidden states
             each.register_forward_pre_hook(guard.before_call, prepend=True)
             each.register_forward_hook(guard.after_call, always_call=True)
-        for name, function in (("load_state_dict", load_state_dict), ("_apply", type(model)._apply)):
+        for name, function in (("load_state_dict", load_state_dict), ("_apply", _convert)):
             vars(model)[name] = functools.partial(_change, function, Ref(model))
 
 
@@ -118,3 +118,10 @@ def changes_of(model: nn.Module) -> Callable[[], contextlib.AbstractContextManag
 def _change(function: Callable[..., Any], ref: Ref, *arguments: Any, **keywords: Any) -> Any:
     with changes_of(model := ref.get())():
         return function(model, *arguments, **keywords)
+
+
+def _convert(model: nn.Module, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> nn.Module:
+    """Follow `.to()` and the like. If a layer refuses the conversion, it does so before any module has changed."""
+    for _, block in accelerated_blocks(model) if recurse else ():
+        block.layer._plan_conversion(fn)
+    return type(model)._apply(model, fn, recurse)

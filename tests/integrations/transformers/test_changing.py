@@ -261,3 +261,11 @@ def test_a_change_waits_for_a_call_that_follows_ctrl_c(inner):
     model.model.norm.register_forward_hook(lambda *arguments: ended.append(change_ends(model, 0.2)))
     (model.model if inner else model)(torch.tensor([[5]]))
     assert ended == [False]
+
+
+def test_a_conversion_that_a_layer_refuses_changes_nothing():
+    model = accelerated(small_model("qwen2_moe"), "w4a16")
+    want = logits(model)
+    with pytest.raises(ValueError, match=r"got torch\.float64"):
+        model.double()
+    assert torch.equal(logits(model), want)
