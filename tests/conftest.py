@@ -1,3 +1,4 @@
+import gc
 import os
 import sys
 
@@ -33,6 +34,12 @@ def pytest_collection_modifyitems(config, items):
     if not config.getoption("exhaustive"):
         config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("exhaustive")])
         items[:] = [item for item in items if not item.get_closest_marker("exhaustive")]
+
+
+def pytest_collection_finish():
+    """Scanning all that has been imported for garbage would take a twentieth of the tests' time."""
+    gc.freeze()
+    gc.set_threshold(10_000)
 
 
 def pytest_runtest_setup(item):
