@@ -52,6 +52,7 @@ FORMAT_CASES = [
 STATIC_NVFP4 = mb.Quantization("w4a4-nvfp4", static_activations=True)
 STATIC_NVFP4_CASE = dataclasses.replace(SHAPES["qwen3-30b"], quantization=STATIC_NVFP4), (8192,)
 FORMAT_CASES.append(STATIC_NVFP4_CASE)
+DECODE_CASES = [(dataclasses.replace(SHAPES["qwen3-30b"], quantization=q), (1,)) for q in (None, "fp8-block", "w4a16")]
 ADAPTER_CASES = [
     (dataclasses.replace(SHAPES["qwen3-30b"], quantization=name), (tokens,), 64)
     for name, tokens in [(None, 8192), ("fp8-block", 8192), ("w4a16", 1)]
@@ -98,6 +99,7 @@ SAMPLED_FORMATS = {
 SCOPES = {
     "dense": (SAMPLE_CASES, CASES),
     "formats": (FORMAT_CASES + ADAPTER_CASES, EVERY_FORMAT_CASE),
+    "decode": (DECODE_CASES, DECODE_CASES),
     "adapters": (ADAPTER_CASES, EVERY_ADAPTER_CASE),
     "training": (TRAINING_CASES, EVERY_TRAINING_CASE),
 }

@@ -1,6 +1,8 @@
 """Matrix-vector products without tensor cores, for several routes at once.
 
 Each thread loads a chunk, which is 16 bytes of a weight row, and reduces it without communicating with other threads.
+Threads must therefore be spread in the same way over the weights, the inputs and the scales: first along the chunks and
+then along the routes. Triton picks that for each load from the order of its axes, which is why the loads permute them.
 """
 
 import triton
@@ -17,6 +19,20 @@ from moe_backends.kernels.quant.scales import (
     round_to_element,
     scale_for,
 )
+
+
+@triton.constexpr_function
+def _spreads_from_last_axis() -> bool:
+    """Return whether a load's threads fill its non-contiguous axes from the last to the first, as from Triton 3.7."""
+    return triton.__version__[:4] != "3.6."
+
+
+@triton.jit
+def _load_order(values: tl.tensor) -> tl.tensor:
+    """Permute [routes, N, K] to the order in which to load it, or back."""
+    if _spreads_from_last_axis():
+        values = tl.permute(values, 1, 0, 2)
+    return values
 
 
 @triton.jit
@@ -52,12 +68,13 @@ def gemv(
             k_offsets = k + tl.arange(0, TILE.block_k)[None, None, :]
             mask = valid & in_bounds(k_offsets, P.size_k, TILE.block_k)
             matrix = tl.load(
-                rows + k_offsets * P.k_stride,
-                mask & exists,
+                _load_order(rows) + k_offsets * P.k_stride,
+                _load_order(mask & exists),
                 0.0,
                 eviction_policy="evict_first" if TILE.evict_first else "",
             )
-            acc += _sum_chunks(matrix.to(tl.float32) * tl.load(vectors + k_offsets, mask, 0.0).to(tl.float32), CHUNKS)
+            matrix = _load_order(matrix).to(tl.float32)
+            acc += _sum_chunks(matrix * tl.load(vectors + k_offsets, mask, 0.0).to(tl.float32), CHUNKS)
         else:
             if P.weight_quant.native_fp8 and P.size_k % BLOCK_K != 0:
                 # Subtract a 0 that the compiler cannot fold. If it knew that a whole load was out of bounds, it would
@@ -98,14 +115,19 @@ def _load_per_chunk(
     P: tl.constexpr,
     TILE: tl.constexpr,
 ) -> tl.tensor:
-    """Return float32 scales or zero points [routes, N, chunks], loaded chunks first to match the thread layout."""
-    column = tl.arange(0, TILE.block_k // P.gemv_chunk)[:, None, None] * P.gemv_chunk
+    """Return float32 scales or zero points [routes, N, chunks]."""
+    column = tl.arange(0, TILE.block_k // P.gemv_chunk) * P.gemv_chunk
     if TILE.block_k % P.weight_quant.group_size == 0:
         group = k // P.weight_quant.group_size + column // P.weight_quant.group_size
     else:
         group = (k + column) // P.weight_quant.group_size
-    entries = load(qparams, tl.permute(slot, 2, 0, 1), tl.permute(row, 2, 0, 1), tl.permute(exists, 2, 0, 1), group, P)
-    return tl.permute(entries, 1, 2, 0).to(tl.float32)
+    if _spreads_from_last_axis():
+        entries = load(qparams, _load_order(slot), _load_order(row), _load_order(exists), group[None, None, :], P)
+        entries = _load_order(entries)
+    else:
+        slot, row, exists = tl.permute(slot, 2, 0, 1), tl.permute(row, 2, 0, 1), tl.permute(exists, 2, 0, 1)
+        entries = tl.permute(load(qparams, slot, row, exists, group[:, None, None], P), 1, 2, 0)
+    return entries.to(tl.float32)
 
 
 @triton.jit
@@ -113,12 +135,14 @@ def _load_inputs(vectors: tl.tensor, valid: tl.tensor, k: tl.tensor, P: tl.const
     """Return float32 inputs [routes, 1, K], loaded so that each thread has the values for its own weight chunks."""
     CHUNK: tl.constexpr = P.gemv_chunk
     BLOCK_K: tl.constexpr = TILE.block_k
-    chunk, piece = tl.arange(0, BLOCK_K // CHUNK)[:, None, None, None], tl.arange(0, CHUNK // 8)[None, None, :, None]
-    k_offsets = k + chunk * CHUNK + piece * 8 + tl.arange(0, 8)[None, None, None, :]
+    chunk, piece = tl.arange(0, BLOCK_K // CHUNK) * CHUNK, tl.arange(0, CHUNK // 8) * 8
+    outer, inner = (piece, chunk) if _spreads_from_last_axis() else (chunk, piece)
+    k_offsets = k + outer[:, None, None, None] + inner[None, None, :, None] + tl.arange(0, 8)[None, None, None, :]
     values = tl.load(
         vectors[None, :, :, :] + k_offsets, valid[None, :, :, :] & in_bounds(k_offsets, P.size_k, BLOCK_K), 0.0
     )
-    return tl.reshape(tl.permute(values, 1, 0, 2, 3).to(tl.float32), [valid.shape[0], 1, BLOCK_K])
+    values = tl.permute(values, 1, 2, 0, 3) if _spreads_from_last_axis() else tl.permute(values, 1, 0, 2, 3)
+    return tl.reshape(values.to(tl.float32), [valid.shape[0], 1, BLOCK_K])
 
 
 @triton.constexpr_function
@@ -136,11 +160,12 @@ def _load_packed(
     P: tl.constexpr,
     TILE: tl.constexpr,
 ) -> tl.tensor:
+    slot, row, exists = _load_order(slot), _load_order(row), _load_order(exists)
     if P.weight_quant.native_fp8:
         packed = load_codes(weight, slot, row, exists, k, TILE.block_k, P, TILE.evict_first)
     else:
         packed = load_words(weight, slot, row, exists, k, TILE.block_k, P, TILE.evict_first)
-    return packed
+    return _load_order(packed)
 
 
 @triton.jit

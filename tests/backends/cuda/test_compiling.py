@@ -81,6 +81,14 @@ def test_formats_compile_fit_and_use_8_bit_instructions_where_there_are_any(arch
                 assert (".e4m3.e4m3" in kernel["instructions"]) == is_fp8, kernel
 
 
+def test_the_decode_kernels_keep_their_weights_in_registers():
+    """If the threads of a GEMV's loads do not line up, a tile of weights takes 2 KiB or more of shared memory."""
+    kernels = without_interpreter(report, 90, "decode")
+    shared = [kernel["shared"] for kernel in kernels if kernel["kernel"] == "_down"]
+    assert len(shared) == 3
+    assert max(shared) <= 1024
+
+
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 def test_adapters_compile_and_fit_in_every_format(architecture):
