@@ -11,6 +11,8 @@ from moe_backends.integrations.engine import EngineLayer, Unsupported, refuse_an
 
 _RUNNERS = ("auto", "triton", "marlin")  # the others change the weights' layout, the ids, or who applies the scale
 _ACTIVATIONS = {("silu", True), ("gelu", True), ("gelu_tanh", True), ("relu2", False)}  # and whether each has a gate
+# These loaders copy tensors that were processed already, and process the parameters before that or not at all.
+_PROCESSED_LOAD_FORMATS = {"ipc_cache", "presharded", "remote", "remote_instance", "sharded_state"}
 _ACTIVATION_OPTIONS = ("gemm1_alpha", "gemm1_beta", "gemm1_clamp_limit", "swiglu_limit")
 
 
@@ -31,6 +33,8 @@ def check_deployment(layer: Any) -> None:
     config, all_to_all = layer.moe_runner_config, get_moe_a2a_backend().value
     lora, execution = settings.get_lora(), settings.get_exec()
     runners = {get_moe_runner_backend().value, _own_runner(layer)} - set(_RUNNERS)
+    loaders = {settings.get_model().load_format, settings.get_spec().speculative_draft_load_format}
+    processed = " and ".join(sorted(loaders & _PROCESSED_LOAD_FORMATS))
     refuse_any({
         f"the model has its own class of experts, {type(layer).__name__}": type(layer).__name__ != "FusedMoE",
         "it is neither on an NVIDIA GPU nor on a CPU": not (utils.is_cuda() or _device(layer).type == "cpu"),
@@ -46,6 +50,7 @@ def check_deployment(layer: Any) -> None:
         ),
         "weights are offloaded": execution.offload.cpu_offload_gb > 0 or execution.offload.offload_group_size > 0,
         "the weight cache keeps weights in SGLang's layout": settings.get_model().weight_cache_mode != "off",
+        f"the load format {processed} gives weights in the layout of SGLang's kernels": processed,
         "weights are fetched from other ranks (DWDP)": settings.get_parallel().dwdp_size > 1,
         "elastic expert parallelism is enabled": execution.moe.elastic_ep_backend,
     })  # fmt: skip

@@ -108,12 +108,21 @@ def test_other_layers_are_left(options, reason, log):
         ({"enable_deterministic_inference": True}, "deterministic"),
         ({"cpu_offload_gb": 1}, "offloaded"),
         ({"weight_cache_mode": "client"}, "weight cache"),
+        ({"load_format": "remote_instance"}, "load format remote_instance"),
+        ({"speculative_draft_load_format": "presharded"}, "load format presharded"),
     ],
 )
 def test_other_deployments_are_left(settings, reason, log):
     layer = built(config_of())
     with runtime_context.get_context().override_server_args(**settings):
         assert_left(layer, log, reason)
+
+
+def test_a_sharded_state_is_processed_before_it_is_loaded_and_so_is_left(log):
+    layer = built(config_of(dtype=torch.bfloat16), FP8)
+    layer.w13_weight.data.view(torch.uint8).fill_(0xFF)  # uninitialized memory can hold FP8's NaN
+    with runtime_context.get_context().override_server_args(load_format="sharded_state"):
+        assert_left(layer, log, "load format sharded_state")
 
 
 def test_an_activation_that_the_model_sets_afterwards_is_noticed(log):
