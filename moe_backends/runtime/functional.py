@@ -53,7 +53,7 @@ def fused_experts(
         gate_up_bias, down_bias: [E, 2I] and [E, H]; both or neither.
         interleaved: `gate_up` and its bias have the gate in their even rows and up in their odd rows.
         weight_on_input: `weights` multiply the experts' input rather than their output.
-        quantization: The format of `gate_up` and `down`, which are then packed as `quantization/packing.py` says.
+        quantization: The format of `gate_up` and `down`, which are then packed as in a layer's state dict.
         out: A contiguous tensor like `x`, or `x` itself, to which the result is copied. It is returned.
         qparams: The format's other tensors, such as `gate_up_scale` and `down_scale`, each with E first.
     """
@@ -91,6 +91,8 @@ def fused_experts(
     format_args: tuple[Any, ...] = () if is_dense else (quantization,)
     if isinstance(quantization, Quantization):
         format_args = constants(*[getattr(quantization, field) for field in _FORMAT_FIELDS])
+    elif not (is_dense or isinstance(quantization, str)):
+        raise TypeError(f"quantization must be a format's name or a Quantization, not {type(quantization).__name__}")
     activation_args: tuple[Any, ...] = (activation,)
     if isinstance(activation, Activation):
         activation_args = constants(activation.name, activation.limit, activation.alpha)

@@ -94,6 +94,12 @@ def test_a_bad_quantized_tensor_is_named(change, message):
         mb.fused_experts(**arguments)
 
 
+def test_a_format_for_each_layer_is_refused_by_name():
+    arguments = quantized_call(Target("portable", torch.device("cpu")), mb.Quantization("w4a16", group_size=32))[0]
+    with pytest.raises(TypeError, match="quantization must be a format's name or a Quantization, not dict"):
+        mb.fused_experts(**arguments | {"quantization": {0: "w4a16"}})
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
