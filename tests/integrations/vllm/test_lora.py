@@ -11,6 +11,7 @@ from vllm.lora.layers import FusedMoE3DWithLoRA, FusedMoEWithLoRA, LoRAMapping
 from vllm.lora.lora_weights import PackedLoRALayerWeights
 from vllm.lora.peft_helper import PEFTHelper
 from vllm.lora.punica_wrapper.punica_cpu import PunicaWrapperCPU
+from vllm.model_executor.model_loader import reload
 
 import moe_backends as mb
 from moe_backends import lora
@@ -74,11 +75,14 @@ def set_random_adapter(wrapper, slot, rank):
 @pytest.mark.parametrize(
     ("kind", "name"), [(FusedMoEWithLoRA, "dense"), (FusedMoEWithLoRA, "awq"), (FusedMoE3DWithLoRA, "fp8")]
 )
-def test_each_token_gets_its_own_adapter(kind, name):
+def test_each_token_gets_its_own_adapter_also_after_a_reload(kind, name):
     config, engine = config_of(quantization=FORMATS[name][2]), VllmConfig()
     engine.lora_config = LoRAConfig(max_loras=3, max_lora_rank=8, lora_dtype=torch.float32)
     stored, punica = checkpoint(config, name), PunicaWrapperCPU(64, 8, "cpu")
-    layer = Layer(config, stored, engine)
+    layer = Layer(config, engine=engine, quant_config=stored.quant_config)
+    reload.record_metadata_for_reloading(layer.moe)
+    layer.load(stored)
+    layer.process()
     with set_current_vllm_config(engine):
         wrapper = kind(layer.moe)
     wrapper.create_lora_weights(3, engine.lora_config, SimpleNamespace(architectures=["Qwen3MoeForCausalLM"]))
@@ -89,6 +93,18 @@ def test_each_token_gets_its_own_adapter(kind, name):
 
     numbers, (x, logits) = [10, 0, 30, 30, 10, 0], inputs(config, 6)
     punica.update_metadata(LoRAMapping(numbers, numbers, is_prefill=False), [10, None, 30], 4, 64)
-    for row, got in enumerate(layer(x, logits).split(1)):
-        given = {"router_logits": logits[row, None], "updates": updates[numbers[row]]}
-        assert_close(config, got, mb.reference.forward(config, stored.weights, x[row, None], **given))
+
+    def assert_rows_match(weights):
+        for row, got in enumerate(layer(x, logits).split(1)):
+            given = {"router_logits": logits[row, None], "updates": updates[numbers[row]]}
+            assert_close(config, got, mb.reference.forward(config, weights, x[row, None], **given))
+
+    assert_rows_match(stored.weights)
+    newer = checkpoint(config, name)
+    with set_current_vllm_config(engine):
+        reload.initialize_layerwise_reload(layer.moe)
+        # With LoRA on, vLLM reloads only the expert tensors that are named as in a PEFT model.
+        tensors = {key.replace("_proj.", "_proj.base_layer."): tensor for key, tensor in newer.tensors.items()}
+        layer.load(newer._replace(tensors=tensors))
+        reload.finalize_layerwise_reload(layer.moe, None)
+    assert_rows_match(newer.weights)
