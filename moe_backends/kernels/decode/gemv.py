@@ -29,7 +29,7 @@ def _spreads_from_last_axis() -> bool:
 
 @triton.jit
 def _load_order(values: tl.tensor) -> tl.tensor:
-    """Permute [routes, N, K] to the order in which to load it, or back."""
+    """Permute [routes, N, K] to the order in which to load it, or back. AMD's compiler cannot permute pointers."""
     if _spreads_from_last_axis():
         values = tl.permute(values, 1, 0, 2)
     return values
@@ -56,7 +56,7 @@ def gemv(
     CHUNKS: tl.constexpr = TILE.block_k // P.gemv_chunk
     row, exists = weight_rows(n_start, WEIGHT_ROWS, P)
     row, exists = row[None, :, None], exists[None, :, None]
-    rows = weight + slot.to(tl.int64) * P.expert_stride + row.to(tl.int64) * P.row_stride
+    rows = weight + _load_order(slot).to(tl.int64) * P.expert_stride + _load_order(row).to(tl.int64) * P.row_stride
     input_scale = None
     if qparams[4] is not None:
         input_scale = tl.load(qparams[4] + slot, valid, 1.0)
@@ -68,7 +68,7 @@ def gemv(
             k_offsets = k + tl.arange(0, TILE.block_k)[None, None, :]
             mask = valid & in_bounds(k_offsets, P.size_k, TILE.block_k)
             matrix = tl.load(
-                _load_order(rows) + k_offsets * P.k_stride,
+                rows + k_offsets * P.k_stride,
                 _load_order(mask & exists),
                 0.0,
                 eviction_policy="evict_first" if TILE.evict_first else "",
