@@ -289,9 +289,18 @@ def check_lora(examples):
 
     assert_accelerated(examples.run()["model"], stock(QWEN))
 
-    names, served = examples.run(), mb.load_model(GRANITE, quantization="w4a16")
-    mb.load_adapter(served, "adapters/tuned")
-    assert_close(logits(names["peft"].PeftModel.from_pretrained(served, "adapters/tuned")), logits(names["model"]))
+    shutil.rmtree("adapters")  # the remaining examples must work for a reader who has no adapters yet
+    trained = examples.run()["model"]
+    assert_close(logits(examples.run()["served"]), whole := logits(trained))
+
+    def with_peft_alone(model):
+        return logits(names["peft"].PeftModel.from_pretrained(model, "tuned"))
+
+    mb.select_adapters(trained, -1)
+    assert mb.reference.relative_error(without_experts := logits(trained), whole) > 1e-3
+    quantized = mb.load_model(GRANITE, quantization="w4a16")
+    assert_close(with_peft_alone(take_weights(stock(GRANITE), quantized)), whole, 1e-4)
+    assert_close(with_peft_alone(quantized), without_experts)
 
 
 def given_for_streaming():
