@@ -411,11 +411,10 @@ def test_the_reference_has_every_public_name_with_its_arguments():
     for name, arguments in entries.items():
         member = functools.reduce(getattr, name.split("."), mb)
         if arguments:
-            written, real = (
-                re.findall(r"\w+", arguments),
-                [p for p in inspect.signature(member).parameters if p != "self" and p[0] != "_"],
-            )
-            assert written == (real[: len(written)] if arguments.endswith("...") else real), name
+            real = {n: p for n, p in inspect.signature(member).parameters.items() if n != "self" and n[0] != "_"}
+            written, positional = re.findall(r"\w+", arguments), re.findall(r"\w+", arguments.split("*")[0])
+            assert written == list(real)[: len(written) if arguments.endswith("...") else None], name
+            assert positional == [n for n in written if real[n].kind == inspect.Parameter.POSITIONAL_OR_KEYWORD], name
 
 
 def test_every_link_has_a_target():
