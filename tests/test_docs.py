@@ -418,7 +418,7 @@ def test_the_reference_has_every_public_name_with_its_arguments():
 
 
 def test_every_link_has_a_target():
-    for page in PAGES:
+    for page in [*PAGES, "CONTRIBUTING.md"]:
         for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", (ROOT / page).read_text()):
             target = (ROOT / page).parent / path if path else ROOT / page
             assert target.exists(), (page, path)
