@@ -297,7 +297,8 @@ def check_lora(examples):
         return logits(names["peft"].PeftModel.from_pretrained(model, "tuned"))
 
     mb.select_adapters(trained, -1)
-    assert mb.reference.relative_error(without_experts := logits(trained), whole) > 1e-3
+    without_experts = logits(trained)
+    assert mb.reference.relative_error(without_experts, whole) > 1e-3
     quantized = mb.load_model(GRANITE, quantization="w4a16")
     assert_close(with_peft_alone(take_weights(stock(GRANITE), quantized)), whole, 1e-4)
     assert_close(with_peft_alone(quantized), without_experts)
