@@ -289,9 +289,19 @@ def check_lora(examples):
 
     assert_accelerated(examples.run()["model"], stock(QWEN))
 
-    names, served = examples.run(), mb.load_model(GRANITE, quantization="w4a16")
-    mb.load_adapter(served, "adapters/tuned")
-    assert_close(logits(names["peft"].PeftModel.from_pretrained(served, "adapters/tuned")), logits(names["model"]))
+    shutil.rmtree("adapters")  # the remaining examples must work for a reader who has no adapters yet
+    trained = examples.run()["model"]
+    assert_close(logits(examples.run()["served"]), whole := logits(trained))
+
+    def with_peft_alone(model):
+        return logits(names["peft"].PeftModel.from_pretrained(model, "tuned"))
+
+    mb.select_adapters(trained, -1)
+    without_experts = logits(trained)
+    assert mb.reference.relative_error(without_experts, whole) > 1e-3
+    quantized = mb.load_model(GRANITE, quantization="w4a16")
+    assert_close(with_peft_alone(take_weights(stock(GRANITE), quantized)), whole, 1e-4)
+    assert_close(with_peft_alone(quantized), without_experts)
 
 
 def given_for_streaming():
@@ -402,15 +412,14 @@ def test_the_reference_has_every_public_name_with_its_arguments():
     for name, arguments in entries.items():
         member = functools.reduce(getattr, name.split("."), mb)
         if arguments:
-            written, real = (
-                re.findall(r"\w+", arguments),
-                [p for p in inspect.signature(member).parameters if p != "self" and p[0] != "_"],
-            )
-            assert written == (real[: len(written)] if arguments.endswith("...") else real), name
+            real = {n: p for n, p in inspect.signature(member).parameters.items() if n != "self" and n[0] != "_"}
+            written, positional = re.findall(r"\w+", arguments), re.findall(r"\w+", arguments.split("*")[0])
+            assert written == list(real)[: len(written) if arguments.endswith("...") else None], name
+            assert positional == [n for n in written if real[n].kind == inspect.Parameter.POSITIONAL_OR_KEYWORD], name
 
 
 def test_every_link_has_a_target():
-    for page in PAGES:
+    for page in [*PAGES, "CONTRIBUTING.md"]:
         for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", (ROOT / page).read_text()):
             target = (ROOT / page).parent / path if path else ROOT / page
             assert target.exists(), (page, path)
