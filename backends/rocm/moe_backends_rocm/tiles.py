@@ -24,6 +24,7 @@ from moe_backends_rocm.gpu_info import GpuInfo
 
 _NUM_STAGES = 2  # a third stage costs more LDS than the latency that it hides is worth
 _LANE_BITS = 128  # the bits that a lane loads with one instruction
+_MAX_GEMV_THREADS = 512
 _MAX_UNROLLED = 4  # the max number of unrolled GEMVs in one kernel
 
 
@@ -122,6 +123,8 @@ def _decode_tiles(problem: Problem, gpu: GpuInfo) -> DecodeConfig:
     is_w4a8 = spec.quantization is not None and spec.quantization.name == "w4a8"  # it would spill scalar registers
     gate_up = GemvConfig(1 if is_w4a8 else block_n, max(load, 512), 1)
     block_k = max(256, min(next_power_of_2(spec.intermediate_size), load))
-    routes = min(next_power_of_2(spec.top_k), max(2, load // block_k))
+    # The steps over the routes are unrolled, and would spill with quantized weights, so those get more wavefronts.
+    max_warps = _MAX_GEMV_THREADS // gpu.warp_size if spec.quantization else 1
+    routes = min(next_power_of_2(spec.top_k), max(2, max_warps * load // block_k))
     block_k = max(block_k, load // routes)  # gives every thread a 16-byte load
     return DecodeConfig(gate_up, GemvConfig(block_n, block_k, ceil_div(routes * block_k, load), routes))
