@@ -1,7 +1,7 @@
 """Matrix-vector products without tensor cores, for several routes at once.
 
-Each thread loads a chunk, which is 16 bytes of a weight row, and reduces it without communicating with other threads.
-Threads must therefore be spread in the same way over the weights, the inputs and the scales: first along the chunks and
+Each thread loads 16 bytes of a weight row, and reduces each chunk of them that has one scale, without communicating.
+Threads must therefore be spread in the same way over the weights, the inputs and the scales: first along K and
 then along the routes. Triton picks that for each load from the order of its axes, which is why the loads permute them.
 """
 
@@ -116,7 +116,29 @@ def _load_per_chunk(
     TILE: tl.constexpr,
 ) -> tl.tensor:
     """Return float32 scales or zero points [routes, N, chunks]."""
-    column = tl.arange(0, TILE.block_k // P.gemv_chunk) * P.gemv_chunk
+    CHUNK: tl.constexpr = P.gemv_chunk
+    if 4 * P.weight_quant.per_word == 2 * CHUNK:  # each thread needs two adjacent entries, as in NVFP4
+        column = tl.arange(0, TILE.block_k // CHUNK // 2) * (2 * CHUNK)
+        first = _load_at(load, qparams, slot, row, exists, k, column, P, TILE)
+        entries = tl.interleave(first, _load_at(load, qparams, slot, row, exists, k, column + CHUNK, P, TILE))
+    else:
+        entries = _load_at(load, qparams, slot, row, exists, k, tl.arange(0, TILE.block_k // CHUNK) * CHUNK, P, TILE)
+    return entries
+
+
+@triton.jit
+def _load_at(
+    load: tl.constexpr,
+    qparams: tl.tuple,
+    slot: tl.tensor,
+    row: tl.tensor,
+    exists: tl.tensor,
+    k: tl.tensor,
+    column: tl.tensor,
+    P: tl.constexpr,
+    TILE: tl.constexpr,
+) -> tl.tensor:
+    """Return the entries [routes, N, columns] of the weights' columns `k + column`."""
     if TILE.block_k % P.weight_quant.group_size == 0:
         group = k // P.weight_quant.group_size + column // P.weight_quant.group_size
     else:
@@ -133,7 +155,7 @@ def _load_per_chunk(
 @triton.jit
 def _load_inputs(vectors: tl.tensor, valid: tl.tensor, k: tl.tensor, P: tl.constexpr, TILE: tl.constexpr) -> tl.tensor:
     """Return float32 inputs [routes, 1, K], loaded so that each thread has the values for its own weight chunks."""
-    CHUNK: tl.constexpr = P.gemv_chunk
+    CHUNK: tl.constexpr = 4 * P.weight_quant.per_word  # a thread's whole load, even if that has several scales
     BLOCK_K: tl.constexpr = TILE.block_k
     chunk, piece = tl.arange(0, BLOCK_K // CHUNK) * CHUNK, tl.arange(0, CHUNK // 8) * 8
     outer, inner = (piece, chunk) if _spreads_from_last_axis() else (chunk, piece)
