@@ -74,7 +74,7 @@ def explain(config: MoEConfig | None = None, device: DeviceLike = None, backend:
         if verdict.name == chosen:
             verdicts[chosen] = Verdict(chosen, "chosen", verdict.reason)
         elif verdict.status == "usable":
-            why = f"{source} asks for {name}" if name else f"{chosen} has a higher priority"
+            why = f"{source} asks for {name}" if name else f"{chosen} ranks higher"
             verdicts[verdict.name] = Verdict(verdict.name, "usable", f"{verdict.reason}; but {why}")
     return Explanation(device, chosen, tuple(verdicts.values()), problem)
 
