@@ -17,6 +17,7 @@ from moe_backends.checkpoints.schema import LATENT, check_weight, expected_tenso
 from moe_backends.checkpoints.schemes import Scheme
 from moe_backends.checkpoints.stored import StoredMatrix, Window
 from moe_backends.checkpoints.tensors import TensorFiles
+from moe_backends.checkpoints.vendors.auto_round import ROTATION_TENSOR
 from moe_backends.config import MoEConfig
 from moe_backends.parallel.placement import default_placement
 from moe_backends.parallel.rank_layout import slots_of_ranks
@@ -71,6 +72,8 @@ class LayerReader:
         With `requantize`, experts in another format are returned dequantized, for the caller to quantize again.
         """
         self._files, self._block, scheme, self._interleaved = source
+        if ROTATION_TENSOR in self._files.shards:
+            raise ValueError(f"{self._files.where(ROTATION_TENSOR)} is from rotations, which are not supported")
         self._formats = FormatResolver(scheme)
         routed, *shared = experts_specs(dataclasses.replace(config, num_redundant_experts=0))
         logical_ids = default_placement(config.counts).logical_ids

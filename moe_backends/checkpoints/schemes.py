@@ -85,6 +85,7 @@ class Scheme:
 
     def format_of(self, module: str) -> ModuleFormat | Expanded | None:
         try:
+            auto_round.check_no_rotation(self.settings)  # it also exports under other libraries' `quant_method`
             return self.method(self.settings, module)
         except (TypeError, ValueError, KeyError, AttributeError, re.error) as error:
             cause = f"it has no key {error}" if isinstance(error, KeyError) else error

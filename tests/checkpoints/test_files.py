@@ -312,6 +312,8 @@ def test_an_error_names_the_file_and_the_tensor(tmp_path, change, message):
         (GPTQ | {"dynamic": {r"+:.*2\.up_proj": {"bits": 8}}}, {}, f"{TARGET}.qweight has shape"),
         (AUTO_ROUND | {"packing_format": "mlx"}, {}, "config.json.*packing_format.*'mlx'"),
         (AUTO_ROUND | {"rotation_config": {"block_size": 32}}, {}, "config.json.*rotation_config asks for rotations"),
+        (GPTQ | {"spinquant_config": {"r1": True}}, {}, "config.json.*spinquant_config asks for rotations"),
+        (GPTQ, {"spinquant_R2_head": torch.eye(64)}, "model.safetensors: spinquant_R2_head is from rotations"),
         (AUTO_ROUND | {"data_type": "mx_int"}, {}, "config.json.*no format has data_type 'mx_int'"),
         (AUTO_ROUND | {"extra_config": {"up_proj": {"bits": 16}}}, {}, "up_proj.* config.json gives it no format"),
         (MODELOPT_FP8 | {"quant_algo": "W4A8_AWQ"}, {}, "config.json.*quant_algo.*'W4A8_AWQ'"),

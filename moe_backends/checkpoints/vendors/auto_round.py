@@ -10,16 +10,23 @@ from moe_backends.checkpoints.module_format import Expanded, ModuleFormat, Setti
 from moe_backends.checkpoints.names import portable_name
 from moe_backends.quantization.formats import Quantization
 
+ROTATION_TENSOR = "spinquant_R2_head"
+"""The only sign of SpinQuant or QuaRot in an export as `gptq`, whose config leaves the rotations out."""
+
 
 def format_of(settings: Settings, module: str) -> ModuleFormat | Expanded | None:
     own = {**settings, **{key: value for key, value in _overrides(settings, module).items() if value is not None}}
-    for key in ("rotation_config", "spinquant_config"):
-        if own.get(key):
-            raise ValueError(f"{key} asks for rotations, which are not supported")
+    check_no_rotation(own)
     if own["bits"] >= 16:
         return None
     kind = own.get("data_type", "int")
     return _integers(own) if kind == "int" else _floats(own, kind, own["bits"])
+
+
+def check_no_rotation(settings: Mapping[str, Any]) -> None:
+    for key in ("rotation_config", "spinquant_config"):
+        if settings.get(key):
+            raise ValueError(f"{key} asks for rotations, which are not supported")
 
 
 def _overrides(settings: Settings, module: str) -> Mapping[str, Any]:
