@@ -4,6 +4,7 @@ Ignore lists such as `modules_to_not_convert` do not decide how a tensor is read
 its own rules. Instead, a module whose only weight tensor is floating-point counts as dense.
 """
 
+import fnmatch
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -25,7 +26,7 @@ OWN_METHOD, OWN_VERSION = "moe-backends", 1
 
 _Section = Mapping[str, Any]
 _USUAL_MODULES = ("mlp.experts.0.down_proj", "block_sparse_moe.experts.0.w2", "feed_forward.experts.0.down_proj")
-_IGNORE_LISTS = ("ignore", "modules_to_not_convert", "exclude")
+_IGNORE_LISTS = ("ignore", "modules_to_not_convert", "exclude", "exclude_modules")
 _MODULE_TABLES = ("quantized_layers", "extra_config", "layer_quant_config")
 _MXFP8 = ModuleFormat(Quantization("mxfp8"), decoders.microscaled)
 
@@ -43,9 +44,11 @@ class Scheme:
 
     def expert_quantization(self, layers: Sequence[int]) -> Quantization | None:
         """Return the format of these layers' routed experts without opening the tensors. Raise if there are several."""
-        lists = (self.settings.get(key) for key in _IGNORE_LISTS)
-        dense = {layer_number(n) for each in lists if isinstance(each, list) for n in each if _is_experts(n)}
-        if dense.issuperset(layers):
+        ignored = self._names_in(_IGNORE_LISTS, list)
+        dense = {layer_number(name) for name in ignored if _is_experts(name)}
+        # A glob may be for a layer that has no experts, so it decides only if no other layer is asked for.
+        globs = [name for name in ignored if "*" in name]
+        if all(layer in dense or _covers_layer(globs, layer) for layer in layers):
             return None
         if dense.intersection(layers):
             raise ValueError(f"{self.path}: only some layers' experts are quantized; pass layer= or quantization=")
@@ -77,11 +80,14 @@ class Scheme:
         """Return names that these layers' routed experts may have: those that the config gives, or the usual ones."""
         if by_tensor := [key for key, kind in self.settings.items() if kind != "FLOAT" and ".experts." in key]:
             return [by_tensor[0].rpartition(".")[0]]
-        section = self.settings.get("quantization", self.settings)
-        tables = [section.get(key) for key in _MODULE_TABLES if isinstance(section, dict)]
-        named = {layer_number(n): n for each in tables if isinstance(each, dict) for n in each if _is_experts(n)}
-        usual = {layer: [f"model.layers.{layer}.{name}" for name in _USUAL_MODULES] for layer in layers}
-        return [name for layer in layers for name in ([named[layer]] if layer in named else usual[layer])]
+        named = {layer_number(name): name for name in self._names_in(_MODULE_TABLES, dict) if _is_experts(name)}
+        return [name for layer in layers for name in ([named[layer]] if layer in named else _usual_modules(layer))]
+
+    def _names_in(self, keys: Iterable[str], kind: type[list[Any] | dict[str, Any]]) -> list[str]:
+        """Return the module names and patterns under these keys, skipping any value that is not a `kind`."""
+        section = self.settings.get("quantization", self.settings)  # hf_quant_config.json nests its settings
+        values = [section.get(key) for key in keys if isinstance(section, dict)]
+        return [name for each in values if isinstance(each, kind) for name in each if isinstance(name, str)]
 
     def format_of(self, module: str) -> ModuleFormat | Expanded | None:
         try:
@@ -233,9 +239,18 @@ def _targets(settings: Settings) -> tuple[dict[str, _Section], list[tuple[str, _
     return by_target, patterns, next((g for g in groups if "Linear" in g["targets"] or len(groups) == 1), None)
 
 
-def _is_experts(name: object) -> bool:
+def _usual_modules(layer: int) -> list[str]:
+    return [f"model.layers.{layer}.{name}" for name in _USUAL_MODULES]
+
+
+def _covers_layer(globs: Sequence[str], layer: int) -> bool:
+    """Return whether a glob, such as "model.layers.61*", matches a layer's experts whatever their block is called."""
+    return any(all(fnmatch.fnmatchcase(module, glob) for module in _usual_modules(layer)) for glob in globs)
+
+
+def _is_experts(name: str) -> bool:
     """Return whether a name in a config stands for a block's routed experts, or for the first one's last matrix."""
-    return isinstance(name, str) and name.endswith((".experts", ".experts.0.down_proj", ".experts.0.w2"))
+    return name.endswith((".experts", ".experts.0.down_proj", ".experts.0.w2"))
 
 
 _METHODS: Mapping[str, _Method] = {

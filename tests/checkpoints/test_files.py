@@ -239,6 +239,16 @@ def test_a_layer_left_unquantized(tmp_path):
     assert load(tmp_path, quantization="mxfp8").config.quantization == "mxfp8"
 
 
+@pytest.mark.parametrize("is_in_own_file", [False, True])
+def test_the_config_of_a_layer_that_a_glob_excludes_is_dense(tmp_path, is_in_own_file):
+    globs, nvfp4 = ["model.layers.0*", "model.layers.2*", "*mlp*"], MODELOPT_FP8 | {"quant_algo": "NVFP4"}
+    write(tmp_path, {}, None if is_in_own_file else nvfp4 | {"ignore": globs}, num_hidden_layers=2)
+    if is_in_own_file:
+        (tmp_path / "hf_quant_config.json").write_text(json.dumps({"quantization": nvfp4 | {"exclude_modules": globs}}))
+    formats = [mb.MoEConfig.from_pretrained(tmp_path, layer).quantization for layer in (None, 1, 2)]
+    assert formats == ["nvfp4", "nvfp4", None]
+
+
 def test_quantized_weights_are_never_requantized(tmp_path):
     write(tmp_path, block_fp8()[0], FP8)
     assert load(tmp_path, quantization="fp8-block").config.quantization == "fp8-block"
