@@ -50,7 +50,11 @@ def dense_tensors(
 def _is_quantized(files: TensorFiles, members: dict[str, str]) -> bool:
     if any(key in ("qweight", "weight_packed") or key.startswith("weight.") for key in members):
         return True
-    if "weight" not in members or len(files.shape(members["weight"])) != 2:
+    if (weight := members.get("weight")) is None:
         return False
-    dtype = files.dtype(members["weight"])
+    if len(files.shape(weight)) != 2:
+        if any(key.startswith("weight_scale") for key in members) and files.dtype(weight) not in FLOATS:
+            raise ValueError(f"{files.where(weight)} is quantized but is not a matrix, so it cannot be dequantized")
+        return False
+    dtype = files.dtype(weight)
     return dtype.itemsize == 1 or (dtype == torch.int32 and "weight_scale" in members)

@@ -70,6 +70,16 @@ def test_a_quantized_router_keeps_its_selection_bias(tmp_path):
     assert_close(logits(mb.load_model(tmp_path, "cpu")), want, 1e-4)
 
 
+def test_a_quantized_convolution_is_not_loaded_without_its_scale(tmp_path):
+    model, name = small_model("lfm2_moe", layer_types=["conv", "full_attention"]), "model.layers.0.conv.conv.weight"
+    model.config.quantization_config = {"quant_method": "modelopt", "quant_algo": "FP8"}
+    model.save_pretrained(tmp_path)
+    own = {name: (model.get_parameter(name).data * 64).to(torch.float8_e4m3fn), f"{name}_scale": torch.tensor(1 / 64)}
+    edit(tmp_path, lambda tensors: tensors | own)
+    with pytest.raises(ValueError, match=f"model.safetensors: {name} is quantized but is not a matrix"):
+        mb.load_model(tmp_path, "cpu")
+
+
 def test_minimax_m3_under_its_published_names_is_quantized_saved_and_reopened(tmp_path):
     vision = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
     text = small_model("minimax_m3_vl_text").config.to_dict()
