@@ -22,13 +22,15 @@ from moe_backends.runtime.discovery import select
 from moe_backends.runtime.repacking import as_repacked
 from moe_backends.runtime.runner import Runner, runner_for
 
+Runners = dict[GroupedExperts | AdapterPool | Router, Runner]
+
 
 class Conversion(NamedTuple):
     """A layer's config, its device and its modules' runners after `.to()` or the like."""
 
     config: MoEConfig
     device: torch.device
-    runners: dict[GroupedExperts | AdapterPool | Router, Runner]
+    runners: Runners
 
 
 def probe_for(parts: Parts, fn: Callable[[torch.Tensor], torch.Tensor]) -> torch.Tensor:
@@ -39,18 +41,25 @@ def probe_for(parts: Parts, fn: Callable[[torch.Tensor], torch.Tensor]) -> torch
 def plan(
     parts: Parts, fn: Callable[[torch.Tensor], torch.Tensor], requested: str | Backend | None, borrowed: Borrowed
 ) -> Conversion:
+    """Return what `fn` would make of the layer. Every refusal is raised here, before anything has changed."""
     probe = probe_for(parts, fn)
-    # The owner of borrowed experts may take a dtype that no layer has. It then runs them by its own code.
+    # A model may be cast to a dtype that no layer has, such as float64. Its stock code then runs the borrowed experts.
     is_foreign = borrowed.experts is not None and probe.dtype not in DTYPES
     config = parts.config if is_foreign else dataclasses.replace(parts.config, dtype=probe.dtype)
     if parts.experts.offloaded is not None:
         host_experts.check_offload(parts.experts.offloaded.options, config, probe.device, None)
-    return Conversion(config, probe.device, _runners(parts, config, probe.device, requested, borrowed))
+    runners = _runners(parts, config, probe.device, requested, borrowed)
+    if any(each.grad is not None or is_dtensor(each) for module in _to_repack(runners) for each in module.parameters()):
+        raise BackendError(
+            "a backend keeps these experts in a layout of its own, so they cannot be converted with gradients "
+            "or under FSDP; call zero_grad() first, and convert the layer before sharding it"
+        )
+    return Conversion(config, probe.device, runners)
 
 
 def _runners(
     parts: Parts, config: MoEConfig, device: torch.device, requested: str | Backend | None, borrowed: Borrowed
-) -> dict[GroupedExperts | AdapterPool | Router, Runner]:
+) -> Runners:
     """Return the runner that each module needs once the layer has the dtype of `config` and is on `device`."""
     modules = [module for module in (parts.experts, parts.shared) if module is not None]
     runners = [module.runner for module in modules]
@@ -62,7 +71,7 @@ def _runners(
                 f"the layer cannot be converted to {config.dtype} on {device}, because a backend keeps "
                 "weights in a layout of its own; build a new layer there and load it"
             )
-    converted: dict[GroupedExperts | AdapterPool | Router, Runner] = dict(zip(modules, runners, strict=True))
+    converted: Runners = dict(zip(modules, runners, strict=True))
     converted[parts.router] = runners[0]
     if parts.adapters is not None:
         routed = runners[0]
@@ -71,18 +80,20 @@ def _runners(
     return converted
 
 
-def repack(runners: dict[GroupedExperts | AdapterPool | Router, Runner]) -> None:
-    """Convert the experts whose old or new backend has a layout of its own, which a cast or a copy would not do."""
-    for module, runner in runners.items():
-        if not isinstance(module, GroupedExperts) or module.lender or runner is module.runner:
-            continue
-        if (module.is_repacked or as_repacked(runner.experts)) and not module.offloaded:
-            if any(tensor.grad is not None or is_dtensor(tensor) for tensor in module.parameters()):
-                raise BackendError(
-                    "a backend keeps these experts in a layout of its own, so they cannot be converted with gradients "
-                    "or under FSDP; call zero_grad() first, and convert the layer before sharding it"
-                )
-            module.repack(runner)
+def repack(runners: Runners) -> None:
+    for experts in _to_repack(runners):
+        experts.repack(runners[experts])
+
+
+def _to_repack(runners: Runners) -> list[GroupedExperts]:
+    """Return the experts whose old or new backend has a layout of its own, which a cast or a copy would not convert."""
+    return [
+        module
+        for module, runner in runners.items()
+        if isinstance(module, GroupedExperts)
+        and not (module.lender or module.offloaded or runner is module.runner)
+        and (module.is_repacked or as_repacked(runner.experts))
+    ]
 
 
 def is_to_empty(convert: Callable[[torch.Tensor], torch.Tensor]) -> bool:

@@ -108,6 +108,16 @@ def test_a_conversion_that_fails_changes_nothing(ascend):
     assert torch.equal(layer(x), before)
 
 
+def test_a_model_with_gradients_is_refused_before_any_module_is_converted(ascend):
+    model = small_model("gpt_oss").bfloat16()
+    mb.accelerate(model, quantization="w8a8-int8", backend=ascend("A2").backend)
+    bias = model.model.layers[1].mlp.layer.experts.down_bias
+    bias.grad = torch.zeros_like(bias)
+    with pytest.raises(mb.BackendError, match=r"call zero_grad\(\) first"):
+        model.half()
+    assert model.model.embed_tokens.weight.dtype == model.model.layers[0].mlp.layer.config.dtype == torch.bfloat16
+
+
 def test_a_model_is_saved_and_opened_on_another_backend(ascend, tmp_path):
     model = small_model("qwen3_moe").bfloat16()
     mb.accelerate(model, quantization="w8a8-int8", backend=ascend("A2").backend)
