@@ -63,7 +63,8 @@ class RankLayout:
         offset, stride = tensor.rank, tensor.size
         for group in replicated:
             offset, stride = offset * group.size + group.rank, stride * group.size
-        if config.latent_size and options.sequence_parallel:  # only latent tokens are gathered, so each runs its own
+        # Only the latent tokens are gathered, so each rank runs the shared expert on its own tokens.
+        if config.latent_size and options.sequence_parallel:
             offset, stride = 0, 1
         shards = [shard or Shard.whole(routed)]
         for spec in shared:

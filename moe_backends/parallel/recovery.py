@@ -57,7 +57,8 @@ class Progress:
 def report_error(groups: Sequence[dist.ProcessGroup], name: str, progress: Progress) -> None:
     """Tell the other ranks that the call `name` raised here, and at which point. Call it in an `except` block."""
     error, point = sys.exception(), f"{name} {progress.count}"
-    if isinstance(error, CaptureError | _StopRecomputationError):  # the second ends a recomputation that has enough
+    # Activation checkpointing raises `_StopRecomputationError` once it has recomputed all the tensors that it needs.
+    if isinstance(error, CaptureError | _StopRecomputationError):
         return
     if _is_from_transport(error) or any(group in _lost for group in groups):
         report_failed_collective(groups)  # The store may have died with a rank, so it is not used.

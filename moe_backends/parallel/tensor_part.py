@@ -15,7 +15,7 @@ from typing import Any, NamedTuple, Self
 
 import torch
 
-# The modules of torch that do not follow DCP's protocol for subclasses, and for which a value makes an exception.
+# These modules of torch bypass DCP's protocol for tensor subclasses, so a marked tensor treats their calls specially.
 _PLANNER = "torch.distributed.checkpoint.default_planner"  # it compares size() with the size of the whole
 _STAGER = "torch.distributed.checkpoint._state_dict_stager"  # async_save copies with new_empty()
 _BLOCKING_STAGER = "torch.distributed._state_dict_utils"  # or, given a storage writer, into a plain tensor

@@ -89,9 +89,9 @@ def check_reopening(model, folder):
         assert torch.equal(reopened(tokens).logits, logits)
 
 
-def check_shards(folder, layer, number=0, **overrides):
+def check_shards(folder, layer, **overrides):
     """Check that each tensor-parallel rank reads its shard of the full weights. Three ranks give uneven shards."""
-    reader = LayerReader.open(folder, number, {"dtype": layer.config.dtype, **overrides})
+    reader = LayerReader.open(folder, 0, {"dtype": layer.config.dtype, **overrides})
     spec, last = layer.experts.runner.spec, layer.config.num_logical_experts - 1
     for ways in (2, 3):
         for shard in filter(None, (shard_for(spec, ways, index, True) for index in range(ways))):

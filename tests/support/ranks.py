@@ -23,10 +23,10 @@ _COLLECTIVES = (
 )  # fmt: skip
 
 
-def run_ranks(size, function, *arguments, backend="gloo", timeout=120):
+def run_ranks(size, function, *arguments, backend="gloo"):
     """Call a module-level `function` on each of `size` ranks. An error on any of them is raised here."""
     with tempfile.TemporaryDirectory() as folder:
-        start = size, f"file://{folder}/store", backend, timeout, function, arguments
+        start = size, f"file://{folder}/store", backend, function, arguments
         ranks = torch.multiprocessing.start_processes(_rank, start, size, join=False, start_method="forkserver")
         deadline = time.monotonic() + 600
         try:
@@ -37,10 +37,10 @@ def run_ranks(size, function, *arguments, backend="gloo", timeout=120):
                 process.kill()
 
 
-def _rank(rank, size, store, backend, timeout, function, arguments):
+def _rank(rank, size, store, backend, function, arguments):
     torch.set_num_threads(1)
     torch.manual_seed(0)
-    dist.init_process_group(backend, store, datetime.timedelta(seconds=timeout), size, rank)
+    dist.init_process_group(backend, store, datetime.timedelta(seconds=120), size, rank)
     function(*arguments)
     dist.destroy_process_group()
 

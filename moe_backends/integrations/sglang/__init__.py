@@ -6,7 +6,7 @@ from moe_backends.integrations.engine import is_switched_on
 from moe_backends.integrations.engine.report import Report
 
 ENABLE_VARIABLE = "MOE_BACKENDS_SGLANG"
-RELEASES = ("1.0", "0.5.17")  # the second is the last one for torch 2.11
+RELEASES = ("1.0", "0.5.17")  # 0.5.17 is the last release for torch 2.11
 
 logger = logging.getLogger("sglang.moe_backends")
 report = Report("SGLang", ENABLE_VARIABLE, logger)

@@ -9,5 +9,5 @@ from moe_backends.integrations.transformers.hook import NAME, experts_forward
 __all__ = ["NAME", "experts_forward"]
 
 ExpertsInterface.register(NAME, experts_forward)
-FP8ExpertsInterface.register(NAME, experts_forward)  # which runs them eagerly, and says so
+FP8ExpertsInterface.register(NAME, experts_forward)  # FP8 experts then run their stock code, with a warning
 patches.install()

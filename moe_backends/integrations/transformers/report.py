@@ -9,12 +9,14 @@ from moe_backends.integrations.engine import format_layer_ranges
 
 @dataclass(frozen=True)
 class Entry:
-    """Attributes:
-    name: The module's name in the model.
-    taken: "block", "experts" for the routed ones alone, or "nothing".
-    reason: Why no more was taken.
-    expansion: Which experts were quantized in the checkpoint and are dense now, because no format holds them.
-    offload: How many experts are resident, if the others are in host memory.
+    """How much of one MoE block runs on a layer, and on which backend and in which format.
+
+    Attributes:
+        name: The module's name in the model.
+        taken: "block", "experts" for the routed ones alone, or "nothing".
+        reason: Why no more was taken.
+        expansion: Which experts were quantized in the checkpoint and are dense now, because no format holds them.
+        offload: How many experts are resident, if the others are in host memory.
     """
 
     name: str
