@@ -272,6 +272,15 @@ def test_auto_round(tmp_path, subtests):
             check_job(tmp_path / case, name, FP16_ROUNDING if name in ("w4a16", "w8a16") else BF16_ROUNDING)
 
 
+MODELOPT = {  # each `quant_algo`'s preset, and the format that it loads as
+    "MXFP8": ("MXFP8_DEFAULT_CFG", "mxfp8"),
+    "W4A16_NVFP4": ("W4A16_NVFP4_CFG", "nvfp4"),
+    "FP8": ("FP8_DEFAULT_CFG", "w8a8-fp8"),
+    "FP8_PER_CHANNEL_PER_TOKEN": ("FP8_PER_CHANNEL_PER_TOKEN_CFG", "w8a8-fp8"),
+    "FP8_PB_WO": ("FP8_2D_BLOCKWISE_WEIGHT_ONLY_CFG", "fp8-block"),
+}
+
+
 def write_modelopt(root):
     import modelopt.torch.quantization as library
     from modelopt.torch.export import export_hf_checkpoint
@@ -285,7 +294,8 @@ def write_modelopt(root):
     nvfp4, fp8, mxfp8 = library.NVFP4_DEFAULT_CFG, library.FP8_DEFAULT_CFG, library.MXFP8_DEFAULT_CFG
     mixed = nvfp4 | {"quant_cfg": [*nvfp4["quant_cfg"], *only("*self_attn", fp8), *only("*o_proj", mxfp8)]}
     small_model(root / "dense")
-    for case, preset in {"nvfp4": nvfp4, "mixed": mixed, "mxfp8": mxfp8}.items():
+    others = {algorithm: getattr(library, preset) for algorithm, (preset, _) in MODELOPT.items()}
+    for case, preset in {"nvfp4": nvfp4, "mixed": mixed, **others}.items():
         model = transformers.AutoModelForCausalLM.from_pretrained(root / "dense")
         library.quantize(model, preset, lambda model: model(torch.arange(64)[None]))
         export_hf_checkpoint(model, export_dir=root / case)
@@ -300,7 +310,11 @@ def modelopts_weight(tensors, name):
     values, scale, global_scale = (tensors.get(f"{name}.weight{end}") for end in ("", "_scale", "_scale_2"))
     if global_scale is None:
         kind = MXFP8QTensor if scale.dtype == torch.uint8 else FP8QTensor
-        return kind(values.shape, torch.float32, values).dequantize(torch.float32, scale=scale)
+        if scale.dim() == 1:  # the export flattens the scales of the rows
+            scale = scale[:, None]
+        blocks = {"block_sizes": {-2: 128, -1: 128}} if scale.dim() == 4 else {}
+        scale = scale[:, 0, :, 0] if blocks else scale
+        return kind(values.shape, torch.float32, values).dequantize(torch.float32, scale=scale, **blocks)
     packed = NVFP4QTensor(torch.Size([len(values), 2 * values.shape[1]]), torch.float32, values)
     return packed.dequantize(torch.float32, scale=scale, double_scale=global_scale, block_sizes={-1: 16})
 
@@ -343,8 +357,11 @@ def test_modelopt(tmp_path, subtests):
         scales = check_w4a4(tmp_path / "nvfp4").get_submodule(BLOCK).layer.read_weights()["down_input_scale"]
         stored = read_all(tmp_path / "nvfp4")
         assert scales.tolist() == [stored[f"{BLOCK}.experts.{e}.down_proj.input_scale"] for e in range(EXPERTS)]
-    with subtests.test("mxfp8"):
-        check_job(tmp_path / "mxfp8", "mxfp8", 1e-6)
+    for algorithm, (_, name) in MODELOPT.items():
+        with subtests.test(algorithm):
+            config = json.loads((tmp_path / algorithm / "config.json").read_text())
+            assert config["quantization_config"]["quant_algo"] == algorithm
+            check_job(tmp_path / algorithm, name, 1e-6)
     with subtests.test("gpt-oss"):
         layer = mb.MoELayer.from_pretrained(tmp_path / "gpt-oss", device="cpu", dtype=torch.float32)
         assert layer.config.quantization == "mxfp4"

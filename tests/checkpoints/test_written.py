@@ -25,6 +25,8 @@ FORMATS = {
     "quark-uint4": "w4a16",
     "quark-int4-fp8": "w4a16",
     "quark-int8": "w8a8-int8",
+    "quark-int8-weights": "w8a16",
+    "quark-int4-int8": "w4a8",
     "bitsandbytes-int8": "w8a16",
 }
 BF16_ROUNDING = 4e-3  # of the libraries' decoders

@@ -52,6 +52,16 @@ def quark(scheme, folder, scratch, family="qwen3_moe", pack_method="reorder", **
     return {name: module._get_qweight(module.weight) for name, module in modules if hasattr(module, "_get_qweight")}
 
 
+def quark_with(weight, inputs, folder, scratch):
+    """Write a scheme that Quark has no template for. Each spec is the name of its class, and its keywords."""
+    from quark.torch import LLMTemplate
+    from quark.torch.quantization.config import config
+
+    specs = [spec and getattr(config, spec[0])(**spec[1]).to_quantization_spec() for spec in (weight, inputs)]
+    LLMTemplate.register_scheme(folder.name, config.QLayerConfig(weight=specs[0], input_tensors=specs[1]))
+    return quark(folder.name, folder, scratch)
+
+
 def bitsandbytes(folder, scratch, family="qwen3_moe", **options):
     """transformers 5 leaves fused experts dense. Published checkpoints have a quantized Linear for each matrix."""
     import bitsandbytes as library
@@ -93,6 +103,7 @@ def _as_unsloth(tensors):
 
 
 _NF4 = {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True}
+_INTEGERS = {"symmetric": True, "scale_type": "float", "round_method": "half_even", "ch_axis": 0, "is_dynamic": False}
 WRITERS = {
     "quark-fp8": functools.partial(quark, "fp8", kv_cache_scheme="fp8"),
     "quark-mxfp4": functools.partial(quark, "mxfp4", layer_config={"*self_attn*": "ptpc_fp8"}),
@@ -104,6 +115,12 @@ WRITERS = {
     ),
     "quark-int4-fp8": functools.partial(quark, "int4_fp8"),
     "quark-int8": functools.partial(quark, "int8"),
+    "quark-int8-weights": functools.partial(quark_with, ("Int8PerChannelSpec", _INTEGERS), None),
+    "quark-int4-int8": functools.partial(
+        quark_with,
+        ("Int4PerChannelSpec", _INTEGERS),
+        ("Int8PerChannelSpec", _INTEGERS | {"ch_axis": 1, "is_dynamic": True}),
+    ),
     "bitsandbytes-nf4": functools.partial(bitsandbytes, **_NF4),
     "bitsandbytes-fp4": functools.partial(bitsandbytes, load_in_4bit=True, bnb_4bit_quant_storage="bfloat16"),
     "bitsandbytes-int8": functools.partial(bitsandbytes, load_in_8bit=True),
