@@ -62,6 +62,26 @@ def test_an_adapter_for_one_projection(decoding):
     check(decoding, SMALL, layer, {layer.add_adapter(each): each for each in parts}, [0, 1])
 
 
+def test_a_trainable_adapter_beside_a_frozen_one(decoding):
+    layer, _ = decoding.layer(SMALL)
+    frozen, trainable = random_adapter(SMALL, 3), random_adapter(SMALL, 2, seed=1)
+    adapters = {layer.add_adapter(frozen): frozen, layer.add_adapter(trainable, trainable=True): trainable}
+    with torch.no_grad():
+        check(decoding, SMALL, layer, adapters, [1, 0])
+
+
+def test_interleaved_rows_give_what_two_halves_do(decoding):
+    layer, _ = decoding.layer(SMALL)
+    slot, runner = layer.add_adapter(random_adapter(SMALL, 3)), layer.adapters.runner
+    batch = mb.backend.Batch(torch.randn(1, 32).to(decoding.device), None, decoding.tensor([slot]).int())
+    routes = mb.routes.LocalRoutes(decoding.tensor([[3, 1]]).int(), decoding.tensor([[0.7, 0.3]]))
+    weights, rows = layer.experts.weights | layer.adapters.weights, torch.arange(48).view(2, 24).T.flatten()
+    want = runner.experts.run(weights, batch, routes)
+    weights |= {name: weights[name][:, rows] for name in ("gate_up", "gate_up_lora_b")}
+    spec = dataclasses.replace(runner.spec, borrowed=True, interleaved=True)
+    assert_close(runner.backend.build(spec, runner.device).run(weights, batch, routes), want)
+
+
 def test_an_unknown_id_gives_nan_unless_every_route_is_skipped(decoding):
     layer, _ = decoding.layer(SMALL)
     layer.add_adapter(random_adapter(SMALL, 1))
