@@ -239,6 +239,16 @@ def test_a_layer_left_unquantized(tmp_path):
     assert load(tmp_path, quantization="mxfp8").config.quantization == "mxfp8"
 
 
+@pytest.mark.parametrize("is_in_own_file", [False, True])
+def test_the_config_of_a_layer_that_a_glob_excludes_is_dense(tmp_path, is_in_own_file):
+    globs, nvfp4 = ["model.layers.0*", "model.layers.2*", "*mlp*"], MODELOPT_FP8 | {"quant_algo": "NVFP4"}
+    write(tmp_path, {}, None if is_in_own_file else nvfp4 | {"ignore": globs}, num_hidden_layers=2)
+    if is_in_own_file:
+        (tmp_path / "hf_quant_config.json").write_text(json.dumps({"quantization": nvfp4 | {"exclude_modules": globs}}))
+    formats = [mb.MoEConfig.from_pretrained(tmp_path, layer).quantization for layer in (None, 1, 2)]
+    assert formats == ["nvfp4", "nvfp4", None]
+
+
 def test_quantized_weights_are_never_requantized(tmp_path):
     write(tmp_path, block_fp8()[0], FP8)
     assert load(tmp_path, quantization="fp8-block").config.quantization == "fp8-block"
@@ -312,6 +322,8 @@ def test_an_error_names_the_file_and_the_tensor(tmp_path, change, message):
         (GPTQ | {"dynamic": {r"+:.*2\.up_proj": {"bits": 8}}}, {}, f"{TARGET}.qweight has shape"),
         (AUTO_ROUND | {"packing_format": "mlx"}, {}, "config.json.*packing_format.*'mlx'"),
         (AUTO_ROUND | {"rotation_config": {"block_size": 32}}, {}, "config.json.*rotation_config asks for rotations"),
+        (GPTQ | {"spinquant_config": {"r1": True}}, {}, "config.json.*spinquant_config asks for rotations"),
+        (GPTQ, {"spinquant_R2_head": torch.eye(64)}, "model.safetensors: spinquant_R2_head is from rotations"),
         (AUTO_ROUND | {"data_type": "mx_int"}, {}, "config.json.*no format has data_type 'mx_int'"),
         (AUTO_ROUND | {"extra_config": {"up_proj": {"bits": 16}}}, {}, "up_proj.* config.json gives it no format"),
         (MODELOPT_FP8 | {"quant_algo": "W4A8_AWQ"}, {}, "config.json.*quant_algo.*'W4A8_AWQ'"),
