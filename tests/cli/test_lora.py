@@ -43,6 +43,14 @@ def test_the_base_may_be_named(command, tmp_path):
     files.assert_same(lora.load(tmp_path / "out"), lora.load(tmp_path / "in", interleaved=True))
 
 
+def test_missing_parent_folders_are_created(command, tmp_path):
+    files.adapter(files.layer(shared=False)).save(source := tmp_path / "a/b/in", "per-expert")
+    command("convert", source, tmp_path / "c/d/out", "--layout", "fused")
+    assert contents(tmp_path / "c/d/out")
+    (tmp_path / "file").touch()
+    assert "cannot write" in command("convert", source, tmp_path / "file/out", "--layout", "fused", status=1).err
+
+
 @pytest.mark.parametrize(
     ("output", "layout", "message"),
     [
@@ -51,7 +59,7 @@ def test_the_base_may_be_named(command, tmp_path):
         ("in", "fused", "is never changed"),
         ("in/out", "fused", "is never changed"),
         (".", "fused", "exists already"),
-        ("missing/out", "fused", "there is no folder"),
+        ("missing/out", "shared-outer", "differs between experts"),
     ],
 )
 def test_a_failed_conversion_changes_nothing(command, tmp_path, output, layout, message):

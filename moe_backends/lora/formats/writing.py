@@ -12,7 +12,7 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 
 from moe_backends.base.scratch import scratch_folder
-from moe_backends.base.storage import write_atomically
+from moe_backends.base.storage import output_folder, write_atomically
 from moe_backends.lora.algebra import broadcast
 from moe_backends.lora.formats.config_reader import CONFIG_FILE, TENSOR_FILE
 from moe_backends.lora.formats.conversion import ConvertedAdapter, ConvertedLayer
@@ -68,8 +68,6 @@ def _unfused_tensors(layer: ConvertedLayer, layout: Layout) -> Iterator[Named]:
 
 
 def check_new_folder(folder: Path) -> None:
-    if not folder.absolute().parent.is_dir():
-        raise FileNotFoundError(f"cannot write {folder}: there is no folder {folder.parent}")
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise FileExistsError(f"cannot write {folder}: it exists already; name a new or empty folder")
 
@@ -79,7 +77,7 @@ def write_folder(folder: Path, config: Mapping[str, Any], tensors: Iterable[Name
     check_new_folder(folder)
     target = folder.resolve()
     try:
-        with scratch_folder(target.parent) as temporary:
+        with output_folder(target.parent), scratch_folder(target.parent) as temporary:
             write_atomically(temporary / CONFIG_FILE, f"{json.dumps(config, indent=2)}\n".encode())
             save_file({name: tensor.cpu() for name, tensor in tensors}, temporary / TENSOR_FILE, {"format": "pt"})
             shutil.copymode(temporary / CONFIG_FILE, temporary / TENSOR_FILE)  # safetensors ignores the umask
