@@ -22,19 +22,17 @@ _MAX_CACHE_GROWTH = 2**30
 Dtypes = Iterable[torch.dtype | None]
 
 
-def warm_up_experts(
-    runner: Runner, weights: Weights, max_tokens: int, addends: Dtypes = (None,), ids: torch.dtype = torch.int32
-) -> None:
-    """Compile `Runner.run`, for ids of this dtype and each dtype of `Batch.addend`."""
+def warm_up_experts(runner: Runner, weights: Weights, max_tokens: int, addends: Dtypes = (None,)) -> None:
+    """Compile `Runner.run`, for each dtype of `Batch.addend`."""
 
     def prepare(most: int, addend: torch.dtype | None) -> Callable[[int], object]:
         batch, shape = _zero_batch(runner, most, addend), (most, runner.spec.top_k)
-        slots = batch.x.new_full(shape, SKIP if _compiles_by_size(runner) else 0, dtype=ids)
+        slots = batch.x.new_full(shape, SKIP if _compiles_by_size(runner) else 0, dtype=torch.int32)
         factors = torch.zeros_like(slots, dtype=torch.float32)
         return lambda n: runner.run(weights, batch.rows(slice(n)), LocalRoutes(slots[:n], factors[:n]))
 
     for addend in addends:
-        _try_sizes(runner, ("run", _layout(weights), ids), max_tokens, prepare, addend)
+        _try_sizes(runner, ("run", _layout(weights)), max_tokens, prepare, addend)
 
 
 def warm_up_fused(
