@@ -60,6 +60,8 @@ def choose_backward_tiles(problem: Problem, gpu: GpuInfo) -> BackwardConfig:
     wgrad = GemmConfig(
         *((128, 128, 32, 8) if is_regular else (64, 64, 16, num_warps)), _NUM_STAGES, warp_size=gpu.warp_size
     )
+    if gpu.is_radeon and spec.dtype.itemsize == 4:  # with no matrix instruction, the operands need more registers
+        wgrad = replace(wgrad, block_m=32, block_n=32)
     if spec.quantization:  # dequantizing a transposed block needs a register for each value
         tile = GemmConfig(
             64 if is_regular and problem.aligned else 32, 64, 32, num_warps, _NUM_STAGES, warp_size=gpu.warp_size
