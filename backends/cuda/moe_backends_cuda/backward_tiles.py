@@ -36,7 +36,9 @@ def _dequantizing_tile(problem: Problem, gpu: GpuInfo) -> GemmConfig:
         return GemmConfig(32, 64, 32, 4, 2)
     block_m = next((rows for rows in (16, 32, 64) if problem.rows_per_expert <= 0.7 * rows), 128)
     is_tall = block_m == 128
-    tile = GemmConfig(block_m, 128, 64, 8 if is_tall and not gpu.is_hopper else 4, 3, halve_m=is_tall and gpu.is_hopper)
+    block_k = 32 if is_tall and not gpu.is_datacenter else 64  # both operands need registers there
+    num_warps = 8 if is_tall and not gpu.is_hopper else 4
+    tile = GemmConfig(block_m, 128, block_k, num_warps, 3, halve_m=is_tall and gpu.is_hopper)
     return fit_shared_memory(gpu, tile, 2 * (tile.block_m + tile.block_n))
 
 

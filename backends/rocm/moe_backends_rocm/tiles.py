@@ -122,8 +122,9 @@ def _decode_tiles(problem: Problem, gpu: GpuInfo) -> DecodeConfig:
     """Return GEMV tiles with one wavefront per program where the rows allow it, so that no sum needs a barrier."""
     spec, load = problem.spec, gpu.warp_size * _LANE_BITS // _weight_bits(problem)
     block_n = 2  # more would take so many registers that few wavefronts could share a compute unit
-    is_w4a8 = spec.quantization is not None and spec.quantization.name == "w4a8"  # it would spill scalar registers
-    gate_up = GemvConfig(1 if is_w4a8 else block_n, max(load, 512), 1)
+    name = spec.quantization and spec.quantization.name
+    spills_scalars = name == "w4a8" or (name == "w4a4-nvfp4" and gpu.warp_size == 64)
+    gate_up = GemvConfig(1 if spills_scalars else block_n, max(load, 512), 1)
     block_k = max(256, min(next_power_of_2(spec.intermediate_size), load))
     # The steps over the routes are unrolled, and would spill with quantized weights, so those get more wavefronts.
     max_warps = _MAX_GEMV_THREADS // gpu.warp_size if spec.quantization else 1

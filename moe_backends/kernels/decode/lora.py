@@ -85,7 +85,10 @@ def shrink(vector: tl.tensor, lora_a: tl.tensor, slot: tl.tensor, n_start: tl.te
 def _owned_blocks(
     owners: tl.tensor, adapter: tl.tensor, COLUMNS: tl.constexpr, BLOCK_RANK: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Return the range of blocks of BLOCK_RANK columns that holds all of the adapter's. It may be empty."""
+    """Return the range of blocks of BLOCK_RANK columns that holds all of the adapter's. It may be empty.
+
+    Loops over it count from 0, since Triton 3.9 does not vectorize the loads of a loop that starts at a computed value.
+    """
     first, last = tl.full([32], COLUMNS, tl.int32), tl.full([32], 0, tl.int32)
     for start in tl.range(0, COLUMNS, 32, loop_unroll_factor=4):
         column = start + tl.arange(0, 32)
@@ -129,8 +132,8 @@ def _lora_activate(
         row, exists = weight_rows(block * BLOCK_N, BLOCK_N * P.parts, P)
         acc = tl.load(scratch + row, exists, 0.0)
         factors = lora_b + (slot.to(tl.int64) * (P.parts * P.size_n) + row[:, None]) * P.adapter_columns
-        for index in range(first, end):
-            column = index * BLOCK_RANK + tl.arange(0, BLOCK_RANK)[None, :]
+        for index in range(end - first):
+            column = (first + index) * BLOCK_RANK + tl.arange(0, BLOCK_RANK)[None, :]
             shrunk = tl.load(scratch + L.shrunk_start + column) * tl.load(scales + column)
             shrunk = tl.where(tl.load(owners + column) == adapter, shrunk, 0.0)
             acc += tl.sum(tl.load(factors + column, exists[:, None], 0.0).to(tl.float32) * shrunk, 1)
@@ -142,8 +145,8 @@ def _lora_activate(
         tl.store(out + route * P.size_n + k_offsets, activated, is_inside)
 
         inputs = tl.where(is_inside, activated.to(tl.float32), 0.0)
-        for index in range(down_first, down_end):
-            rank = index * 16 + tl.arange(0, 16)
+        for index in range(down_end - down_first):
+            rank = (down_first + index) * 16 + tl.arange(0, 16)
             rows = down_a + (slot.to(tl.int64) * DOWN_COLUMNS + rank[:, None]) * P.size_n
             partial = tl.sum(tl.load(rows + k_offsets, is_inside, 0.0).to(tl.float32) * inputs, 1)
             tl.store(scratch + L.sums_start + block * DOWN_COLUMNS + rank, partial)
@@ -174,8 +177,8 @@ def down_update(
     factors = lora_b + (slot.to(tl.int64) * P.size_n + row[None, :, None]) * P.adapter_columns
     acc = tl.zeros([BLOCK_ROUTES, row.shape[0], 16], tl.float32)
     first, end = _owned_blocks(owners, adapter, P.adapter_columns, 16)
-    for index in range(first, end):
-        column = index * 16 + tl.arange(0, 16)[None, None, :]
+    for index in range(end - first):
+        column = (first + index) * 16 + tl.arange(0, 16)[None, None, :]
         matrix = tl.load(factors + column, valid & exists[None, :, None], 0.0)
         sums = tl.zeros([BLOCK_ROUTES, BLOCK_SUMS, 16], tl.float32)
         for start in range(0, L.num_blocks, BLOCK_SUMS):
