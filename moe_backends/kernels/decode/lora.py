@@ -197,7 +197,7 @@ class DecodeLora:
         self.params = params = DecodeLoraParams.of(gate_up, down, num_warps)
         self.shrink_programs = gate_up.top_k * gate_up.adapter_columns // params.a_tile.block_n  # for each token
         self._top_k = gate_up.top_k
-        self._launch = Launcher(_lora_activate, platform, gate_up, down.adapter_columns, params, num_warps=8)
+        self._launch = Launcher(_lora_activate, platform, gate_up, down.adapter_columns, params, num_warps=16)
 
     def operands(self, weights: Weights, batch: Batch) -> tuple[_Operands, _Operands]:
         """Return the arguments of the gate_up launch and of the down launch. Both start with new scratch memory."""
