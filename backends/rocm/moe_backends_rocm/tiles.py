@@ -24,7 +24,6 @@ from moe_backends_rocm.gpu_info import GpuInfo
 
 _NUM_STAGES = 2  # a third stage costs more LDS than the latency that it hides is worth
 _LANE_BITS = 128  # the bits that a lane loads with one instruction
-_MAX_GEMV_THREADS = 512
 _MAX_UNROLLED = 4  # the max number of unrolled GEMVs in one kernel
 
 
@@ -43,6 +42,8 @@ def other_tiles(problem: Problem, gpu: GpuInfo) -> Iterator[GroupedConfig | Deco
     if isinstance(tiles, DecodeConfig):
         for block_n in (1, 2, 4):
             yield DecodeConfig(replace(tiles.gate_up, block_n=block_n), replace(tiles.down, block_n=2 * block_n))
+        if (unrolled := _decode_tiles(problem, gpu, max_threads=gpu.warp_size)) != tiles:
+            yield unrolled  # the tuning tables of release 0.1.0 name these tiles
         return
     min_block_k = 128 if problem.strategy.block_scaled else 32
     changes: list[Callable[[GemmConfig], GemmConfig]] = [
@@ -118,8 +119,8 @@ def _gemm_tile(problem: Problem, gpu: GpuInfo, matrix: Matrix) -> GemmConfig:
     return tile
 
 
-def _decode_tiles(problem: Problem, gpu: GpuInfo) -> DecodeConfig:
-    """Return GEMV tiles with one wavefront per program where the rows allow it, so that no sum needs a barrier."""
+def _decode_tiles(problem: Problem, gpu: GpuInfo, max_threads: int = 512) -> DecodeConfig:
+    """Return GEMV tiles. Those for gate and up have one wavefront, so that their sums and routing need no barrier."""
     spec, load = problem.spec, gpu.warp_size * _LANE_BITS // _weight_bits(problem)
     block_n = 2  # more would take so many registers that few wavefronts could share a compute unit
     name = spec.quantization and spec.quantization.name
@@ -127,7 +128,7 @@ def _decode_tiles(problem: Problem, gpu: GpuInfo) -> DecodeConfig:
     gate_up = GemvConfig(1 if spills_scalars else block_n, max(load, 512), 1)
     block_k = max(256, min(next_power_of_2(spec.intermediate_size), load))
     # The steps over the routes are unrolled, and would spill with quantized weights, so those get more wavefronts.
-    max_warps = _MAX_GEMV_THREADS // gpu.warp_size if spec.quantization else 1
+    max_warps = max_threads // gpu.warp_size if spec.quantization else 1
     routes = min(next_power_of_2(spec.top_k), max(2, max_warps * load // block_k))
     block_k = max(block_k, load // routes)  # gives every thread a 16-byte load
     return DecodeConfig(gate_up, GemvConfig(block_n, block_k, ceil_div(routes * block_k, load), routes))

@@ -92,7 +92,7 @@ def test_the_backward_compiles_and_fits(target, exhaustive):
 )
 def test_the_tuners_tiles_compile_and_fit(target, quantization, tokens):
     kernels = without_interpreter(report_alternatives, target, quantization, tokens)
-    assert len(kernels) == 6
+    assert len(kernels) == (8 if quantization and tokens == 1 else 6)
     for kernel in kernels:
         assert kernel["lds"] <= GPUS[target].lds, kernel
         assert not kernel["scattered"], kernel
