@@ -13,9 +13,12 @@ import triton.language as tl
 
 from moe_backends.kernels.launch.launcher import Launcher, ceil_div, next_power_of_2
 from moe_backends.kernels.launch.platform import Platform
-from moe_backends.kernels.launch.tiles import router_suits_gemv
+from moe_backends.kernels.launch.tiles import GemmConfig, router_suits_gemv
+from moe_backends.kernels.projection import in_bounds
 
-_MIN_PROGRAMS = 100
+_PROGRAMS = 132  # about one for each SM
+_MAX_SPLITS, _SUM_BLOCK = 16, 256
+_MIN_ROUNDED_LOGITS = 2**18  # from here on, so many programs read each weight that a 16-bit copy pays for its launch
 
 
 @triton.jit
@@ -46,64 +49,113 @@ def _logits_gemv(
 
 
 @triton.jit
-def _split_weight(
+def _round_weight(
     weight: tl.tensor,
-    terms: tl.tensor,
-    counts: tl.tensor,
+    rounded: tl.tensor,
+    lost_bits: tl.tensor,
     HIDDEN: tl.constexpr,
     BLOCK_K: tl.constexpr,
     PDL_WAIT: tl.constexpr,
 ) -> None:
-    """Write one row's terms to [columns, 3, HIDDEN], the largest first, and how many of them are needed."""
+    """Write one row of the weight in bfloat16, and a number that is 0 if that is exact."""
     PDL_WAIT()
-    column = tl.program_id(0).to(tl.int64)
-    is_inexact = tl.zeros([BLOCK_K], tl.int32)
+    row, bits = tl.program_id(0).to(tl.int64), tl.zeros([BLOCK_K], tl.int32)
     for start in range(0, HIDDEN, BLOCK_K):
         k = start + tl.arange(0, BLOCK_K)
-        rest = tl.load(weight + column * HIDDEN + k, k < HIDDEN, 0.0).to(tl.float32)
-        for index in tl.static_range(3):
-            term = rest.to(tl.bfloat16)
-            tl.store(terms + (column * 3 + index) * HIDDEN + k, term, k < HIDDEN)
-            rest -= term.to(tl.float32)
-            is_inexact |= (rest != 0.0).to(tl.int32)
-    tl.store(counts + column, 1 + 2 * tl.max(is_inexact))
+        values = tl.load(weight + row * HIDDEN + k, k < HIDDEN, 0.0).to(tl.float32)
+        tl.store(rounded + row * HIDDEN + k, values.to(tl.bfloat16), k < HIDDEN)
+        bits |= values.to(tl.int32, bitcast=True)
+    tl.store(lost_bits + row, tl.max(bits & 65535))
 
 
-@triton.jit(do_not_specialize=["tokens"])
+@triton.jit
+def _leading_term(values: tl.tensor) -> tl.tensor:
+    """Return float32 values truncated to bfloat16's precision."""
+    return (values.to(tl.int32, bitcast=True) & -65536).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def _load_step(x: tl.tensor, weight: tl.tensor, k: tl.tensor, HIDDEN: tl.constexpr, BLOCK_K: tl.constexpr) -> tl.tuple:
+    """Return tokens [K, M] and weights [N, K], given the starts of their rows."""
+    offsets = tl.multiple_of(k, BLOCK_K) + tl.arange(0, BLOCK_K)
+    is_inside = in_bounds(offsets, HIDDEN, BLOCK_K)
+    return tl.load(x + offsets[:, None], is_inside[:, None], 0.0), tl.load(
+        weight + offsets[None, :], is_inside[None, :], 0.0
+    )
+
+
+@triton.jit(do_not_specialize=["tokens", "steps"])
 def _logits_gemm(
     x: tl.tensor,
-    terms: tl.tensor,
-    counts: tl.tensor | None,
+    weight: tl.tensor,
+    rounded: tl.tensor | None,
+    lost_bits: tl.tensor | None,
     bias: tl.tensor | None,
     out: tl.tensor,
     tokens: tl.tensor,
+    steps: tl.tensor,
     COLUMNS: tl.constexpr,
     HIDDEN: tl.constexpr,
-    BLOCK_M: tl.constexpr,
-    BLOCK_N: tl.constexpr,
-    BLOCK_K: tl.constexpr,
+    TILE: tl.constexpr,
     PDL_WAIT: tl.constexpr,
 ) -> None:
-    """Compute one tile of [tokens, COLUMNS] in each program. Without `counts`, `terms` is the weight itself.
+    """Compute out [splits, tokens, COLUMNS]. Each program has one tile, and one split of `steps` steps along HIDDEN.
 
-    The smallest terms are summed first, so that the accumulator does not round them away.
+    A router has so few columns that only splitting the reduction gives enough programs. `rounded` and
+    `lost_bits` are from `_round_weight`. Without them, each program rounds its own part of the weight.
     """
     PDL_WAIT()
+    BLOCK_M: tl.constexpr = TILE.block_m
+    BLOCK_N: tl.constexpr = TILE.block_n
+    BLOCK_K: tl.constexpr = TILE.block_k
     GRID_N: tl.constexpr = (COLUMNS + BLOCK_N - 1) // BLOCK_N
-    STEPS: tl.constexpr = (HIDDEN + BLOCK_K - 1) // BLOCK_K
-    token = (tl.program_id(0) // GRID_N * BLOCK_M + tl.arange(0, BLOCK_M)[:, None]).to(tl.int64)
-    column = tl.program_id(0) % GRID_N * BLOCK_N + tl.arange(0, BLOCK_N)[None, :]
-    count = 1 if counts is None else tl.max(tl.load(counts + column, column < COLUMNS, 1))
-    rows = terms + column.to(tl.int64) * (HIDDEN if counts is None else 3 * HIDDEN)
-    acc = tl.zeros([BLOCK_M, BLOCK_N], tl.float32)
-    for step in range(count * STEPS):
-        k = step % STEPS * BLOCK_K + tl.arange(0, BLOCK_K)
-        inputs = tl.load(x + token * HIDDEN + k[None, :], (token < tokens) & (k[None, :] < HIDDEN), 0.0)
-        offsets = (count - 1 - step // STEPS) * HIDDEN + k[:, None]
-        acc = tl.dot(inputs, tl.load(rows + offsets, (column < COLUMNS) & (k[:, None] < HIDDEN), 0.0), acc)
+    grid_m, rest = tl.cdiv(tokens, BLOCK_M), tl.program_id(0) // GRID_N
+    token, split = (rest % grid_m * BLOCK_M + tl.arange(0, BLOCK_M)[None, :]).to(tl.int64), rest // grid_m
+    column = tl.program_id(0) % GRID_N * BLOCK_N + tl.arange(0, BLOCK_N)[:, None]
+    x += tl.minimum(token, tokens - 1) * HIDDEN
+    row = tl.minimum(column, COLUMNS - 1).to(tl.int64)
+    weight += row * HIDDEN
+    start = split * steps * BLOCK_K
+    count = tl.minimum(steps, tl.cdiv(HIDDEN - start, BLOCK_K))
+    acc = tl.zeros([BLOCK_N, BLOCK_M], tl.float32)
+    bits = tl.zeros([BLOCK_N, BLOCK_K], tl.int32) if rounded is None else tl.load(lost_bits + row)
+    first_try = weight if rounded is None else rounded + row * HIDDEN
+    for step in range(count):
+        inputs, rows = _load_step(x, first_try, start + step * BLOCK_K, HIDDEN, BLOCK_K)
+        if rows.dtype != inputs.dtype:
+            bits |= rows.to(tl.float32).to(tl.int32, bitcast=True)
+        acc = tl.dot(rows.to(inputs.dtype), inputs, acc)
+    if weight.dtype.element_ty != x.dtype.element_ty:  # noqa: SIM102  (this is a compile-time test)
+        if tl.max(bits & 65535) > 0:  # start again, with the smallest terms, which a large sum would round away
+            acc = tl.zeros([BLOCK_N, BLOCK_M], tl.float32)
+            for turn in tl.range(3 * count, num_stages=2):
+                inputs, rows = _load_step(x, weight, start + turn % count * BLOCK_K, HIDDEN, BLOCK_K)
+                terms = rows.to(tl.float32)
+                for index in tl.static_range(2):
+                    terms = tl.where(turn < (2 - index) * count, terms - _leading_term(terms), terms)
+                acc = tl.dot(_leading_term(terms).to(inputs.dtype), inputs, acc)
     if bias is not None:
-        acc += tl.load(bias + column, column < COLUMNS, 0.0).to(tl.float32)
-    tl.store(out + token * COLUMNS + column, acc, (token < tokens) & (column < COLUMNS))
+        acc += tl.load(bias + column, (column < COLUMNS) & (split == 0), 0.0).to(tl.float32)
+    tl.store(out + (split * tokens + token) * COLUMNS + column, acc, (token < tokens) & (column < COLUMNS))
+
+
+@triton.jit(do_not_specialize=["tokens", "splits"])
+def _sum_splits(
+    partial: tl.tensor,
+    out: tl.tensor,
+    tokens: tl.tensor,
+    splits: tl.tensor,
+    COLUMNS: tl.constexpr,
+    MAX_SPLITS: tl.constexpr,
+    BLOCK: tl.constexpr,
+    PDL_WAIT: tl.constexpr,
+) -> None:
+    """Sum partial [splits, tokens, COLUMNS] into out [tokens, COLUMNS]."""
+    PDL_WAIT()
+    count = tokens * COLUMNS
+    index, split = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK), tl.arange(0, MAX_SPLITS)[:, None]
+    terms = tl.load(partial + split * count + index[None, :], (split < splits) & (index[None, :] < count), 0.0)
+    tl.store(out + index, tl.sum(terms, 0), index < count)
 
 
 class RouterLinear:
@@ -132,23 +184,33 @@ class RouterLinear:
             launch = self._launcher(_logits_gemv, 8, 1, columns, hidden, block_n, block_k)
             launch(tokens * ceil_div(columns, block_n), x, weight, bias, out)
             return out
-        terms, counts = weight, None
-        if not is_direct:
-            terms, counts = x.new_empty((columns, 3, hidden)), x.new_empty(columns, dtype=torch.int32)
-            self._launcher(_split_weight, 8, 1, hidden, block_k)(columns, weight, terms, counts)
-        launch, programs = self._gemm_for(tokens, columns, hidden)
-        launch(programs, x, terms, counts, bias, out, tokens)
+        rounded = lost_bits = None
+        if not is_direct and tokens * columns >= _MIN_ROUNDED_LOGITS:
+            rounded, lost_bits = x.new_empty((columns, hidden)), x.new_empty(columns, dtype=torch.int32)
+            self._launcher(_round_weight, 8, 1, hidden, block_k)(columns, weight, rounded, lost_bits)
+        launch, tiles, steps, splits = self._gemm_for(tokens, columns, hidden, is_direct or rounded is not None)
+        partial = out if splits == 1 else out.new_empty((splits, tokens, columns))
+        launch(tiles * splits, x, weight, rounded, lost_bits, bias, partial, tokens, steps)
+        if splits > 1:
+            launch = self._launcher(_sum_splits, 4, 1, columns, _MAX_SPLITS, _SUM_BLOCK)
+            launch(ceil_div(out.numel(), _SUM_BLOCK), partial, out, tokens, splits)
         return out
 
-    def _choose_gemm(self, tokens: int, columns: int, hidden: int) -> tuple[Launcher, int]:
-        """Return the largest tile that gives enough programs. A smaller one is deeper, as it is bound by latency."""
-        for block_m, block_n, block_k in ((128, 128, 32), (64, 64, 64), (32, 32, 128), (16, 16, 256)):
-            block_n = min(block_n, max(16, next_power_of_2(columns)))
-            programs = ceil_div(tokens, block_m) * ceil_div(columns, block_n)
-            block = block_m, block_n, min(block_k, max(16, next_power_of_2(hidden))) if hidden % 8 == 0 else 16
-            if programs >= _MIN_PROGRAMS:
-                break
-        return self._launcher(_logits_gemm, 8 if block_m == 128 else 4, 4, columns, hidden, *block), programs
+    def _choose_gemm(self, tokens: int, columns: int, hidden: int, is_16_bits: bool) -> tuple[Launcher, int, int, int]:
+        """Return the kernel, its number of tiles, the steps in each split, and the number of splits."""
+        is_large = is_16_bits and tokens * columns >= 2**18 and self._platform.shared_memory >= 2**17
+        block_m = 16 if tokens <= 16 else 32 if tokens * columns <= 2**14 else 64 if tokens <= 512 else 128
+        block_n = min(128 if is_large else 64, max(16, next_power_of_2(columns)))
+        block_k = min(64, max(16, next_power_of_2(hidden))) if hidden % 8 == 0 else 16
+        stage_bytes = block_k * (2 * block_m + (2 if is_16_bits else 4) * block_n)
+        tile = GemmConfig(
+            block_m, block_n, block_k, 8 if block_n > 64 else 4, min(4, self._platform.shared_memory // stage_bytes)
+        )
+        block_m, block_n, block_k = tile.block_m, tile.block_n, tile.block_k
+        tiles, total = ceil_div(tokens, block_m) * ceil_div(columns, block_n), ceil_div(hidden, block_k)
+        steps = ceil_div(total, max(1, min(_PROGRAMS // tiles, _MAX_SPLITS)))
+        launch = self._launcher(_logits_gemm, tile.num_warps, tile.num_stages, columns, hidden, tile)
+        return launch, tiles, steps, ceil_div(total, steps)
 
-    def _build(self, kernel: object, num_warps: int, num_stages: int, *constants: int) -> Launcher:
+    def _build(self, kernel: object, num_warps: int, num_stages: int, *constants: object) -> Launcher:
         return Launcher(kernel, self._platform, *constants, num_warps=num_warps, num_stages=num_stages)

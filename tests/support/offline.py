@@ -17,7 +17,8 @@ from moe_backends.kernels.backend import FEATURES, TritonBackend
 from moe_backends.kernels.launch.launcher import Launcher
 
 TILED = "_grouped_gemm", "_gate_up", "_down"
-SAME_IN_TRAINING = "_split_weight", "_logits_gemm", "_logits_gemv", "_route", "_combine", "_act_quant", "_route_quant"
+_LOGITS = "_round_weight", "_logits_gemm", "_sum_splits", "_logits_gemv"
+SAME_IN_TRAINING = *_LOGITS, "_route", "_combine", "_act_quant", "_route_quant"
 
 
 class OfflineBackend(TritonBackend):

@@ -40,9 +40,10 @@ class CudaPlatform:
     """Implements `kernels.launch.platform.Platform`."""
 
     def __init__(self, gpu: GpuInfo) -> None:
-        self.gpu, self.name = gpu, gpu.name
+        self.gpu, self.name, self.shared_memory = gpu, gpu.name, gpu.shared_memory
         has_pdl = gpu.capability >= (9, 0)
         self.options: Mapping[str, Any] = {"launch_pdl": has_pdl, "enable_fp_fusion": True}
+        self.load_ahead_options: Mapping[str, Any] = {"maxnreg": 80}  # ptxas otherwise aims for 32
         self.pdl_wait = _pdl_wait if has_pdl else no_pdl_wait
         self.prefetch = _prefetch if has_pdl else None
         fp8 = torch.float8_e4m3fn if gpu.capability >= (8, 9) else None

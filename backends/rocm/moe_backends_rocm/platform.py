@@ -18,6 +18,8 @@ class RocmPlatform:
     def __init__(self, gpu: GpuInfo) -> None:
         self.gpu, self.name = gpu, gpu.target
         self.options: Mapping[str, Any] = {"enable_fp_fusion": True}
+        self.shared_memory = gpu.lds
+        self.load_ahead_options: Mapping[str, Any] = {}
         if gpu.warp_size == 64:
             # Use the 16 x 16 MFMA instructions, as most of vLLM's tuned configs for MI300 do. Before gfx950 an MFMA
             # takes only 8 bytes from each thread, so two of them share each LDS read.

@@ -46,7 +46,7 @@ class Combiner:
     def __init__(self, down: Projection, platform: Platform) -> None:
         block_n = min(1024, next_power_of_2(down.size_n))
         self._grid_n = ceil_div(down.size_n, block_n)
-        self._launch = Launcher(_combine, platform, down, block_n, num_warps=4)
+        self._launch = Launcher(_combine, platform, down, block_n, num_warps=4, **platform.load_ahead_options)
 
     def __call__(self, rows: torch.Tensor, routes: LocalRoutes, addend: torch.Tensor | None, out: torch.Tensor) -> None:
         self._launch(out.shape[0] * self._grid_n, rows, routes.ids, routes.weights, addend, out)

@@ -35,7 +35,8 @@ def test_every_kernel_compiles_and_fits(architecture, sharing):
     instruction = {90: "wgmma", 100: "tcgen05.mma"}.get(architecture, "mma.sync")
     assert {kernel["kernel"] for kernel in kernels} == {
         "_logits_gemv",
-        "_split_weight",
+        "_round_weight",
+        "_sum_splits",
         "_logits_gemm",
         "_route",
         "_rank",

@@ -54,7 +54,8 @@ def test_every_kernel_compiles_and_fits(target, exhaustive):
     assert kernels
     if target in FAMILIES:
         names = {"_route", "_rank", "_scatter", "_act_quant", "_grouped_gemm", "_combine", "_gate_up", "_down"}
-        names |= {"_shrink", "_lora_activate", "_route_quant", "_logits_gemv", "_split_weight", "_logits_gemm"}
+        names |= {"_shrink", "_lora_activate", "_route_quant", "_logits_gemv", "_round_weight", "_logits_gemm"}
+        names |= {"_sum_splits"}
         assert {kernel["kernel"] for kernel in kernels} == names
         formats = {kernel["format"] for kernel in kernels if kernel["mmas"] and kernel["kernel"] == "_grouped_gemm"}
         assert formats >= ({None, *FORMATS} if exhaustive else sampled_formats(gpu))
