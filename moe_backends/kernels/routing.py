@@ -16,7 +16,7 @@ from moe_backends.specs import RouterSpec
 
 # With many one-warp programs, the atomic adds to the load counts contend. Large batches therefore use programs of
 # several warps that add once. A row wider than the limit would be split across warps.
-_MULTI_WARPS, _MULTI_WARP_MIN_PROGRAMS, _MULTI_WARP_MAX_WIDTH = 8, 256, 128
+_MULTI_WARPS, _MULTI_WARP_MIN_PROGRAMS, _MULTI_WARP_MAX_WIDTH = 4, 256, 128
 
 
 @dataclass(frozen=True)

@@ -25,6 +25,7 @@ def _shrink(
     sorted_token_ids: tl.tensor,
     tiles: tl.tensor,
     P: tl.constexpr,
+    TILE_M: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
@@ -32,16 +33,23 @@ def _shrink(
 ) -> None:
     """Multiply source [rows, size_k] by A, into out [routes, adapter columns] in sorted order.
 
-    A row gets 0 in the columns of other adapters. There is one program for each entry of `Schedule.tiles` and each
-    BLOCK_N columns. A program does not read A if none of its rows uses an adapter in those columns.
+    A row gets 0 in the columns of other adapters. There is one program for each BLOCK_M of the TILE_M rows of an entry
+    of `Schedule.tiles`, and each BLOCK_N columns. A program does not read A if none of its rows uses an adapter in
+    those columns.
     """
     PDL_WAIT()
     GRID_N: tl.constexpr = P.adapter_columns // BLOCK_N
-    tile = tl.program_id(0) // GRID_N
+    GRID_M: tl.constexpr = TILE_M // BLOCK_M
+    # Programs that are likely to have work come first, so that they spread over the device.
+    count = tl.num_programs(0) // (GRID_M * GRID_N)
+    tile, part = tl.program_id(0) % count, tl.program_id(0) // count
     entry = tiles + tile * 4
     expert, first_tile, start, end = (tl.load(entry), tl.load(entry + 1), tl.load(entry + 2), tl.load(entry + 3))
-    if end > 0:
-        position = start + (tile - first_tile) * BLOCK_M + tl.arange(0, BLOCK_M)
+    column = part // GRID_M * BLOCK_N + tl.arange(0, BLOCK_N)
+    column_owners, column_scales = tl.load(owners + column), tl.load(scales + column)
+    start += (tile - first_tile) * TILE_M + part % GRID_M * BLOCK_M
+    if (end > 0) & (start < end):
+        position = start + tl.arange(0, BLOCK_M)
         valid = position < end
         token = tl.load(sorted_token_ids + position, valid, 0) // P.top_k
         adapter = tl.load(adapters + token, valid, -1)
@@ -50,8 +58,7 @@ def _shrink(
             for first in range(0, P.adapter_columns, 32):
                 owner_ids = tl.load(owners + first + tl.arange(0, 32))
                 found |= tl.max((adapter[:, None] == owner_ids[None, :]).to(tl.int32), 1)
-        column = tl.program_id(0) % GRID_N * BLOCK_N + tl.arange(0, BLOCK_N)
-        owned = adapter[:, None] == tl.load(owners + column)[None, :]
+        owned = adapter[:, None] == column_owners[None, :]
         acc = tl.zeros([BLOCK_M, BLOCK_N], tl.float32)
         if tl.max(owned.to(tl.int32)) > 0:
             rows = source + (token if P.activation is not None else position)[:, None].to(tl.int64) * P.size_k
@@ -62,7 +69,7 @@ def _shrink(
                 inputs = tl.load(rows + k_offsets[None, :], valid[:, None] & is_inside[None, :], 0.0)
                 block = tl.load(matrix + k_offsets[:, None], is_inside[:, None], 0.0)
                 acc = tl.dot(inputs, block, acc, input_precision="ieee")
-        acc = tl.where(owned, acc * tl.load(scales + column)[None, :], 0.0)
+        acc = tl.where(owned, acc * column_scales[None, :], 0.0)
         if P.activates:  # an unknown adapter id gives NaN, so that it is not mistaken for -1
             acc = tl.where(found[:, None] > 0, acc, float("nan"))
         pointers = out + position[:, None].to(tl.int64) * P.adapter_columns + column[None, :]
@@ -89,14 +96,27 @@ def lora_expand(acc: tl.tensor, lora: tl.tuple, matrix: tl.tuple, P: tl.constexp
 class LoraShrink:
     def __init__(self, projection: Projection, tile: GemmConfig, platform: Platform) -> None:
         self._name, self._columns = "down" if projection.activation is None else "gate_up", projection.adapter_columns
-        block_n = 32 if self._columns % 64 or tile.block_m <= 32 else 64
         is_regular = projection.size_k % 8 == 0 and projection.dtype.itemsize == 2
-        block_k = max(
-            16, min(next_power_of_2(projection.size_k), 32 if not is_regular else 128 if tile.block_m <= 32 else 64)
-        )
-        num_warps = 8 if tile.block_m > 64 else 4
-        self._grid_n = self._columns // block_n
-        self._launch = Launcher(_shrink, platform, projection, tile.block_m, block_n, block_k, num_warps=num_warps)
+
+        def build(block_m: int, block_k: int) -> tuple[Launcher, int]:
+            """Return the kernel, and its programs for each entry of the schedule."""
+            block_m = min(block_m, tile.block_m)
+            block_n = 64 if block_m > 32 and self._columns % 64 == 0 and self._columns > 64 else 32
+            block_k = max(16, min(next_power_of_2(projection.size_k), block_k if is_regular else 32))
+            launch = Launcher(
+                _shrink,
+                platform,
+                projection,
+                tile.block_m,
+                block_m,
+                block_n,
+                block_k,
+                num_warps=8 if block_m > 64 else 4,
+            )
+            return launch, tile.block_m // block_m * (self._columns // block_n)
+
+        # A masked row costs as much to load as a real one, so the block follows the rows per expert.
+        self._experts, self._by_size = projection.experts, (build(16, 256), build(32, 128), build(128, 64))
 
     def __call__(
         self, rows: torch.Tensor, weights: Weights, adapters: torch.Tensor, schedule: Schedule
@@ -104,6 +124,8 @@ class LoraShrink:
         lora_a, lora_b, owners, scales = (
             weights[f"{self._name}_lora_{suffix}"] for suffix in ("a", "b", "owners", "scales")
         )
-        out = rows.new_empty((schedule.sorted_token_ids.shape[0], self._columns))
-        self._launch(schedule.tiles.shape[0] * self._grid_n, rows, lora_a, owners, scales, adapters, out, *schedule[:2])
+        routes = schedule.sorted_token_ids.shape[0]
+        out = rows.new_empty((routes, self._columns))
+        launch, programs = self._by_size[(routes > 12 * self._experts) + (routes > 96 * self._experts)]
+        launch(schedule.tiles.shape[0] * programs, rows, lora_a, owners, scales, adapters, out, *schedule[:2])
         return out, lora_b

@@ -16,6 +16,8 @@ from moe_backends.kernels.launch.launcher import Launcher, ceil_div, next_power_
 from moe_backends.kernels.launch.platform import Platform
 from moe_backends.kernels.quant.activations import Activations, InputPrep, PrepGrid, prepare_block
 
+_SCATTER_BLOCK = 256  # placing a route takes several scattered stores, so they are spread over many programs
+
 
 class Schedule(NamedTuple):
     """The sorted routes, and the GEMM tiles that cover them.
@@ -43,7 +45,8 @@ class _SortParams:
     experts: int
     padded_experts: int
     block_m: int
-    block: int
+    block: int  # the routes that one program counts
+    scatter_block: int  # the routes that one program of the second pass places
     # An expert's tiles are split evenly into bands of about this many.
     band: int = 16
     span: int = 64  # the routes that one program of a stable sort ranks
@@ -51,9 +54,9 @@ class _SortParams:
 
 @triton.jit
 def _read_block(
-    ids: tl.tensor, routes: tl.tensor, block: tl.tensor, S: tl.constexpr
+    ids: tl.tensor, routes: tl.tensor, BLOCK: tl.constexpr, S: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    route = block * S.block + tl.arange(0, S.block)
+    route = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     expert = tl.load(ids + route, route < routes, -1)
     valid = (expert >= 0) & (expert < S.experts)
     return route, tl.where(valid, expert, 0).to(tl.int32), valid
@@ -74,7 +77,7 @@ def _rank(
 ) -> None:
     """Run the first pass, which is needed only with several blocks of routes. There is one program per block."""
     PDL_WAIT()
-    route, expert, valid = _read_block(ids, routes, tl.program_id(0), S)
+    route, expert, valid = _read_block(ids, routes, S.block, S)
     tl.store(ranks + route, _rank_block(counts, expert, valid, S), valid)
 
 
@@ -97,7 +100,7 @@ def _stable_rank(
     SPAN: tl.constexpr = S.span
     blocks = tl.cdiv(routes, S.block)
     if tl.program_id(0) < blocks:
-        _route, expert, valid = _read_block(ids, routes, tl.program_id(0), S)
+        _route, expert, valid = _read_block(ids, routes, S.block, S)
         _rank_block(counts, expert, valid, S)
     else:
         first = (tl.program_id(0) - blocks) * SPAN
@@ -115,14 +118,16 @@ def _stable_rank(
 def _sum_blocks(counts: tl.tensor, blocks: tl.tensor, S: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """Return the number of routes to each expert from all blocks, and from the blocks before this one."""
     EXPERTS: tl.constexpr = S.padded_experts
-    STEP: tl.constexpr = 16 if EXPERTS <= 512 else 2
+    STEP: tl.constexpr = max(1, min(8, 512 // EXPERTS))
+    UNROLL: tl.constexpr = 8 if EXPERTS <= 2048 else 2
     total = tl.zeros([STEP, EXPERTS], tl.int32)
     earlier = tl.zeros([STEP, EXPERTS], tl.int32)
-    for first in range(0, blocks, STEP):
-        block = first + tl.arange(0, STEP)[:, None]
-        count = tl.load(counts + block * EXPERTS + tl.arange(0, EXPERTS)[None, :], block < blocks, 0)
-        total += count
-        earlier += tl.where(block < tl.program_id(0), count, 0)
+    for first in range(0, blocks, UNROLL * STEP):
+        for index in tl.static_range(UNROLL):
+            block = first + index * STEP + tl.arange(0, STEP)[:, None]
+            count = tl.load(counts + block * EXPERTS + tl.arange(0, EXPERTS)[None, :], block < blocks, 0)
+            total += count
+            earlier += tl.where(block < tl.program_id(0) // (S.block // S.scatter_block), count, 0)
     return tl.sum(total, 0), tl.sum(earlier, 0)
 
 
@@ -145,24 +150,24 @@ def _scatter(
     PREP_GRID: tl.constexpr,
     PDL_WAIT: tl.constexpr,
 ) -> None:
-    """Write the `Schedule`, with one program per block. Without `ranks` there is one block, which ranks itself.
+    """Write the `Schedule`, with a program for each `scatter_block`. Without `ranks` there is one, which ranks itself.
 
     So few programs would leave the device idle, so extra programs prepare the first GEMM's input at the same time.
     """
     PDL_WAIT()
-    blocks = tl.cdiv(routes, S.block)
+    programs = tl.cdiv(routes, S.scatter_block)
     if PREP_GRID is not None:  # noqa: SIM102  (this is a compile-time test, and the next a run-time one)
-        if tl.program_id(0) >= blocks:
-            prepare_block(x, prepared, prepared_scales, tokens, tl.program_id(0) - blocks, PREP_GRID)
+        if tl.program_id(0) >= programs:
+            prepare_block(x, prepared, prepared_scales, tokens, tl.program_id(0) - programs, PREP_GRID)
             return
-    route, expert, valid = _read_block(ids, routes, tl.program_id(0), S)
+    route, expert, valid = _read_block(ids, routes, S.scatter_block, S)
     if ranks is None:
         rank = _rank_block(counts, expert, valid, S)
         tl.debug_barrier()
         total = tl.load(counts + tl.arange(0, S.padded_experts), volatile=True)
     else:
         rank = tl.load(ranks + route, valid, 0)
-        total, earlier = _sum_blocks(counts, blocks, S)
+        total, earlier = _sum_blocks(counts, tl.cdiv(routes, S.block), S)
         rank += tl.gather(earlier, expert, 0)
     start = tl.gather(tl.cumsum(total, 0) - total, expert, 0)
     tl.store(sorted_token_ids + start + rank, route, valid)
@@ -193,7 +198,7 @@ def _scatter(
 class Sorter:
     """Sorts ids [T, K] into a `Schedule` for tiles of `block_m`, in two launches.
 
-    A sort that is not `stable` needs only one for up to `block` routes. A call also returns x [T, H]
+    A sort that is not `stable` needs only one for a few routes. A call also returns x [T, H]
     prepared as the first GEMM's input.
     """
 
@@ -206,14 +211,13 @@ class Sorter:
         platform: Platform,
         stable: bool = False,
     ) -> None:
-        self._sort = _SortParams(experts, next_power_of_2(experts), block_m, block)
-        num_warps = 4 if max(block, experts) <= 512 else 16
-        self._prep_grid = PrepGrid.of(input_prep, 1024 if num_warps == 4 else 16384) if input_prep else None
+        self._sort = _SortParams(experts, next_power_of_2(experts), block_m, block, min(block, _SCATTER_BLOCK))
+        self._prep_grid = PrepGrid.of(input_prep, 1024 if block <= _SCATTER_BLOCK else 4096) if input_prep else None
         self._is_stable = stable
-        self._rank = Launcher(
-            _stable_rank if stable else _rank, platform, self._sort, num_warps=4 if stable else num_warps
-        )
-        self._scatter = Launcher(_scatter, platform, self._sort, self._prep_grid, num_warps=num_warps)
+        rank_warps = 4 if stable or max(block, experts) <= 512 else 16
+        self._rank = Launcher(_stable_rank if stable else _rank, platform, self._sort, num_warps=rank_warps)
+        is_wide = experts > 512 or (self._prep_grid is not None and self._prep_grid.block_k > 8192)
+        self._scatter = Launcher(_scatter, platform, self._sort, self._prep_grid, num_warps=16 if is_wide else 4)
 
     def __call__(self, ids: torch.Tensor, x: torch.Tensor) -> tuple[Schedule, Activations]:
         sort, routes, tokens = self._sort, ids.numel(), x.shape[0]
@@ -222,18 +226,16 @@ class Sorter:
         counts = ids.new_empty((blocks, sort.padded_experts), dtype=torch.int32)
         offsets = counts.new_empty(sort.experts + 1) if self._is_stable else None
         schedule = Schedule(counts.new_empty(routes), counts.new_empty((max_tiles, 4)), counts.new_empty(2), offsets)
-        ranks = None
+        ranks, programs = None, ceil_div(routes, sort.scatter_block)
         if self._is_stable:
             ranks = counts.new_empty(routes)
             self._rank(blocks + ceil_div(routes, sort.span), ids, counts, ranks, schedule.sorted_token_ids, routes)
-        elif blocks > 1:
+        elif programs > 1:
             ranks = counts.new_empty(routes)
             self._rank(blocks, ids, counts, ranks, routes)
         rows: Activations = x, None
         if self._prep_grid:
-            rows, blocks = (
-                self._prep_grid.input_prep.allocate(x, tokens, x.dtype),
-                blocks + self._prep_grid.num_programs(tokens),
-            )
-        self._scatter(blocks, ids, counts, ranks, *schedule, routes, max_tiles, x, *rows, tokens)
+            rows = self._prep_grid.input_prep.allocate(x, tokens, x.dtype)
+            programs += self._prep_grid.num_programs(tokens)
+        self._scatter(programs, ids, counts, ranks, *schedule, routes, max_tiles, x, *rows, tokens)
         return schedule, rows
