@@ -9,7 +9,7 @@ import torch
 from moe_backends.backend import Addend, Batch, CanonicalExperts, RouteAndRun, Routing, Weights
 from moe_backends.chunks import max_chunk_tokens, token_chunks
 from moe_backends.kernels.backward.pipeline import BackwardPipeline
-from moe_backends.kernels.decode.pipeline import DecodePipeline
+from moe_backends.kernels.decode.pipeline import Decode, DecodePipeline, DecodeProvider
 from moe_backends.kernels.grouped.pipeline import GroupedPipeline
 from moe_backends.kernels.launch.platform import Platform, TileUnavailableError
 from moe_backends.kernels.launch.strategy import QuantStrategy
@@ -23,7 +23,7 @@ from moe_backends.specs import ExpertsSpec, RouterSpec
 
 _Strides = tuple[tuple[int, ...], tuple[int, ...]]
 _Layout = tuple[_Strides, bool]  # and whether every tensor starts on 16 bytes
-_Pipeline = DecodePipeline | GroupedPipeline
+_Pipeline = Decode | GroupedPipeline
 
 
 class TritonExperts(CanonicalExperts):
@@ -175,11 +175,10 @@ class TritonExperts(CanonicalExperts):
             return GroupedPipeline(
                 (dataclasses.replace(gate_up, keeps_preactivation=saves), down), tiles, router, platform
             )
-        strategy = QuantStrategy.for_gemv(platform.instructions)
+        both = projections(spec, strides, QuantStrategy.for_gemv(platform.instructions))
+        native = platform.native_decode(spec, both, tiles, router) if isinstance(platform, DecodeProvider) else None
         (rows, size_k), dtype = spec.tensors["down"]
-        return DecodePipeline(
-            projections(spec, strides, strategy), tiles, router, platform, rows * size_k * dtype.itemsize
-        )
+        return native or DecodePipeline(both, tiles, router, platform, rows * size_k * dtype.itemsize)
 
     def _choose_backward(self, tokens: int, strides: _Strides, starts_aligned: bool) -> BackwardPipeline:
         problem = self._problem(tokens, strides, starts_aligned, transposed_too=True)

@@ -15,7 +15,7 @@ from moe_backends.testing import gradients
 from moe_backends.testing.adapters import mixed_adapters
 from moe_backends.testing.subject import Subject
 from tests.support.cases import EVERY_OPTION, Target
-from tests.support.hopper import SANITIZED, TRAINING_CASES, needs_hopper
+from tests.support.hopper import GEMV_CASES, SANITIZED, TRAINING_CASES, needs_hopper
 
 SANITIZER = shutil.which("compute-sanitizer")
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(SANITIZER is None, reason="needs compute-sanitizer")]
@@ -25,6 +25,7 @@ def odd_shapes():
     gpu = Target("cuda", torch.device("cuda", 0))
     for config, counts in [
         (dataclasses.replace(EVERY_OPTION, dtype=torch.bfloat16), (1, 3, 45, 701, 4301)),
+        (mb.MoEConfig(136, 8, 260, 2), (1030,)),
         (mb.MoEConfig(37, 19, 5, 3, num_zero_experts=1, expert_bias=True, dtype=torch.float16), (1, 7, 301)),
         (mb.MoEConfig(20, 12, 33, 3, dtype=torch.float32), (2, 67)),
         (mb.MoEConfig(144, 48, 3, 2, quantization="fp8-block"), (1, 11)),
@@ -59,6 +60,12 @@ def native(number):
     print("all checked")
 
 
+def native_gemv(names):
+    for name in names:
+        GEMV_CASES[name].check(None, (1, 3))
+    print("all checked")
+
+
 def overrun():
     layer, _, x = Target("cuda", torch.device("cuda", 0)).probe()
     layer.experts.down.data = layer.experts.down[:3].clone()
@@ -68,9 +75,8 @@ def overrun():
 
 def sanitize(tool, call):
     ours = "regex=^_(route|act_quant|rank|scatter|presort|shrink|combine|gate_up|down|stable_rank|transpose)$"
-    ours += (
-        "|^_(route_dots|route_quant|lora_activate|activation_backward|split_weight|logits_gem.)$|grouped_gemm$|wgrad$"
-    )
+    ours += "|^_(route_dots|route_quant|lora_activate|activation_backward|round_weight|sum_splits|logits_gem.)$"
+    ours += "|grouped_gemm$|wgrad$|decode_gemv$"
     command = [SANITIZER, "--tool", tool, "--error-exitcode", "1", "--kernel-name", ours]
     if tool == "memcheck":  # cuda.bindings asks the driver for functions that it may lack
         command += ["--report-api-errors", "no"]
@@ -91,6 +97,7 @@ def sanitize(tool, call):
         "training()",
         *(pytest.param(f"native_training({name!r})", marks=needs_hopper) for name in ("swiglu_oai", "interleaved")),
         *(pytest.param(f"native({n})", marks=needs_hopper) for n in range(len(SANITIZED))),
+        *(pytest.param(f"native_gemv({list(GEMV_CASES)[n::4]})", marks=needs_hopper, id=f"gemv {n}") for n in range(4)),
     ],
 )
 def test_it_finds_nothing(tool, call):

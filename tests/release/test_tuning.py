@@ -28,8 +28,10 @@ def test_a_table_overrides_the_rules(release, case, tmp_path, monkeypatch):
         problem = internals.make_problem(platform, config, case["interleaved"], int(routes) // config.top_k)
         with warnings.catch_warnings(action="error"):  # An ignored table or entry only warns.
             chosen = choose(problem)
+        with monkeypatch.context() as patch:  # The rules may have come to agree with the table.
+            patch.setattr(platform, "tiles", lambda problem: "the rules")
+            assert choose(problem) == ("the rules" if entry is None else chosen)
         if entry is None:
             assert chosen == platform.tiles(problem)
         else:
             assert tuning.record(chosen) == entry
-            assert chosen != platform.tiles(problem)

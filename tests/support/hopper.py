@@ -1,4 +1,4 @@
-"""Small odd-shaped layers that together take every branch of the native GEMM, and the plans that they compile."""
+"""Small odd-shaped layers that together take every branch of the native kernels, and the plans that they compile."""
 
 import dataclasses
 
@@ -15,8 +15,9 @@ from tests.support.cases import Target, with_platform
 
 pytest.importorskip("triton")
 from moe_backends.kernels.launch.strategy import Instructions, QuantStrategy
-from moe_backends.kernels.launch.tiles import Problem
+from moe_backends.kernels.launch.tiles import DecodeConfig, Problem
 from moe_backends.kernels.projection import projections
+from moe_backends_cuda.hopper.gemv_plan import HopperGemvConfig
 from moe_backends_cuda.hopper.plan import Plan
 from moe_backends_cuda.hopper.tiles import offered_backward_tiles, offered_tiles
 from moe_backends_cuda.hopper.wgrad import HopperWgrad, WgradPlan
@@ -32,11 +33,13 @@ def problem_of(config, tokens=1, **changes):
     return Problem(spec, tokens, True, QuantStrategy.for_gemm(spec, True, Instructions(torch.float8_e4m3fn)))
 
 
+def strides_of(spec):
+    return [(rows * size_k, size_k, 1) for (rows, size_k), _ in (spec.tensors["gate_up"], spec.tensors["down"])]
+
+
 def plans(problem, tiles):
-    spec = problem.spec
-    strides = [(rows * size_k, size_k, 1) for (rows, size_k), _ in (spec.tensors["gate_up"], spec.tensors["down"])]
-    gate_up, down = projections(spec, strides, problem.strategy)
-    return Plan(gate_up, tiles.gate_up, None if spec.adapter_rank else down.input_prep), Plan(down, tiles.down, None)
+    gate_up, down = projections(problem.spec, strides_of(problem.spec), problem.strategy)
+    return Plan(gate_up, tiles.gate_up, down.input_prep), Plan(down, tiles.down, None)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -74,8 +77,18 @@ class Case:
         )
         return Subject(target.backend, target.device)
 
+    def decoding_subject(self, num_warps=3, num_stages=2):
+        """Return a subject that uses the native GEMV at any number of tokens."""
+        tile, gpu = HopperGemvConfig.of(num_warps, num_stages), Target(CudaBackend(), torch.device("cuda", 0))
+        rules = gpu.backend.platform(gpu.device).tiles
+        target = with_platform(
+            gpu, tiles=lambda problem: DecodeConfig(tile, tile) if problem.aligned else rules(problem)
+        )
+        return Subject(target.backend, target.device)
+
     def check(self, index, counts):
-        subject = self.subject(index)
+        """An `index` of None stands for the GEMV."""
+        subject = self.decoding_subject() if index is None else self.subject(index)
         if self.adapted:
             mixed_adapters(subject, self.config, counts)
         elif self.interleaved:
@@ -127,6 +140,13 @@ CASES = {
         for name in (None, "fp8-block", "w8a8-int8", "w4a16", "w8a16")
     },
 }  # fmt: skip
+GEMV_CASES = {name: case for name, case in CASES.items() if name not in ("w8a8-int8, fp16", "w4a4-mxfp4")} | {
+    "w8a8-fp8": _case(416, 160, "w8a8-fp8", expert_bias=True),
+    "w4a8": _case(1056, 288, mb.Quantization("w4a8", group_size=64, zero_points=True), dtype=_HALF),
+    "w4a16, one scale": _case(544, 96, mb.Quantization("w4a16", group_size="channel", scale_dtype=torch.float32)),
+    "w8a16, wide groups": _case(1312, 288, mb.Quantization("w8a16", group_size=512, scale_dtype=_HALF)),
+    "adapted, weight on the input": _case(288, 96, None, True, activation="relu2", expert_bias=True, router=_ON_INPUT),
+}
 TRAINING_CASES = {
     "a bias, and the weight on the input": _case(544, 96, activation="gelu", expert_bias=True, router=_ON_INPUT),
     "swiglu_oai": _case(288, 288, activation="swiglu_oai", expert_bias=True),

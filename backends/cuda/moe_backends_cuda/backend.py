@@ -46,9 +46,10 @@ class CudaBackend(TritonBackend):
 
         if _why_no_native_gemm(gpu := find_gpu(device)):
             return CudaPlatform(gpu)
+        from moe_backends_cuda.hopper.cost_model import Card
         from moe_backends_cuda.hopper.platform import HopperPlatform
 
-        return HopperPlatform(gpu)
+        return HopperPlatform(gpu, lambda: Card.of(device))
 
 
 def _why_no_native_gemm(gpu: GpuInfo) -> str | None:

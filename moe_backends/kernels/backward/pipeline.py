@@ -19,7 +19,7 @@ from moe_backends.kernels.backward.wgrad import TritonWgrad, Wgrad, WgradShape
 from moe_backends.kernels.grouped.combine import Combiner
 from moe_backends.kernels.grouped.gemm import build_gemm
 from moe_backends.kernels.grouped.lora import LoraOperands, LoraShrink
-from moe_backends.kernels.grouped.pipeline import STABLE_SORT
+from moe_backends.kernels.grouped.pipeline import LARGE_SORT
 from moe_backends.kernels.grouped.sort import Schedule, Sorter
 from moe_backends.kernels.launch.platform import Platform
 from moe_backends.kernels.launch.tiles import BackwardConfig, GemmConfig
@@ -60,7 +60,7 @@ class BackwardPipeline:
         self._projection, self._platform, self._wgrad_tile = forward[0], platform, tiles.wgrad
         down, gate_up = transposed(*forward)
         self._provider = provider = platform if isinstance(platform, BackwardProvider) else None
-        self._sort = Sorter(down.experts, tiles.down.block_m, STABLE_SORT, None, platform, stable=True)
+        self._sort = Sorter(down.experts, tiles.down.block_m, LARGE_SORT, None, platform, stable=True)
         native = provider and provider.native_down_backward(down, tiles.down)
         self._down = native or TwoKernelDownBackward(down, tiles.down, platform)
         self._gate_up = build_gemm(gate_up, tiles.gate_up, None, platform)

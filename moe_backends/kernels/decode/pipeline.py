@@ -4,6 +4,8 @@ With about one row per expert, the time goes to reading weights. Many small GEMV
 a GEMM would have too few tiles to fill the device. Adapters add a third launch, which is in `lora.py`.
 """
 
+from typing import Protocol, runtime_checkable
+
 import torch
 import triton
 import triton.language as tl
@@ -19,6 +21,7 @@ from moe_backends.kernels.launch.tiles import DecodeConfig
 from moe_backends.kernels.projection import Projection, activate, load_bias, output_factor, weight_rows
 from moe_backends.kernels.routing import TritonRouter, nth_slot, rank_rows, store_routes, tag_slots
 from moe_backends.routes import LocalRoutes
+from moe_backends.specs import ExpertsSpec
 
 _MAX_FUSED_ROUTER_COLUMNS = 1024  # a wider row of logits does not fit one warp's registers
 _NO_LORA = (None,) * 4, (None,) * 5  # the operands of the two launches
@@ -177,7 +180,35 @@ def _down(
     tl.store(out + token * P.size_n + column, result.to(out.dtype.element_ty), exists)
 
 
+class Decode(Protocol):
+    """A decode pipeline for one pair of tiles."""
+
+    def __call__(
+        self, weights: Weights, batch: Batch, routes: LocalRoutes | Routing, out: torch.Tensor | None, join: Join | None
+    ) -> torch.Tensor:
+        """Return the experts' output, in `out` if that is given. `join` is called before the addend is read."""
+
+
+@runtime_checkable
+class DecodeProvider(Protocol):
+    """Optional: a `Platform` that has decode kernels of its own."""
+
+    def native_decode(
+        self,
+        spec: ExpertsSpec,
+        projections: tuple[Projection, Projection],
+        tiles: DecodeConfig,
+        router: TritonRouter | None,
+    ) -> Decode | None:
+        """Return the vendor's pipeline for these tiles, or None to use `DecodePipeline`.
+
+        Raise `TileUnavailableError` if its kernels cannot be built.
+        """
+
+
 class DecodePipeline:
+    """Implements `Decode` in Triton."""
+
     def __init__(
         self,
         projections: tuple[Projection, Projection],

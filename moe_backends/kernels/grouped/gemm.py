@@ -168,10 +168,12 @@ class Gemm(Protocol):
         lora: LoraOperands,
         route_weights: torch.Tensor | None = None,
         preactivation: torch.Tensor | None = None,
+        unprepared: torch.Tensor | None = None,
     ) -> Activations:
         """Return the projection's output, prepared as the next GEMM's input.
 
         `route_weights` scale the input rows. `preactivation` is written if the projection `keeps_preactivation`.
+        `unprepared` receives the output as it is. It is given exactly if the projection `activates` and has adapters.
         """
 
 
@@ -195,8 +197,8 @@ def build_gemm(projection: Projection, tile: GemmConfig, input_prep: InputPrep |
 class GroupedGemm:
     """Implements `Gemm` in Triton.
 
-    `input_prep` is that of the next GEMM. The epilogue applies it if a tile holds whole scale groups, and a separate
-    kernel does otherwise.
+    `input_prep` is that of the next GEMM. The epilogue applies it if a tile holds whole scale groups and there are no
+    adapters, and a separate kernel does otherwise.
     """
 
     def __init__(
@@ -205,7 +207,8 @@ class GroupedGemm:
         self._projection, self._tile, self._platform = projection, tile, platform
         outputs = tile.total_n // projection.parts
         self._grid_n = ceil_div(projection.size_n, outputs)
-        self._fused_prep = input_prep if input_prep and input_prep.min_block_k <= outputs else None
+        can_fuse = input_prep and input_prep.min_block_k <= outputs and not projection.adapter_columns
+        self._fused_prep = input_prep if can_fuse else None
         self._separate_prep = ActQuantKernel(input_prep, platform) if input_prep and not self._fused_prep else None
         self._launch = Launcher(
             _grouped_gemm, platform, projection, tile, self._fused_prep, self._grid_n,
@@ -220,6 +223,7 @@ class GroupedGemm:
         lora: LoraOperands,
         route_weights: torch.Tensor | None = None,
         preactivation: torch.Tensor | None = None,
+        unprepared: torch.Tensor | None = None,
     ) -> Activations:
         projection, tile, a = self._projection, self._tile, rows[0]
         weight = self._operand(weights["down" if projection.activation is None else "gate_up"])
@@ -227,6 +231,8 @@ class GroupedGemm:
         routes = schedule.sorted_token_ids.shape[0]
         if self._fused_prep:
             out = self._fused_prep.allocate(a, routes, projection.dtype)
+        elif unprepared is not None:
+            out = unprepared, None
         else:
             out = a.new_empty((routes, projection.size_n), dtype=projection.dtype), None
         programs, tensors = schedule.tiles.shape[0] * self._grid_n, projection.tensors(weights)

@@ -12,11 +12,10 @@ from moe_backends.kernels.launch.platform import Platform
 from moe_backends.kernels.launch.streams import Join
 from moe_backends.kernels.launch.tiles import GroupedConfig
 from moe_backends.kernels.projection import Projection
-from moe_backends.kernels.quant.activations import ActQuantKernel
 from moe_backends.kernels.routing import TritonRouter
 from moe_backends.routes import LocalRoutes
 
-_SMALL_SORT, _LARGE_SORT, STABLE_SORT = 256, 2048, 1024  # routes per block; a stable sort's work grows with the block
+_SMALL_SORT, LARGE_SORT = 256, 1024  # routes per block
 
 
 class GroupedPipeline:
@@ -34,13 +33,11 @@ class GroupedPipeline:
         first_prep, input_prep = (None if each.quantizes_by_route else each.input_prep for each in projections)
         self._small_sort, self._large_sort = (
             Sorter(gate_up.experts, block_m, block, first_prep, platform, is_stable)
-            for block in (_SMALL_SORT, STABLE_SORT if is_stable else _LARGE_SORT)
+            for block in (_SMALL_SORT, LARGE_SORT)
         )
-        self._shrinkers, self._separate_prep = None, None
-        # The down projection's adapters read the unprepared activations, so the gate_up GEMM cannot prepare them.
+        self._shrinkers, self._inner = None, gate_up.size_n
         if gate_up.adapter_columns:
             self._shrinkers = LoraShrink(gate_up, tiles.gate_up, platform), LoraShrink(down, tiles.down, platform)
-            self._separate_prep, input_prep = input_prep and ActQuantKernel(input_prep, platform), None
         self._gate_up = build_gemm(gate_up, tiles.gate_up, input_prep, platform)
         self._down = build_gemm(down, tiles.down, None, platform)
         self._combine = Combiner(down, platform)
@@ -74,15 +71,16 @@ class GroupedPipeline:
         input_weights = routes.weights if self._weight_on_input else None
         lora = self._lora_operands(0, batch.x, weights, batch, schedule)
         rows = self._route_quants[0](rows[0], weights, schedule) if self._route_quants else rows
-        rows = self._gate_up(rows, weights, schedule, lora, input_weights, preactivation)
-        lora = self._lora_operands(1, rows[0], weights, batch, schedule)
-        rows = self._separate_prep(rows[0]) if self._separate_prep else rows
+        unprepared = batch.x.new_empty((routes.ids.numel(), self._inner)) if self._shrinkers else None
+        rows = self._gate_up(rows, weights, schedule, lora, input_weights, preactivation, unprepared)
+        lora = self._lora_operands(1, unprepared, weights, batch, schedule)
+        del unprepared
         rows = self._route_quants[1](rows[0], weights, schedule) if self._route_quants else rows
         return self._down(rows, weights, schedule, lora)[0]
 
     def _lora_operands(
-        self, index: int, rows: torch.Tensor, weights: Weights, batch: Batch, schedule: Schedule
+        self, index: int, rows: torch.Tensor | None, weights: Weights, batch: Batch, schedule: Schedule
     ) -> LoraOperands:
-        if self._shrinkers is None or batch.adapters is None:
+        if self._shrinkers is None or rows is None or batch.adapters is None:
             return None, None
         return self._shrinkers[index](rows, weights, batch.adapters, schedule)

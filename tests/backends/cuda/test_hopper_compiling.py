@@ -26,9 +26,9 @@ from moe_backends.kernels.backward.wgrad import WgradShape
 from moe_backends.kernels.projection import transposed
 from moe_backends_cuda.hopper.plan import Plan
 from moe_backends_cuda.hopper.platform import HopperPlatform
-from moe_backends_cuda.hopper.tiles import choose_tiles
 from moe_backends_cuda.hopper.wgrad import WgradPlan
 
+PLATFORM = HopperPlatform(GpuInfo.of("a card", (9, 0)))
 GPT_OSS = mb.MoEConfig(2880, 2880, 32, 4, activation="swiglu_oai", expert_bias=True, quantization="mxfp4")
 COMPILED = {
     f"{name or 'bf16'}{', adapted' * adapted}": Case(
@@ -73,8 +73,8 @@ def test_it_compiles_with_no_spill(name, index):
 @pytest.mark.parametrize("kernel", ["gate_up", "down backward", "wgrad"])
 def test_the_kernels_for_training_compile_with_no_spill(kernel):
     problem = problem_of(SHAPES["qwen3-30b"], 8192)
-    gate_up, down = plans(problem, choose_tiles(problem))
-    tile = HopperPlatform(GpuInfo.of("a card", (9, 0))).backward_tiles(problem).down
+    gate_up, down = plans(problem, PLATFORM.tiles(problem))
+    tile = PLATFORM.backward_tiles(problem).down
     plan = {
         "gate_up": Plan(dataclasses.replace(gate_up.projection, keeps_preactivation=True), gate_up.tile, None),
         "down backward": Plan(transposed(gate_up.projection, down.projection)[0], tile, None),
@@ -120,9 +120,9 @@ def test_every_offered_tile_fits_at_least_two_stages():
 )
 def test_experts_without_a_native_mainloop_use_triton(changes):
     problem = problem_of(SHAPES["qwen3-30b"], 1024)
-    assert choose_tiles(problem)
-    assert not choose_tiles(dataclasses.replace(problem, aligned=False))
-    assert not choose_tiles(problem_of(dataclasses.replace(SHAPES["qwen3-30b"], **changes), 1024))
+    assert offered_tiles(problem)
+    assert not offered_tiles(dataclasses.replace(problem, aligned=False))
+    assert not offered_tiles(problem_of(dataclasses.replace(SHAPES["qwen3-30b"], **changes), 1024))
 
 
 @pytest.mark.parametrize(
@@ -142,16 +142,6 @@ def test_the_backend_says_which_kernels_a_gpu_gets(monkeypatch, capability, has_
     cuda, device = backend.CudaBackend(), torch.device("cuda", 0)
     assert words in cuda.probe(device).summary
     assert type(cuda.platform(device)).__name__ == ("HopperPlatform" if words.startswith("and") else "CudaPlatform")
-
-
-@pytest.mark.parametrize(
-    ("name", "tokens", "kind"),
-    [("w4a16", 1, "GemvConfig"), ("w4a16", 2, "HopperGemmConfig"), (None, 2, "GemvConfig"), (None, 8192, "GemmConfig")],
-)
-def test_wide_experts_get_the_kernel_that_suits_the_batch(name, tokens, kind):
-    problem = problem_of(dataclasses.replace(SHAPES["mixtral-8x7b"], quantization=name), tokens)
-    tiles = HopperPlatform(GpuInfo.of("a card", (9, 0))).tiles(problem)
-    assert type(tiles.down).__name__ == kind
 
 
 def test_a_compile_error_is_reported():

@@ -30,18 +30,38 @@ class Kernel:
             self._function = _checked(driver.cuModuleGetFunction(module, name))
             max_shared = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
             _checked(driver.cuFuncSetAttribute(self._function, max_shared, shared_bytes))
+            # Blocks of two kernels share an SM only if they agree on how much of its L1 cache is shared memory.
+            carveout = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT
+            _checked(driver.cuFuncSetAttribute(self._function, carveout, 100))
         except RuntimeError as error:
             raise ToolchainError(f"the kernel did not load: {error}") from error
         self.multiprocessors: int = torch.cuda.get_device_properties(self._device).multi_processor_count
 
     def __call__(self, blocks: int, maps: bytes, words: Sequence[int]) -> None:
-        """Launch on the current stream. `maps` has the first two arguments, of equal size, and `words` the third."""
+        """Launch on the current stream. `maps` has two arguments of equal size or none, and `words` has the last."""
         packed = ctypes.create_string_buffer(maps + struct.pack(f"{len(words)}Q", *words))
         start = ctypes.addressof(packed)
         pointers = (ctypes.c_void_p * 3)(start, start + len(maps) // 2, start + len(maps))
         stream = torch._C._cuda_getCurrentRawStream(self._device)
         config = _config(blocks, self._threads, self._shared_bytes, stream)
         _checked(driver.cuLaunchKernelEx(config, self._function, ctypes.addressof(pointers), 0))
+
+
+def checked_addresses(
+    owner: str, tensors: Sequence[torch.Tensor | None], dtypes: Sequence[torch.dtype | None]
+) -> list[int]:
+    """Return the addresses, with 0 for None. A dtype of None stands for any of one byte.
+
+    A kernel takes raw addresses, so it would misread a tensor that was moved or cast by itself.
+    """
+    addresses = []
+    for tensor, dtype in zip(tensors, dtypes, strict=True):
+        if tensor is not None and not tensor.is_cuda:
+            raise ValueError(f"a tensor of {owner} is not on the GPU; move the whole layer with .to()")
+        if tensor is not None and tensor.dtype != dtype and (dtype or tensor.itemsize != 1):
+            raise ValueError(f"a tensor of {owner} has become {tensor.dtype}; cast the whole layer with .to()")
+        addresses.append(0 if tensor is None else tensor.data_ptr())
+    return addresses
 
 
 @functools.lru_cache(maxsize=4096)

@@ -12,7 +12,7 @@ from moe_backends.kernels.launch.launcher import ceil_div
 from moe_backends.kernels.launch.platform import Platform
 from moe_backends.kernels.quant.activations import Activations, ActQuantKernel
 from moe_backends_cuda.hopper.cache import cubin
-from moe_backends_cuda.hopper.driver import MAP_BYTES, Kernel, tensor_map
+from moe_backends_cuda.hopper.driver import MAP_BYTES, Kernel, checked_addresses, tensor_map
 from moe_backends_cuda.hopper.plan import CONSUMER_N, LINE, Plan
 from moe_backends_cuda.hopper.presorting import Presorter
 from moe_backends_cuda.hopper.toolchain import find_toolchain
@@ -51,13 +51,16 @@ class HopperGemm:
         lora: LoraOperands,
         route_weights: torch.Tensor | None = None,
         preactivation: torch.Tensor | None = None,
+        unprepared: torch.Tensor | None = None,
     ) -> Activations:
         projection, routes = self._projection, schedule.sorted_token_ids.shape[0]
         if self._fused_prep:
             out = self._fused_prep.allocate(rows[0], routes, projection.dtype)
+        elif unprepared is not None:
+            out = unprepared, None
         else:
             out = rows[0].new_empty((routes, projection.size_n), dtype=projection.dtype), None
-        self.launch(rows, weights, schedule, lora, route_weights, (*out, preactivation, None))
+        self.launch(rows, weights, schedule, lora, route_weights, (*out, unprepared, preactivation, None))
         return self._separate_prep(out[0]) if self._separate_prep else out
 
     def launch(
@@ -76,7 +79,7 @@ class HopperGemm:
             a = a.clone()
         bias, scales, zeros, global_scales, *_ = self._projection.tensors(weights)
         tensors = a, a_scales, bias, scales, zeros, global_scales, route_weights, *outputs, *schedule[:3]
-        self._check(matrix, bias, scales, zeros, global_scales, lora_b)
+        checked_addresses(self._name, (matrix, bias, scales, zeros, global_scales, lora_b), self._dtypes)
         gemm_maps = self._n_major_map(matrix) if self._projection.is_n_major else self._weight_map(matrix)
         gemm_maps += _NO_MAP if self._gathers else self._activation_map(a)
         lora_maps = 2 * _NO_MAP
@@ -87,16 +90,6 @@ class HopperGemm:
             gemm_maps + lora_maps,
             [*(0 if tensor is None else tensor.data_ptr() for tensor in tensors), max_tiles],
         )
-
-    def _check(self, *tensors: torch.Tensor | None) -> None:
-        """Check devices and dtypes. The kernel takes raw addresses, so it would misread a tensor that was replaced."""
-        for tensor, dtype in zip(tensors, self._dtypes, strict=True):
-            if tensor is None:
-                continue
-            if not tensor.is_cuda:
-                raise ValueError(f"a tensor of {self._name} is not on the GPU; move the whole layer with .to()")
-            if tensor.dtype != dtype and (dtype or tensor.itemsize != 1):
-                raise ValueError(f"a tensor of {self._name} has become {tensor.dtype}; cast the whole layer with .to()")
 
     def _weight_map(self, matrix: torch.Tensor) -> bytes:
         """Return the TMA descriptor of contiguous weights [experts, parts * size_n, any].
@@ -139,6 +132,6 @@ class HopperDownBackward:
         grad, activations = torch.empty_like(preactivation), preactivation.new_empty((routes, self._size_n))
         dots = grad.new_zeros((routes, self._gemm.grid_n), dtype=torch.float32)
         self._gemm.launch(
-            (grad_y, None), weights, schedule, lora, route_weights, (activations, dots, preactivation, grad)
+            (grad_y, None), weights, schedule, lora, route_weights, (activations, dots, None, preactivation, grad)
         )
         return DownGradients(grad, activations, dots.sum(1) if self._gemm.grid_n > 1 else dots.view(-1))

@@ -10,17 +10,12 @@ from moe_backends.kernels.launch.tiles import GemmConfig
 from moe_backends.kernels.projection import Projection
 from moe_backends.kernels.quant.activations import InputPrep
 from moe_backends.specs import ExpertsSpec
+from moe_backends_cuda.hopper.header import activation_constants, header
 
 CONSUMER_N = 128  # the weight rows of each consumer warpgroup
 LINE = 128  # the bytes in one swizzled line of shared memory
 _SHARED_MEMORY, _RESERVED = 228 * 1024, 1024  # the bytes of an SM, and those that the driver reserves per block
 _QUEUE_BYTES = 16 * 24
-TYPES = {
-    torch.bfloat16: "cutlass::bfloat16_t",
-    torch.float16: "cutlass::half_t",
-    torch.float8_e4m3fn: "cutlass::float_e4m3_t",
-    torch.int8: "int8_t",
-}
 
 
 @dataclass(frozen=True)
@@ -149,7 +144,6 @@ class Plan:
         """Return the text of `plan.h`."""
         projection, tile, weight_quant = self.projection, self.tile, self.projection.weight_quant
         activation, (consumer_registers, helper_registers) = projection.activation, self._registers
-        limit, alpha = (activation.limit, activation.alpha) if activation else (None, None)
         integers = {
             "PARTS": projection.parts,
             "SIZE_N": projection.size_n,
@@ -180,23 +174,17 @@ class Plan:
             "HAS_BIAS": projection.has_bias,
             "HAS_ZEROS": weight_quant is not None and weight_quant.has_zeros,
             "HAS_GLOBAL_SCALES": weight_quant is not None and weight_quant.scale == "e4m3",
-            "HAS_LIMIT": limit is not None,
         }
         choices = {
-            "Mainloop": self.mainloop,
-            "Element": weight_quant.element if weight_quant and weight_quant.permutation else "plain",
-            "Activation": activation.name if activation else "none",
-            "Stored": self.stored,
+            "Mainloop MAINLOOP": self.mainloop,
+            "Element ELEMENT": weight_quant.element if weight_quant and weight_quant.permutation else "plain",
+            "Stored STORED": self.stored,
         }
-        lines = [
-            f"using Value = {TYPES[projection.dtype]};",
-            f"using Operand = {TYPES[self._operand]};",
-            *(f"constexpr int {name} = {value};" for name, value in integers.items()),
-            *(f"constexpr bool {name} = {str(value).lower()};" for name, value in flags.items()),
-            *(f"constexpr {kind} {kind.upper()} = {kind}::{value};" for kind, value in choices.items()),
-            f"constexpr float LIMIT = {_literal(limit)}, ALPHA = {_literal(alpha)};",
-        ]
-        return "\n".join(lines) + "\n"
+        return header(
+            "gemm.cu",
+            {"Value": projection.dtype, "Operand": self._operand},
+            integers | flags | choices | activation_constants(activation),
+        )
 
     @property
     def _operand(self) -> torch.dtype:
@@ -237,7 +225,3 @@ class Plan:
             return 0, 0
         consumers, helpers = self.tile.block_n // CONSUMER_N, self.tile.num_warps // 4
         return needed, (equal_share * (consumers + helpers) - needed * consumers) // helpers // 8 * 8
-
-
-def _literal(value: float | None) -> str:
-    return min(float(value or 0), torch.finfo(torch.float32).max).hex()

@@ -1,15 +1,20 @@
-"""The native kernel's tiles for each mainloop, and when they beat the Triton kernels. The rules come from sweeps."""
+"""The native kernels' tiles, and the choice between them and Triton's."""
 
+from collections.abc import Callable
 from dataclasses import replace
 
 from moe_backends.kernels.launch.launcher import ceil_div
-from moe_backends.kernels.launch.tiles import BackwardConfig, GroupedConfig, Problem
-from moe_backends_cuda.hopper.plan import HopperGemmConfig, mainloop_for
+from moe_backends.kernels.launch.tiles import BackwardConfig, DecodeConfig, GroupedConfig, PipelineConfig, Problem
+from moe_backends.kernels.launch.tuning import MAX_GEMV_TOKENS
+from moe_backends_cuda.hopper.cost_model import Card, decode_us, grouped_us
+from moe_backends_cuda.hopper.gemv_plan import ROWS, HopperGemvConfig, has_gemv
+from moe_backends_cuda.hopper.plan import LINE, HopperGemmConfig, mainloop_for
 
 _MIN_JOBS = 64  # half of the SMs; with fewer jobs, Triton's narrower tiles keep more SMs loading
 _LARGE_K = 4096  # with such a K there is little epilogue to hide, and Triton's wider wgmma reads less shared memory
 _MIN_PRESORT_WIDTH = 6144  # from this width on, a sorted copy costs less than a gather for every tile
-_MAX_GEMV_WEIGHTS = 2**27
+_MAX_DENSE_TRITON_ROWS = 32  # up to this tile height, Triton's many small programs may read faster
+_GEMV_STEPS_IN_FLIGHT = 48  # gate_up's on an SM, which leaves shared memory for down's blocks to start beside them
 
 
 def _supported_tiles(problem: Problem) -> list[HopperGemmConfig]:
@@ -31,30 +36,59 @@ def _supported_tiles(problem: Problem) -> list[HopperGemmConfig]:
 
 
 def offered_tiles(problem: Problem) -> list[GroupedConfig]:
-    """Return every native config that can run these experts."""
+    """Return every config of the native GEMM that can run these experts."""
     tiles = _supported_tiles(problem)
     return [*(GroupedConfig(tile, tile) for tile in tiles), *map(_presorted, tiles[-1:])]
 
 
-def choose_tiles(problem: Problem) -> GroupedConfig | None:
-    """Return native tiles, or None if Triton's are faster.
+def gemv_tiles(problem: Problem, card: Card) -> DecodeConfig | None:
+    """Return the tiles of the native GEMV, or None if it cannot run these experts. They do not depend on the batch."""
+    spec = problem.spec
+    if not problem.aligned or not has_gemv(spec):
+        return None
+    (gate_up_rows, gate_up_steps), (down_rows, down_steps) = (
+        (rows, ceil_div(size_k * dtype.itemsize, LINE))
+        for (rows, size_k), dtype in map(spec.tensors.__getitem__, spec.matrices)
+    )
 
-    It picks the smallest `block_m` that holds nearly every expert's rows, or a smaller one if that leaves too few jobs.
-    """
-    spec, per_expert, offered = problem.spec, problem.rows_per_expert, _supported_tiles(problem)
-    if mainloop_for(spec) == "direct" and _has_large_k(problem):
-        return None
-    if spec.quantization is None and per_expert <= 8:  # Triton's many small programs read about 2% faster
-        return None
-    widths = [matrix.parts * matrix.width for matrix in spec.matrices.values()]
-    with_enough_jobs = [
-        t for t in offered if problem.num_programs(t.block_m, ceil_div(min(widths), t.block_n)) >= _MIN_JOBS
-    ]
-    if not with_enough_jobs:
-        return None
-    tile = next((tile for tile in with_enough_jobs if per_expert <= 0.7 * tile.block_m), with_enough_jobs[-1])
+    def tile(num_warps: int, num_stages: int, steps: int) -> HopperGemvConfig:
+        return HopperGemvConfig.of(min(num_warps, steps), min(num_stages, ceil_div(steps, num_warps)))
+
+    blocks_per_sm = ceil_div(spec.top_k * gate_up_rows // ROWS, card.multiprocessors)
+    num_warps = next((n for n in (8, 4, 2) if 2 * n * blocks_per_sm <= _GEMV_STEPS_IN_FLIGHT), None)
+    if num_warps is None or blocks_per_sm > 8:  # the blocks run in several waves
+        num_warps = 8 if gate_up_steps > 16 else 4
+    down_warps = 8 if down_rows // ROWS <= 2 * card.multiprocessors else 4
+    return DecodeConfig(tile(num_warps, 2, gate_up_steps), tile(down_warps, 3, spec.top_k * down_steps))
+
+
+def choose_tiles(problem: Problem, card: Card, triton_tiles: Callable[[Problem], PipelineConfig]) -> PipelineConfig:
+    """Return the tiles that the cost model expects to be the fastest, among the native kernels' and Triton's."""
+    usual = triton_tiles(problem)
+    decode = gemv_tiles(problem, card) if problem.tokens <= MAX_GEMV_TOKENS else None
+    decode = decode or (usual if isinstance(usual, DecodeConfig) else None)
+    if decode and problem.tokens == 1:
+        return decode
+    if isinstance(usual, DecodeConfig):
+        usual = triton_tiles(replace(problem, tokens=MAX_GEMV_TOKENS + 1))
+    assert isinstance(usual, GroupedConfig)
+    choices = _suited_tiles(problem)
+    if not choices or (problem.spec.quantization is None and usual.down.block_m <= _MAX_DENSE_TRITON_ROWS):
+        choices.append(usual)
+    time, grouped = min(((grouped_us(problem, tiles, card), tiles) for tiles in choices), key=lambda pair: pair[0])
+    return decode if decode and decode_us(problem, card) < time else grouped
+
+
+def _suited_tiles(problem: Problem) -> list[GroupedConfig]:
+    """Return the native GEMM's configs that have enough jobs, or none if K is so large that Triton's are faster."""
+    spec, offered = problem.spec, [] if _has_large_k(problem) else _supported_tiles(problem)
+    width = min(matrix.parts * matrix.width for matrix in spec.matrices.values())
     is_wide = mainloop_for(spec) == "blockwise" and spec.intermediate_size >= _MIN_PRESORT_WIDTH
-    return _presorted(tile) if is_wide and tile == offered[-1] else GroupedConfig(tile, tile)
+    return [
+        _presorted(tile) if is_wide and tile == offered[-1] else GroupedConfig(tile, tile)
+        for tile in offered
+        if problem.num_programs(tile.block_m, ceil_div(width, tile.block_n)) >= _MIN_JOBS
+    ]
 
 
 def offered_backward_tiles(problem: Problem, triton_tiles: BackwardConfig) -> list[BackwardConfig]:
@@ -64,7 +98,7 @@ def offered_backward_tiles(problem: Problem, triton_tiles: BackwardConfig) -> li
 
 
 def choose_backward_tiles(problem: Problem, triton_tiles: BackwardConfig) -> BackwardConfig:
-    """Return native tiles by the rule of `choose_tiles`, or else `triton_tiles`."""
+    """Return the lowest native tiles that hold nearly every expert's rows and give enough jobs, or `triton_tiles`."""
     spec, offered = problem.spec, offered_backward_tiles(problem, triton_tiles)
     grid_n = ceil_div(min(spec.hidden_size, spec.intermediate_size), 256)
     offered = [tiles for tiles in offered if problem.num_programs(tiles.down.block_m, grid_n) >= _MIN_JOBS]
@@ -77,18 +111,10 @@ def choose_backward_tiles(problem: Problem, triton_tiles: BackwardConfig) -> Bac
     )
 
 
-def outgrows_gemv(problem: Problem) -> bool:
-    """Return whether the native GEMM beats the decode pipeline.
-
-    Decode saves three launches, but unpacking and quantizing keep it from saturating the memory bandwidth.
-    """
-    spec = problem.spec
-    weights = problem.num_local_routes * sum(m.parts * m.width * m.depth for m in spec.matrices.values())
-    return spec.quantization is not None and problem.tokens > 1 and weights > _MAX_GEMV_WEIGHTS
-
-
 def _has_large_k(problem: Problem) -> bool:
-    return min(problem.spec.hidden_size, problem.spec.intermediate_size) >= _LARGE_K and problem.rows_per_expert > 128
+    spec = problem.spec
+    is_large = min(spec.hidden_size, spec.intermediate_size) >= _LARGE_K
+    return is_large and spec.quantization is None and problem.rows_per_expert > 128
 
 
 def _presorted(tile: HopperGemmConfig) -> GroupedConfig:

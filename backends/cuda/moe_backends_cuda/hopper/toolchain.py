@@ -35,11 +35,11 @@ class Toolchain:
         ).hexdigest()
 
     def compile(self, header: str) -> bytes:
-        """Return the cubin of the kernel whose `plan.h` is `header`. It is the GEMM, unless `header` defines WGRAD."""
+        """Return the cubin of the kernel whose `plan.h` is `header`. Its first line may name the source file."""
         from cuda.bindings import nvrtc
 
         files = {name.encode(): text.encode() for name, text in (*_sources(), ("plan.h", header))}
-        name = b"wgrad.cu" if header.startswith("#define WGRAD") else b"gemm.cu"
+        name = named[1].encode() if (named := re.match(r"// (\w+\.cu)\n", header)) else b"gemm.cu"
         main = files.pop(name)
         program = _checked(nvrtc.nvrtcCreateProgram(main, name, len(files), list(files.values()), list(files)))
         try:

@@ -10,7 +10,8 @@ from moe_backends.kernels.grouped.sort import Schedule
 from moe_backends.kernels.launch.launcher import ceil_div
 from moe_backends_cuda.hopper.cache import cubin
 from moe_backends_cuda.hopper.driver import Kernel, tensor_map
-from moe_backends_cuda.hopper.plan import LINE, TYPES
+from moe_backends_cuda.hopper.header import header
+from moe_backends_cuda.hopper.plan import LINE
 from moe_backends_cuda.hopper.toolchain import find_toolchain
 
 _BLOCK_M, _BLOCK_N, _BLOCK_K, _THREADS, _NUM_STAGES = 128, 256, 32, 384, 6
@@ -49,15 +50,9 @@ class WgradPlan:
     def header(self) -> str:
         """Return the text of `plan.h`."""
         shape, (size_m, size_n) = self.shape, self.sizes
-        integers = {"EXPERTS": shape.experts, "TOP_K": shape.top_k, "SIZE_M": size_m, "SIZE_N": size_n}
-        integers |= {"NUM_STAGES": _NUM_STAGES, "SHARED_BYTES": _SHARED_BYTES}
-        lines = [
-            "#define WGRAD",
-            f"using Value = {TYPES[shape.dtype]};",
-            *(f"constexpr int {name} = {value};" for name, value in integers.items()),
-            f"constexpr bool TRANSPOSED = {str(shape.gathers_right).lower()};",
-        ]
-        return "\n".join(lines) + "\n"
+        constants = {"EXPERTS": shape.experts, "TOP_K": shape.top_k, "SIZE_M": size_m, "SIZE_N": size_n}
+        constants |= {"NUM_STAGES": _NUM_STAGES, "SHARED_BYTES": _SHARED_BYTES, "TRANSPOSED": shape.gathers_right}
+        return header("wgrad.cu", {"Value": shape.dtype}, constants)
 
 
 @functools.cache

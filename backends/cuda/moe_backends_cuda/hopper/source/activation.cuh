@@ -1,7 +1,7 @@
 // The activations and their derivatives.
 #pragma once
 
-#include "layout.cuh"
+#include "plan.cuh"
 
 INLINE float clamp_max(float value, float limit) {
   asm("min.NaN.f32 %0, %0, %1;" : "+f"(value) : "f"(limit));

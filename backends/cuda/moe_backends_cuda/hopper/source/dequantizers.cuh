@@ -4,7 +4,7 @@
 // (`unpack.KPermutation`), so the weights stay in their canonical packing.
 #pragma once
 
-#include "layout.cuh"
+#include "plan.cuh"
 
 constexpr bool IS_BFLOAT16 = cute::is_same_v<Value, cutlass::bfloat16_t>;
 
@@ -92,8 +92,8 @@ struct E2m1 {
   }
 };
 
-// NVFP4 has an e4m3 scale for every 16 columns, so the two pairs of threads in a row have different ones. A word of four
-// scales covers two chunks of 32 columns, and a thread converts its scales for both at once.
+// NVFP4 has an e4m3 scale for every 16 columns, so the two pairs of threads in a row have different ones. A word of
+// four scales covers two chunks of 32 columns, and a thread converts its scales for both at once.
 struct Nvfp4 : E2m1 {
   uint32_t both;
 
@@ -107,6 +107,17 @@ struct Nvfp4 : E2m1 {
   void select(int chunk) {
     if (chunk % 2 == 0) asm("{ .reg .b16 a, b; mov.b32 {a, b}, %1; mov.b32 %0, {a, a}; }" : "=r"(factor) : "r"(both));
     if (chunk % 2 == 1) asm("{ .reg .b16 a, b; mov.b32 {a, b}, %1; mov.b32 %0, {b, b}; }" : "=r"(factor) : "r"(both));
+  }
+};
+
+// FP8 weights become float16 in any layer, since one instruction converts a pair of adjacent ones.
+struct E4m3 {
+  static constexpr float RESCALE = 1;
+
+  uint32_t operator()(uint32_t word, int r) const {
+    uint32_t pair;
+    asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(uint16_t(word >> r * 16)));
+    return pair;
   }
 };
 

@@ -1,14 +1,7 @@
 // What a thread block's warps share: the kernel's arguments, its shared memory and its barriers.
 #pragma once
 
-#include "warps.cuh"
-
-enum class Mainloop { direct, blockwise, mixed_input };
-enum class Element { plain, int4, int8, e2m1 };
-enum class Activation { none, relu2, silu, swiglu_clamp_input, swiglu_clamp_output, swiglu_oai, gelu, gelu_tanh };
-enum class Stored { plain, permuted, e4m3, with_preactivation, gradients };
-
-#include "plan.h"  // the types and constants of `plan.Plan.header`
+#include "plan.cuh"
 
 constexpr bool IS_GATE_UP = ACTIVATION != Activation::none;  // gate_up writes sorted rows, and down scatters by route
 constexpr bool SWAP_AB = MAINLOOP != Mainloop::blockwise;    // the weights are the left operand
@@ -46,6 +39,7 @@ struct Arguments {
   const float* route_weights;
   uint8_t* out;
   float* out_scales;  // with Stored::gradients, each tile's term of `DownGradients.route_weights`
+  uint4* unprepared;  // what down's adapters read, if `out` is quantized or permuted
   uint4* preactivation;
   uint4* grad_preactivation;
   const int* sorted_token_ids;

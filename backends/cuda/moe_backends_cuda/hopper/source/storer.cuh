@@ -2,22 +2,7 @@
 #pragma once
 
 #include "jobs.cuh"
-
-INLINE float2 widen_pair(uint32_t pair) {
-  return {float(Value::bitcast(uint16_t(pair))), float(Value::bitcast(uint16_t(pair >> 16)))};
-}
-
-// Computes correctly rounded float32 quotients. This must match `scales.divide`.
-struct Divisor {
-  float scale, reciprocal;
-
-  explicit Divisor(float scale) : scale(scale) { asm("rcp.approx.f32 %0, %1;" : "=f"(reciprocal) : "f"(scale)); }
-
-  float operator()(float value) const {
-    const float quotient = value * reciprocal;
-    return fmaf(fmaf(quotient, -scale, value), reciprocal, quotient);
-  }
-};
+#include "scales.cuh"
 
 class Storer {
   const Arguments& a;
@@ -76,16 +61,12 @@ class Storer {
     }
   }
 
-  // Return the scale of four adjacent threads' segments, as `scales.scale_for` does. As an integer, NaN is the max.
+  // Return the scale of four adjacent threads' segments.
   static float group_scale(const Segment& segment) {
-    uint32_t magnitudes = 0;
-#pragma unroll
-    for (int i = 0; i < 16; ++i) magnitudes = __vmaxu2(magnitudes, segment.pairs[i] & 0x7FFF7FFF);
-    uint32_t amax = max(magnitudes & 0xFFFF, magnitudes >> 16);
+    uint32_t amax = max_magnitude(segment.pairs);
     amax = max(amax, __shfl_xor_sync(~0u, amax, 1));
     amax = max(amax, __shfl_xor_sync(~0u, amax, 2));
-    const float scale = Divisor(448)(widen_pair(amax).x);
-    return scale < 0x1p-126f ? 0x1p-126f : scale;
+    return scale_for(amax, 448);
   }
 
   void store_e4m3(const Segment& segment, float scale, int64_t position, int column) const {
@@ -122,6 +103,10 @@ class Storer {
 #pragma unroll
       for (int i = 0; i < 4; ++i)
         segment.chunks[i] = exists ? *shared.result(row, lane() % SEGMENTS * 4 + i) : uint4{0, 0, 0, 0};
+#pragma unroll
+      for (int i = 0; i < 4 * (ADAPTER_COLUMNS > 0); ++i) {
+        if (exists) a.unprepared[int64_t(job.start + row) * (SIZE_N / 8) + column / 8 + i] = segment.chunks[i];
+      }
       if constexpr (STORED == Stored::e4m3) {
         const float scale = group_scale(segment);
         if (exists) store_e4m3(segment, scale, job.start + row, column);

@@ -1,4 +1,4 @@
-// What both kernels use: barriers, TMA descriptors, asynchronous copies and a thread's place in its warp.
+// What all kernels use: barriers, TMA descriptors, asynchronous copies and a thread's place in its warp.
 #pragma once
 
 #include <cute/util/type_traits.hpp>
@@ -43,6 +43,10 @@ INLINE uint32_t shared_address(const void* pointer) { return uint32_t(__cvta_gen
 
 // Wait for the previous kernel (PDL). CUTLASS's wrapper for this is empty unless particular macros are defined.
 INLINE void wait_for_previous_kernel() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
+
+// Let the next kernel start, once every thread block has called this. That kernel must still wait before it touches
+// anything that this one does.
+INLINE void start_next_kernel() { asm volatile("griddepcontrol.launch_dependents;" ::: "memory"); }
 
 // Arrive once for the whole warp, if `condition` holds. It has no branch, which would serialize the wgmmas around it.
 INLINE void arrive_as_warp(Barrier& barrier, bool condition) {
