@@ -13,11 +13,11 @@ import csv
 import dataclasses
 import importlib.metadata
 import multiprocessing
+import random
 import sys
 from collections.abc import Iterator
-from multiprocessing import connection
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
-from typing import Any
 
 import torch
 from safetensors.torch import load_file
@@ -30,7 +30,7 @@ from moe_backends_cuda.hopper.toolchain import find_toolchain
 _KEYS = "shape", "format", "tokens", "layer"
 _FIGURES = "graph_us", "floor_us", "error", "scratch_mib", "own_router_us"
 _LONG_BATCH = 10 * grid.TOKENS[-1]  # measured for memory only
-_WARM_UP_PROCESSES = 12  # each uses up to 5 GiB of GPU memory
+_WARM_UP_PROCESSES = 14, 5  # each uses up to 10 GiB of GPU memory
 
 
 def contenders(name: str, label: str) -> tuple[Contender, ...]:
@@ -46,17 +46,27 @@ def warm_up(name: str, label: str, contender: int) -> None:
             each(*grid.inputs(shape, tokens)[0])
 
 
+def warm_up_and_release(name: str, label: str, contender: int) -> None:
+    try:
+        warm_up(name, label, contender)
+    finally:
+        torch.cuda.empty_cache()
+
+
 def warm_up_all(cases: list[tuple[str, str]]) -> None:
-    """Compile the kernels in parallel processes. If one fails, its kernels are compiled later, on first use."""
-    running: list[Any] = []
-    for job in ((*case, n) for case in cases for n in range(len(contenders(*case)))):
-        if len(running) == _WARM_UP_PROCESSES:
-            ended = connection.wait([process.sentinel for process in running])
-            running = [process for process in running if process.sentinel not in ended]
-        running.append(multiprocessing.get_context("fork").Process(target=warm_up, args=job))
-        running[-1].start()
-    for process in running:
-        process.join()
+    """Compile the kernels in parallel processes.
+
+    Jobs that fail, as for lack of GPU memory, are tried again in fewer processes, and after that compile on first use.
+    """
+    jobs = [(*case, n) for case in cases for n in range(len(contenders(*case)))]
+    random.Random(0).shuffle(jobs)  # so that the largest shapes do not run at once
+    for processes in _WARM_UP_PROCESSES:
+        with ProcessPoolExecutor(processes, multiprocessing.get_context("fork")) as pool:
+            futures = {job: pool.submit(warm_up_and_release, *job) for job in jobs}
+        jobs = [job for job, future in futures.items() if future.exception()]
+        print(f"Compiled in {processes} processes; {len(jobs)} jobs failed.", file=sys.stderr, flush=True)
+        if not jobs:
+            return
 
 
 def with_own_router(layer: grid.Layer, router: torch.Tensor) -> grid.Layer:

@@ -3,17 +3,20 @@
 python -m benchmarks.lora [--shape qwen3-30b] [--quantization FORMAT] [--adapters 4] [--rank 16]
 
 Needs an NVIDIA GPU. Each token takes one of the adapters at random, and every expert has factors of its own.
+Commands that run at once are timed in turn.
 """
 
 import argparse
 import dataclasses
 import functools
+from statistics import geometric_mean
 
 import torch
 
 import moe_backends as mb
 from benchmarks import grid
 from benchmarks.layers import moe_backends
+from benchmarks.turns import taking_turns
 from moe_backends import reference
 from moe_backends.testing.adapters import mixed_reference, random_adapter
 
@@ -28,6 +31,23 @@ def _with_one_a(adapter: mb.lora.LayerAdapter) -> mb.lora.LayerAdapter:
     return dataclasses.replace(adapter, gate=dataclasses.replace(adapter.gate, a=adapter.up.a))
 
 
+def _print_times(base: grid.Layer, layer: mb.MoELayer, adapters: int) -> list[list[torch.Tensor]]:
+    """Return the first tokens, logits, adapter ids and outputs of each size."""
+    print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}\n")
+    print("| Tokens | Base, us | Mixed, us | Ratio | Loaded and not used |\n| ---: | ---: | ---: | ---: | ---: |")
+    samples, costs = [], []
+    for tokens in TOKENS:
+        batches, ids = grid.inputs(layer.config, tokens), torch.randint(adapters, [tokens], device="cuda").int()
+        mixed = functools.partial(layer, adapter_ids=ids)
+        us = grid.in_turns(grid.graph_us, {"base": base, "mixed": mixed, "unused": layer}, batches)
+        costs.append(us["mixed"] / us["base"])
+        ratios = f"{costs[-1]:.2f}x | {us['unused'] / us['base']:.2f}x"
+        print(f"| {tokens} | {us['base']:.0f} | {us['mixed']:.0f} | {ratios} |", flush=True)
+        samples.append([tensor[:_CHECKED].cpu() for tensor in (*batches[0], ids, mixed(*batches[0]))])
+    print(f"\nAbove one token, the ratio has a geometric mean of {geometric_mean(costs[1:]):.2f}x.", flush=True)
+    return samples
+
+
 @torch.inference_mode()
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
@@ -39,29 +59,24 @@ def main() -> None:
     arguments = parser.parse_args()
     if not torch.cuda.is_available():
         parser.error("this benchmark needs an NVIDIA GPU")
-    torch.manual_seed(0)
-    shape = dataclasses.replace(grid.SHAPES[arguments.shape], quantization=arguments.quantization)
-    weights = grid.weights(shape)
-    base, layer = moe_backends(shape, weights), moe_backends(shape, weights)
-    assert isinstance(layer, mb.MoELayer)
-    drawn = [random_adapter(shape, arguments.rank, seed=seed) for seed in range(arguments.adapters)]
-    adapters = {layer.add_adapter(each): each for each in (map(_with_one_a, drawn) if arguments.one_a else drawn)}
-
-    print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}\n")
-    print("| Tokens | Base, us | Mixed, us | Ratio | Loaded and not used |\n| ---: | ---: | ---: | ---: | ---: |")
-    samples = []
-    for tokens in TOKENS:
-        batches, ids = grid.inputs(shape, tokens), torch.randint(len(adapters), [tokens], device="cuda").int()
-        mixed = functools.partial(layer, adapter_ids=ids)
-        us = grid.in_turns(grid.graph_us, {"base": base, "mixed": mixed, "unused": layer}, batches)
-        ratios = f"{us['mixed'] / us['base']:.2f}x | {us['unused'] / us['base']:.2f}x"
-        print(f"| {tokens} | {us['base']:.0f} | {us['mixed']:.0f} | {ratios} |", flush=True)
-        samples.append([tensor[:_CHECKED].cpu() for tensor in (*batches[0], ids, mixed(*batches[0]))])
+    with taking_turns(600) as wait_for_turn:
+        torch.manual_seed(0)
+        shape = dataclasses.replace(grid.SHAPES[arguments.shape], quantization=arguments.quantization)
+        weights = grid.weights(shape)
+        base, layer = moe_backends(shape, weights), moe_backends(shape, weights)
+        assert isinstance(layer, mb.MoELayer)
+        drawn = [random_adapter(shape, arguments.rank, seed=seed) for seed in range(arguments.adapters)]
+        adapters = {layer.add_adapter(each): each for each in (map(_with_one_a, drawn) if arguments.one_a else drawn)}
+        for tokens in TOKENS:
+            x, logits = grid.inputs(shape, tokens)[0]
+            base(x, logits), layer(x, logits, adapter_ids=x.new_zeros(tokens, dtype=torch.int32))
+        wait_for_turn()
+        samples = _print_times(base, layer, len(adapters))
+        stored = {name: tensor.cpu() for name, tensor in layer.read_weights().items()}
 
     x, logits, ids, y = map(torch.cat, zip(*samples, strict=True))
-    stored = {name: tensor.cpu() for name, tensor in layer.read_weights().items()}
     error = reference.relative_error(y, mixed_reference(shape, stored, adapters, x, logits, ids))
-    print(f"\nThe first {_CHECKED} tokens of each size are off the reference by {error:.1e}.")
+    print(f"The first {_CHECKED} tokens of each size are off the reference by {error:.1e}.")
 
 
 if __name__ == "__main__":
