@@ -16,7 +16,7 @@ from moe_backends.kernels.launch.platform import Platform
 from moe_backends.kernels.launch.tiles import GemmConfig, router_suits_gemv
 from moe_backends.kernels.projection import in_bounds
 
-_PROGRAMS = 132  # about one for each SM
+_PROGRAMS = 132  # one for each SM of an H100
 _MAX_SPLITS, _SUM_BLOCK = 16, 256
 _MIN_ROUNDED_LOGITS = 2**18  # from here on, so many programs read each weight that a 16-bit copy pays for its launch
 
@@ -206,7 +206,6 @@ class RouterLinear:
         tile = GemmConfig(
             block_m, block_n, block_k, 8 if block_n > 64 else 4, min(4, self._platform.shared_memory // stage_bytes)
         )
-        block_m, block_n, block_k = tile.block_m, tile.block_n, tile.block_k
         tiles, total = ceil_div(tokens, block_m) * ceil_div(columns, block_n), ceil_div(hidden, block_k)
         steps = ceil_div(total, max(1, min(_PROGRAMS // tiles, _MAX_SPLITS)))
         launch = self._launcher(_logits_gemm, tile.num_warps, tile.num_stages, columns, hidden, tile)

@@ -17,6 +17,7 @@ from tests.support.machine_code import disassemble, stack_bytes
 
 pytest.importorskip("cuda.bindings")
 from moe_backends.kernels.launch.strategy import QuantStrategy
+from moe_backends.kernels.launch.tiles import GroupedConfig
 from moe_backends.kernels.projection import projections
 from moe_backends.kernels.routing import RouterParams
 from moe_backends_cuda.hopper import cost_model
@@ -138,3 +139,9 @@ def test_a_cards_bandwidth_comes_from_its_memory_clock(monkeypatch):
     )
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: h100)
     assert dataclasses.astuple(Card.of(torch.device("cuda", 0))) == pytest.approx(dataclasses.astuple(Card()), rel=1e-3)
+
+
+def test_routes_to_other_ranks_count_against_the_gemv():
+    config = dataclasses.replace(SHAPES["qwen3-next"], quantization="w4a16")
+    problem = problem_of(config, 8, num_local_experts=64, local_route_fraction=1 / 8)
+    assert isinstance(HopperPlatform(GPU, lambda: H200).tiles(problem), GroupedConfig)

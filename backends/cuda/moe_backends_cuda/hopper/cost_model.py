@@ -48,11 +48,16 @@ class Card:
 
 
 def decode_us(problem: Problem, card: Card) -> float:
-    """Return the time of the native GEMV, which reads an expert once for each route, and routes in every block."""
+    """Return the time of the native GEMV, which reads an expert once for each route.
+
+    Every block routes its token, even if the route then turns out to be another rank's.
+    """
     spec = problem.spec
     weights = sum(matrix.parts * matrix.width * matrix.depth for matrix in spec.matrices.values())
-    cycles = weights * _GEMV_CYCLES + spec.intermediate_size * spec.num_local_experts * _ROUTING_CYCLES
-    return _DECODE_US + problem.num_local_routes * _longer(spec.expert_bytes, cycles / card.multiprocessors, card)
+    columns = spec.num_local_experts / spec.local_route_fraction
+    cycles = problem.num_local_routes * weights * _GEMV_CYCLES
+    cycles += problem.tokens * spec.top_k * spec.intermediate_size * columns * _ROUTING_CYCLES
+    return _DECODE_US + _longer(problem.num_local_routes * spec.expert_bytes, cycles / card.multiprocessors, card)
 
 
 def grouped_us(problem: Problem, tiles: GroupedConfig, card: Card) -> float:

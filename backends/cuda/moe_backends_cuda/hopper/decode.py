@@ -15,7 +15,7 @@ from moe_backends_cuda.hopper.gemv_plan import GemvPlan
 from moe_backends_cuda.hopper.toolchain import find_toolchain
 
 _TYPE_CODES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
-_NO_ADDEND, _NO_LORA = (0, 0), (0,) * 5
+_NO_ADDEND, _NO_LORA, _NO_ROUTES, _NO_ROUTER = (0,) * 2, (0,) * 5, (0,) * 3, (0,) * 5  # groups of `Arguments`
 
 
 @functools.cache
@@ -81,22 +81,16 @@ class HopperDecode:
             routes = self._router.local_routes(routes)
         if isinstance(routes, Routing):
             logits = routes.logits if routes.logits.dtype in _TYPE_CODES else routes.logits.float()
-            dtypes = logits.dtype, torch.float32, torch.int32, torch.int64
+            dtypes: tuple[torch.dtype, ...] = logits.dtype, torch.float32, torch.int32, torch.int64
             address, *tables = checked_addresses("the router", (logits, *routes[1:]), dtypes)
-            words = [0, 0, 0, address, _TYPE_CODES[logits.dtype], *tables]
+            words = [*_NO_ROUTES, address, _TYPE_CODES[logits.dtype], *tables]
         else:
-            is_wide = routes.ids.dtype == torch.int64
-            ids, route_weights = routes.ids, routes.weights
+            ids_are_64_bits = routes.ids.dtype == torch.int64
+            dtypes = torch.int64 if ids_are_64_bits else torch.int32, torch.float32
             words = [
-                *checked_addresses(
-                    "the routes", (ids, route_weights), (torch.int64 if is_wide else torch.int32, torch.float32)
-                ),
-                is_wide,
-                0,
-                0,
-                0,
-                0,
-                0,
+                *checked_addresses("the routes", (routes.ids, routes.weights), dtypes),
+                ids_are_64_bits,
+                *_NO_ROUTER,
             ]
         if x.data_ptr() % 16:
             x = x.clone()

@@ -14,7 +14,7 @@
 #include "gemv_router.cuh"
 
 constexpr bool IS_FIRST = ROLE == Role::gate_up_shrink || (ROLE == Role::gate_up && ADAPTER_COLUMNS == 0);
-// This sets the registers of a thread, most of which the router needs. Without it, ptxas spills to save a few.
+// The launch bound caps a thread's registers, and a wider router needs more. With no bound, ptxas may spill.
 constexpr int THREADS_PER_SM = COLUMNS <= 256 ? 1024 : COLUMNS <= 512 ? 896 : 512;
 
 INLINE float not_a_number() { return __int_as_float(0x7FC00000); }

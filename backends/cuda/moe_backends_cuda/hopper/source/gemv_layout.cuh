@@ -22,7 +22,7 @@ constexpr int round_up(int size, int step) { return ceil_div(size, step) * step;
 // The float types of `Arguments`, as in `decode._TYPE_CODES`.
 enum class Type : uint64_t { float32, bfloat16, float16 };
 
-// `HopperDecode.__call__` packs the fields in this order.
+// `decode._Product` packs the fields in this order.
 struct Arguments {
   const uint4* inputs;
   void* out;
