@@ -212,4 +212,5 @@ class RouterLinear:
         return launch, tiles, steps, ceil_div(total, steps)
 
     def _build(self, kernel: object, num_warps: int, num_stages: int, *constants: object) -> Launcher:
-        return Launcher(kernel, self._platform, *constants, num_warps=num_warps, num_stages=num_stages)
+        options = self._platform.register_limit(255) if self._platform.spills_early and kernel is _logits_gemm else {}
+        return Launcher(kernel, self._platform, *constants, num_warps=num_warps, num_stages=num_stages, **options)

@@ -43,12 +43,11 @@ class CudaPlatform:
         self.gpu, self.name, self.shared_memory = gpu, gpu.name, gpu.shared_memory
         has_pdl = gpu.capability >= (9, 0)
         self.options: Mapping[str, Any] = {"launch_pdl": has_pdl, "enable_fp_fusion": True}
-        self.load_ahead_options: Mapping[str, Any] = {"maxnreg": 80}  # ptxas otherwise aims for 32
         self.pdl_wait = _pdl_wait if has_pdl else no_pdl_wait
         self.prefetch = _prefetch if has_pdl else None
         fp8 = torch.float8_e4m3fn if gpu.capability >= (8, 9) else None
         self.instructions = Instructions(fp8, has_nvfp4=gpu.capability[0] in (10, 12))
-        self.has_32bit_offsets = False
+        self.spills_early, self.has_32bit_offsets = gpu.capability[0] >= 10, False
         self.max_overlap_tokens = 2048  # an H200 gains 5% to 10% at 1024 tokens, and nothing at 8192
 
     def tiles(self, problem: Problem) -> PipelineConfig:
@@ -59,6 +58,9 @@ class CudaPlatform:
 
     def alternatives(self, problem: Problem) -> Iterable[PipelineConfig]:
         return ()
+
+    def register_limit(self, count: int) -> Mapping[str, int]:
+        return {"maxnreg": count}
 
     def make_tensor_descriptor(self, tensor: torch.Tensor, block: Sequence[int]) -> TensorDescriptor:
         return TensorDescriptor.from_tensor(tensor, list(block))

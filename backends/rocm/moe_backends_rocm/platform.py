@@ -18,8 +18,7 @@ class RocmPlatform:
     def __init__(self, gpu: GpuInfo) -> None:
         self.gpu, self.name = gpu, gpu.target
         self.options: Mapping[str, Any] = {"enable_fp_fusion": True}
-        self.shared_memory = gpu.lds
-        self.load_ahead_options: Mapping[str, Any] = {}
+        self.shared_memory, self.spills_early = gpu.lds, False
         if gpu.warp_size == 64:
             # Use the 16 x 16 MFMA instructions, as most of vLLM's tuned configs for MI300 do. Before gfx950 an MFMA
             # takes only 8 bytes from each thread, so two of them share each LDS read.
@@ -39,6 +38,9 @@ class RocmPlatform:
 
     def alternatives(self, problem: Problem) -> Iterable[PipelineConfig]:
         return other_tiles(problem, self.gpu)
+
+    def register_limit(self, count: int) -> Mapping[str, int]:
+        return {}
 
     def make_tensor_descriptor(self, tensor: torch.Tensor, block: Sequence[int]) -> Any:
         raise TypeError(f"{self.gpu.target} has no tensor descriptors")

@@ -107,7 +107,10 @@ class TwoKernelDownBackward:
         self._gemm = build_gemm(projection, tile, None, platform)
         block_n = min(next_power_of_2(projection.size_n), 256 if projection.size_n < 4096 else 1024)
         self._block_m = min(32, 2048 // block_n)
-        self._launch = Launcher(_activation_backward, platform, projection, self._block_m, block_n, num_warps=8)
+        options = platform.register_limit(128) if platform.spills_early else {}
+        self._launch = Launcher(
+            _activation_backward, platform, projection, self._block_m, block_n, num_warps=8, **options
+        )
 
     def __call__(
         self,

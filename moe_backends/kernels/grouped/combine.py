@@ -9,6 +9,8 @@ from moe_backends.kernels.launch.platform import Platform
 from moe_backends.kernels.projection import Projection, in_bounds, output_factor
 from moe_backends.routes import LocalRoutes
 
+_REGISTERS = 80  # enough for ten rows in flight; by itself, ptxas aims for 32 and loads them in turn
+
 
 @triton.jit
 def _combine(
@@ -46,7 +48,7 @@ class Combiner:
     def __init__(self, down: Projection, platform: Platform) -> None:
         block_n = min(1024, next_power_of_2(down.size_n))
         self._grid_n = ceil_div(down.size_n, block_n)
-        self._launch = Launcher(_combine, platform, down, block_n, num_warps=4, **platform.load_ahead_options)
+        self._launch = Launcher(_combine, platform, down, block_n, num_warps=4, **platform.register_limit(_REGISTERS))
 
     def __call__(self, rows: torch.Tensor, routes: LocalRoutes, addend: torch.Tensor | None, out: torch.Tensor) -> None:
         self._launch(out.shape[0] * self._grid_n, rows, routes.ids, routes.weights, addend, out)

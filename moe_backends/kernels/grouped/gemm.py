@@ -210,9 +210,11 @@ class GroupedGemm:
         can_fuse = input_prep and input_prep.min_block_k <= outputs and not projection.adapter_columns
         self._fused_prep = input_prep if can_fuse else None
         self._separate_prep = ActQuantKernel(input_prep, platform) if input_prep and not self._fused_prep else None
+        registers = _register_limit(projection) if platform.spills_early else None
+        options = platform.register_limit(registers) if registers else {}
         self._launch = Launcher(
             _grouped_gemm, platform, projection, tile, self._fused_prep, self._grid_n,
-            num_warps=tile.num_warps, num_stages=tile.num_stages,
+            num_warps=tile.num_warps, num_stages=tile.num_stages, **options,
         )  # fmt: skip
 
     def __call__(
@@ -257,3 +259,10 @@ class GroupedGemm:
         return self._platform.make_tensor_descriptor(
             parts, [projection.parts, tile.block_n // projection.parts, block_k]
         )
+
+
+def _register_limit(projection: Projection) -> int | None:
+    """Return a limit for the variants that would spill without one. Some of the others would spill with one."""
+    if projection.adapter_columns:
+        return 255 if projection.unpacks_weights else None
+    return 192 if projection.dtype == torch.float32 and projection.keeps_preactivation else None

@@ -22,22 +22,22 @@ class Platform(Protocol):
     Attributes:
         name: The GPU's name, under which its tuning tables are stored.
         options: Keyword arguments for every launch.
-        load_ahead_options: More of them, for a kernel that should spend registers to have all its loads in flight.
         pdl_wait: A `triton.jit` function that each program calls before it touches memory. If `options` enable
             programmatic dependent launch (PDL), it waits for the previous kernel. Otherwise it is `no_pdl_wait`.
         prefetch: A `triton.jit` function that starts to fetch a range of bytes into the cache, or None.
         shared_memory: The bytes of shared memory that one program may use.
+        spills_early: Without a `register_limit`, the compiler spills a few registers to fit more programs on an SM.
         has_32bit_offsets: Triton compiles a variant with 32-bit offsets for a tensor whose storage is under 2 GiB.
         max_overlap_tokens: A captured call with at most this many tokens runs the shared expert on an auxiliary stream.
     """
 
     name: str
     options: Mapping[str, Any]
-    load_ahead_options: Mapping[str, Any]
     pdl_wait: Any
     prefetch: Any
     instructions: Instructions
     shared_memory: int
+    spills_early: bool
     has_32bit_offsets: bool
     max_overlap_tokens: int
 
@@ -49,6 +49,9 @@ class Platform(Protocol):
 
     def alternatives(self, problem: Problem) -> Iterable[PipelineConfig]:
         """Return other tiles that are valid for these experts and might be faster, for the tuner to try."""
+
+    def register_limit(self, count: int) -> Mapping[str, int]:
+        """Return launch options that let a thread use up to `count` registers, where the compiler would aim lower."""
 
     def make_tensor_descriptor(self, tensor: torch.Tensor, block: Sequence[int]) -> Any:
         """Return a descriptor that loads one `block` at a time. It is called only for tiles that use TMA."""

@@ -98,6 +98,7 @@ def test_adapters_compile_and_fit_in_every_format(architecture):
     for kernel in kernels:
         assert kernel["shared"] <= GpuInfo.of("offline", divmod(architecture, 10)).shared_memory, kernel
         assert not any(kernel[fault] for fault in ("overwritten", "converted_constants", "scattered")), kernel
+        assert kernel["stack"] == 0 or architecture < 100, kernel
 
 
 @shared_out(80, 90, 100)
@@ -108,7 +109,7 @@ def test_the_backward_compiles_and_fits(architecture, sharing):
         assert kernel["shared"] <= GpuInfo.of("offline", divmod(architecture, 10)).shared_memory, kernel
         assert not any(kernel[fault] for fault in ("overwritten", "converted_constants", "scattered")), kernel
         assert ".tf32" not in kernel["instructions"], kernel
-        assert kernel["stack"] == 0 or not sharing, kernel
+        assert kernel["stack"] == 0 or (not sharing and architecture < 100), kernel
 
 
 def test_an_operand_that_is_overwritten_too_early_is_noticed():
