@@ -30,12 +30,12 @@ class Results:
     def has(self, column: str) -> bool:
         return any(row[column] for row in self._rows.values())
 
-    def speedup(self, shape: str, label: str, tokens: int, peer: str) -> float:
-        return self.value(shape, label, tokens, peer) / self.value(shape, label, tokens)
+    def speedup(self, shape: str, label: str, tokens: int, peer: str, column: str = "graph_us") -> float:
+        return self.value(shape, label, tokens, peer, column) / self.value(shape, label, tokens, OURS, column)
 
-    def lead(self, shape: str, label: str, tokens: int) -> float:
+    def lead(self, shape: str, label: str, tokens: int, column: str = "graph_us") -> float:
         """Return our speed-up over the fastest peer in this cell."""
-        return min(self.speedup(shape, label, tokens, peer) for peer in self.peers(label))
+        return min(self.speedup(shape, label, tokens, peer, column) for peer in self.peers(label))
 
     def shapes(self, label: str, off_grid: bool = False) -> list[str]:
         names = dict.fromkeys(key[0] for key in self._rows if key[1] == label)

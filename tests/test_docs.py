@@ -23,7 +23,7 @@ from typer.testing import CliRunner
 
 import moe_backends as mb
 from benchmarks.chart import draw
-from benchmarks.grid import OTHER_TOKENS, SHAPES, TOKENS
+from benchmarks.grid import OTHER_TOKENS, SHAPES, TOKENS, WITH_PEERS
 from benchmarks.perplexity import take_weights
 from benchmarks.report import Results, report
 from moe_backends.testing.adapters import mixed_reference, random_adapter
@@ -450,11 +450,12 @@ def test_the_report_has_a_table_for_the_held_out_shapes_from_hidden_states():
     assert "in these 4 cells is 1.50x" in text
 
 
-def test_the_figures_of_the_h100_are_those_of_its_results():
-    results = Results((ROOT / "docs/results-h100.csv").read_text().splitlines()[1:])
-    section = (ROOT / "docs/performance.md").read_text().split("### On an H100")[1].split("###")[0]
-    leads = [
-        [results.lead(shape, label, tokens) for shape in SHAPES for tokens in TOKENS] for label in ("bf16", "fp8-block")
-    ]
-    want = [f"{summary(cells):.2f}" for cells in leads for summary in (geometric_mean, min)]
-    assert re.findall(r"(\d\.\d\d)x", section) == want
+def test_the_published_distances_from_the_floor_are_those_of_the_results():
+    results = Results((ROOT / "docs/results.csv").read_text().splitlines()[1:])
+    section = (ROOT / "docs/performance.md").read_text().split("### Distance from the floor")[1].split("Profiles")[0]
+
+    def ratio(*cell):
+        return results.value(*cell) / results.value(*cell, column="floor_us")
+
+    means = [geometric_mean(ratio(shape, label, n) for shape in SHAPES for n in TOKENS) for label in WITH_PEERS]
+    assert re.findall(r"\d\.\d\d", section) == [f"{mean:.2f}" for mean in means]
