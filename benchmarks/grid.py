@@ -38,7 +38,7 @@ CASES = (
     }
 )
 
-# The tile configs were not tuned on these shapes. `RECORDED` uses router logits recorded from the real model.
+# These shapes are outside the main grid. `RECORDED` uses router logits recorded from the real model.
 RECORDED, OTHER_TOKENS = "granite-1b", (3, 48, 300, 3000)
 OTHER_SHAPES = {
     RECORDED: BUILT_IN[RECORDED],

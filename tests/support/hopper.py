@@ -23,7 +23,8 @@ from moe_backends_cuda.hopper.tiles import offered_backward_tiles, offered_tiles
 from moe_backends_cuda.hopper.wgrad import HopperWgrad, WgradPlan
 
 needs_hopper = pytest.mark.skipif(
-    not torch.cuda.is_available() or "and the native GEMM" not in CudaBackend().probe(torch.device("cuda", 0)).summary,
+    not torch.cuda.is_available()
+    or "and the native kernels" not in CudaBackend().probe(torch.device("cuda", 0)).summary,
     reason="needs a Hopper GPU and the hopper extra",
 )
 

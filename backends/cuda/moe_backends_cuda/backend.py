@@ -34,9 +34,9 @@ class CudaBackend(TritonBackend):
         if major < 8:
             raise BackendError(f"{gpu.name} has compute capability {major}.{minor}; the kernels need 8.0 or later")
         kernels = f"Triton {version} kernels on {gpu.name} (sm_{major}{minor})"
-        if reason := _why_no_native_gemm(gpu):
-            return Capabilities(FEATURES, f"{kernels}; no native GEMM, because {reason}")
-        return Capabilities(FEATURES, f"{kernels}, and the native GEMM ({find_toolchain()})")
+        if reason := _why_no_native_kernels(gpu):
+            return Capabilities(FEATURES, f"{kernels}; no native kernels, because {reason}")
+        return Capabilities(FEATURES, f"{kernels}, and the native kernels ({find_toolchain()})")
 
     def host_link(self, device: torch.device) -> HostLink:
         return RuntimeLink("cuda", device)
@@ -44,7 +44,7 @@ class CudaBackend(TritonBackend):
     def platform(self, device: torch.device) -> "Platform":
         from moe_backends_cuda.platform import CudaPlatform
 
-        if _why_no_native_gemm(gpu := find_gpu(device)):
+        if _why_no_native_kernels(gpu := find_gpu(device)):
             return CudaPlatform(gpu)
         from moe_backends_cuda.hopper.cost_model import Card
         from moe_backends_cuda.hopper.platform import HopperPlatform
@@ -52,9 +52,9 @@ class CudaBackend(TritonBackend):
         return HopperPlatform(gpu, lambda: Card.of(device))
 
 
-def _why_no_native_gemm(gpu: GpuInfo) -> str | None:
+def _why_no_native_kernels(gpu: GpuInfo) -> str | None:
     if gpu.capability != (9, 0):
-        return "it is for sm_90 only"
+        return "they are for sm_90 only"
     try:
         find_toolchain()
     except ToolchainError as error:

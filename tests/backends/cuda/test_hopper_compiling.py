@@ -128,9 +128,9 @@ def test_experts_without_a_native_mainloop_use_triton(changes):
 @pytest.mark.parametrize(
     ("capability", "has_headers", "words"),
     [
-        ((9, 0), True, "and the native GEMM (CUTLASS "),
-        ((9, 0), False, 'no native GEMM, because CUTLASS\'s headers are missing; install the "hopper" extra'),
-        ((8, 0), True, "no native GEMM, because it is for sm_90 only"),
+        ((9, 0), True, "and the native kernels (CUTLASS "),
+        ((9, 0), False, 'no native kernels, because CUTLASS\'s headers are missing; install the "hopper" extra'),
+        ((8, 0), True, "no native kernels, because they are for sm_90 only"),
     ],
 )
 def test_the_backend_says_which_kernels_a_gpu_gets(monkeypatch, capability, has_headers, words):

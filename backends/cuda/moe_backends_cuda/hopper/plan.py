@@ -1,4 +1,4 @@
-"""Which experts the native kernel supports, and the constants with which it is compiled for one projection."""
+"""Which experts the native GEMM supports, and the constants with which it is compiled for one projection."""
 
 import math
 from dataclasses import dataclass
@@ -20,7 +20,7 @@ _QUEUE_BYTES = 16 * 24
 
 @dataclass(frozen=True)
 class HopperGemmConfig(GemmConfig):
-    """A tile of the native kernel.
+    """A tile of the native GEMM.
 
     `block_n` is 128 for each consumer warpgroup. `num_warps` counts only the loader and storer warps. `num_stages` is
     an upper bound, which `Plan.num_stages` lowers to fit.

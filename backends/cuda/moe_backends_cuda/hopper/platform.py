@@ -28,7 +28,7 @@ from moe_backends_cuda.platform import CudaPlatform
 
 
 class HopperPlatform(CudaPlatform):
-    """Also implements the three `Provider` protocols. After one failed build it offers only Triton's tiles."""
+    """Also implements the `Provider` protocols. After one failed build it offers only Triton's tiles."""
 
     def __init__(self, gpu: GpuInfo, find_card: Callable[[], Card] = Card) -> None:
         """`find_card` may create a CUDA context, so it is not called until tiles are chosen."""
