@@ -18,6 +18,7 @@ from tests.support.machine_code import disassemble, stack_bytes
 pytest.importorskip("cuda.bindings")
 from moe_backends.kernels.launch.strategy import QuantStrategy
 from moe_backends.kernels.launch.tiles import GroupedConfig
+from moe_backends.kernels.launch.tuning import record
 from moe_backends.kernels.projection import projections
 from moe_backends.kernels.routing import RouterParams
 from moe_backends_cuda.hopper import cost_model
@@ -145,3 +146,9 @@ def test_routes_to_other_ranks_count_against_the_gemv():
     config = dataclasses.replace(SHAPES["qwen3-next"], quantization="w4a16")
     problem = problem_of(config, 8, num_local_experts=64, local_route_fraction=1 / 8)
     assert isinstance(HopperPlatform(GPU, lambda: H200).tiles(problem), GroupedConfig)
+
+
+def test_a_tuning_table_stores_the_gemv_under_fixed_names():
+    tile = {"kind": "HopperGemvConfig", "columns": 16, "depth": 128}
+    want = {"kind": "FewTokenTiles", "gate_up": tile | {"warps": 4}, "down": tile | {"warps": 8, "stages": 3}}
+    assert record(gemv_tiles(problem_of(SHAPES["qwen3-30b"]), Card())) == want
