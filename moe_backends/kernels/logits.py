@@ -14,7 +14,6 @@ import triton.language as tl
 from moe_backends.kernels.launch.launcher import Launcher, ceil_div, next_power_of_2
 from moe_backends.kernels.launch.platform import Platform
 from moe_backends.kernels.launch.tiles import GemmConfig, router_suits_gemv
-from moe_backends.kernels.projection import in_bounds
 
 _PROGRAMS = 132  # one for each SM of an H100
 _MAX_SPLITS, _SUM_BLOCK = 16, 256
@@ -78,10 +77,9 @@ def _leading_term(values: tl.tensor) -> tl.tensor:
 def _load_step(x: tl.tensor, weight: tl.tensor, k: tl.tensor, HIDDEN: tl.constexpr, BLOCK_K: tl.constexpr) -> tl.tuple:
     """Return tokens [K, M] and weights [N, K], given the starts of their rows."""
     offsets = tl.multiple_of(k, BLOCK_K) + tl.arange(0, BLOCK_K)
-    is_inside = in_bounds(offsets, HIDDEN, BLOCK_K)
-    return tl.load(x + offsets[:, None], is_inside[:, None], 0.0), tl.load(
-        weight + offsets[None, :], is_inside[None, :], 0.0
-    )
+    is_inside = tl.full([BLOCK_K], True, tl.int1) if HIDDEN % BLOCK_K == 0 else offsets < HIDDEN
+    inputs = tl.load(x + offsets[:, None], is_inside[:, None], 0.0)
+    return inputs, tl.load(weight + offsets[None, :], is_inside[None, :], 0.0)
 
 
 @triton.jit(do_not_specialize=["tokens", "steps"])
@@ -201,7 +199,8 @@ class RouterLinear:
         is_large = is_16_bits and tokens * columns >= 2**18 and self._platform.shared_memory >= 2**17
         block_m = 16 if tokens <= 16 else 32 if tokens * columns <= 2**14 else 64 if tokens <= 512 else 128
         block_n = min(128 if is_large else 64, max(16, next_power_of_2(columns)))
-        block_k = min(64, max(16, next_power_of_2(hidden))) if hidden % 8 == 0 else 16
+        max_block_k = 64 if self._platform.shared_memory > 2**16 else 32  # Radeon's registers hold no more
+        block_k = min(max_block_k, max(16, next_power_of_2(hidden))) if hidden % 8 == 0 else 16
         stage_bytes = block_k * (2 * block_m + (2 if is_16_bits else 4) * block_n)
         tile = GemmConfig(
             block_m, block_n, block_k, 8 if block_n > 64 else 4, min(4, self._platform.shared_memory // stage_bytes)

@@ -97,12 +97,13 @@ class LoraShrink:
     def __init__(self, projection: Projection, tile: GemmConfig, platform: Platform) -> None:
         self._name, self._columns = "down" if projection.activation is None else "gate_up", projection.adapter_columns
         is_regular = projection.size_k % 8 == 0 and projection.dtype.itemsize == 2
+        max_block_k = 256 if platform.shared_memory > 2**16 else 128  # Radeon's registers hold no more
 
         def build(block_m: int, block_k: int) -> tuple[Launcher, int]:
             """Return the kernel, and its programs for each entry of the schedule."""
             block_m = min(block_m, tile.block_m)
             block_n = 64 if block_m > 32 and self._columns % 64 == 0 and self._columns > 64 else 32
-            block_k = max(16, min(next_power_of_2(projection.size_k), block_k if is_regular else 32))
+            block_k = max(16, min(next_power_of_2(projection.size_k), block_k if is_regular else 32, max_block_k))
             launch = Launcher(
                 _shrink,
                 platform,
