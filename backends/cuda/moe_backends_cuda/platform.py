@@ -36,6 +36,14 @@ def _prefetch(pointer: tl.tensor, size: tl.tensor) -> None:
     )  # fmt: skip
 
 
+@triton.jit
+def _discard(pointers: tl.tensor, mask: tl.tensor) -> None:
+    tl.inline_asm_elementwise(
+        "{ .reg .pred wanted; mov.u32 $0, 0; setp.ne.u32 wanted, $2, 0; @wanted discard.global.L2 [$1], 128; }",
+        "=&r,l,r", [pointers, mask.to(tl.int32)], tl.int32, is_pure=False, pack=1,
+    )  # fmt: skip
+
+
 class CudaPlatform:
     """Implements `kernels.launch.platform.Platform`."""
 
@@ -45,6 +53,8 @@ class CudaPlatform:
         self.options: Mapping[str, Any] = {"launch_pdl": has_pdl, "enable_fp_fusion": True}
         self.pdl_wait = _pdl_wait if has_pdl else no_pdl_wait
         self.prefetch = _prefetch if has_pdl else None
+        self.discard = _discard if gpu.is_hopper else None  # its gain has been measured only there
+        self.max_discarded_bytes = 48 * 2**20  # about the size of L2
         fp8 = torch.float8_e4m3fn if gpu.capability >= (8, 9) else None
         self.instructions = Instructions(fp8, has_nvfp4=gpu.capability[0] in (10, 12))
         self.spills_early, self.has_32bit_offsets = gpu.capability[0] >= 10, False

@@ -10,6 +10,8 @@ import triton.language as tl  # noqa: F401  (the interpreter looks for it in the
 from moe_backends.kernels.launch.strategy import Instructions
 from moe_backends.kernels.launch.tiles import BackwardConfig, PipelineConfig, Problem
 
+DISCARDED_LINE = 128  # the size and alignment, in bytes, of what `Platform.discard` drops
+
 
 class TileUnavailableError(Exception):
     """A platform failed to build its native kernel for a tile. It no longer offers that tile, so choose again."""
@@ -25,6 +27,9 @@ class Platform(Protocol):
         pdl_wait: A `triton.jit` function that each program calls before it touches memory. If `options` enable
             programmatic dependent launch (PDL), it waits for the previous kernel. Otherwise it is `no_pdl_wait`.
         prefetch: A `triton.jit` function that starts to fetch a range of bytes into the cache, or None.
+        discard: A `triton.jit` function of pointers and a mask, or None. It drops the line at each pointer from the
+            cache without writing it back, and so leaves its contents undefined.
+        max_discarded_bytes: A larger buffer has mostly left the cache, so it is not worth discarding.
         shared_memory: The bytes of shared memory that one program may use.
         spills_early: Without a `register_limit`, the compiler spills a few registers to fit more programs on an SM.
         has_32bit_offsets: Triton compiles a variant with 32-bit offsets for a tensor whose storage is under 2 GiB.
@@ -35,6 +40,8 @@ class Platform(Protocol):
     options: Mapping[str, Any]
     pdl_wait: Any
     prefetch: Any
+    discard: Any
+    max_discarded_bytes: int
     instructions: Instructions
     shared_memory: int
     spills_early: bool
