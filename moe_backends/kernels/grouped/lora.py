@@ -1,17 +1,22 @@
 """LoRA in the grouped pipeline: a shrink kernel multiplies by every adapter's A, and the main GEMM's epilogue by B."""
 
+import bisect
+
 import torch
 import triton
 import triton.language as tl
 
 from moe_backends.backend import Weights
 from moe_backends.kernels.grouped.sort import Schedule
-from moe_backends.kernels.launch.launcher import Launcher, next_power_of_2
+from moe_backends.kernels.launch.launcher import Launcher, ceil_div, next_power_of_2
 from moe_backends.kernels.launch.platform import Platform
 from moe_backends.kernels.launch.tiles import GemmConfig
 from moe_backends.kernels.projection import Projection, in_bounds, weight_rows
 
 LoraOperands = tuple[torch.Tensor | None, torch.Tensor | None]  # the shrink kernel's output, and B
+
+_MAX_ROWS = 12, 24, 96  # the mean rows per expert up to which each of `_shrink`'s sizes is used
+_ROOMY = 200 * 1024  # the shared memory of GPUs whose asynchronous MMAs suit a block of 64 rows
 
 
 @triton.jit
@@ -39,7 +44,7 @@ def _shrink(
     """
     PDL_WAIT()
     GRID_N: tl.constexpr = P.adapter_columns // BLOCK_N
-    GRID_M: tl.constexpr = TILE_M // BLOCK_M
+    GRID_M: tl.constexpr = (TILE_M + BLOCK_M - 1) // BLOCK_M
     # Programs that are likely to have work come first, so that they spread over the device.
     count = tl.num_programs(0) // (GRID_M * GRID_N)
     tile, part = tl.program_id(0) % count, tl.program_id(0) // count
@@ -47,7 +52,8 @@ def _shrink(
     expert, first_tile, start, end = (tl.load(entry), tl.load(entry + 1), tl.load(entry + 2), tl.load(entry + 3))
     column = part // GRID_M * BLOCK_N + tl.arange(0, BLOCK_N)
     column_owners, column_scales = tl.load(owners + column), tl.load(scales + column)
-    start += (tile - first_tile) * TILE_M + part % GRID_M * BLOCK_M
+    start += (tile - first_tile) * TILE_M
+    start, end = start + part % GRID_M * BLOCK_M, tl.minimum(end, start + TILE_M)
     if (end > 0) & (start < end):
         position = start + tl.arange(0, BLOCK_M)
         valid = position < end
@@ -99,9 +105,9 @@ class LoraShrink:
         is_regular = projection.size_k % 8 == 0 and projection.dtype.itemsize == 2
         max_block_k = 256 if platform.shared_memory > 2**16 else 128  # Radeon's registers hold no more
 
-        def build(block_m: int, block_k: int) -> tuple[Launcher, int]:
+        def build(block_m: int, block_k: int, **options: int) -> tuple[Launcher, int]:
             """Return the kernel, and its programs for each entry of the schedule."""
-            block_m = min(block_m, tile.block_m)
+            block_m = min(block_m, next_power_of_2(tile.block_m))
             block_n = 64 if block_m > 32 and self._columns % 64 == 0 and self._columns > 64 else 32
             block_k = max(16, min(next_power_of_2(projection.size_k), block_k if is_regular else 32, max_block_k))
             launch = Launcher(
@@ -113,11 +119,13 @@ class LoraShrink:
                 block_n,
                 block_k,
                 num_warps=8 if block_m > 64 else 4,
+                **options,
             )
-            return launch, tile.block_m // block_m * (self._columns // block_n)
+            return launch, ceil_div(tile.block_m, block_m) * (self._columns // block_n)
 
         # A masked row costs as much to load as a real one, so the block follows the rows per expert.
-        self._experts, self._by_size = projection.experts, (build(16, 256), build(32, 128), build(128, 64))
+        middle = build(64, 128, num_stages=4) if platform.shared_memory >= _ROOMY else build(32, 128)
+        self._experts, self._by_size = projection.experts, (build(16, 256), build(32, 128), middle, build(128, 64))
 
     def __call__(
         self, rows: torch.Tensor, weights: Weights, adapters: torch.Tensor, schedule: Schedule
@@ -127,6 +135,6 @@ class LoraShrink:
         )
         routes = schedule.sorted_token_ids.shape[0]
         out = rows.new_empty((routes, self._columns))
-        launch, programs = self._by_size[(routes > 12 * self._experts) + (routes > 96 * self._experts)]
+        launch, programs = self._by_size[bisect.bisect_left(_MAX_ROWS, routes / self._experts)]
         launch(schedule.tiles.shape[0] * programs, rows, lora_a, owners, scales, adapters, out, *schedule[:2])
         return out, lora_b
