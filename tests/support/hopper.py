@@ -136,13 +136,19 @@ CASES = {
     "w8a16, narrow groups": _case(256, 96, mb.Quantization("w8a16", group_size=32), activation="relu2"),
     "w4a16, whole steps": _case(512, 256, mb.Quantization("w4a16", group_size=32, zero_points=True)),
     "w4a4-mxfp4": _case(288, 96, "w4a4-mxfp4"),
+    "w8a8-fp8": _case(416, 160, "w8a8-fp8", expert_bias=True),
+    "w8a8-fp8, one scale": _case(
+        96, 288, mb.Quantization("w8a8-fp8", group_size="tensor"), activation="relu2", dtype=_HALF
+    ),
+    "mxfp8": _case(352, 160, "mxfp8", expert_bias=True),
+    "mxfp8, whole steps": _case(512, 256, "mxfp8", activation="relu2"),
     **{
         f"{name or 'bf16'}, adapted": _case(288, 160, name, True)
-        for name in (None, "fp8-block", "w8a8-int8", "w4a16", "w8a16")
+        for name in (None, "fp8-block", "w8a8-fp8", "w8a8-int8", "w4a16", "w8a16")
     },
 }  # fmt: skip
-GEMV_CASES = {name: case for name, case in CASES.items() if name not in ("w8a8-int8, fp16", "w4a4-mxfp4")} | {
-    "w8a8-fp8": _case(416, 160, "w8a8-fp8", expert_bias=True),
+_WITHOUT_GEMV = "w8a8-int8, fp16", "w4a4-mxfp4", "mxfp8", "mxfp8, whole steps"
+GEMV_CASES = {name: case for name, case in CASES.items() if name not in _WITHOUT_GEMV} | {
     "w4a8": _case(1056, 288, mb.Quantization("w4a8", group_size=64, zero_points=True), dtype=_HALF),
     "w4a16, one scale": _case(544, 96, mb.Quantization("w4a16", group_size="channel", scale_dtype=torch.float32)),
     "w8a16, wide groups": _case(1312, 288, mb.Quantization("w8a16", group_size=512, scale_dtype=_HALF)),
@@ -163,7 +169,7 @@ SANITIZED = [
     (CASES[name], index)
     for name, index in [
         ("bf16", 1), ("fp16, one step", 0), ("fp8-block", 1), ("fp8-block, ungated", 2), ("w8a8-int8", 0), ("w4a16", 0),
-        ("w4a16, fp16", 2), ("mxfp4", 1), ("w4a16, adapted", 2), ("fp8-block, adapted", 1),
-        ("nvfp4", 2), ("nvfp4, whole steps", 0), ("w8a16", 1),
+        ("w4a16, fp16", 5), ("mxfp4", 1), ("w4a16, adapted", 4), ("fp8-block, adapted", 1), ("nvfp4", 5),
+        ("nvfp4, whole steps", 2), ("w8a16", 3), ("w8a8-fp8", 1), ("mxfp8", 4),
     ]
 ]  # fmt: skip

@@ -20,9 +20,9 @@ LARGE = mb.MoEConfig(1024, 512, 64, 8)
 
 def every_tile(cases):
     return [
-        pytest.param(case, index, id=f"{name}, {tiles.down.block_m} rows{', presorted' * tiles.gate_up.presorted}")
+        pytest.param(case, index, id=f"{name}, {tile.block_m}x{tile.block_n}{', presorted' * tile.presorted}")
         for name, case in cases.items()
-        for index, tiles in enumerate(case.tiles)
+        for index, tile in enumerate(tiles.gate_up for tiles in case.tiles)
     ]
 
 
@@ -37,7 +37,7 @@ def test_odd_shapes(case, index):
     every_tile(
         {
             str(name): Case(dataclasses.replace(LARGE, quantization=name))
-            for name in (None, "fp8-block", "w8a8-int8", "w4a16", "mxfp4", "nvfp4", "w8a16")
+            for name in (None, "fp8-block", "w8a8-fp8", "w8a8-int8", "w4a16", "mxfp4", "nvfp4", "w8a16", "mxfp8")
         }
     ),
 )
@@ -53,6 +53,17 @@ def test_a_thousand_calls_give_the_same_bits(case, index):
     weights = {name: tensor.cuda() for name, tensor in weights.items()}
     want = reference.forward(case.config, weights, x, router_logits=logits, dtype=torch.float32)
     assert ((y - want).norm(dim=1) / want.norm(dim=1)).max() <= 3 * reference.tolerance(case.config)
+
+
+@pytest.mark.parametrize("name", ["w4a16", "w4a16, fp16", "nvfp4", "w8a16", "mxfp8"])
+@pytest.mark.parametrize("index", [0, 2])
+def test_a_job_of_few_rows_gives_the_bits_of_a_larger_one(name, index):
+    """They use different MMA instructions. The repeats look for a stage that is refilled while it is still read."""
+    case = Case(dataclasses.replace(CASES[name].config, hidden_size=2048, num_logical_experts=64, top_k=8))
+    subject = case.subject(index)
+    (layer, _), (x, logits) = subject.layer(case.config), subject.inputs(case.config, 400)
+    want = layer(x, logits)[:20]
+    assert torch.stack([layer(x[:20], logits[:20]) == want for _ in range(200)]).all()
 
 
 @pytest.mark.parametrize(("case", "index"), every_tile(TRAINING_CASES))
@@ -134,7 +145,7 @@ def test_a_bias_of_another_dtype_is_an_error():
         layer(*subject.inputs(config, 40))
 
 
-@pytest.mark.parametrize("index", [0, 2])
+@pytest.mark.parametrize("index", [0, 5])
 def test_nvfp4_takes_every_finite_scale(index):
     """That includes subnormal and negative ones, which our quantizer seldom or never writes."""
     case = CASES["nvfp4, whole steps"]
@@ -144,3 +155,13 @@ def test_nvfp4_takes_every_finite_scale(index):
         scales = layer.experts.down_scale
         scales.copy_(torch.randint_like(scales, largest + 1) | 128 * torch.randint_like(scales, 2))
         subject.compare(layer, {name: tensor.cpu() for name, tensor in layer.read_weights().items()}, 100)
+
+
+@pytest.mark.parametrize("index", [0, 1])
+def test_w8a8_fp8_sums_a_long_row_in_float32(index):
+    """An FP8 wgmma that accumulated the whole row would be off by more than 1e-2."""
+    case = Case(mb.MoEConfig(14336, 256, 2, 1, quantization="w8a8-fp8"))
+    subject = case.subject(index)
+    (layer, _), (x, logits) = subject.layer(case.config), subject.inputs(case.config, 200)
+    want = reference.forward(case.config, layer.read_weights(), x, router_logits=logits, dtype=torch.float32)
+    assert_close(layer(x, logits), want, 7e-3)

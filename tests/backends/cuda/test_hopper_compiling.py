@@ -41,6 +41,8 @@ COMPILED = {
         (None, True),
         ("w4a16", True),
         ("nvfp4", False),
+        ("w8a8-fp8", False),
+        ("mxfp8", False),
     ]
 } | {"mxfp4": Case(GPT_OSS)}
 
@@ -66,8 +68,17 @@ def projections_to_compile():
 @pytest.mark.parametrize(("name", "index"), list(projections_to_compile()))
 def test_it_compiles_with_no_spill(name, index):
     case = COMPILED[name]
-    tiles = case.tiles[-1 if name == "w8a8-int8" else -2]
+    tiles = case.tiles[{"mxfp8": 2, "nvfp4": 4}.get(name, -2)]
     assert check_compiled(plans(case.problem, tiles)[index]) == 0
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("name", COMPILED)
+def test_no_tile_spills(name):
+    case = COMPILED[name]
+    assert [check_compiled(plan) for tiles in case.tiles for plan in plans(case.problem, tiles)] == [0] * 2 * len(
+        case.tiles
+    )
 
 
 @pytest.mark.parametrize("kernel", ["gate_up", "down backward", "wgrad"])
@@ -113,7 +124,8 @@ def test_every_offered_tile_fits_at_least_two_stages():
         {"quantization": mb.Quantization("w4a16", group_size=96)},
         {"quantization": mb.Quantization("w4a16", group_index=True)},
         {"quantization": mb.Quantization("w4a16", scale_dtype=torch.float32)},
-        {"quantization": "w8a8-fp8"},
+        {"quantization": mb.Quantization("w8a8-fp8", static_activations=True)},
+        {"quantization": "w4a8"},
         {"quantization": "mxfp4", "dtype": torch.float16},
     ],
     ids=str,

@@ -106,7 +106,11 @@ def test_experts_that_the_gemv_cannot_run_are_left_to_triton(changes):
         ("qwen3-30b", "w4a16", 4, "HopperGemvConfig", None),
         ("qwen3-30b", "fp8-block", 128, "HopperGemmConfig", 64),
         ("qwen3-30b", None, 3000, "HopperGemmConfig", 128),
-        ("qwen3-next", "w4a16", 1200, "HopperGemmConfig", 32),
+        ("qwen3-30b", "w4a16", 960, "HopperGemmConfig", 96),
+        ("qwen3-30b", "w4a16", 1760, "HopperGemmConfig", 128),
+        ("qwen3-next", "w4a16", 307, "HopperGemmConfig", 32),
+        ("qwen3-next", "w4a16", 1433, "HopperGemmConfig", 64),
+        ("deepseek-v3-tp8", "w4a16", 8, "HopperGemmConfig", 32),
     ],
 )
 def test_the_cost_model_picks_what_was_fastest_on_an_h200(shape, quantization, tokens, kind, block_m):

@@ -24,8 +24,8 @@ _DECODE_US, _GROUPED_US = 5.3, 12.8  # launching, routing, sorting and the first
 _GEMV_CYCLES = 0.036  # for each weight
 _ROUTING_CYCLES = 0.18  # for each router column and each column of a route's activations
 _STEP_CYCLES = 310  # for each step along K
-_DEQUANTIZE_CYCLES = 0.0126  # for each weight
-_MMA_CYCLES = {"dense": 8e-4, "8-bit": 3.6e-4, "dequantized": 5.5e-4}  # for each weight and row
+_DEQUANTIZE_CYCLES = 0.0123  # for each weight
+_MMA_CYCLES = {"dense": 8e-4, "8-bit": 3.6e-4, "dequantized": 4.45e-4}  # for each weight and row
 
 
 @dataclass(frozen=True)

@@ -68,7 +68,8 @@ def checked_addresses(
 def tensor_map(address: int, sizes: tuple[int, ...], strides: tuple[int, ...], box: tuple[int, ...]) -> bytes:
     """Return a TMA descriptor of a byte tensor, with dimensions innermost first.
 
-    It depends only on the arguments, so a cached one cannot go stale.
+    It depends only on the arguments, so a cached one cannot go stale. L2 fetches 128 bytes at a time, because with 256
+    the second half of a row that is marked to be evicted first is often gone before its step.
     """
     encoded = _checked(
         driver.cuTensorMapEncodeTiled(
@@ -81,7 +82,7 @@ def tensor_map(address: int, sizes: tuple[int, ...], strides: tuple[int, ...], b
             [driver.cuuint32_t(1)] * len(sizes),
             driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
             _SWIZZLES[box[0]],
-            driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+            driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
             driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
         )
     )

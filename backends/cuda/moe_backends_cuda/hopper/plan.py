@@ -16,6 +16,7 @@ CONSUMER_N = 128  # the weight rows of each consumer warpgroup
 LINE = 128  # the bytes in one swizzled line of shared memory
 _SHARED_MEMORY, _RESERVED = 228 * 1024, 1024  # the bytes of an SM, and those that the driver reserves per block
 _QUEUE_BYTES = 16 * 24
+_MIN_HELPER_REGISTERS = 72
 
 
 @dataclass(frozen=True)
@@ -54,12 +55,12 @@ def mainloop_for(spec: ExpertsSpec) -> str | None:
         return "direct"
     if quantization.static_activations or quantization.group_index or spec.interleaved:
         return None
-    if quantization.name == "fp8-block":
+    if quantization.name in ("fp8-block", "w8a8-fp8"):
         return "blockwise"
-    if quantization.name == "w8a8-int8":  # not w8a8-fp8, as an FP8 wgmma accumulates too coarsely for a whole row
+    if quantization.name == "w8a8-int8":
         return "direct"
     is_bfloat16 = spec.dtype == torch.bfloat16
-    if quantization.name in ("mxfp4", "w4a4-mxfp4"):
+    if quantization.name in ("mxfp4", "w4a4-mxfp4", "mxfp8"):
         return "mixed_input" if is_bfloat16 else None
     if quantization.name == "nvfp4":  # its scales are read a word at a time
         return "mixed_input" if is_bfloat16 and spec.hidden_size % 64 == spec.intermediate_size % 64 == 0 else None
@@ -86,7 +87,9 @@ class Plan:
         weight_quant = self.projection.weight_quant
         if weight_quant is None:
             return "direct"
-        return "mixed_input" if weight_quant.permutation else "blockwise" if weight_quant.block_rows > 1 else "direct"
+        if weight_quant.permutation:
+            return "mixed_input"
+        return "blockwise" if weight_quant.element == "e4m3" else "direct"
 
     @property
     def gathers(self) -> bool:
@@ -173,6 +176,7 @@ class Plan:
             "WEIGHT_ON_INPUT": projection.weight_on_input and activation is not None,
             "HAS_BIAS": projection.has_bias,
             "HAS_ZEROS": weight_quant is not None and weight_quant.has_zeros,
+            "HAS_BLOCK_SCALES": weight_quant is not None and weight_quant.block_rows > 1,
             "HAS_GLOBAL_SCALES": weight_quant is not None and weight_quant.scale == "e4m3",
         }
         choices = {
@@ -220,8 +224,13 @@ class Plan:
     def _registers(self) -> tuple[int, int]:
         """Return the registers per consumer thread and per loader or storer thread, or zeros to split evenly."""
         equal_share = 2**16 // (self.threads * self.tile.blocks_per_sm) // 8 * 8
-        needed = min(self.tile.block_m + (48 if self.mainloop == "direct" else 88), 216)
+        is_int8 = self._operand == torch.int8
+        needed = (
+            self.tile.block_m + {"direct": 64 if is_int8 else 48, "blockwise": 88, "mixed_input": 128}[self.mainloop]
+        )
         if equal_share >= needed - 16 or self.tile.num_warps % 4:
             return 0, 0
         consumers, helpers = self.tile.block_n // CONSUMER_N, self.tile.num_warps // 4
-        return needed, (equal_share * (consumers + helpers) - needed * consumers) // helpers // 8 * 8
+        total = equal_share * (consumers + helpers)
+        granted = min(needed, (total - _MIN_HELPER_REGISTERS * helpers) // consumers // 8 * 8)
+        return granted, (total - granted * consumers) // helpers // 8 * 8

@@ -6,6 +6,7 @@ from dataclasses import replace
 from moe_backends.kernels.launch.launcher import ceil_div
 from moe_backends.kernels.launch.tiles import BackwardConfig, DecodeConfig, GroupedConfig, PipelineConfig, Problem
 from moe_backends.kernels.launch.tuning import MAX_GEMV_TOKENS
+from moe_backends.quantization.elements import ELEMENTS
 from moe_backends_cuda.hopper.cost_model import Card, decode_us, grouped_us
 from moe_backends_cuda.hopper.gemv_plan import ROWS, HopperGemvConfig, has_gemv
 from moe_backends_cuda.hopper.plan import LINE, HopperGemmConfig, mainloop_for
@@ -19,13 +20,13 @@ _GEMV_STEPS_IN_FLIGHT = 48  # gate_up's on an SM, which leaves shared memory for
 
 def _supported_tiles(problem: Problem) -> list[HopperGemmConfig]:
     mainloop = mainloop_for(problem.spec) if problem.aligned else None
-    if mainloop == "mixed_input" and problem.spec.quantization and problem.spec.quantization.name == "w8a16":
-        small = [HopperGemmConfig(block_m, 128, 128, blocks_per_sm=2) for block_m in (32, 64)]
-        return [*small, HopperGemmConfig(128, 256, 64)]
-    if mainloop == "mixed_input":
+    if mainloop == "mixed_input" and problem.spec.quantization:
+        # Each step has a fixed cost, so most tiles take a whole line of each weight row in a step.
+        line_k = 8 * LINE // ELEMENTS[problem.spec.quantization.format.weights.element].bits
         return [
-            HopperGemmConfig(32, 128, 256, blocks_per_sm=2),
+            HopperGemmConfig(32, 128, line_k, blocks_per_sm=2),
             HopperGemmConfig(64, 128, 128, blocks_per_sm=2),
+            *(HopperGemmConfig(block_m, 256, line_k) for block_m in (32, 64, 96)),
             HopperGemmConfig(128, 256, 128),
         ]
     if mainloop == "blockwise":

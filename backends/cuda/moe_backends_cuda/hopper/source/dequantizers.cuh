@@ -92,15 +92,27 @@ struct E2m1 {
   }
 };
 
+// Return a pair of bytes of a word as bfloat16s: bytes 0 and 2, or else 1 and 3. Each has its e4m3 value times 2^-120.
+INLINE uint32_t widen_e4m3(uint32_t word, bool is_odd) {
+  uint32_t extended;  // the permutation also extends each byte's sign
+  asm("prmt.b32 %0, %1, 0, %2;" : "=r"(extended) : "r"(word), "r"(is_odd ? 0xB391 : 0xA280));
+  return extended << 4 & twice(0x87F0);
+}
+
+// MXFP8 has the scales of MXFP4.
+struct Mxfp8 : E2m1 {
+  static constexpr float RESCALE = 0x1p24f;
+
+  uint32_t operator()(uint32_t word, int r) const { return multiply_pair(widen_e4m3(word, r), factor); }
+};
+
 // NVFP4 has an e4m3 scale for every 16 columns, so the two pairs of threads in a row have different ones. A word of
 // four scales covers two chunks of 32 columns, and a thread converts its scales for both at once.
 struct Nvfp4 : E2m1 {
   uint32_t both;
 
-  // Shifted into a bfloat16, an e4m3 has its value times 2^-120. The permutation also extends each byte's sign.
   void set_two(uint32_t codes) {
-    asm("prmt.b32 %0, %1, 0, %2;" : "=r"(both) : "r"(codes), "r"(lane() % 4 / 2 ? 0xB391 : 0xA280));
-    both = multiply_pair(multiply_pair(both << 4 & twice(0x87F0), bfloat16_power(108)), bfloat16_power(108));
+    both = multiply_pair(multiply_pair(widen_e4m3(codes, lane() % 4 / 2), bfloat16_power(108)), bfloat16_power(108));
   }
 
   // Written this way, ptxas folds the choice of a half into the multiplications.
@@ -110,7 +122,7 @@ struct Nvfp4 : E2m1 {
   }
 };
 
-// FP8 weights become float16 in any layer, since one instruction converts a pair of adjacent ones.
+// In the GEMV, FP8 weights become float16 in any layer, since one instruction converts a pair of adjacent ones.
 struct E4m3 {
   static constexpr float RESCALE = 1;
 
@@ -124,5 +136,7 @@ struct E4m3 {
 using IntegerDequantizer =
     cute::conditional_t<ELEMENT == Element::int8, SubnormalInt8,
                         cute::conditional_t<IS_BFLOAT16 && !HAS_ZEROS, SubnormalInt4, OffsetInt4>>;
-using Dequantizer = cute::conditional_t<ELEMENT != Element::e2m1, IntegerDequantizer,
-                                        cute::conditional_t<HAS_GLOBAL_SCALES, Nvfp4, E2m1>>;
+using FloatDequantizer =
+    cute::conditional_t<ELEMENT == Element::e4m3, Mxfp8, cute::conditional_t<HAS_GLOBAL_SCALES, Nvfp4, E2m1>>;
+using Dequantizer =
+    cute::conditional_t<ELEMENT == Element::e2m1 || ELEMENT == Element::e4m3, FloatDequantizer, IntegerDequantizer>;

@@ -23,9 +23,9 @@ INLINE void consume(Consumer& c, const Job& job) {
   }
   float acc[N] = {};
   if constexpr (MAINLOOP == Mainloop::direct) mainloop_direct(c, job, acc);
-  if constexpr (MAINLOOP == Mainloop::blockwise) mainloop_blockwise<Operand, K_STEPS>(c, acc);
+  if constexpr (MAINLOOP == Mainloop::blockwise) mainloop_blockwise(c, job, acc);
   if constexpr (MAINLOOP == Mainloop::mixed_input) mainloop_mixed_input(c, job, acc);
-  if constexpr (ADAPTER_STEPS > 0 && !SWAP_AB) mainloop_blockwise<Value, ADAPTER_STEPS>(c, acc);
+  if constexpr (ADAPTER_STEPS > 0 && !SWAP_AB) accumulate_blocks<Value, ADAPTER_STEPS>(c, acc);
   if constexpr (ADAPTER_STEPS > 0 && SWAP_AB) c.release(accumulate_stages<Value, N, ADAPTER_STEPS>(c, acc));
   epilogue(c, job, acc);
 }

@@ -9,6 +9,7 @@
 
 class Multiplier {
   using Unpack = cute::conditional_t<ELEMENT == Element::e4m3, E4m3, Dequantizer>;
+  using Operand = cute::conditional_t<ELEMENT == Element::e4m3, cutlass::half_t, Value>;
 
   static constexpr int TURNS = ceil_div(VECTORS * STEPS, WARPS);
   static constexpr int SEGMENT_K = NUM_GROUPS == 1 || GROUP_SIZE > STEP_K ? STEP_K : GROUP_SIZE;  // with one scale
@@ -67,20 +68,6 @@ class Multiplier {
     commit_copies();
   }
 
-  static INLINE void mma(float (&sums)[4], const uint32_t (&left)[4], uint2 right) {
-#define MMA(TYPE)                                                            \
-  asm("mma.sync.aligned.m16n8k16.row.col.f32." TYPE "." TYPE                 \
-      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
-      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])           \
-      : "r"(left[0]), "r"(left[1]), "r"(left[2]), "r"(left[3]), "r"(right.x), "r"(right.y))
-    if constexpr (IS_BFLOAT16 && ELEMENT != Element::e4m3) {
-      MMA("bf16");
-    } else {
-      MMA("f16");
-    }
-#undef MMA
-  }
-
   // Multiply 16 columns, from `k` on in a step. `words` has this thread's word of each 16 bytes of its two rows.
   static INLINE void multiply(float (&sums)[4], const uint32_t (&words)[8][2], const Unpack (&unpack)[2],
                               const uint4* inputs, int k) {
@@ -93,12 +80,12 @@ class Multiplier {
     }
     if constexpr (BITS == 16) {
       const uint32_t* pairs = reinterpret_cast<const uint32_t*>(inputs) + k / 2 + own;
-      mma(sums, left, {pairs[0], pairs[4]});
+      mma_sync<Operand>(sums, left, {pairs[0], pairs[4]});
     } else if constexpr (BITS == 8) {
-      mma(sums, left, reinterpret_cast<const uint2*>(inputs)[k / 4 + own]);
+      mma_sync<Operand>(sums, left, reinterpret_cast<const uint2*>(inputs)[k / 4 + own]);
     } else {
       const uint4 pairs = inputs[chunk * 4 + own];
-      mma(sums, left, k % 32 ? uint2{pairs.z, pairs.w} : uint2{pairs.x, pairs.y});
+      mma_sync<Operand>(sums, left, k % 32 ? uint2{pairs.z, pairs.w} : uint2{pairs.x, pairs.y});
     }
   }
 

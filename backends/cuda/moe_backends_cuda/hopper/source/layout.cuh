@@ -14,7 +14,7 @@ constexpr int RESULT_COLUMNS = STORERS_ACTIVATE ? BLOCK_N : OUTPUTS;
 constexpr int GRID_N = ceil_div(SIZE_N, OUTPUTS);
 constexpr int K_STEPS = ceil_div(SIZE_K, BLOCK_K);
 constexpr int LINES = BLOCK_K * sizeof(Operand) / LINE;
-constexpr int PACKED_BITS = ELEMENT == Element::int8 ? 8 : 4;
+constexpr int PACKED_BITS = ELEMENT == Element::int8 || ELEMENT == Element::e4m3 ? 8 : 4;
 constexpr int WEIGHT_BYTES = ELEMENT == Element::plain ? LINE : BLOCK_K * PACKED_BITS / 8;  // per weight row and stage
 constexpr int ADAPTER_BLOCK_K = WEIGHT_BYTES / sizeof(Value);
 constexpr int ADAPTER_STEPS = ceil_div(ADAPTER_COLUMNS, ADAPTER_BLOCK_K);

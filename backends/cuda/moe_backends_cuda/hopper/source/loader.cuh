@@ -109,16 +109,15 @@ class Loader {
       Scales::load(words, a.scales, job, thread, step);
       if (HAS_ZEROS) Zeros::load(words, a.zeros, job, thread, step);
     }
-    constexpr bool BY_STEP = MAINLOOP == Mainloop::blockwise;
-    if (SCALES_ROWS && (BY_STEP || step == K_STEPS - 1)) {
+    if (SCALES_ROWS && (HAS_BLOCK_SCALES || step == K_STEPS - 1)) {
 #pragma unroll
       for (int i = 0; i < HELD; ++i) {
         const int64_t from = GATHERS ? sources.rows[i] : job.start + held_row(i);
         if (held_row(i) < job.rows)
-          copy_word(words + held_row(i), a.source_scales + (BY_STEP ? from * K_STEPS + step : from));
+          copy_word(words + held_row(i), a.source_scales + (HAS_BLOCK_SCALES ? from * K_STEPS + step : from));
       }
     }
-    if (BY_STEP && thread < 2 * CONSUMERS) {
+    if (HAS_BLOCK_SCALES && thread < 2 * CONSUMERS) {
       const Channel channel = job.channel(thread * 64);
       const int block =
           (job.expert * PARTS + channel.part) * ceil_div(SIZE_N, 128) + min(channel.column, SIZE_N - 1) / 128;

@@ -21,8 +21,7 @@ INLINE int accumulate_stages(Consumer& c, Register<Input> (&total)[N]) {
 #pragma unroll
       for (int i = 0; i < 2; ++i) {
         const uint64_t left = IS_N_MAJOR ? weights.at(i * 64 + byte / 2, 0) : weights.at(i * 64, byte);
-        multiply<Input, N, IS_N_MAJOR ? gmma::Major::MN : gmma::Major::K>(total + i * (N / 2), true, rows.at(0, byte),
-                                                                          left);
+        Wgmma<Input, N>::template issue<IS_N_MAJOR>(total + i * (N / 2), true, rows.at(0, byte), left);
       }
     }
     cute::warpgroup_commit_batch();

@@ -3,64 +3,13 @@
 
 #include "jobs.cuh"
 #include "wgmma.cuh"
+#include "wgmma_widths.cuh"
 
 template <class Input>
 using Sum = cute::conditional_t<cute::is_same_v<Input, int8_t>, int32_t, float>;
 
 template <class Input>
 using Register = cute::conditional_t<cute::is_same_v<Input, int8_t>, uint32_t, float>;
-
-// CuTe's own selector would bring in every size and the sparse forms, which take ten seconds to parse.
-template <class Input, int N>
-struct Instruction;
-
-#define INSTRUCTIONS(N)                                                              \
-  template <>                                                                        \
-  struct Instruction<cutlass::bfloat16_t, N> {                                       \
-    template <gmma::Major LEFT>                                                      \
-    using SS = gmma::MMA_64x##N##x16_F32BF16BF16_SS<LEFT, gmma::Major::K>;           \
-    using RS = gmma::MMA_64x##N##x16_F32BF16BF16_RS<gmma::Major::K, gmma::Major::K>; \
-  };                                                                                 \
-  template <>                                                                        \
-  struct Instruction<cutlass::half_t, N> {                                           \
-    template <gmma::Major LEFT>                                                      \
-    using SS = gmma::MMA_64x##N##x16_F32F16F16_SS<LEFT, gmma::Major::K>;             \
-    using RS = gmma::MMA_64x##N##x16_F32F16F16_RS<gmma::Major::K, gmma::Major::K>;   \
-  };                                                                                 \
-  template <>                                                                        \
-  struct Instruction<cutlass::float_e4m3_t, N> {                                     \
-    template <gmma::Major>                                                           \
-    using SS = gmma::MMA_64x##N##x32_F32E4M3E4M3_SS_TN<>;                            \
-  };                                                                                 \
-  template <>                                                                        \
-  struct Instruction<int8_t, N> {                                                    \
-    template <gmma::Major>                                                           \
-    using SS = gmma::MMA_64x##N##x32_S32S8S8_SS_TN;                                  \
-  };
-INSTRUCTIONS(16)
-INSTRUCTIONS(32)
-INSTRUCTIONS(64)
-INSTRUCTIONS(96)
-INSTRUCTIONS(128)
-#undef INSTRUCTIONS
-
-constexpr int widest_instruction(int n) { return n >= 32 ? n / 32 * 32 : 16; }
-
-// Multiply [64, 32 bytes] by [N, 32 bytes], into N / 2 registers of each thread. The left operand is a descriptor or
-// four registers. The right operand is a descriptor of rows of LINE bytes.
-template <class Input, int N, gmma::Major LEFT = gmma::Major::K, class... Left>
-INLINE void multiply(Register<Input>* total, bool accumulates, uint64_t right, Left... left) {
-  constexpr int FIRST = widest_instruction(N);
-  if constexpr (sizeof...(Left) == 1) {
-    using Op = typename Instruction<Input, FIRST>::template SS<LEFT>;
-    issue<Op>(total, accumulates, cute::make_index_sequence<FIRST / 2>(), left..., right);
-  } else {
-    issue<typename Instruction<Input, FIRST>::RS>(total, accumulates, cute::make_index_sequence<FIRST / 2>(), left...,
-                                                  right);
-  }
-  if constexpr (FIRST < N)
-    multiply<Input, N - FIRST, LEFT>(total + FIRST / 2, accumulates, right + (FIRST * LINE >> 4), left...);
-}
 
 struct Consumer {
   const Arguments& a;

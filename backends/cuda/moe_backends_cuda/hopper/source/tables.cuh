@@ -64,10 +64,11 @@ struct GroupTable {
   }
 };
 
-using Scales = GroupTable<cute::conditional_t<ELEMENT == Element::e2m1, uint8_t, uint16_t>, 0>;
+using Scales =
+    GroupTable<cute::conditional_t<ELEMENT == Element::e2m1 || ELEMENT == Element::e4m3, uint8_t, uint16_t>, 0>;
 using Zeros = GroupTable<int8_t, Scales::END>;
 
-// With 8-bit operands the table has one float for each activation row. The blockwise mainloop adds one for each half of
+// With 8-bit operands the table has one float for each activation row. Block scales add one for each half of
 // each consumer's weights.
 constexpr bool SCALES_ROWS = sizeof(Operand) == 1;
 constexpr int HALF_SCALES = BLOCK_M;

@@ -72,3 +72,19 @@ INLINE uint32_t round_pair(float low, float high) {
   }
   return pair;
 }
+
+// Add [16, 16] times [16, 8] to four sums of each thread of a warp.
+template <class Input>
+INLINE void mma_sync(float* sums, const uint32_t (&left)[4], uint2 right) {
+#define MMA(TYPE)                                                            \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." TYPE "." TYPE                 \
+      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])           \
+      : "r"(left[0]), "r"(left[1]), "r"(left[2]), "r"(left[3]), "r"(right.x), "r"(right.y))
+  if constexpr (cute::is_same_v<Input, cutlass::bfloat16_t>) {
+    MMA("bf16");
+  } else {
+    MMA("f16");
+  }
+#undef MMA
+}

@@ -1,4 +1,4 @@
-// Issuing CuTe's wgmma instructions on plain arrays.
+// The operands of wgmma instructions, and issuing CuTe's on plain arrays.
 #pragma once
 
 #include "warps.cuh"
