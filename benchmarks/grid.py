@@ -47,12 +47,12 @@ OTHER_SHAPES = {
 }
 # These shapes test the tile rules, so no rule may be fitted to them, and they run only when they are asked for.
 HELD_OUT_SHAPES = {
-    "glm-4.5-air": MoEConfig(4096, 1408, 128, 8),
-    "ernie-4.5-21b": MoEConfig(2560, 1536, 64, 6),
-    "lfm2-8b": MoEConfig(2048, 1792, 32, 4),
-    "llama-4-scout": MoEConfig(5120, 8192, 16, 1),
-    "qwen1.5-moe": MoEConfig(2048, 1408, 60, 4),
-    "qwen3.5-35b": MoEConfig(2048, 512, 256, 8),
+    "glm-4.7-flash": MoEConfig(2048, 1536, 64, 4),
+    "granite-4-small": MoEConfig(4096, 768, 72, 10),
+    "jamba-mini": MoEConfig(4096, 14336, 16, 2),
+    "kimi-linear-48b": MoEConfig(2304, 1024, 256, 8),
+    "solar-open-100b": MoEConfig(4096, 1280, 128, 8),
+    "trinity-mini": MoEConfig(2048, 1024, 128, 8),
 }
 OFF_GRID_SHAPES = OTHER_SHAPES | HELD_OUT_SHAPES
 OTHER_CASES = {
