@@ -441,12 +441,12 @@ def test_the_published_figures_are_those_of_the_results():
 
 def test_the_report_has_a_table_for_the_held_out_shapes_from_hidden_states():
     rows = [
-        f"lfm2-8b,bf16,{tokens},{layer},10,5,0.01,1,{us}"
+        f"trinity-mini,bf16,{tokens},{layer},10,5,0.01,1,{us}"
         for tokens in OTHER_TOKENS
         for layer, us in [("vllm_triton", 30), ("moe_backends", 20)]
     ]
     text = report("\n".join([*(ROOT / "docs/results.csv").read_text().splitlines()[:2], *rows]))
-    assert "| lfm2-8b" + " | 20 (1.50x)" * 4 in text
+    assert "| trinity-mini" + " | 20 (1.50x)" * 4 in text
     assert "in these 4 cells is 1.50x" in text
 
 

@@ -144,10 +144,10 @@ CASES = {
     "mxfp8, whole steps": _case(512, 256, "mxfp8", activation="relu2"),
     **{
         f"{name or 'bf16'}, adapted": _case(288, 160, name, True)
-        for name in (None, "fp8-block", "w8a8-fp8", "w8a8-int8", "w4a16", "w8a16")
+        for name in (None, "fp8-block", "w8a8-fp8", "w8a8-int8", "w4a16", "w8a16", "mxfp8")
     },
 }  # fmt: skip
-_WITHOUT_GEMV = "w8a8-int8, fp16", "w4a4-mxfp4", "mxfp8", "mxfp8, whole steps"
+_WITHOUT_GEMV = "w8a8-int8, fp16", "w4a4-mxfp4", "mxfp8", "mxfp8, whole steps", "mxfp8, adapted"
 GEMV_CASES = {name: case for name, case in CASES.items() if name not in _WITHOUT_GEMV} | {
     "w4a8": _case(1056, 288, mb.Quantization("w4a8", group_size=64, zero_points=True), dtype=_HALF),
     "w4a16, one scale": _case(544, 96, mb.Quantization("w4a16", group_size="channel", scale_dtype=torch.float32)),
@@ -162,7 +162,16 @@ TRAINING_CASES = {
     "gelu_tanh": _case(96, 160, activation="gelu_tanh"),
     **{
         name: CASES[name]
-        for name in ("fp16, one step", "interleaved", "fp8-block, ungated", "w4a16", "bf16, adapted", "w4a16, adapted")
+        for name in (
+            "fp16, one step",
+            "interleaved",
+            "fp8-block, ungated",
+            "w4a16",
+            "bf16, adapted",
+            "w4a16, adapted",
+            "w8a8-fp8",
+            "mxfp8",
+        )
     },
 }
 SANITIZED = [

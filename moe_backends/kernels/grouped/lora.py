@@ -15,8 +15,8 @@ from moe_backends.kernels.projection import Projection, in_bounds, weight_rows
 
 LoraOperands = tuple[torch.Tensor | None, torch.Tensor | None]  # the shrink kernel's output, and B
 
-_MAX_ROWS = 12, 24, 96  # the mean rows per expert up to which each of `_shrink`'s sizes is used
-_ROOMY = 200 * 1024  # the shared memory of GPUs whose asynchronous MMAs suit a block of 64 rows
+_MAX_ROWS = 12, 24, 96  # the mean rows per expert at which `LoraShrink` changes to its next block size
+_DEEP_PIPELINE_BYTES = 200 * 1024  # the shared memory that two programs need for four stages of 64 rows
 
 
 @triton.jit
@@ -124,7 +124,7 @@ class LoraShrink:
             return launch, ceil_div(tile.block_m, block_m) * (self._columns // block_n)
 
         # A masked row costs as much to load as a real one, so the block follows the rows per expert.
-        middle = build(64, 128, num_stages=4) if platform.shared_memory >= _ROOMY else build(32, 128)
+        middle = build(64, 128, num_stages=4) if platform.shared_memory >= _DEEP_PIPELINE_BYTES else build(32, 128)
         self._experts, self._by_size = projection.experts, (build(16, 256), build(32, 128), middle, build(128, 64))
 
     def __call__(

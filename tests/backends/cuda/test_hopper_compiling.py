@@ -109,9 +109,11 @@ def test_every_offered_tile_fits_at_least_two_stages():
         mb.MoEConfig(2880, 2880, 32, 4, quantization=mb.Quantization("w4a16", group_size=32, zero_points=True))
     )
     for problem in map(problem_of, configs):
-        for plan in (plan for tiles in offered_tiles(problem) for plan in plans(problem, tiles)):
-            assert plan.num_stages >= 2, plan
-            assert (plan.shared_bytes + 1024) * plan.tile.blocks_per_sm <= 228 * 1024, plan
+        for gate_up, down in (plans(problem, tiles) for tiles in offered_tiles(problem)):
+            saving = dataclasses.replace(gate_up.projection, keeps_preactivation=True)
+            for plan in (gate_up, down, dataclasses.replace(gate_up, projection=saving)):
+                assert plan.num_stages >= 2, plan
+                assert (plan.shared_bytes + 1024) * plan.tile.blocks_per_sm <= 228 * 1024, plan
 
 
 @pytest.mark.parametrize(

@@ -68,8 +68,10 @@ def checked_addresses(
 def tensor_map(address: int, sizes: tuple[int, ...], strides: tuple[int, ...], box: tuple[int, ...]) -> bytes:
     """Return a TMA descriptor of a byte tensor, with dimensions innermost first.
 
-    It depends only on the arguments, so a cached one cannot go stale. L2 fetches 128 bytes at a time, because with 256
-    the second half of a row that is marked to be evicted first is often gone before its step.
+    It depends only on the arguments, so a cached one cannot go stale.
+
+    L2 fetches 128 bytes at a time. With 256, it would also fetch a weight row's next K step, and often evict that
+    before it is read.
     """
     encoded = _checked(
         driver.cuTensorMapEncodeTiled(

@@ -16,7 +16,7 @@ CONSUMER_N = 128  # the weight rows of each consumer warpgroup
 LINE = 128  # the bytes in one swizzled line of shared memory
 _SHARED_MEMORY, _RESERVED = 228 * 1024, 1024  # the bytes of an SM, and those that the driver reserves per block
 _QUEUE_BYTES = 16 * 24
-_MIN_HELPER_REGISTERS = 72
+_MIN_HELPER_REGISTERS = 72  # what a loader or storer thread needs, so as not to spill
 
 
 @dataclass(frozen=True)
@@ -224,6 +224,7 @@ class Plan:
     def _registers(self) -> tuple[int, int]:
         """Return the registers per consumer thread and per loader or storer thread, or zeros to split evenly."""
         equal_share = 2**16 // (self.threads * self.tile.blocks_per_sm) // 8 * 8
+        # Beside one accumulator for each row, a consumer holds scales, a partial product or dequantized weights.
         is_int8 = self._operand == torch.int8
         needed = (
             self.tile.block_m + {"direct": 64 if is_int8 else 48, "blockwise": 88, "mixed_input": 128}[self.mainloop]

@@ -22,6 +22,7 @@ def _supported_tiles(problem: Problem) -> list[HopperGemmConfig]:
     mainloop = mainloop_for(problem.spec) if problem.aligned else None
     if mainloop == "mixed_input" and problem.spec.quantization:
         # Each step has a fixed cost, so most tiles take a whole line of each weight row in a step.
+        # The two narrow tiles are for batches with few jobs, and stored tuning tables name them.
         line_k = 8 * LINE // ELEMENTS[problem.spec.quantization.format.weights.element].bits
         return [
             HopperGemmConfig(32, 128, line_k, blocks_per_sm=2),

@@ -99,7 +99,7 @@ INLINE uint32_t widen_e4m3(uint32_t word, bool is_odd) {
   return extended << 4 & twice(0x87F0);
 }
 
-// MXFP8 has the scales of MXFP4.
+// MXFP8 has the same scales as MXFP4, so `factor` is again the scale times 2^96.
 struct Mxfp8 : E2m1 {
   static constexpr float RESCALE = 0x1p24f;
 

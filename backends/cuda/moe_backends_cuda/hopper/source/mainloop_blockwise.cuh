@@ -1,6 +1,6 @@
 // The mainloop for FP8. Each step's partial product is scaled and accumulated in float32, while the other consumer uses
-// the tensor cores. Formats with one scale per row use it too, because an FP8 wgmma accumulates too coarsely for a
-// whole row.
+// the tensor cores. Weights with per-channel scales use it too, because an FP8 wgmma accumulates too coarsely to sum
+// all of K.
 //
 // The activations are the left operand, so that a thread needs only two of their scales for every 64 rows.
 #pragma once
@@ -8,7 +8,7 @@
 #include "mma.cuh"
 #include "tables.cuh"
 
-// Accumulate COUNT stages. If the last one has the rows' scales, return it, and the caller must release it.
+// Accumulate COUNT stages. Return the last, which the caller must release if the weights have per-channel scales.
 //
 // The LoRA update also uses this loop, without scales, because ptxas spills `acc` if it is also a wgmma operand.
 template <class Input, int COUNT, int N>
@@ -49,11 +49,12 @@ INLINE int accumulate_blocks(Consumer& c, float (&acc)[N]) {
 template <int N>
 INLINE void mainloop_blockwise(Consumer& c, const Job& job, float (&acc)[N]) {
   // A warp needs all of its consumer's channel scales. Each thread loads two of each half before the loop.
-  float2 held[2];
+  float2 channel_scales[2];
 #pragma unroll
   for (int half = 0; half < 2 * !HAS_BLOCK_SCALES; ++half) {
     const Channel channel = job.channel(c.group * CONSUMER_N + half * 64 + lane() * 2);
-    held[half] = channel.exists() ? reinterpret_cast<const float2*>(c.a.scales)[channel.row(job.expert) / 2] : float2{};
+    channel_scales[half] =
+        channel.exists() ? reinterpret_cast<const float2*>(c.a.scales)[channel.row(job.expert) / 2] : float2{};
   }
   const int stage = accumulate_blocks<Operand, K_STEPS>(c, acc);
   if constexpr (!HAS_BLOCK_SCALES) {
@@ -66,7 +67,8 @@ INLINE void mainloop_blockwise(Consumer& c, const Job& job, float (&acc)[N]) {
 #pragma unroll
     for (int i = 0; i < 32; ++i) {
       const int half = i / 16, pair = i % 16 / 2;
-      const float scale = __shfl_sync(~0u, i % 2 ? held[half].y : held[half].x, pair * 4 + lane() % 4);
+      const float scale =
+          __shfl_sync(~0u, i % 2 ? channel_scales[half].y : channel_scales[half].x, pair * 4 + lane() % 4);
 #pragma unroll
       for (int row = 0; row < N / 32; ++row) {
         float& sum = acc[row / 2 * 64 + half * 32 + pair * 4 + row % 2 * 2 + i % 2];

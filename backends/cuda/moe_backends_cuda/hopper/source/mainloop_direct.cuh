@@ -1,4 +1,4 @@
-// The mainloop for operands that need no scale until its end: 16-bit weights, 8-bit weights with per-channel scales,
+// The mainloop for operands that need no scale until its end: 16-bit weights, int8 weights with per-channel scales,
 // and LoRA factors.
 #pragma once
 

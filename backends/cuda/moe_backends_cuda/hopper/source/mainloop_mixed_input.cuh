@@ -21,8 +21,8 @@ INLINE void update(Own& dequantize, const Scale* scales, const int8_t* zeros, in
   }
 }
 
-// A job with at most this many rows uses the warp-level MMA, which has half the width of the smallest wgmma and needs
-// no barrier. The two instructions round alike, so a row's result does not depend on which one it gets.
+// A job with at most this many rows uses the warp-level MMA, which is half as wide as our narrowest wgmma and needs no
+// barrier. The two instructions round alike, so a row's result does not depend on which one it gets.
 constexpr int FEW_ROWS = 8;
 
 // Add a chunk's product for FEW_ROWS rows. `left` has both halves' weights for 16 columns, and then for the next 16.
@@ -103,9 +103,9 @@ INLINE void accumulate_dequantized(Consumer& c, const Job& job, float (&acc)[N])
 
 template <int N>
 INLINE void mainloop_mixed_input(Consumer& c, const Job& job, float (&acc)[N]) {
-  constexpr bool IS_SMALLEST = N == 2 * FEW_ROWS;
-  if (IS_SMALLEST && job.rows <= FEW_ROWS) {
-    accumulate_dequantized<IS_SMALLEST>(c, job, acc);
+  constexpr bool MAY_HAVE_FEW_ROWS = N == 2 * FEW_ROWS;  // for any other N, only the wgmma loop is compiled
+  if (MAY_HAVE_FEW_ROWS && job.rows <= FEW_ROWS) {
+    accumulate_dequantized<MAY_HAVE_FEW_ROWS>(c, job, acc);
   } else {
     accumulate_dequantized<false>(c, job, acc);
   }

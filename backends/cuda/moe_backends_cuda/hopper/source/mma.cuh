@@ -1,4 +1,4 @@
-// The GEMM's wgmma instructions, and the state of a consumer warpgroup.
+// The state of a consumer warpgroup, and the layout of its accumulators.
 #pragma once
 
 #include "jobs.cuh"
