@@ -10,6 +10,7 @@ import triton.language as tl
 
 from moe_backends.backend import Weights
 from moe_backends.config import Activation
+from moe_backends.kernels.launch.launcher import next_power_of_2
 from moe_backends.kernels.launch.strategy import QuantStrategy
 from moe_backends.kernels.quant.activations import InputPrep
 from moe_backends.kernels.quant.dequant import QPARAM_SUFFIXES, WeightQuant
@@ -57,6 +58,10 @@ class Projection:
     def is_n_major(self) -> bool:
         """Return whether the weights are contiguous along N rather than K."""
         return self.k_stride != 1
+
+    @property
+    def padded_top_k(self) -> int:
+        return next_power_of_2(self.top_k)
 
     @property
     def activates(self) -> bool:

@@ -23,7 +23,7 @@ def _discard_rows(
     DISCARD: tl.constexpr,
 ) -> None:
     """Drop BLOCK_N columns of a token's rows from the cache, so that they are never written back to memory."""
-    pick = tl.arange(0, triton.next_power_of_2(P.top_k))[:, None]
+    pick = tl.arange(0, P.padded_top_k)[:, None]
     column = start + tl.arange(0, BLOCK_N // LINE)[None, :] * LINE
     tl.debug_barrier()  # other threads load these lines
     DISCARD(rows + (token * P.top_k + pick) * P.size_n + column, (pick < P.top_k) & (column < P.size_n))

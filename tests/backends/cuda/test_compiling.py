@@ -132,6 +132,20 @@ def test_no_kernel_reads_a_global_constant():
         assert not [name for name, value in members.items() if isinstance(value, triton.language.constexpr)]
 
 
+def test_no_kernel_calls_a_function_of_the_triton_module():
+    """SGLang replaces `triton.next_power_of_2` with a plain function, which a kernel cannot refer to."""
+    root = Path(__file__).parents[3]
+    kernels = [
+        node
+        for folder in ("moe_backends", "backends")
+        for path in (root / folder).rglob("*.py")
+        for node in ast.parse(path.read_text()).body
+        if isinstance(node, ast.FunctionDef) and any("triton.jit" in ast.unparse(each) for each in node.decorator_list)
+    ]
+    assert len(kernels) > 50
+    assert [kernel.name for kernel in kernels if any("triton." in ast.unparse(line) for line in kernel.body)] == []
+
+
 def test_do_not_specialize_names_real_parameters():
     """Triton ignores an unknown name, and `Launcher` would then reuse code that was specialized for one value."""
     checked = 0
