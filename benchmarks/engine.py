@@ -9,6 +9,7 @@ vLLM's host time does not shrink, so with few layers it bounds the smallest batc
 """
 
 import argparse
+import itertools
 import json
 import os
 import tempfile
@@ -49,6 +50,7 @@ FORMATS: dict[str, Any] = {
 }
 GRAPH_SIZES = (1, 2, 4, 16, 64, 256)
 BATCHES = (1, 2, 4, 10, 16, 64, 256)  # 10 is padded to 16
+_PROFILED_BATCHES = 1, 64
 _LAYER_GB = {"bf16": 1.25, "fp8-block": 0.63, "w4a16": 0.32}
 _KV_BYTES_PER_LAYER = 48 * 2**20
 _PROCESS_GB = 2.5  # a low estimate of a CUDA context, the embeddings, the graphs and the activations
@@ -137,10 +139,10 @@ class Engine:
         late = slice(-_LONG // 2, None)  # a prefill may have replayed graphs of its own
         return median(before.elapsed_time(after) for before, after in spans[late]), median(launches[late])
 
-    def kernels(self) -> list[str]:
-        """Return a line for each GPU kernel that runs in nearly all decode steps at batch 1, slowest first."""
+    def kernels(self, batch: int) -> list[str]:
+        """Return a line for each GPU kernel that runs in nearly all decode steps, slowest first."""
         with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
-            self._generate(1, 1, _LONG)
+            self._generate(batch, 1, _LONG)
         return [
             f"{kernel.device_time_total / _LONG:8.1f} us a step: {kernel.count / _LONG:.0f} x {kernel.key[:90]}"
             for kernel in sorted(profile.key_averages(), key=lambda event: -event.device_time_total)
@@ -174,14 +176,14 @@ def print_graph_times(name: str, sides: list[Side], arguments: argparse.Namespac
     """Print the times of the decode graphs alone. A step that takes much longer than its graph is host-bound."""
     print(f"\n| {name}, graph of batch | Stock, ms | Plugin, ms | Speed-up | Stock's launch | Plugin's launch |")
     print("|---|---|---|---|---|---|")
-    for batch in GRAPH_SIZES[:4]:
+    for batch in GRAPH_SIZES:
         (stock, theirs), (ours, own) = (side.call("graph_times", batch) for side in sides)
         print(f"| {batch} | {stock:.3f} | {ours:.3f} | {stock / ours:.2f}x | {theirs:.3f} | {own:.3f} |", flush=True)
 
 
 def print_kernels(name: str, sides: list[Side], arguments: argparse.Namespace) -> None:
-    for side in sides:
-        print(f"\nThe kernels of {side.name}:", *side.call("kernels"), sep="\n", flush=True)
+    for batch, side in itertools.product(_PROFILED_BATCHES, sides):
+        print(f"\nThe kernels of {side.name} at batch {batch}:", *side.call("kernels", batch), sep="\n", flush=True)
 
 
 def check_memory(arguments: argparse.Namespace) -> None:
@@ -199,7 +201,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, choices=range(1, 100), default=5, metavar="N", help="turns in each row")
     parser.add_argument("--compile", action="store_true", help="use vLLM's torch.compile, and not only its CUDA graphs")
     parser.add_argument("--no-deep-gemm", action="store_true", help="start FP8 sooner, on vLLM's other kernels")
-    parser.add_argument("--profile", action="store_true", help="list the kernels of a decode step at batch 1")
+    parser.add_argument("--profile", action="store_true", help="list the kernels of a decode step at two batch sizes")
     parser.add_argument("--toy", action="store_true", help="use a tiny model, to try this script on a CPU")
     add_engine_options(parser)
     arguments = parser.parse_args()
