@@ -30,7 +30,7 @@ from moe_backends_cuda.hopper.toolchain import find_toolchain
 _KEYS = "shape", "format", "tokens", "layer"
 _FIGURES = "graph_us", "floor_us", "error", "scratch_mib", "own_router_us"
 _LONG_BATCH = 10 * grid.TOKENS[-1]  # measured for memory only
-_WARM_UP_PROCESSES = 14, 5  # each uses up to 10 GiB of GPU memory
+_WARM_UP_PROCESSES = 14, 9, 5  # each uses up to 10 GiB of GPU memory
 
 
 def contenders(name: str, label: str) -> tuple[Contender, ...]:
