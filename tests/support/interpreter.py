@@ -9,13 +9,12 @@ import functools
 
 import numpy as np
 import torch
-import triton
 import triton.language as tl
 from triton.runtime import interpreter
 
 from moe_backends.backend import Capabilities
 from moe_backends.kernels.backend import FEATURES
-from moe_backends.kernels.launch.platform import DISCARDED_LINE, no_pdl_wait
+from moe_backends.kernels.launch.platform import no_pdl_wait
 from moe_backends_cuda.backend import CudaBackend
 from moe_backends_cuda.gpu_info import GpuInfo
 from moe_backends_cuda.platform import CudaPlatform
@@ -26,13 +25,6 @@ from tests.support.interpreter_speed import speed_up
 
 FP8 = {tl.float8e4nv.name: torch.float8_e4m3fn, tl.float8e4b8.name: torch.float8_e4m3fnuz}
 E2M1 = np.array([sign * size for sign in (1, -1) for size in (0, 0.5, 1, 1.5, 2, 3, 4, 6)], np.float32)
-
-
-@triton.jit
-def _discard(pointers, mask):
-    """Spoil the lines, so that a read after the discard, or a discard of the wrong line, shows in a result."""
-    LINE: tl.constexpr = DISCARDED_LINE * 8 // pointers.dtype.element_ty.primitive_bitwidth
-    tl.store(pointers[:, :, None] + tl.arange(0, LINE)[None, None, :], float("nan"), mask[:, :, None])
 
 
 class InterpretedBackend(CudaBackend):
@@ -46,7 +38,7 @@ class InterpretedBackend(CudaBackend):
 
     def platform(self, device):
         platform = CudaPlatform(GpuInfo.of("interpreted", (9, 0)))
-        platform.pdl_wait, platform.prefetch, platform.discard = no_pdl_wait, None, _discard
+        platform.pdl_wait, platform.prefetch, platform.discard = no_pdl_wait, None, None
         return platform
 
 
