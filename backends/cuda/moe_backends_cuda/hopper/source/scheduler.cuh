@@ -11,10 +11,10 @@
 class TileScheduler {
   static constexpr bool IS_DYNAMIC = BLOCKS_PER_SM == 1;
   // Each global read on the way to the next job has two K steps to arrive. If jobs are too short for that, the index is
-  // claimed one job earlier.
-  static constexpr int CLAIM_STEP = K_STEPS - 7, FETCH_STEP = K_STEPS > 5 ? K_STEPS - 5 : 0;
+  // claimed one job earlier. If they have a single step, the entry is also fetched one job earlier.
+  static constexpr int CLAIM_STEP = K_STEPS - 7, FETCH_STEP = K_STEPS > 5 ? K_STEPS - 5 : K_STEPS > 1 ? 0 : -1;
 
-  uint32_t claimed, count = 0;
+  uint32_t claimed, fetched, count = 0;  // `fetched` is the index of the job that `entry` belongs to
   int4 entry;
 
   uint32_t job_index() const { return claimed + gridDim.x; }
@@ -23,7 +23,8 @@ class TileScheduler {
   void claim(const Arguments& a) { claimed = IS_DYNAMIC ? atomicInc(a.counters + !IS_GATE_UP, 1u << 31) : job_index(); }
 
   void fetch(const Arguments& a) {
-    entry = job_index() / GRID_N < uint32_t(a.max_tiles) ? a.tiles[job_index() / GRID_N] : int4{0, 0, 0, 0};
+    fetched = job_index();
+    entry = fetched / GRID_N < uint32_t(a.max_tiles) ? a.tiles[fetched / GRID_N] : int4{0, 0, 0, 0};
   }
 
   // A band's rows are split evenly among its tiles, in units of M_GRANULARITY.
@@ -31,7 +32,7 @@ class TileScheduler {
     const int expert = entry.x, first_tile = entry.y, start = entry.z, end = entry.w;
     const uint32_t rows = end - start, tiles = (rows + BLOCK_M - 1) / BLOCK_M,
                    units = (rows + M_GRANULARITY - 1) / M_GRANULARITY;
-    const uint32_t in_band = job_index() - first_tile * GRID_N, tile = in_band % tiles;
+    const uint32_t in_band = fetched - first_tile * GRID_N, tile = in_band % tiles;
     const uint32_t from = tile * units / tiles * M_GRANULARITY,
                    to = min((tile + 1) * units / tiles * M_GRANULARITY, rows);
     return {expert, int(start + from), int(to - from), int(in_band / tiles * OUTPUTS), tiles == 1};
@@ -41,6 +42,8 @@ class TileScheduler {
     const Job job = entry.w ? decode() : Job{};
     shared.jobs[count % QUEUE] = {job.expert, job.start, job.rows, job.n_start << 1 | job.is_only_reader};
     shared.published[count++ % QUEUE].arrive();
+    if (FETCH_STEP < 0 && count == 1) claim(a);
+    if (FETCH_STEP < 0) fetch(a);
     if (CLAIM_STEP < 0) claim(a);
   }
 
