@@ -25,7 +25,7 @@ def spoil(pointers, mask):
 @pytest.fixture
 def discarding(kernels):
     """In the interpreter, a discard writes NaN to its lines. On a GPU their contents are undefined."""
-    return with_platform(kernels, discard=spoil, max_discarded_bytes=2**20) if kernels.device.type == "cpu" else kernels
+    return with_platform(kernels, discard=spoil, max_cached_bytes=2**20) if kernels.device.type == "cpu" else kernels
 
 
 def test_a_layer_reads_no_discarded_line(discarding):

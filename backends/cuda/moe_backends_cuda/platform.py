@@ -54,7 +54,7 @@ class CudaPlatform:
         self.pdl_wait = _pdl_wait if has_pdl else no_pdl_wait
         self.prefetch = _prefetch if has_pdl else None
         self.discard = _discard if gpu.is_hopper else None  # its gain has been measured only there
-        self.max_discarded_bytes = 48 * 2**20  # about the size of L2
+        self.max_cached_bytes = 48 * 2**20  # about the size of L2
         fp8 = torch.float8_e4m3fn if gpu.capability >= (8, 9) else None
         self.instructions = Instructions(fp8, has_nvfp4=gpu.capability[0] in (10, 12))
         self.spills_early, self.has_32bit_offsets = gpu.capability[0] >= 10, False

@@ -24,7 +24,7 @@ class RocmPlatform:
             # takes only 8 bytes from each thread, so two of them share each LDS read.
             self.options = {**self.options, "matrix_instr_nonkdim": 16, "kpack": 1 if gpu.target == "gfx950" else 2}
         self.pdl_wait, self.prefetch = no_pdl_wait, None
-        self.discard, self.max_discarded_bytes = None, 0
+        self.discard, self.max_cached_bytes = None, 0
         self.instructions = Instructions(
             gpu.fp8, gpu.has_mx, unpack_threads=1, has_bfloat16_math=False, converts_fp8=not gpu.is_radeon
         )

@@ -74,7 +74,7 @@ class Combiner:
 
     def __init__(self, down: Projection, platform: Platform) -> None:
         block_n, line = min(1024, next_power_of_2(down.size_n)), DISCARDED_LINE // down.dtype.itemsize
-        self._grid_n, self._max_discarded = ceil_div(down.size_n, block_n), platform.max_discarded_bytes
+        self._grid_n, self._max_discarded = ceil_div(down.size_n, block_n), platform.max_cached_bytes
         discard = None if down.size_n % line else platform.discard
         self._launch = Launcher(
             _combine, platform, down, block_n, line, discard, num_warps=4, **platform.register_limit(_REGISTERS)

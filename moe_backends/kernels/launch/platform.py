@@ -29,7 +29,8 @@ class Platform(Protocol):
         prefetch: A `triton.jit` function that starts to fetch a range of bytes into the cache, or None.
         discard: A `triton.jit` function of pointers and a mask, or None. It drops the line at each pointer from the
             cache without writing it back, and so leaves its contents undefined.
-        max_discarded_bytes: A larger buffer has mostly left the cache, so it is not worth discarding.
+        max_cached_bytes: A larger buffer has mostly left the cache when the next kernel reads it. It is not worth
+            keeping there, or discarding.
         shared_memory: The bytes of shared memory that one program may use.
         spills_early: Without a `register_limit`, the compiler spills a few registers to fit more programs on an SM.
         has_32bit_offsets: Triton compiles a variant with 32-bit offsets for a tensor whose storage is under 2 GiB.
@@ -41,7 +42,7 @@ class Platform(Protocol):
     pdl_wait: Any
     prefetch: Any
     discard: Any
-    max_discarded_bytes: int
+    max_cached_bytes: int
     instructions: Instructions
     shared_memory: int
     spills_early: bool

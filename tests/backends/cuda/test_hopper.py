@@ -104,6 +104,18 @@ def test_two_hundred_steps_give_the_same_bits(index):
     assert not differs
 
 
+@pytest.mark.parametrize("quantization", [None, "fp8-block", "w4a16"])
+def test_an_output_larger_than_l2_has_the_bits_of_a_smaller_one(quantization):
+    """The weights are then loaded with other cache hints. In `w4a16`, down's jobs have a single K step."""
+    case = Case(mb.MoEConfig(2048, 128, 128, 8, quantization=quantization))
+    subject = case.subject(-2)  # the tallest tile, so that one job reads most experts
+    (layer, _), (x, logits) = subject.layer(case.config), subject.inputs(case.config, 1600)
+    y = layer(x, logits)
+    assert torch.equal(y, torch.cat([layer(*half) for half in zip(x.chunk(2), logits.chunk(2), strict=True)]))
+    want = reference.forward(case.config, layer.read_weights(), x, router_logits=logits, dtype=torch.float32)
+    assert_close(y, want, reference.tolerance(case.config))
+
+
 def test_a_failed_compile_gives_the_triton_kernels(monkeypatch, tmp_path):
     def fail(self, header):
         raise ToolchainError("the compiler broke")

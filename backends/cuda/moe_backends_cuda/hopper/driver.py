@@ -16,6 +16,10 @@ _SWIZZLES = {
     64: driver.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_64B,
     128: driver.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
 }
+_PROMOTIONS = {
+    128: driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+    256: driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+}
 
 
 class Kernel:
@@ -65,13 +69,12 @@ def checked_addresses(
 
 
 @functools.lru_cache(maxsize=4096)
-def tensor_map(address: int, sizes: tuple[int, ...], strides: tuple[int, ...], box: tuple[int, ...]) -> bytes:
+def tensor_map(
+    address: int, sizes: tuple[int, ...], strides: tuple[int, ...], box: tuple[int, ...], l2_promotion: int = 128
+) -> bytes:
     """Return a TMA descriptor of a byte tensor, with dimensions innermost first.
 
-    It depends only on the arguments, so a cached one cannot go stale.
-
-    L2 fetches 128 bytes at a time. With 256, it would also fetch a weight row's next K step, and often evict that
-    before it is read.
+    It depends only on the arguments, so a cached one cannot go stale. L2 fetches `l2_promotion` bytes at a time.
     """
     encoded = _checked(
         driver.cuTensorMapEncodeTiled(
@@ -84,7 +87,7 @@ def tensor_map(address: int, sizes: tuple[int, ...], strides: tuple[int, ...], b
             [driver.cuuint32_t(1)] * len(sizes),
             driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
             _SWIZZLES[box[0]],
-            driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+            _PROMOTIONS[l2_promotion],
             driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
         )
     )

@@ -18,6 +18,7 @@ from moe_backends_cuda.hopper.presorting import Presorter
 from moe_backends_cuda.hopper.toolchain import find_toolchain
 
 _NO_MAP = bytes(MAP_BYTES)
+_MIN_PROMOTED_K = 2048
 
 
 @functools.cache
@@ -41,6 +42,11 @@ class HopperGemm:
         )
         self.grid_n, self._step_bytes = ceil_div(plan.projection.size_n, plan.outputs), plan.weight_bytes
         self._dtypes = *plan.dtypes, None, torch.float32, projection.dtype
+        self._max_cached_bytes = platform.max_cached_bytes
+        # Fetching 256 bytes also brings a row's next K step. Memory serves that faster, but L2 may evict it unread
+        # if it is marked to go first. For short rows and for 4-bit weights, that costs more than it gains.
+        is_promoted = projection.size_k >= _MIN_PROMOTED_K and plan.weight_bytes >= plan.tile.block_k
+        self._l2_promotion = 256 if is_promoted else 128
         self._kernel = _load(plan, torch.cuda.current_device())
 
     def __call__(
@@ -80,18 +86,24 @@ class HopperGemm:
         bias, scales, zeros, global_scales, *_ = self._projection.tensors(weights)
         tensors = a, a_scales, bias, scales, zeros, global_scales, route_weights, *outputs, *schedule[:3]
         checked_addresses(self._name, (matrix, bias, scales, zeros, global_scales, lora_b), self._dtypes)
-        gemm_maps = self._n_major_map(matrix) if self._projection.is_n_major else self._weight_map(matrix)
+        # Evicting the weights first keeps the output in L2 for the combine. If it cannot fit, that only costs time.
+        # Unmarked weights stay until they are read, so they are always fetched 256 bytes at a time.
+        evicts_first = self._name == "gate_up" or outputs[0] is None or outputs[0].nbytes <= self._max_cached_bytes
+        if self._projection.is_n_major:
+            gemm_maps = self._n_major_map(matrix)
+        else:
+            gemm_maps = self._weight_map(matrix, self._l2_promotion if evicts_first else 256)
         gemm_maps += _NO_MAP if self._gathers else self._activation_map(a)
         lora_maps = 2 * _NO_MAP
         if shrunk is not None and lora_b is not None:
-            lora_maps = self._weight_map(lora_b) + self._activation_map(shrunk)
+            lora_maps = self._weight_map(lora_b, 128) + self._activation_map(shrunk)
         self._kernel(
             min(max_tiles * self.grid_n, self._kernel.multiprocessors * self._plan.tile.blocks_per_sm),
             gemm_maps + lora_maps,
-            [*(0 if tensor is None else tensor.data_ptr() for tensor in tensors), max_tiles],
+            [*(0 if tensor is None else tensor.data_ptr() for tensor in tensors), max_tiles, evicts_first],
         )
 
-    def _weight_map(self, matrix: torch.Tensor) -> bytes:
+    def _weight_map(self, matrix: torch.Tensor, l2_promotion: int) -> bytes:
         """Return the TMA descriptor of contiguous weights [experts, parts * size_n, any].
 
         It views them as [experts, parts, size_n, bytes], so that one load fetches both gate and up.
@@ -100,7 +112,7 @@ class HopperGemm:
         parts, width = projection.parts, projection.size_n
         strides = (parts * row, row) if projection.interleaved else (row, width * row)
         sizes, box = (row, width, parts, projection.experts), (self._step_bytes, CONSUMER_N // parts, parts, 1)
-        return tensor_map(matrix.data_ptr(), sizes, (*strides, parts * width * row), box)
+        return tensor_map(matrix.data_ptr(), sizes, (*strides, parts * width * row), box, l2_promotion)
 
     def _n_major_map(self, matrix: torch.Tensor) -> bytes:
         """Return the TMA descriptor of weights [experts, size_n, size_k] whose transpose is contiguous."""

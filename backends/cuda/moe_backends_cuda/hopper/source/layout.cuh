@@ -46,6 +46,7 @@ struct Arguments {
   const int4* tiles;
   uint32_t* counters;
   int max_tiles;
+  alignas(8) bool evicts_first;  // weights that only one job reads are marked to leave L2 first
 };
 
 struct Shared {

@@ -39,7 +39,7 @@ class Loader {
     shared.empty[state.stage].wait(state.phase ^ 1);
     if (warp == 0 && cute::elect_one_sync()) {
       using Hint = cute::TMA::CacheHintSm90;
-      const Hint hint = job.is_only_reader ? Hint::EVICT_FIRST : Hint::EVICT_NORMAL;
+      const Hint hint = job.is_only_reader && a.evicts_first ? Hint::EVICT_FIRST : Hint::EVICT_NORMAL;
       Barrier& full = shared.full[state.stage];
       uint64_t* signal = reinterpret_cast<uint64_t*>(&full);
       full.arrive_and_expect_tx(BLOCK_N * WEIGHT_BYTES + ceil_div(job.rows, BOX_ROWS) * BOX_ROWS * COUNT * LINE);
