@@ -4,9 +4,9 @@ from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
+from moe_backends.base.layer_ranges import layer_ranges
 from moe_backends.base.storage import user_path
 from moe_backends.cli.output import note, print_json, print_table
-from moe_backends.integrations.engine import layer_ranges
 from moe_backends.lora import Adapter, LayerAdapter, Layout, load
 from moe_backends.lora.formats.writing import check_new_folder
 

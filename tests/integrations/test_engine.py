@@ -6,14 +6,9 @@ import pytest
 import torch
 
 import moe_backends as mb
+from moe_backends.base.layer_ranges import format_layer_ranges
 from moe_backends.config import MAX_EXPERTS, MAX_TOP_K
-from moe_backends.integrations.engine import (
-    EngineLayer,
-    StoredFormat,
-    Unsupported,
-    format_layer_ranges,
-    runner_for_layer,
-)
+from moe_backends.integrations.engine import EngineLayer, StoredFormat, Unsupported, runner_for_layer
 from moe_backends.specs import ExpertsSpec
 
 SILU, FLOAT = mb.Activation("silu"), torch.float32

@@ -8,7 +8,7 @@ runner that serves the layer, or raises `Unsupported`, in which case the engine 
 import functools
 import logging
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple
 
@@ -178,18 +178,3 @@ def _experts_spec(layer: EngineLayer, stored: StoredFormat) -> ExpertsSpec:
         quantization=quantization,
         local_route_fraction=min(experts / layer.num_physical_experts, 1.0),
     )
-
-
-def format_layer_ranges(numbers: Sequence[str]) -> str:
-    """Return layer numbers, taken from module names, as sorted ranges such as "{0-3,7}". One alone is unchanged."""
-    if len(numbers) == 1:
-        return numbers[0]
-    return "{" + ",".join(layer_ranges(map(int, numbers))) + "}"
-
-
-def layer_ranges(numbers: Iterable[int]) -> list[str]:
-    """Return the runs of consecutive numbers in order, such as ["0-3", "7"]."""
-    found = set(numbers)
-    starts = sorted(number for number in found if number - 1 not in found)
-    ends = sorted(number for number in found if number + 1 not in found)
-    return [f"{start}-{end}" if start < end else str(start) for start, end in zip(starts, ends, strict=True)]

@@ -5,7 +5,8 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
-from moe_backends.integrations.engine import Verdict, format_layer_ranges
+from moe_backends.base.layer_ranges import format_layer_ranges
+from moe_backends.integrations.engine import Verdict
 
 
 class Report:

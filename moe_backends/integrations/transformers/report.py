@@ -4,7 +4,7 @@ import re
 from collections import defaultdict
 from dataclasses import dataclass
 
-from moe_backends.integrations.engine import format_layer_ranges
+from moe_backends.base.layer_ranges import format_layer_ranges
 
 
 @dataclass(frozen=True)
