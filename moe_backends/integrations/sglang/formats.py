@@ -61,6 +61,10 @@ def _gptq(scheme: Any, dtype: torch.dtype) -> StoredFormat:
     return gptq_format(scheme.quant_config, scheme.quant_config.weight_bits, dtype, "never")
 
 
+def _awq(scheme: Any, dtype: torch.dtype) -> StoredFormat:
+    return awq_format(scheme.quant_config, dtype)
+
+
 _READERS: Mapping[str, Callable[[Any, torch.dtype], StoredFormat]] = {
     "UnquantizedFusedMoEMethod": lambda method, dtype: StoredFormat(None, {"": "weight"}),
     "Fp8MoEMethod": _fp8,
@@ -68,5 +72,7 @@ _READERS: Mapping[str, Callable[[Any, torch.dtype], StoredFormat]] = {
     "CompressedTensorsFusedMoEMethod with CompressedTensorsWNA16MoE": _compressed_integers,
     "CompressedTensorsFusedMoEMethod with CompressedTensorsWNA16TritonMoE": _compressed_integers,
     "GPTQMarlinMoEMethod with GPTQMarlinMoEScheme": _gptq,
-    "AWQMoEMethod with AWQMoEScheme": lambda scheme, dtype: awq_format(scheme.quant_config, dtype),
+    "GPTQMoEMethod with GPTQIntelAMXMoEScheme": _gptq,  # SGLang chooses it on every CPU, with or without AMX
+    "AWQMoEMethod with AWQMoEScheme": _awq,
+    "AWQMoEMethod with AWQIntelAMXMoEScheme": _awq,
 }

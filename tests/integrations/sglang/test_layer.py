@@ -7,6 +7,7 @@ import pytest
 import sglang
 import torch
 from sglang.srt import runtime_context
+from sglang.srt.layers.quantization import CPU_QUANTIZATION_METHODS
 from sglang.srt.plugins.hook_registry import HookRegistry
 
 import moe_backends as mb
@@ -49,6 +50,16 @@ def test_formats_and_updates_in_place(name):
     layer.quant_method.process_weights_after_loading(layer)
     assert_matches(layer, config, newer.weights)
     assert addresses == [parameter.data_ptr() for parameter in layer.parameters()]
+
+
+@pytest.mark.parametrize("name", ["gptq", "awq"])
+def test_the_methods_that_sglang_chooses_on_a_cpu(name):
+    config = config_of(num_logical_experts=4, dtype=torch.bfloat16, quantization="w4a16")
+    stored, newer = checkpoint(config, name), checkpoint(config, name)
+    layer = loaded(config, stored, quant_config=CPU_QUANTIZATION_METHODS[name].from_config(stored.quant_config))
+    assert_matches(layer, config, stored.weights)
+    load(layer, newer.tensors)
+    assert_matches(layer, config, newer.weights)
 
 
 @pytest.mark.parametrize("activation", ["gelu", "gelu_tanh", "relu2"])
