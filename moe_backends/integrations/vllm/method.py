@@ -37,7 +37,7 @@ class BackendMethod(FusedMoEMethodBase):
         super().__init__(stock.moe)
         self._stock, self._stored, self._runner = stock, stored, runner
         self._moe_layers = vllm_config.compilation_config.static_forward_context
-        self._is_local, self.moe_quant_config = False, FusedMoEQuantConfig.make()
+        self._keeps_tokens, self.moe_quant_config = False, FusedMoEQuantConfig.make()
         self.fused: FusedStep | None = None
         if hasattr(stock, "weight_dtype"):  # gpt-oss's loader reads it
             self.weight_dtype = stock.weight_dtype
@@ -88,7 +88,7 @@ class BackendMethod(FusedMoEMethodBase):
         """Return this rank's sum of the routed experts. vLLM's runner adds the shared expert and all-reduces."""
         if self.moe_kernel is None:
             raise RuntimeError(f"{layer.layer_name} was called before process_weights_after_loading")
-        if self._is_local:  # the modular kernel would only add a copy of the output
+        if self._keeps_tokens and not layer.apply_router_weight_on_input:  # the modular kernel would only add a copy
             return self.moe_kernel.fused_experts.run(x, topk_weights, topk_ids, layer.expert_map)
         gate_up, down = (getattr(layer, f"{prefix}_{self._stored.parameters['']}") for prefix in PREFIXES.values())
         return self.moe_kernel.apply(
@@ -118,7 +118,7 @@ class BackendMethod(FusedMoEMethodBase):
                 max_num_tokens=exchange.max_num_tokens_per_rank(), num_dispatchers=senders,
             )  # fmt: skip
         self.moe_kernel = FusedMoEKernel(exchange, experts)
-        self._is_local = type(exchange) is MoEPrepareAndFinalizeNoDPEPModular and not layer.apply_router_weight_on_input
+        self._keeps_tokens = type(exchange) is MoEPrepareAndFinalizeNoDPEPModular
         if moe.is_lora_enabled:  # vLLM's LoRA layer calls the kernel with these two attributes, whatever the format
             for matrix, prefix in PREFIXES.items():
                 if not hasattr(layer, f"{prefix}_weight"):
@@ -133,7 +133,8 @@ class BackendMethod(FusedMoEMethodBase):
         try:
             refuse_any({
                 f"the model has its own runner, {type(owner).__name__}": type(owner) is not MoERunner,
-                "its tokens are sent to other ranks, or weighted before the experts": not self._is_local,
+                "its tokens are sent to other ranks": not self._keeps_tokens,
+                "its routing weights multiply the experts' input": layer.apply_router_weight_on_input,
                 "LoRA is enabled": self.moe.is_lora_enabled,
             })  # fmt: skip
             self.fused = FusedStep(owner.router, self._runner, read)

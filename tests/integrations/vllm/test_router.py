@@ -118,6 +118,15 @@ def test_a_router_that_we_cannot_restate_is_left(options, reason, log):
 
 
 @pytest.mark.usefixtures("own_rank")
+def test_a_router_that_weights_the_input_is_left_for_that_reason(log):
+    config = config_of(top_k=1, router=mb.RouterConfig(renormalize=False, weight_on_input=True))
+    stored = checkpoint(config)
+    layer = Layer(config, stored, renormalize=False, apply_router_weight_on_input=True)
+    assert fused_calls(layer, config, stored.weights) == 0
+    assert log[-1].endswith(": its routing weights multiply the experts' input")
+
+
+@pytest.mark.usefixtures("own_rank")
 def test_the_trial_has_no_ties_although_vllm_loads_with_a_16_bit_default_dtype():
     config = config_of(num_logical_experts=64, top_k=8, intermediate_size=32, dtype=torch.bfloat16)
     stored = checkpoint(config)
