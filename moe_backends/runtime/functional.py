@@ -60,7 +60,8 @@ def fused_experts(
     is_dense = quantization is None
     if is_dense and qparams:
         raise TypeError(
-            f"fused_experts takes no {min(qparams)} for dense weights; check its name, or pass quantization="
+            f"fused_experts takes no {min(qparams)} for dense weights; check its name against the arguments, "
+            "or pass quantization= if it is a format's tensor"
         )
     check_tensor("gate_up", gate_up, DTYPES if is_dense else _PACKED)
     device = gate_up.device
