@@ -433,7 +433,8 @@ def test_every_link_has_a_target():
 
 def test_the_published_figures_are_those_of_the_results():
     text, page = (ROOT / "docs/results.csv").read_text(), " ".join((ROOT / "docs/performance.md").read_text().split())
-    assert [part for part in report(text).split("\n\n")[1:] if " ".join(part.split()) not in page] == []
+    tables = re.split(r"\n\n(?=\|)", report(text))[1:]  # each with the mean that follows it
+    assert [table for table in tables if " ".join(table.split()) not in page] == []
     for axes in draw(text).axes:
         assert axes.get_title() in (ROOT / "docs/speed.svg").read_text()
         assert f"{axes.get_title().split()[1]} in" in (ROOT / "README.md").read_text()
