@@ -41,11 +41,12 @@ def test_a_stable_sort_keeps_each_experts_routes_in_order(kernels, experts, bloc
     assert schedule.offsets.tolist() == [0, *ids[want].bincount(minlength=experts).cumsum(0).tolist()]
 
 
-@pytest.mark.parametrize(("size_k", "groups"), [(32, 1), (416, 4), (288, 0)])
-def test_presorting_copies_each_routes_token(kernels, size_k, groups):
+@pytest.mark.parametrize(("block_m", "size_k", "groups"), [(8, 32, 1), (8, 416, 4), (8, 288, 0), (6, 32, 1)])
+def test_presorting_copies_each_routes_token(kernels, block_m, size_k, groups):
     platform, ids = kernels.backend.platform(kernels.device), torch.randint(-1, 3, (500, 2), device=kernels.device)
     x, scales = kernels.randn(500, size_k, dtype=torch.bfloat16), kernels.randn(500, groups) if groups else None
-    schedule, _ = Sorter(3, 8, 2048, None, platform)(ids, x)
+    schedule, _ = Sorter(3, block_m, 2048, None, platform)(ids, x)
     tokens = schedule.sorted_token_ids[: (ids >= 0).sum()] // 2
-    for got, source in zip(Presorter(2, 8, size_k, groups, platform)((x, scales), schedule), (x, scales), strict=True):
+    presort = Presorter(2, block_m, size_k, groups, platform)
+    for got, source in zip(presort((x, scales), schedule), (x, scales), strict=True):
         assert got is None if source is None else torch.equal(got[: len(tokens)], source[tokens])

@@ -5,8 +5,9 @@ import triton
 import triton.language as tl
 
 from moe_backends.kernels.grouped.sort import Schedule
-from moe_backends.kernels.launch.launcher import Launcher, ceil_div
+from moe_backends.kernels.launch.launcher import Launcher, ceil_div, next_power_of_2
 from moe_backends.kernels.launch.platform import Platform
+from moe_backends.kernels.projection import in_bounds
 from moe_backends.kernels.quant.activations import Activations
 
 _BLOCK_K, _BLOCK_SCALES = 128, 4  # the columns and the scales that each program copies
@@ -32,6 +33,7 @@ def _presort(
     tiles: tl.tensor,
     TOP_K: tl.constexpr,
     BLOCK_M: tl.constexpr,
+    PADDED_M: tl.constexpr,
     SIZE_K: tl.constexpr,
     NUM_GROUPS: tl.constexpr,
     BLOCK_K: tl.constexpr,
@@ -43,8 +45,9 @@ def _presort(
     GRID_K: tl.constexpr = (SIZE_K + BLOCK_K - 1) // BLOCK_K
     tile, part = tl.program_id(0) // GRID_K, tl.program_id(0) % GRID_K
     first_tile, start, end = tl.load(tiles + tile * 4 + 1), tl.load(tiles + tile * 4 + 2), tl.load(tiles + tile * 4 + 3)
-    position = start + (tile - first_tile) * BLOCK_M + tl.arange(0, BLOCK_M)[:, None]
-    valid = position < end
+    row = tl.arange(0, PADDED_M)[:, None]
+    position = start + (tile - first_tile) * BLOCK_M + row
+    valid = (position < end) & in_bounds(row, BLOCK_M, PADDED_M)
     rows = ((tl.load(sorted_token_ids + position, valid, 0) // TOP_K).to(tl.int64), position.to(tl.int64), valid)
     _copy(source, out, rows, part, SIZE_K, BLOCK_K)
     if scales is not None:
@@ -53,9 +56,9 @@ def _presort(
 
 class Presorter:
     def __init__(self, top_k: int, block_m: int, size_k: int, num_groups: int, platform: Platform) -> None:
-        self._grid_k = ceil_div(size_k, _BLOCK_K)
+        self._grid_k, padded_m = ceil_div(size_k, _BLOCK_K), next_power_of_2(block_m)
         self._launch = Launcher(
-            _presort, platform, top_k, block_m, size_k, num_groups, _BLOCK_K, _BLOCK_SCALES, num_warps=4
+            _presort, platform, top_k, block_m, padded_m, size_k, num_groups, _BLOCK_K, _BLOCK_SCALES, num_warps=4
         )
 
     def __call__(self, rows: Activations, schedule: Schedule) -> Activations:
