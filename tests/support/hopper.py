@@ -142,9 +142,14 @@ CASES = {
     ),
     "mxfp8": _case(352, 160, "mxfp8", expert_bias=True),
     "mxfp8, whole steps": _case(512, 256, "mxfp8", activation="relu2"),
+    "w4a8, symmetric": _case(352, 160, "w4a8", expert_bias=True),
+    "w4a8, narrow groups": _case(
+        288, 96, mb.Quantization("w4a8", group_size=32, zero_points=True, scale_dtype=_HALF), dtype=_HALF
+    ),
+    "w4a8, wide groups": _case(1056, 512, mb.Quantization("w4a8", group_size=512), activation="relu2"),
     **{
         f"{name or 'bf16'}, adapted": _case(288, 160, name, True)
-        for name in (None, "fp8-block", "w8a8-fp8", "w8a8-int8", "w4a16", "w8a16", "mxfp8")
+        for name in (None, "fp8-block", "w8a8-fp8", "w8a8-int8", "w4a16", "w8a16", "mxfp8", "w4a8")
     },
 }  # fmt: skip
 _WITHOUT_GEMV = "w8a8-int8, fp16", "w4a4-mxfp4", "mxfp8", "mxfp8, whole steps", "mxfp8, adapted"
@@ -171,6 +176,7 @@ TRAINING_CASES = {
             "w4a16, adapted",
             "w8a8-fp8",
             "mxfp8",
+            "w4a8, symmetric",
         )
     },
 }
@@ -179,6 +185,7 @@ SANITIZED = [
     for name, index in [
         ("bf16", 1), ("fp16, one step", 0), ("fp8-block", 1), ("fp8-block, ungated", 2), ("w8a8-int8", 0), ("w4a16", 0),
         ("w4a16, fp16", 5), ("mxfp4", 1), ("w4a16, adapted", 4), ("fp8-block, adapted", 1), ("nvfp4", 5),
-        ("nvfp4, whole steps", 2), ("w8a16", 3), ("w8a8-fp8", 1), ("mxfp8", 4),
+        ("nvfp4, whole steps", 2), ("w8a16", 3), ("w8a8-fp8", 1), ("mxfp8", 4), ("w4a8, symmetric", 3),
+        ("w4a8, narrow groups", 0),
     ]
 ]  # fmt: skip

@@ -37,7 +37,18 @@ def test_odd_shapes(case, index):
     every_tile(
         {
             str(name): Case(dataclasses.replace(LARGE, quantization=name))
-            for name in (None, "fp8-block", "w8a8-fp8", "w8a8-int8", "w4a16", "mxfp4", "nvfp4", "w8a16", "mxfp8")
+            for name in (
+                None,
+                "fp8-block",
+                "w8a8-fp8",
+                "w8a8-int8",
+                "w4a16",
+                "mxfp4",
+                "nvfp4",
+                "w8a16",
+                "mxfp8",
+                "w4a8",
+            )
         }
     ),
 )

@@ -43,6 +43,7 @@ COMPILED = {
         ("nvfp4", False),
         ("w8a8-fp8", False),
         ("mxfp8", False),
+        ("w4a8", False),
     ]
 } | {"mxfp4": Case(GPT_OSS)}
 
@@ -127,7 +128,7 @@ def test_every_offered_tile_fits_at_least_two_stages():
         {"quantization": mb.Quantization("w4a16", group_index=True)},
         {"quantization": mb.Quantization("w4a16", scale_dtype=torch.float32)},
         {"quantization": mb.Quantization("w8a8-fp8", static_activations=True)},
-        {"quantization": "w4a8"},
+        {"quantization": mb.Quantization("w4a8", group_size="channel")},
         {"quantization": "mxfp4", "dtype": torch.float16},
     ],
     ids=str,

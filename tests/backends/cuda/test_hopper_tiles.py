@@ -18,12 +18,13 @@ from tests.support.machine_code import disassemble, stack_bytes
 pytest.importorskip("cuda.bindings")
 from moe_backends.kernels.launch.strategy import QuantStrategy
 from moe_backends.kernels.launch.tiles import GroupedConfig
-from moe_backends.kernels.launch.tuning import record
+from moe_backends.kernels.launch.tuning import candidates, record
 from moe_backends.kernels.projection import projections
 from moe_backends.kernels.routing import RouterParams
 from moe_backends_cuda.hopper import cost_model
 from moe_backends_cuda.hopper.cost_model import Card
 from moe_backends_cuda.hopper.gemv_plan import gemv_plans
+from moe_backends_cuda.hopper.plan import HopperGemmConfig
 from moe_backends_cuda.hopper.platform import HopperPlatform
 from moe_backends_cuda.hopper.tiles import gemv_tiles
 from moe_backends_cuda.hopper.toolchain import find_toolchain
@@ -117,6 +118,13 @@ def test_the_cost_model_picks_what_was_fastest_on_an_h200(shape, quantization, t
     problem = problem_of(dataclasses.replace(SHAPES[shape], quantization=quantization), tokens)
     tile = HopperPlatform(GPU, lambda: H200).tiles(problem).down
     assert (type(tile).__name__, getattr(tile, "block_m", None)) == (kind, block_m)
+
+
+def test_only_tuning_can_choose_the_native_gemm_for_w4a8():
+    platform, config = HopperPlatform(GPU, lambda: H200), dataclasses.replace(SHAPES["qwen3-30b"], quantization="w4a8")
+    defaults = [platform.tiles(problem_of(config, 2**power)) for power in range(15)]
+    assert not any(isinstance(tile, HopperGemmConfig) for tiles in defaults for tile in (tiles.gate_up, tiles.down))
+    assert any(isinstance(tiles.down, HopperGemmConfig) for tiles in candidates(problem_of(config), platform))
 
 
 @pytest.mark.parametrize(("tokens", "rows"), [(1, 16), (40, 16), (40, 40), (500, 32), (1000, 64), (9000, 16)])

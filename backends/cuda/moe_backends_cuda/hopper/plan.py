@@ -65,9 +65,10 @@ def mainloop_for(spec: ExpertsSpec) -> str | None:
     if quantization.name == "nvfp4":  # its scales are read a word at a time
         return "mixed_input" if is_bfloat16 and spec.hidden_size % 64 == spec.intermediate_size % 64 == 0 else None
     is_symmetric_int8 = quantization.name == "w8a16" and is_bfloat16 and not quantization.zero_points
-    if (quantization.name == "w4a16" or is_symmetric_int8) and quantization.scale_dtype == spec.dtype:
+    if (quantization.name in ("w4a16", "w4a8") or is_symmetric_int8) and quantization.scale_dtype == spec.dtype:
         groups = [quantization.group_width(matrix.depth) for matrix in spec.matrices.values()]
-        return "mixed_input" if all(group & (group - 1) == 0 for group in groups) else None
+        if all(group & (group - 1) == 0 for group in groups):
+            return "int4_int8" if quantization.name == "w4a8" else "mixed_input"
     return None
 
 
@@ -88,7 +89,7 @@ class Plan:
         if weight_quant is None:
             return "direct"
         if weight_quant.permutation:
-            return "mixed_input"
+            return "int4_int8" if weight_quant.operand else "mixed_input"
         return "blockwise" if weight_quant.element == "e4m3" else "direct"
 
     @property
@@ -119,8 +120,8 @@ class Plan:
         """Return the dtypes in which the kernel reads the weights, bias and scales. None means any one-byte dtype."""
         weight_quant, dtype = self.projection.weight_quant, self.projection.dtype
         scales: torch.dtype | None = torch.float32
-        if self.mainloop == "mixed_input":
-            scales = dtype if weight_quant and weight_quant.scale == "float" else None
+        if weight_quant and weight_quant.permutation:
+            scales = dtype if weight_quant.scale == "float" else None
         return None if weight_quant else dtype, dtype, scales
 
     @property
@@ -199,14 +200,15 @@ class Plan:
     def _table_words(self) -> int:
         """Return the words of scales and zero points in one stage. `tables.cuh` asserts that they are enough."""
         weight_quant, tile = self.projection.weight_quant, self.tile
-        if weight_quant is None or self.mainloop != "mixed_input":
-            return (tile.block_m if weight_quant else 0) + 4
+        row_words = tile.block_m + 4 if weight_quant and weight_quant.operand else 0
+        if weight_quant is None or not weight_quant.permutation:
+            return row_words or 4
 
         def words(itemsize: int) -> int:
             size = ceil_div(tile.block_k, weight_quant.group_size) * itemsize
             return ceil_div(size + 4 - math.gcd(4, size, weight_quant.num_groups * itemsize), 4)
 
-        return tile.block_n * (
+        return row_words + tile.block_n * (
             words(2 if weight_quant.scale == "float" else 1) + (words(1) if weight_quant.has_zeros else 0)
         )
 
@@ -225,10 +227,9 @@ class Plan:
         """Return the registers per consumer thread and per loader or storer thread, or zeros to split evenly."""
         equal_share = 2**16 // (self.threads * self.tile.blocks_per_sm) // 8 * 8
         # Beside one accumulator for each row, a consumer holds scales, a partial product or dequantized weights.
-        is_int8 = self._operand == torch.int8
-        needed = (
-            self.tile.block_m + {"direct": 64 if is_int8 else 48, "blockwise": 88, "mixed_input": 128}[self.mainloop]
-        )
+        direct = 64 if self._operand == torch.int8 else 48
+        others = {"direct": direct, "blockwise": 88, "mixed_input": 128, "int4_int8": 128}
+        needed = self.tile.block_m + others[self.mainloop]
         if equal_share >= needed - 16 or self.tile.num_warps % 4:
             return 0, 0
         consumers, helpers = self.tile.block_n // CONSUMER_N, self.tile.num_warps // 4

@@ -30,6 +30,11 @@ def _supported_tiles(problem: Problem) -> list[HopperGemmConfig]:
             *(HopperGemmConfig(block_m, 256, line_k) for block_m in (32, 64, 96)),
             HopperGemmConfig(128, 256, 128),
         ]
+    if mainloop == "int4_int8":  # beside a partial product, the sums of 128 rows would not fit in registers
+        return [
+            HopperGemmConfig(32, 128, 2 * LINE, blocks_per_sm=2),
+            *(HopperGemmConfig(block_m, 256, 2 * LINE) for block_m in (32, 64, 96)),
+        ]
     if mainloop == "blockwise":
         return [HopperGemmConfig(block_m, 256, 128, m_granularity=64) for block_m in (64, 128)]
     if mainloop == "direct":
@@ -82,10 +87,14 @@ def choose_tiles(problem: Problem, card: Card, triton_tiles: Callable[[Problem],
 
 
 def _suited_tiles(problem: Problem) -> list[GroupedConfig]:
-    """Return the native GEMM's configs that have enough jobs, or none if K is so large that Triton's are faster."""
-    spec, offered = problem.spec, [] if _has_large_k(problem) else _supported_tiles(problem)
+    """Return the native GEMM's configs that have enough jobs.
+
+    There are none if K is so large that Triton's are faster, or for `w4a8`, for which the cost model has no timings.
+    """
+    spec, mainloop = problem.spec, mainloop_for(problem.spec)
+    offered = [] if _has_large_k(problem) or mainloop == "int4_int8" else _supported_tiles(problem)
     width = min(matrix.parts * matrix.width for matrix in spec.matrices.values())
-    is_wide = mainloop_for(spec) == "blockwise" and spec.intermediate_size >= _MIN_PRESORT_WIDTH
+    is_wide = mainloop == "blockwise" and spec.intermediate_size >= _MIN_PRESORT_WIDTH
     return [
         _presorted(tile) if is_wide and tile == offered[-1] else GroupedConfig(tile, tile)
         for tile in offered

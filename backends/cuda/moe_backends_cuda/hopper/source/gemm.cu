@@ -11,6 +11,7 @@
 #include "loader.cuh"
 #include "mainloop_blockwise.cuh"
 #include "mainloop_direct.cuh"
+#include "mainloop_int4_int8.cuh"
 #include "mainloop_mixed_input.cuh"
 #include "storer.cuh"
 #include "training_storer.cuh"
@@ -25,6 +26,7 @@ INLINE void consume(Consumer& c, const Job& job) {
   if constexpr (MAINLOOP == Mainloop::direct) mainloop_direct(c, job, acc);
   if constexpr (MAINLOOP == Mainloop::blockwise) mainloop_blockwise(c, job, acc);
   if constexpr (MAINLOOP == Mainloop::mixed_input) mainloop_mixed_input(c, job, acc);
+  if constexpr (MAINLOOP == Mainloop::int4_int8) mainloop_int4_int8(c, job, acc);
   if constexpr (ADAPTER_STEPS > 0 && !SWAP_AB) accumulate_blocks<Value, ADAPTER_STEPS>(c, acc);
   if constexpr (ADAPTER_STEPS > 0 && SWAP_AB) c.release(accumulate_stages<Value, N, ADAPTER_STEPS>(c, acc));
   epilogue(c, job, acc);

@@ -105,7 +105,7 @@ class Loader {
   void load_tables(const Job& job, const Sources& sources, int step) {
     uint32_t* words = shared.tables[state.stage];
     const int thread = warp * 32 + lane();
-    if constexpr (MAINLOOP == Mainloop::mixed_input) {
+    if constexpr (HAS_GROUP_TABLES) {
       Scales::load(words, a.scales, job, thread, step);
       if (HAS_ZEROS) Zeros::load(words, a.zeros, job, thread, step);
     }
@@ -113,8 +113,10 @@ class Loader {
 #pragma unroll
       for (int i = 0; i < HELD; ++i) {
         const int64_t from = GATHERS ? sources.rows[i] : job.start + held_row(i);
-        if (held_row(i) < job.rows)
-          copy_word(words + held_row(i), a.source_scales + (HAS_BLOCK_SCALES ? from * K_STEPS + step : from));
+        if (held_row(i) < job.rows) {
+          copy_word(words + ROW_SCALES + held_row(i),
+                    a.source_scales + (HAS_BLOCK_SCALES ? from * K_STEPS + step : from));
+        }
       }
     }
     if (HAS_BLOCK_SCALES && thread < 2 * CONSUMERS) {

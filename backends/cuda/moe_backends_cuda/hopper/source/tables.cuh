@@ -68,11 +68,11 @@ using Scales =
     GroupTable<cute::conditional_t<ELEMENT == Element::e2m1 || ELEMENT == Element::e4m3, uint8_t, uint16_t>, 0>;
 using Zeros = GroupTable<int8_t, Scales::END>;
 
-// With 8-bit operands the table has one float for each activation row. Block scales add one for each half of
-// each consumer's weights.
-constexpr bool SCALES_ROWS = sizeof(Operand) == 1;
-constexpr int HALF_SCALES = BLOCK_M;
+// Packed weights have those group tables. With 8-bit operands, one float for each activation row comes next. Block
+// scales add one for each half of each consumer's weights.
+constexpr bool HAS_GROUP_TABLES = ELEMENT != Element::plain, SCALES_ROWS = sizeof(Operand) == 1;
+constexpr int ROW_SCALES = !HAS_GROUP_TABLES ? 0 : HAS_ZEROS ? Zeros::END : Scales::END;
+constexpr int HALF_SCALES = ROW_SCALES + BLOCK_M;
 
 static_assert(LOADER_WARPS <= 2 && SIZE_N % 32 == 0);
-static_assert(MAINLOOP != Mainloop::mixed_input || (HAS_ZEROS ? Zeros::END : Scales::END) <= TABLE_WORDS);
-static_assert(!SCALES_ROWS || HALF_SCALES + 2 * CONSUMERS <= TABLE_WORDS);
+static_assert((SCALES_ROWS ? HALF_SCALES + 2 * CONSUMERS : ROW_SCALES) <= TABLE_WORDS);

@@ -7,7 +7,7 @@
 #include "warps.cuh"
 
 // `Wgmma<Input, N>::issue` multiplies [64, 32 bytes] by [N, 32 bytes], into N / 2 registers of each thread. The right
-// operand is a descriptor. The left one is a descriptor or, for 16-bit inputs, four registers.
+// operand is a descriptor. The left one is a descriptor or four registers.
 template <class Input, int N>
 struct Wgmma;
 
@@ -50,21 +50,25 @@ struct Wgmma;
     }                                                                                                             \
   };
 
-#define WGMMA_8_BIT(Input, KIND, Total, CONSTRAINT, OPTIONS, N, A, B, C)                     \
-  template <>                                                                                \
-  struct Wgmma<Input, N> {                                                                   \
-    template <bool = false>                                                                  \
-    static INLINE void issue(Total* sums, bool accumulates, uint64_t right, uint64_t left) { \
-      ISSUE(N, KIND, CONSTRAINT, A, B, "%" #C, OPTIONS, "l"(left));                          \
-    }                                                                                        \
+#define WGMMA_8_BIT(Input, KIND, Total, CONSTRAINT, OPTIONS, N, A, B, C, D, E, F)                                   \
+  template <>                                                                                                       \
+  struct Wgmma<Input, N> {                                                                                          \
+    template <bool = false>                                                                                         \
+    static INLINE void issue(Total* sums, bool accumulates, uint64_t right, uint64_t left) {                        \
+      ISSUE(N, KIND, CONSTRAINT, A, B, "%" #C, OPTIONS, "l"(left));                                                 \
+    }                                                                                                               \
+    static INLINE void issue(Total* sums, bool accumulates, uint64_t right, const uint32_t (&left)[4]) {            \
+      ISSUE(N, KIND, CONSTRAINT, A, B, "{%" #C ", %" #D ", %" #E ", %" #F "}", OPTIONS, "r"(left[0]), "r"(left[1]), \
+            "r"(left[2]), "r"(left[3]));                                                                            \
+    }                                                                                                               \
   };
 
 // A to F are the numbers of the operands that follow the sums.
-#define WIDTH(N, A, B, C, D, E, F)                                                           \
-  WGMMA_16_BIT(cutlass::bfloat16_t, "k16.f32.bf16.bf16", N, A, B, C, D, E, F)                \
-  WGMMA_16_BIT(cutlass::half_t, "k16.f32.f16.f16", N, A, B, C, D, E, F)                      \
-  WGMMA_8_BIT(cutlass::float_e4m3_t, "k32.f32.e4m3.e4m3", float, "+f", ", 1, 1", N, A, B, C) \
-  WGMMA_8_BIT(int8_t, "k32.s32.s8.s8", uint32_t, "+r", "", N, A, B, C)
+#define WIDTH(N, A, B, C, D, E, F)                                                                    \
+  WGMMA_16_BIT(cutlass::bfloat16_t, "k16.f32.bf16.bf16", N, A, B, C, D, E, F)                         \
+  WGMMA_16_BIT(cutlass::half_t, "k16.f32.f16.f16", N, A, B, C, D, E, F)                               \
+  WGMMA_8_BIT(cutlass::float_e4m3_t, "k32.f32.e4m3.e4m3", float, "+f", ", 1, 1", N, A, B, C, D, E, F) \
+  WGMMA_8_BIT(int8_t, "k32.s32.s8.s8", uint32_t, "+r", "", N, A, B, C, D, E, F)
 
 WIDTH(16, 8, 9, 10, 11, 12, 13)
 WIDTH(32, 16, 17, 18, 19, 20, 21)
