@@ -43,9 +43,8 @@ COMPILED = {
         ("nvfp4", False),
         ("w8a8-fp8", False),
         ("mxfp8", False),
-        ("w4a8", False),
     ]
-} | {"mxfp4": Case(GPT_OSS)}
+} | {"mxfp4": Case(GPT_OSS), "w4a8": Case(dataclasses.replace(SHAPES["qwen3-30b"], quantization="w4a8"))}
 
 
 def check_compiled(plan, mmas_per_wait=2):
@@ -98,9 +97,10 @@ def test_the_kernels_for_training_compile_with_no_spill(kernel):
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("name", CASES)
 def test_every_branch_compiles(name):
+    mmas_per_wait = 1 if name == "w4a8, narrow groups" else 2  # it scales the result of each 32-column wgmma
     for tiles in CASES[name].tiles:
         for plan in plans(CASES[name].problem, tiles):
-            check_compiled(plan)
+            check_compiled(plan, mmas_per_wait)
 
 
 def test_every_offered_tile_fits_at_least_two_stages():
