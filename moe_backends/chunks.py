@@ -1,6 +1,8 @@
 """Splitting a long batch so that scratch memory stays bounded."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 
 import torch
 
@@ -9,6 +11,18 @@ from moe_backends.routes import LocalRoutes
 
 MAX_TOKENS = 16384  # the experts are compute-bound by this size, so a longer chunk gains little
 MAX_SCRATCH_BYTES = 2**30
+
+_fills_chunks = ContextVar("fills_chunks", default=False)
+
+
+@contextlib.contextmanager
+def full_chunks() -> Iterator[None]:
+    """Make all chunks but the last as long as possible, so that a batch needs as much scratch as any shorter one."""
+    token = _fills_chunks.set(True)
+    try:
+        yield
+    finally:
+        _fills_chunks.reset(token)
 
 
 def max_chunk_tokens(bytes_per_token: int) -> int:
@@ -20,7 +34,10 @@ def token_chunks(tokens: int, bytes_per_token: int) -> list[slice]:
 
     Each chunk reads the weights again, so a short last chunk would be inefficient.
     """
-    count = -(-tokens // max_chunk_tokens(bytes_per_token))
+    longest = max_chunk_tokens(bytes_per_token)
+    if _fills_chunks.get():
+        return [slice(start, min(start + longest, tokens)) for start in range(0, tokens, longest)]
+    count = -(-tokens // longest)
     return [slice(tokens * index // count, tokens * (index + 1) // count) for index in range(count)]
 
 

@@ -9,6 +9,7 @@ import torch
 from moe_backends.backend import Backend, CanonicalExperts
 from moe_backends.base.checks import check_int
 from moe_backends.checkpoints.schema import EXPERT_TENSORS, ROUTED
+from moe_backends.chunks import full_chunks
 from moe_backends.config import MoEConfig
 from moe_backends.layer import ddp, fsdp
 from moe_backends.layer.borrowed import Borrowed
@@ -146,7 +147,7 @@ def workspace_bytes(parts: Parts, forward: Callable[..., torch.Tensor], tokens: 
         options["adapter_ids"] = x.new_full([tokens], -1, dtype=torch.int32)
     counted = load.clone()
     try:
-        with PeakMemory(device) as memory:
+        with full_chunks(), PeakMemory(device) as memory:
             forward(x, **options)
     finally:
         load.copy_(counted)

@@ -460,7 +460,7 @@ class MoELayer(nn.Module):
             lifecycle.warm_up(self.parts, max_tokens)
 
     def workspace_bytes(self, tokens: int) -> int:
-        """Return the memory that an inference call with `tokens` tokens allocates at its peak, output included.
+        """Return the peak memory of an inference call with up to `tokens` tokens, output included.
 
         It measures one trial call, which counts no load. Every rank must call it, and gets the largest rank's figure.
         """

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import moe_backends as mb
-from moe_backends import reference
+from moe_backends import chunks, reference
 from moe_backends.runtime.memory import PeakMemory
 from moe_backends.testing.adapters import random_adapter
 from moe_backends.testing.weights import random_tensors
@@ -141,6 +141,19 @@ def test_preparing_changes_no_output_and_no_load(device):
     with torch.no_grad(), PeakMemory(layer.device) as memory:
         assert torch.equal(layer(x), y)
     assert y.nbytes < memory.peak <= needed
+
+
+@pytest.mark.parametrize("max_tokens", [33, 65])
+def test_the_workspace_covers_a_shorter_batch_that_has_longer_chunks(monkeypatch, max_tokens):
+    monkeypatch.setattr(chunks, "MAX_TOKENS", 32)
+    layer, _ = PORTABLE.layer(mb.MoEConfig(32, 256, 2, 2))
+    needed = layer.workspace_bytes(max_tokens)
+    for tokens in (32, max_tokens - 1, max_tokens):
+        x = PORTABLE.randn(tokens, 32, dtype=layer.config.dtype)
+        with torch.no_grad(), PeakMemory(layer.device) as memory:
+            layer(x)
+        assert 0 < memory.peak <= needed
+    assert chunks.token_chunks(34, 1) == [slice(0, 17), slice(17, 34)]
 
 
 def test_peak_memory_counts_what_is_alive_at_once():
