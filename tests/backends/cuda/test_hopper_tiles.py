@@ -120,11 +120,11 @@ def test_the_cost_model_picks_what_was_fastest_on_an_h200(shape, quantization, t
     assert (type(tile).__name__, getattr(tile, "block_m", None)) == (kind, block_m)
 
 
-def test_only_tuning_can_choose_the_native_gemm_for_w4a8():
-    platform, config = HopperPlatform(GPU, lambda: H200), dataclasses.replace(SHAPES["qwen3-30b"], quantization="w4a8")
-    defaults = [platform.tiles(problem_of(config, 2**power)) for power in range(15)]
-    assert not any(isinstance(tile, HopperGemmConfig) for tiles in defaults for tile in (tiles.gate_up, tiles.down))
-    assert any(isinstance(tiles.down, HopperGemmConfig) for tiles in candidates(problem_of(config), platform))
+@pytest.mark.parametrize(("quantization", "is_native"), [("w4a16", True), ("w4a8", False)])
+def test_neither_defaults_nor_tuning_choose_a_mainloop_that_has_not_run_on_a_gpu(quantization, is_native):
+    problem = problem_of(dataclasses.replace(SHAPES["qwen3-30b"], quantization=quantization))
+    found = [tile for tiles in candidates(problem, HopperPlatform(GPU)) for tile in (tiles.gate_up, tiles.down)]
+    assert any(isinstance(tile, HopperGemmConfig) for tile in found) == is_native
 
 
 @pytest.mark.parametrize(("tokens", "rows"), [(1, 16), (40, 16), (40, 40), (500, 32), (1000, 64), (9000, 16)])

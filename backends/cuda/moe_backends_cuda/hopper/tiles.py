@@ -48,6 +48,11 @@ def offered_tiles(problem: Problem) -> list[GroupedConfig]:
     return [*(GroupedConfig(tile, tile) for tile in tiles), *map(_presorted, tiles[-1:])]
 
 
+def is_verified(problem: Problem) -> bool:
+    """Return whether these experts may use the native GEMM. Only tests use a mainloop that has not run on a GPU."""
+    return mainloop_for(problem.spec) != "int4_int8"
+
+
 def gemv_tiles(problem: Problem, card: Card) -> DecodeConfig | None:
     """Return the tiles of the native GEMV, or None if it cannot run these experts. They do not depend on the batch."""
     spec = problem.spec
@@ -79,7 +84,7 @@ def choose_tiles(problem: Problem, card: Card, triton_tiles: Callable[[Problem],
     if isinstance(usual, DecodeConfig):
         usual = triton_tiles(replace(problem, tokens=MAX_GEMV_TOKENS + 1))
     assert isinstance(usual, GroupedConfig)
-    choices = _suited_tiles(problem)
+    choices = _suited_tiles(problem) if is_verified(problem) else []
     if not choices or (problem.spec.quantization is None and usual.down.block_m <= _MAX_DENSE_TRITON_ROWS):
         choices.append(usual)
     time, grouped = min(((grouped_us(problem, tiles, card), tiles) for tiles in choices), key=lambda pair: pair[0])
@@ -87,14 +92,10 @@ def choose_tiles(problem: Problem, card: Card, triton_tiles: Callable[[Problem],
 
 
 def _suited_tiles(problem: Problem) -> list[GroupedConfig]:
-    """Return the native GEMM's configs that have enough jobs.
-
-    There are none if K is so large that Triton's are faster, or for `w4a8`, for which the cost model has no timings.
-    """
-    spec, mainloop = problem.spec, mainloop_for(problem.spec)
-    offered = [] if _has_large_k(problem) or mainloop == "int4_int8" else _supported_tiles(problem)
+    """Return the native GEMM's configs that have enough jobs, or none if K is so large that Triton's are faster."""
+    spec, offered = problem.spec, [] if _has_large_k(problem) else _supported_tiles(problem)
     width = min(matrix.parts * matrix.width for matrix in spec.matrices.values())
-    is_wide = mainloop == "blockwise" and spec.intermediate_size >= _MIN_PRESORT_WIDTH
+    is_wide = mainloop_for(spec) == "blockwise" and spec.intermediate_size >= _MIN_PRESORT_WIDTH
     return [
         _presorted(tile) if is_wide and tile == offered[-1] else GroupedConfig(tile, tile)
         for tile in offered

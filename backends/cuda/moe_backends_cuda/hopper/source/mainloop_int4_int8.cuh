@@ -1,7 +1,7 @@
 // The mainloop for int4 weights and int8 activations. The weights are widened to int8 in registers.
 //
 // A span of columns shares one scale. Each half of a consumer's weights sums a span exactly in int32, and that partial
-// product is scaled and accumulated in float32 while the other consumer uses the tensor cores.
+// product is scaled and accumulated in float32 while the SM's other consumer uses the tensor cores.
 #pragma once
 
 #include <cute/arch/copy_sm75.hpp>
