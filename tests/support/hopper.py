@@ -152,8 +152,7 @@ CASES = {
         for name in (None, "fp8-block", "w8a8-fp8", "w8a8-int8", "w4a16", "w8a16", "mxfp8", "w4a8")
     },
 }  # fmt: skip
-_WITHOUT_GEMV = "w8a8-int8, fp16", "w4a4-mxfp4", "mxfp8", "mxfp8, whole steps", "mxfp8, adapted"
-GEMV_CASES = {name: case for name, case in CASES.items() if name not in _WITHOUT_GEMV} | {
+GEMV_CASES = {name: case for name, case in CASES.items() if name != "w8a8-int8, fp16"} | {
     "w4a8": _case(1056, 288, mb.Quantization("w4a8", group_size=64, zero_points=True), dtype=_HALF),
     "w4a16, one scale": _case(544, 96, mb.Quantization("w4a16", group_size="channel", scale_dtype=torch.float32)),
     "w8a16, wide groups": _case(1312, 288, mb.Quantization("w8a16", group_size=512, scale_dtype=_HALF)),

@@ -51,7 +51,7 @@ def test_it_routes_as_the_reference_does(name):
 
 
 @pytest.mark.parametrize("check", [checks.odd_routes, checks.bad_rows, checks.arguments])
-@pytest.mark.parametrize("quantization", [None, "fp8-block", "w8a8-int8"])
+@pytest.mark.parametrize("quantization", [None, "fp8-block", "w8a8-int8", "mxfp8", "w4a4-mxfp4"])
 def test_odd_calls(quantization, check):
     config = mb.MoEConfig(160, 96, 5, 2, quantization=quantization)
     check(Case(config).decoding_subject(), config)

@@ -84,7 +84,8 @@ def test_the_gemv_fits_in_shared_memory_wherever_it_is_offered():
         {"quantization": mb.Quantization("w4a16", group_size=96)},
         {"quantization": mb.Quantization("w4a16", group_index=True)},
         {"quantization": mb.Quantization("w8a8-fp8", static_activations=True)},
-        {"quantization": "mxfp8"},
+        {"quantization": "w4a4-nvfp4"},
+        {"quantization": "mxfp8", "dtype": torch.float16},
         {"quantization": "mxfp4", "dtype": torch.float16},
     ],
     ids=str,
@@ -101,7 +102,7 @@ def test_experts_that_the_gemv_cannot_run_are_left_to_triton(changes):
     [
         ("mixtral-8x7b", "w4a16", 1, "HopperGemvConfig", None),
         ("mixtral-8x7b", "w4a16", 4, "HopperGemmConfig", 32),
-        ("mixtral-8x7b", "mxfp8", 1, "GemvConfig", None),
+        ("mixtral-8x7b", "mxfp8", 1, "HopperGemvConfig", None),
         ("mixtral-8x7b", None, 16, "GemmConfig", 16),
         ("mixtral-8x7b", None, 8192, "GemmConfig", 128),
         ("qwen3-30b", "w4a16", 4, "HopperGemvConfig", None),

@@ -50,10 +50,11 @@ def has_gemv(spec: ExpertsSpec) -> bool:
         quantization.static_activations
         or quantization.group_index
         or spec.interleaved
-        or (inputs and inputs.scale != "float")
+        or (inputs and inputs.scale == "e4m3")
     ):
         return False
-    if weights.element in ("int8", "e2m1") and (spec.dtype != torch.bfloat16 or quantization.zero_points):
+    needs_bfloat16 = weights.element == "int8" or weights.scale != "float"
+    if needs_bfloat16 and (spec.dtype != torch.bfloat16 or quantization.zero_points):
         return False
     if weights.scale == "e4m3":  # its scales are read a word at a time
         return spec.hidden_size % 64 == spec.intermediate_size % 64 == 0
@@ -146,6 +147,7 @@ class GemvPlan:
             "HAS_ZEROS": quant is not None and quant.has_zeros,
             "HAS_BLOCK_SCALES": self._scale_rows == 1,
             "HAS_GLOBAL_SCALES": quant is not None and quant.scale == "e4m3",
+            "HAS_MX_INPUT": act_quant is not None and act_quant.power_of_two,
             **activation_constants(projection.activation),
             **self._router_constants,
         }
@@ -177,7 +179,9 @@ class GemvPlan:
 
     @property
     def _input_groups(self) -> int:
-        return self.projection.act_quant.num_groups if self.projection.act_quant else 1
+        """Return the number of scales that the kernel keeps for a vector. It folds MX scales into the values."""
+        act_quant = self.projection.act_quant
+        return act_quant.num_groups if act_quant and not act_quant.power_of_two else 1
 
 
 def gemv_plans(

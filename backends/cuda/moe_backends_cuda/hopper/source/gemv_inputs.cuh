@@ -10,6 +10,7 @@ class Inputs {
   static constexpr int CHUNKS = SIZE_K / 8, PADDED = round_up(CHUNKS, 32);  // so that a warp stays in one vector
   static constexpr int TURNS = ceil_div(VECTORS * PADDED, THREADS);
   static constexpr float LARGEST = INPUT == Element::int8 ? 127 : 448;
+  static constexpr int GROUP_CHUNKS = HAS_MX_INPUT ? 4 : 16;  // that share a scale, unless the whole vector does
 
   union Chunk {
     uint4 whole;
@@ -38,9 +39,18 @@ class Inputs {
     return pair;
   }
 
+  // Return the bits of the largest magnitude in a chunk's group, whose chunks are in adjacent threads.
+  static uint32_t group_amax(const Chunk& values) {
+    uint32_t amax = max_magnitude(values.pairs);
+#pragma unroll
+    for (int distance = 1; distance < GROUP_CHUNKS; distance *= 2)
+      amax = max(amax, __shfl_xor_sync(~0u, amax, distance));
+    return amax;
+  }
+
   // Pair up the values as the dequantizers pair up the weights: one from each half of a word of weights.
   static uint4 permute(const uint32_t (&pairs)[4]) {
-    if (ELEMENT == Element::plain || ELEMENT == Element::e4m3) return {pairs[0], pairs[1], pairs[2], pairs[3]};
+    if (ELEMENT == Element::plain || IS_PLAIN_FP8) return {pairs[0], pairs[1], pairs[2], pairs[3]};
     const uint32_t first = pairs[BITS == 4 ? 2 : 1], second = pairs[BITS == 4 ? 1 : 2];
     return {__byte_perm(pairs[0], first, 0x5410), __byte_perm(pairs[0], first, 0x7632),
             __byte_perm(second, pairs[3], 0x5410), __byte_perm(second, pairs[3], 0x7632)};
@@ -78,7 +88,7 @@ class Inputs {
   }
 
   INLINE void convert() const {
-    if constexpr (INPUT != Element::plain && INPUT_GROUPS == 1) {
+    if constexpr (HAS_INPUT_SCALES && INPUT_GROUPS == 1) {
       for_each_chunk([&](int vector, int chunk, bool exists) {
         const uint32_t amax = __reduce_max_sync(~0u, max_magnitude(read(vector, chunk, exists).pairs));
         if (lane() == 0) atomicMax(shared.amax + vector, amax);
@@ -88,14 +98,14 @@ class Inputs {
     if constexpr (ELEMENT != Element::plain) {
       for_each_chunk([&](int vector, int chunk, bool exists) {
         Chunk values = read(vector, chunk, exists);
-        if constexpr (INPUT != Element::plain) {
-          uint32_t amax = INPUT_GROUPS == 1 ? shared.amax[vector] : max_magnitude(values.pairs);
+        if constexpr (HAS_MX_INPUT) {
+          const MxRounder<INPUT> round(group_amax(values));
 #pragma unroll
-          for (int distance = 1; distance < (INPUT_GROUPS == 1 ? 1 : 16); distance *= 2)  // a group has 128 values
-            amax = max(amax, __shfl_xor_sync(~0u, amax, distance));
-          const Divisor divide(scale_for(amax, LARGEST));
-          if (exists && chunk % 16 == 0 && chunk / 16 < INPUT_GROUPS)
-            shared.input_scales[vector][chunk / 16] = divide.scale;
+          for (int i = 0; i < 4; ++i) values.pairs[i] = round(values.pairs[i]);
+        } else if constexpr (HAS_INPUT_SCALES) {
+          const Divisor divide(scale_for(INPUT_GROUPS == 1 ? shared.amax[vector] : group_amax(values), LARGEST));
+          if (exists && chunk % GROUP_CHUNKS == 0 && chunk / GROUP_CHUNKS < INPUT_GROUPS)
+            shared.input_scales[vector][chunk / GROUP_CHUNKS] = divide.scale;
 #pragma unroll
           for (int i = 0; i < 4; ++i) values.pairs[i] = quantize(values.pairs[i], divide);
         }

@@ -17,6 +17,11 @@ constexpr int RUN_DISTANCE = HAS_TWO_PARTS ? SIZE_N : 8;
 constexpr int BITS = ELEMENT == Element::plain ? 16 : ELEMENT == Element::int4 || ELEMENT == Element::e2m1 ? 4 : 8;
 constexpr int ROW_BYTES = SIZE_K * BITS / 8, STEP_K = LINE * 8 / BITS, STEPS = ceil_div(ROW_BYTES, LINE);
 
+// Inputs with float scales leave them to be applied to the sums. In an MX format, a value times its scale is exact in
+// bfloat16, for both operands. Other FP8 values are multiplied as float16.
+constexpr bool HAS_INPUT_SCALES = INPUT != Element::plain && !HAS_MX_INPUT;
+constexpr bool IS_PLAIN_FP8 = ELEMENT == Element::e4m3 && !HAS_MX_INPUT;
+
 constexpr int round_up(int size, int step) { return ceil_div(size, step) * step; }
 
 // The float types of `Arguments`, as in `decode._TYPE_CODES`.

@@ -1,19 +1,19 @@
 // The GEMV's mainloop. The warps take turns with the steps, and each has a ring of stages of its own.
 //
-// The weights are the left operand of an MMA whose right operand has the input vector in every column. Integer and FP8
-// weights are scaled after the MMA, in float32. An FP4 weight times its scale is exact in bfloat16.
+// The weights are the left operand of an MMA whose right operand has the input vector in every column. Float scales are
+// applied after the MMA, in float32. An FP4 or MXFP8 weight times its scale is exact in bfloat16.
 #pragma once
 
 #include "dequantizers.cuh"
 #include "gemv_layout.cuh"
 
 class Multiplier {
-  using Unpack = cute::conditional_t<ELEMENT == Element::e4m3, E4m3, Dequantizer>;
-  using Operand = cute::conditional_t<ELEMENT == Element::e4m3, cutlass::half_t, Value>;
+  using Unpack = cute::conditional_t<IS_PLAIN_FP8, E4m3, Dequantizer>;
+  using Operand = cute::conditional_t<IS_PLAIN_FP8, cutlass::half_t, Value>;
 
   static constexpr int TURNS = ceil_div(VECTORS * STEPS, WARPS);
   static constexpr int SEGMENT_K = NUM_GROUPS == 1 || GROUP_SIZE > STEP_K ? STEP_K : GROUP_SIZE;  // with one scale
-  static constexpr bool SCALES_SUMS = ELEMENT != Element::plain && ELEMENT != Element::e2m1;
+  static constexpr bool SCALES_SUMS = ELEMENT == Element::int4 || ELEMENT == Element::int8 || IS_PLAIN_FP8;
 
   // The weights are read once. This L2 policy keeps them from evicting the logits, the tables and the kernels' code.
   static constexpr uint64_t EVICT_FIRST = 0x12F0000000000000;
@@ -95,7 +95,7 @@ class Multiplier {
     if constexpr (cute::is_same_v<Own, Nvfp4>) {
       if (k % 64 == 0) unpack.set_two(reinterpret_cast<const uint32_t*>(scales.of)[k / 64]);
       unpack.select(k / 32);
-    } else if constexpr (ELEMENT == Element::e2m1) {
+    } else if constexpr (ELEMENT == Element::e2m1 || HAS_MX_INPUT) {
       unpack.set(scales.of[k / SEGMENT_K], 0);
     } else if constexpr (ELEMENT == Element::int4 || ELEMENT == Element::int8) {
       if (k % SEGMENT_K == 0) unpack.set(IS_BFLOAT16 ? 0x3F80 : 0x3C00, HAS_ZEROS ? zeros.of[k / SEGMENT_K] : 0);
@@ -136,7 +136,7 @@ class Multiplier {
                          : partial[2 * run] * (SCALES_SUMS ? float(scales[run].of[start / SEGMENT_K]) : 1);
       }
     }
-    const float input_scale = INPUT == Element::plain ? 1 : shared.input_scales[vector][INPUT_GROUPS == 1 ? 0 : step];
+    const float input_scale = HAS_INPUT_SCALES ? shared.input_scales[vector][INPUT_GROUPS == 1 ? 0 : step] : 1;
 #pragma unroll
     for (int run = 0; run < 2; ++run) {
       totals[run] +=

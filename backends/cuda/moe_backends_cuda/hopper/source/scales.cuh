@@ -33,3 +33,28 @@ INLINE float scale_for(uint32_t amax, float largest) {
   const float scale = Divisor(largest)(widen_pair(amax).x);
   return scale < 0x1p-126f ? 0x1p-126f : scale;
 }
+
+// Rounds the values of an MX block to TYPE times the block's scale. `amax` is as for `scale_for`.
+template <Element TYPE>
+struct MxRounder {
+  static constexpr bool IS_FP8 = TYPE == Element::e4m3;
+  static constexpr float LARGEST = IS_FP8 ? 448 : 6, SMALLEST_NORMAL = IS_FP8 ? 0x1p-6f : 1;
+  float scale;  // infinite if a value is not finite, and then so is every result
+
+  explicit MxRounder(uint32_t amax)
+      : scale(fmaxf(power_below(widen_pair(amax).x) * (IS_FP8 ? 0x1p-8f : 0x1p-2f), 0x1p-126f)) {}
+
+  static float power_below(float value) { return __int_as_float(__float_as_int(value) & 0x7F800000); }
+
+  // The last bit of `shift` equals the spacing between TYPE's values, so adding it rounds to the nearest one.
+  float round(float value) const {
+    const float reciprocal = __uint_as_float(0x7F000000 - __float_as_uint(scale));
+    const float scaled = fminf(fmaxf(value * reciprocal, -LARGEST), LARGEST);
+    const float shift = fmaxf(power_below(scaled), SMALLEST_NORMAL) * (IS_FP8 ? 0x1.8p20f : 0x1.8p22f);
+    return (scaled + shift - shift) * scale;
+  }
+
+  uint32_t operator()(uint32_t pair) const {
+    return round_pair<Value>(round(widen_pair(pair).x), round(widen_pair(pair).y));
+  }
+};
