@@ -78,18 +78,24 @@ struct OffsetInt4 {
   }
 };
 
-// One integer multiply puts the sign and the other three bits where a bfloat16 has them, giving the value times 2^-126.
-// That is valid for scales from 2^-102 to 2^31. Larger scales give NaN.
+// Return nibble `r` of each half of a word as a bfloat16, which has its e2m1 value times 2^-126.
+//
+// The sign and the other three bits need different shifts. One selection between those serves two adjacent nibbles.
+INLINE uint32_t widen_e2m1(uint32_t word, int r) {
+  const uint32_t signs = r < 2 ? word << 8 : word, magnitudes = r < 2 ? word << 2 : word >> 6;
+  uint32_t two;
+  asm("lop3.b32 %0, %1, %2, %3, 0xE4;" : "=r"(two) : "r"(signs), "r"(magnitudes), "n"(twice(0x8800)));
+  return two << (r % 2 ? 0 : 4) & twice(0x81C0);
+}
+
+// This is valid for scales from 2^-102 to 2^31. Larger scales give NaN.
 struct E2m1 {
   static constexpr float RESCALE = 0x1p30f;
   uint32_t factor;
 
   void set(uint8_t code, int8_t) { factor = twice(min((code + 96) << 7, 0x7FC0)); }
 
-  uint32_t operator()(uint32_t word, int r) const {
-    const uint32_t nibbles = word >> r / 2 * 8 & twice(15 << r % 2 * 4);
-    return multiply_pair(nibbles * (0x1040 >> r % 2 * 4) & twice(0x81C0), factor);
-  }
+  uint32_t operator()(uint32_t word, int r) const { return multiply_pair(widen_e2m1(word, r), factor); }
 };
 
 // Return a pair of bytes of a word as bfloat16s: bytes 0 and 2, or else 1 and 3. Each has its e4m3 value times 2^-120.
