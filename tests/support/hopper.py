@@ -154,6 +154,7 @@ CASES = {
 }  # fmt: skip
 GEMV_CASES = {name: case for name, case in CASES.items() if name != "w8a8-int8, fp16"} | {
     "w4a8": _case(1056, 288, mb.Quantization("w4a8", group_size=64, zero_points=True), dtype=_HALF),
+    "nvfp4, an odd number of 32 columns": _case(416, 160, "nvfp4"),
     "w4a16, one scale": _case(544, 96, mb.Quantization("w4a16", group_size="channel", scale_dtype=torch.float32)),
     "w8a16, wide groups": _case(1312, 288, mb.Quantization("w8a16", group_size=512, scale_dtype=_HALF)),
     "adapted, weight on the input": _case(288, 96, None, True, activation="relu2", expert_bias=True, router=_ON_INPUT),

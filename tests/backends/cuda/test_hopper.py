@@ -168,11 +168,11 @@ def test_a_bias_of_another_dtype_is_an_error():
         layer(*subject.inputs(config, 40))
 
 
-@pytest.mark.parametrize("index", [0, 5])
+@pytest.mark.parametrize("index", [0, 5, None], ids=["lowest tile", "tallest tile", "gemv"])
 def test_nvfp4_takes_every_finite_scale(index):
     """That includes subnormal and negative ones, which our quantizer seldom or never writes."""
     case = CASES["nvfp4, whole steps"]
-    subject = case.subject(index)
+    subject = case.decoding_subject() if index is None else case.subject(index)
     layer, _ = subject.layer(case.config)
     for largest in (7, 126):
         scales = layer.experts.down_scale

@@ -57,6 +57,16 @@ def test_odd_calls(quantization, check):
     check(Case(config).decoding_subject(), config)
 
 
+@pytest.mark.parametrize("quantization", ["mxfp8", "w4a4-mxfp4"])
+def test_mx_inputs_are_rounded_exactly_as_in_the_reference(quantization):
+    """With identity weights and relu2, quantizing the inputs is the only step that rounds."""
+    config = mb.MoEConfig(288, 288, 1, 1, activation="relu2", quantization=quantization)
+    layer, _ = Case(config).decoding_subject().layer(config)
+    layer.load_weights(gate_up=torch.eye(288)[None], down=torch.eye(288)[None], router=torch.zeros(1, 288))
+    x = (torch.randn(40, 288) * torch.logspace(-6, 6, 40)[:, None]).to("cuda", config.dtype)
+    assert torch.equal(layer(x).double(), reference.forward(config, layer.read_weights(), x))
+
+
 def test_adapters_with_scattered_columns_and_an_unknown_id():
     config = mb.MoEConfig(96, 64, 4, 3)
     subject = Case(config).decoding_subject(num_warps=1)

@@ -18,13 +18,12 @@ from tests.support.machine_code import disassemble, stack_bytes
 pytest.importorskip("cuda.bindings")
 from moe_backends.kernels.launch.strategy import QuantStrategy
 from moe_backends.kernels.launch.tiles import GroupedConfig
-from moe_backends.kernels.launch.tuning import candidates, record
+from moe_backends.kernels.launch.tuning import record
 from moe_backends.kernels.projection import projections
 from moe_backends.kernels.routing import RouterParams
 from moe_backends_cuda.hopper import cost_model
 from moe_backends_cuda.hopper.cost_model import Card
 from moe_backends_cuda.hopper.gemv_plan import gemv_plans
-from moe_backends_cuda.hopper.plan import HopperGemmConfig
 from moe_backends_cuda.hopper.platform import HopperPlatform
 from moe_backends_cuda.hopper.tiles import gemv_tiles
 from moe_backends_cuda.hopper.toolchain import find_toolchain
@@ -73,13 +72,18 @@ def test_the_gemv_fits_in_shared_memory_wherever_it_is_offered():
     assert max(sizes) <= GPU.shared_memory
 
 
+@pytest.mark.parametrize("quantization", [None, "fp8-block", "w4a16", "mxfp8", "mxfp4", "nvfp4"])
+def test_two_down_blocks_of_wide_experts_share_an_sm(quantization):
+    _, down = plans_of(Case(dataclasses.replace(SHAPES["mixtral-8x7b"], quantization=quantization)))
+    assert 2 * (down.shared_bytes + 1024) <= 228 * 1024
+
+
 @pytest.mark.parametrize(
     "changes",
     [
         {"dtype": torch.float32},
         {"hidden_size": 2056},
         {"top_k": 17},
-        {"quantization": "nvfp4", "hidden_size": 2080},
         {"quantization": mb.Quantization("w8a16", zero_points=True)},
         {"quantization": mb.Quantization("w4a16", group_size=96)},
         {"quantization": mb.Quantization("w4a16", group_index=True)},
@@ -110,6 +114,8 @@ def test_experts_that_the_gemv_cannot_run_are_left_to_triton(changes):
         ("qwen3-30b", None, 3000, "HopperGemmConfig", 128),
         ("qwen3-30b", "w4a16", 960, "HopperGemmConfig", 96),
         ("qwen3-30b", "w4a16", 1760, "HopperGemmConfig", 128),
+        ("qwen3-30b", "w4a8", 640, "HopperGemmConfig", 64),
+        ("qwen3-30b", "w4a8", 8192, "HopperGemmConfig", 96),
         ("qwen3-next", "w4a16", 307, "HopperGemmConfig", 32),
         ("qwen3-next", "w4a16", 1433, "HopperGemmConfig", 64),
         ("deepseek-v3-tp8", "w4a16", 8, "HopperGemmConfig", 32),
@@ -119,13 +125,6 @@ def test_the_cost_model_picks_what_was_fastest_on_an_h200(shape, quantization, t
     problem = problem_of(dataclasses.replace(SHAPES[shape], quantization=quantization), tokens)
     tile = HopperPlatform(GPU, lambda: H200).tiles(problem).down
     assert (type(tile).__name__, getattr(tile, "block_m", None)) == (kind, block_m)
-
-
-@pytest.mark.parametrize(("quantization", "is_native"), [("w4a16", True), ("w4a8", False)])
-def test_neither_defaults_nor_tuning_choose_a_mainloop_that_has_not_run_on_a_gpu(quantization, is_native):
-    problem = problem_of(dataclasses.replace(SHAPES["qwen3-30b"], quantization=quantization))
-    found = [tile for tiles in candidates(problem, HopperPlatform(GPU)) for tile in (tiles.gate_up, tiles.down)]
-    assert any(isinstance(tile, HopperGemmConfig) for tile in found) == is_native
 
 
 @pytest.mark.parametrize(("tokens", "rows"), [(1, 16), (40, 16), (40, 40), (500, 32), (1000, 64), (9000, 16)])

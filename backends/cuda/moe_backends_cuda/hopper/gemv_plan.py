@@ -6,12 +6,13 @@ import torch
 
 from moe_backends.config import RouterConfig
 from moe_backends.kernels.launch.launcher import ceil_div
+from moe_backends.kernels.launch.strategy import QuantStrategy
 from moe_backends.kernels.launch.tiles import DecodeConfig, GemvConfig
-from moe_backends.kernels.projection import Projection
+from moe_backends.kernels.projection import Projection, projections
 from moe_backends.kernels.routing import RouterParams
 from moe_backends.specs import ExpertsSpec
 from moe_backends_cuda.hopper.header import Constants, activation_constants, header
-from moe_backends_cuda.hopper.plan import LINE
+from moe_backends_cuda.hopper.plan import LINE, block_shared_bytes
 
 ROWS = 16  # the weight rows of a thread block
 _WARP_SIZE = 32  # one warp routes, with a lane for each pick and for each group
@@ -56,8 +57,6 @@ def has_gemv(spec: ExpertsSpec) -> bool:
     needs_bfloat16 = weights.element == "int8" or weights.scale != "float"
     if needs_bfloat16 and (spec.dtype != torch.bfloat16 or quantization.zero_points):
         return False
-    if weights.scale == "e4m3":  # its scales are read a word at a time
-        return spec.hidden_size % 64 == spec.intermediate_size % 64 == 0
     groups = [(quantization.group_width(matrix.depth), matrix.depth) for matrix in spec.matrices.values()]
     return all(group >= depth or group & (group - 1) == 0 for group, depth in groups)
 
@@ -119,7 +118,7 @@ class GemvPlan:
         entries = 2 * (self._scale_rows * (quant.num_groups if quant else 1) + 15)
         tables = entries * (self.scale_dtype.itemsize + bool(quant and quant.has_zeros))
         vector = 2 * self.projection.size_k + tables + 4 * self._input_groups + 20
-        return tile.num_warps * ROWS * (tile.num_stages * LINE + 4) + self._vectors * vector + 64
+        return tile.num_warps * ROWS * (tile.num_stages * LINE + 4) + self._vectors * vector + 80
 
     @property
     def header(self) -> str:
@@ -147,7 +146,6 @@ class GemvPlan:
             "HAS_ZEROS": quant is not None and quant.has_zeros,
             "HAS_BLOCK_SCALES": self._scale_rows == 1,
             "HAS_GLOBAL_SCALES": quant is not None and quant.scale == "e4m3",
-            "HAS_MX_INPUT": act_quant is not None and act_quant.power_of_two,
             **activation_constants(projection.activation),
             **self._router_constants,
         }
@@ -185,7 +183,7 @@ class GemvPlan:
 
 
 def gemv_plans(
-    spec: ExpertsSpec, projections: tuple[Projection, Projection], tiles: DecodeConfig, router: RouterParams | None
+    spec: ExpertsSpec, both: tuple[Projection, Projection], tiles: DecodeConfig, router: RouterParams | None
 ) -> tuple[GemvPlan, GemvPlan]:
     """Return the plans of gate_up and down. They have no router if the kernel does not support this one."""
     scale_dtype = spec.tensors["down_scale"].dtype if spec.quantization else torch.uint8
@@ -195,4 +193,11 @@ def gemv_plans(
         assert isinstance(tile, HopperGemvConfig)
         return GemvPlan(role, projection, tile, scale_dtype, router)
 
-    return plan("gate_up", projections[0], tiles.gate_up), plan("down", projections[1], tiles.down)
+    return plan("gate_up", both[0], tiles.gate_up), plan("down", both[1], tiles.down)
+
+
+def down_blocks_share_an_sm(spec: ExpertsSpec, tiles: DecodeConfig) -> bool:
+    """Return whether two of down's thread blocks fit in the shared memory of an SM."""
+    unknown_strides = [(0, 0, 1)] * 2  # they do not affect shared memory
+    _, down = gemv_plans(spec, projections(spec, unknown_strides, QuantStrategy()), tiles, None)
+    return down.shared_bytes <= block_shared_bytes(2)

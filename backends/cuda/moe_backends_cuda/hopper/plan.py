@@ -46,6 +46,11 @@ class HopperGemmConfig(GemmConfig):
         return min(32, self.block_m // 2)
 
 
+def block_shared_bytes(blocks_per_sm: int) -> int:
+    """Return the most shared memory that a thread block can have if so many share an SM."""
+    return _SHARED_MEMORY // blocks_per_sm - _RESERVED
+
+
 def mainloop_for(spec: ExpertsSpec) -> str | None:
     """Return the name of the kernel's mainloop for these experts, or None if it has none."""
     quantization = spec.quantization
@@ -136,7 +141,7 @@ class Plan:
 
     @property
     def num_stages(self) -> int:
-        available = _SHARED_MEMORY // self.tile.blocks_per_sm - _RESERVED - self._fixed_bytes
+        available = block_shared_bytes(self.tile.blocks_per_sm) - self._fixed_bytes
         return min(self.tile.num_stages, available // self._stage_bytes)
 
     @property

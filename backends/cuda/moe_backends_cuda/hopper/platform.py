@@ -21,7 +21,7 @@ from moe_backends_cuda.hopper.decode import HopperDecode
 from moe_backends_cuda.hopper.gemm import HopperDownBackward, HopperGemm
 from moe_backends_cuda.hopper.gemv_plan import HopperGemvConfig, gemv_plans
 from moe_backends_cuda.hopper.plan import HopperGemmConfig, Plan
-from moe_backends_cuda.hopper.tiles import choose_backward_tiles, choose_tiles, is_verified, offered_tiles
+from moe_backends_cuda.hopper.tiles import choose_backward_tiles, choose_tiles, offered_tiles
 from moe_backends_cuda.hopper.toolchain import ToolchainError
 from moe_backends_cuda.hopper.wgrad import HopperWgrad, WgradPlan
 from moe_backends_cuda.platform import CudaPlatform
@@ -39,7 +39,7 @@ class HopperPlatform(CudaPlatform):
         return super().tiles(problem) if self._has_failed else choose_tiles(problem, self._card(), super().tiles)
 
     def alternatives(self, problem: Problem) -> Iterable[PipelineConfig]:
-        offered = () if self._has_failed or not is_verified(problem) else offered_tiles(problem)
+        offered = () if self._has_failed else offered_tiles(problem)
         return super().tiles(problem), *offered
 
     def backward_tiles(self, problem: Problem) -> BackwardConfig:

@@ -8,7 +8,7 @@ from moe_backends.kernels.launch.tiles import BackwardConfig, DecodeConfig, Grou
 from moe_backends.kernels.launch.tuning import MAX_GEMV_TOKENS
 from moe_backends.quantization.elements import ELEMENTS
 from moe_backends_cuda.hopper.cost_model import Card, decode_us, grouped_us
-from moe_backends_cuda.hopper.gemv_plan import ROWS, HopperGemvConfig, has_gemv
+from moe_backends_cuda.hopper.gemv_plan import ROWS, HopperGemvConfig, down_blocks_share_an_sm, has_gemv
 from moe_backends_cuda.hopper.plan import LINE, HopperGemmConfig, mainloop_for
 
 _MIN_JOBS = 64  # half of the SMs; with fewer jobs, Triton's narrower tiles keep more SMs loading
@@ -48,11 +48,6 @@ def offered_tiles(problem: Problem) -> list[GroupedConfig]:
     return [*(GroupedConfig(tile, tile) for tile in tiles), *map(_presorted, tiles[-1:])]
 
 
-def is_verified(problem: Problem) -> bool:
-    """Return whether these experts may use the native GEMM. Only tests use a mainloop that has not run on a GPU."""
-    return mainloop_for(problem.spec) != "int4_int8"
-
-
 def gemv_tiles(problem: Problem, card: Card) -> DecodeConfig | None:
     """Return the tiles of the native GEMV, or None if it cannot run these experts. They do not depend on the batch."""
     spec = problem.spec
@@ -71,7 +66,12 @@ def gemv_tiles(problem: Problem, card: Card) -> DecodeConfig | None:
     if num_warps is None or blocks_per_sm > 8:  # the blocks run in several waves
         num_warps = 8 if gate_up_steps > 16 else 4
     down_warps = 8 if down_rows // ROWS <= 2 * card.multiprocessors else 4
-    return DecodeConfig(tile(num_warps, 2, gate_up_steps), tile(down_warps, 3, spec.top_k * down_steps))
+    # Long input vectors leave room for fewer stages, and a second block on the SM is worth more than those.
+    choices = [
+        DecodeConfig(tile(num_warps, 2, gate_up_steps), tile(warps, stages, spec.top_k * down_steps))
+        for warps, stages in ((down_warps, 3), (down_warps, 2), (12, 1))
+    ]
+    return next((tiles for tiles in choices if down_blocks_share_an_sm(spec, tiles)), choices[0])
 
 
 def choose_tiles(problem: Problem, card: Card, triton_tiles: Callable[[Problem], PipelineConfig]) -> PipelineConfig:
@@ -84,7 +84,7 @@ def choose_tiles(problem: Problem, card: Card, triton_tiles: Callable[[Problem],
     if isinstance(usual, DecodeConfig):
         usual = triton_tiles(replace(problem, tokens=MAX_GEMV_TOKENS + 1))
     assert isinstance(usual, GroupedConfig)
-    choices = _suited_tiles(problem) if is_verified(problem) else []
+    choices = _suited_tiles(problem)
     if not choices or (problem.spec.quantization is None and usual.down.block_m <= _MAX_DENSE_TRITON_ROWS):
         choices.append(usual)
     time, grouped = min(((grouped_us(problem, tiles, card), tiles) for tiles in choices), key=lambda pair: pair[0])

@@ -132,6 +132,8 @@ struct Nvfp4 : E2m1 {
 struct E4m3 {
   static constexpr float RESCALE = 1;
 
+  void set(uint16_t, int8_t) {}
+
   uint32_t operator()(uint32_t word, int r) const {
     uint32_t pair;
     asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(uint16_t(word >> r * 16)));

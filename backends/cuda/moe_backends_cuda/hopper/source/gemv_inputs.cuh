@@ -3,6 +3,7 @@
 // Quantized values are exact in 16 bits. Each thread converts the chunks of 8 values that it loaded itself.
 #pragma once
 
+#include "dequantizers.cuh"
 #include "gemv_layout.cuh"
 #include "scales.cuh"
 
@@ -109,8 +110,13 @@ class Inputs {
 #pragma unroll
           for (int i = 0; i < 4; ++i) values.pairs[i] = quantize(values.pairs[i], divide);
         }
+#pragma unroll
+        for (int i = 0; i < 4 * HAS_BYTE_SCALES; ++i) {
+          values.pairs[i] = multiply_pair(values.pairs[i], bfloat16_power(INPUT_EXPONENT));
+        }
         if (exists) shared.inputs[vector][chunk] = permute(values.pairs);
       });
     }
+    if (HAS_BYTE_SCALES && threadIdx.x == 0) shared.zero_inputs = {};
   }
 };

@@ -17,10 +17,13 @@ constexpr int RUN_DISTANCE = HAS_TWO_PARTS ? SIZE_N : 8;
 constexpr int BITS = ELEMENT == Element::plain ? 16 : ELEMENT == Element::int4 || ELEMENT == Element::e2m1 ? 4 : 8;
 constexpr int ROW_BYTES = SIZE_K * BITS / 8, STEP_K = LINE * 8 / BITS, STEPS = ceil_div(ROW_BYTES, LINE);
 
-// Inputs with float scales leave them to be applied to the sums. In an MX format, a value times its scale is exact in
-// bfloat16, for both operands. Other FP8 values are multiplied as float16.
-constexpr bool HAS_INPUT_SCALES = INPUT != Element::plain && !HAS_MX_INPUT;
-constexpr bool IS_PLAIN_FP8 = ELEMENT == Element::e4m3 && !HAS_MX_INPUT;
+// The MX formats and NVFP4 have one-byte scales. Their weights reach the MMA as very small bfloat16 values, so their
+// inputs are first multiplied by 2^INPUT_EXPONENT. An MX input includes its scale, since that product is exact.
+constexpr bool HAS_BYTE_SCALES = ELEMENT != Element::plain && sizeof(Scale) == 1;
+constexpr int INPUT_EXPONENT = 63;
+constexpr bool HAS_MX_INPUT = INPUT != Element::plain && HAS_BYTE_SCALES;
+constexpr bool HAS_INPUT_SCALES = INPUT != Element::plain && !HAS_BYTE_SCALES;
+constexpr bool IS_PLAIN_FP8 = ELEMENT == Element::e4m3 && !HAS_BYTE_SCALES;  // both operands become float16
 
 constexpr int round_up(int size, int step) { return ceil_div(size, step) * step; }
 
@@ -81,6 +84,7 @@ constexpr int SCALE_ROWS = HAS_BLOCK_SCALES ? 1 : 8;  // in each run
 struct Shared {
   uint4 ring[WARPS][NUM_STAGES][ROWS * LINE / 16];
   uint4 inputs[VECTORS][SIZE_K / 8];
+  uint4 zero_inputs;  // for `ByteScaledStep`
   alignas(16) Scale scales[VECTORS][2][round_up(SCALE_ROWS * NUM_GROUPS, 16)];
   alignas(16) int8_t zeros[HAS_ZEROS ? VECTORS : 1][2][HAS_ZEROS ? round_up(8 * NUM_GROUPS, 16) : 16];
   float sums[WARPS][ROWS];

@@ -1,29 +1,13 @@
 // The GEMV's mainloop. The warps take turns with the steps, and each has a ring of stages of its own.
-//
-// The weights are the left operand of an MMA whose right operand has the input vector in every column. Float scales are
-// applied after the MMA, in float32. An FP4 or MXFP8 weight times its scale is exact in bfloat16.
 #pragma once
 
-#include "dequantizers.cuh"
-#include "gemv_layout.cuh"
+#include "gemv_step.cuh"
 
 class Multiplier {
-  using Unpack = cute::conditional_t<IS_PLAIN_FP8, E4m3, Dequantizer>;
-  using Operand = cute::conditional_t<IS_PLAIN_FP8, cutlass::half_t, Value>;
-
   static constexpr int TURNS = ceil_div(VECTORS * STEPS, WARPS);
-  static constexpr int SEGMENT_K = NUM_GROUPS == 1 || GROUP_SIZE > STEP_K ? STEP_K : GROUP_SIZE;  // with one scale
-  static constexpr bool SCALES_SUMS = ELEMENT == Element::int4 || ELEMENT == Element::int8 || IS_PLAIN_FP8;
 
   // The weights are read once. This L2 policy keeps them from evicting the logits, the tables and the kernels' code.
   static constexpr uint64_t EVICT_FIRST = 0x12F0000000000000;
-
-  // A row's entries for one step.
-  template <class Entry>
-  struct Entries {
-    static constexpr int COUNT = STEP_K / SEGMENT_K, SIZES = (COUNT | NUM_GROUPS) * sizeof(Entry) | 16;
-    alignas(SIZES & -SIZES) Entry of[COUNT];
-  };
 
   const Arguments& a;
   const Job& job;
@@ -68,82 +52,6 @@ class Multiplier {
     commit_copies();
   }
 
-  // Multiply 16 columns, from `k` on in a step. `words` has this thread's word of each 16 bytes of its two rows.
-  static INLINE void multiply(float (&sums)[4], const uint32_t (&words)[8][2], const Unpack (&unpack)[2],
-                              const uint4* inputs, int k) {
-    const int chunk = k * BITS / 128, own = lane() % 4;
-    uint32_t left[4];
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      left[i] = BITS == 16 ? words[(chunk + i / 2) % 8][i % 2]
-                           : unpack[i % 2](words[chunk][i % 2], (BITS == 4 ? k / 16 % 2 * 2 : 0) + i / 2);
-    }
-    if constexpr (BITS == 16) {
-      const uint32_t* pairs = reinterpret_cast<const uint32_t*>(inputs) + k / 2 + own;
-      mma_sync<Operand>(sums, left, {pairs[0], pairs[4]});
-    } else if constexpr (BITS == 8) {
-      mma_sync<Operand>(sums, left, reinterpret_cast<const uint2*>(inputs)[k / 4 + own]);
-    } else {
-      const uint4 pairs = inputs[chunk * 4 + own];
-      mma_sync<Operand>(sums, left, k % 32 ? uint2{pairs.z, pairs.w} : uint2{pairs.x, pairs.y});
-    }
-  }
-
-  // Prepare a row's dequantizer for the 32 columns from `k` on in a step.
-  template <class Own>
-  static INLINE void update(Own& unpack, const Entries<Scale>& scales, const Entries<int8_t>& zeros, int k) {
-    if constexpr (cute::is_same_v<Own, Nvfp4>) {
-      if (k % 64 == 0) unpack.set_two(reinterpret_cast<const uint32_t*>(scales.of)[k / 64]);
-      unpack.select(k / 32);
-    } else if constexpr (ELEMENT == Element::e2m1 || HAS_MX_INPUT) {
-      unpack.set(scales.of[k / SEGMENT_K], 0);
-    } else if constexpr (ELEMENT == Element::int4 || ELEMENT == Element::int8) {
-      if (k % SEGMENT_K == 0) unpack.set(IS_BFLOAT16 ? 0x3F80 : 0x3C00, HAS_ZEROS ? zeros.of[k / SEGMENT_K] : 0);
-    }
-  }
-
-  // Add the first STEP_COLUMNS columns of a step to the totals of this thread's two rows.
-  template <int STEP_COLUMNS>
-  INLINE void add_step(float (&totals)[2], const uint32_t (&words)[8][2], int vector, int step) const {
-    const int row = lane() / 4, group = NUM_GROUPS == 1        ? 0
-                                        : STEP_K >= GROUP_SIZE ? step * (STEP_K / GROUP_SIZE)
-                                                               : step * STEP_K / GROUP_SIZE;
-    Entries<Scale> scales[2];
-    Entries<int8_t> zeros[2];
-#pragma unroll
-    for (int run = 0; run < 2 * (ELEMENT != Element::plain); ++run) {
-      scales[run] =
-          reinterpret_cast<const Entries<Scale>&>(shared.scales[vector][run][row % SCALE_ROWS * NUM_GROUPS + group]);
-      if (HAS_ZEROS)
-        zeros[run] = reinterpret_cast<const Entries<int8_t>&>(shared.zeros[vector][run][row * NUM_GROUPS + group]);
-    }
-    Unpack unpack[2];
-    float sums[2] = {};
-    constexpr int SPAN = SCALES_SUMS ? SEGMENT_K : STEP_K / 2;
-#pragma unroll
-    for (int start = 0; start < STEP_COLUMNS; start += SPAN) {
-      float partial[4] = {};
-#pragma unroll
-      for (int k = start; k < start + SPAN && k < STEP_COLUMNS; k += 16) {
-#pragma unroll
-        for (int run = 0; run < 2 * (k % 32 == 0); ++run) update(unpack[run], scales[run], zeros[run], k);
-        multiply(partial, words, unpack, shared.inputs[vector] + step * (STEP_K / 8), k);
-      }
-#pragma unroll
-      for (int run = 0; run < 2; ++run) {
-        sums[run] += ELEMENT == Element::plain
-                         ? partial[2 * run]
-                         : partial[2 * run] * (SCALES_SUMS ? float(scales[run].of[start / SEGMENT_K]) : 1);
-      }
-    }
-    const float input_scale = HAS_INPUT_SCALES ? shared.input_scales[vector][INPUT_GROUPS == 1 ? 0 : step] : 1;
-#pragma unroll
-    for (int run = 0; run < 2; ++run) {
-      totals[run] +=
-          sums[run] * (ELEMENT == Element::plain ? 1 : Unpack::RESCALE) * input_scale * shared.factors[vector][run];
-    }
-  }
-
  public:
   Multiplier(const Arguments& a, const Job& job, Shared& shared, int warp)
       : a(a), job(job), shared(shared), warp(warp) {}
@@ -179,11 +87,17 @@ class Multiplier {
       __syncwarp();
       TURNS > NUM_STAGES ? load_stage(turn + NUM_STAGES) : commit_copies();
       if (!is_local(shared.slots[vector])) continue;
+      const Step own{shared, words, vector, step};
       if (SIZE_K % STEP_K && step == STEPS - 1) {
-        add_step<SIZE_K % STEP_K>(totals, words, vector, step);
+        own.add_to<SIZE_K % STEP_K>(totals);
       } else {
-        add_step<STEP_K>(totals, words, vector, step);
+        own.add_to<STEP_K>(totals);
       }
+    }
+#pragma unroll
+    for (int distance = 1; distance < Step::THREADS_PER_SUM; distance *= 2) {
+      totals[0] += __shfl_xor_sync(~0u, totals[0], distance);
+      totals[1] += __shfl_xor_sync(~0u, totals[1], distance);
     }
     return {totals[0], totals[1]};
   }
