@@ -33,6 +33,7 @@ GROUPED = mb.RouterConfig("sigmoid", True, 2.5, 8, 4, True)
 COMPILED = {
     "fp8-block": Case(dataclasses.replace(SHAPES["deepseek-v3-tp8"], quantization="fp8-block", router=GROUPED)),
     "w4a16, adapted": Case(dataclasses.replace(SHAPES["qwen3-30b"], quantization="w4a16"), adapted=True),
+    "w4a4-mxfp4": Case(dataclasses.replace(SHAPES["mixtral-8x7b"], quantization="w4a4-mxfp4")),
 }
 
 

@@ -14,8 +14,9 @@
 #include "gemv_router.cuh"
 
 constexpr bool IS_FIRST = ROLE == Role::gate_up_shrink || (ROLE == Role::gate_up && ADAPTER_COLUMNS == 0);
-// The launch bound caps a thread's registers, and a wider router needs more. With no bound, ptxas may spill.
-constexpr int THREADS_PER_SM = COLUMNS <= 256 ? 1024 : COLUMNS <= 512 ? 896 : 512;
+// The launch bound caps a thread's registers. A wider router needs more, and so do the narrowest groups with zero
+// points. With no bound, ptxas may spill.
+constexpr int THREADS_PER_SM = COLUMNS > 512 ? 512 : COLUMNS > 256 || (HAS_ZEROS && GROUP_SIZE == 32) ? 896 : 1024;
 
 INLINE float not_a_number() { return __int_as_float(0x7FC00000); }
 
