@@ -8,6 +8,7 @@ import torch
 
 import moe_backends as mb
 from moe_backends import reference
+from moe_backends.layer.unloaded import mark_unloaded
 from moe_backends.testing import checks
 from moe_backends.testing.adapters import mixed_reference, random_adapter
 from tests.support.cases import assert_close
@@ -65,6 +66,26 @@ def test_mx_inputs_are_rounded_exactly_as_in_the_reference(quantization):
     layer.load_weights(gate_up=torch.eye(288)[None], down=torch.eye(288)[None], router=torch.zeros(1, 288))
     x = (torch.randn(40, 288) * torch.logspace(-6, 6, 40)[:, None]).to("cuda", config.dtype)
     assert torch.equal(layer(x).double(), reference.forward(config, layer.read_weights(), x))
+
+
+@pytest.mark.parametrize("quantization", ["mxfp4", "mxfp8", "nvfp4"])
+def test_the_mark_of_an_unloaded_scale_gives_nan(quantization):
+    """An infinity would not do, since this activation clamps it."""
+    config = mb.MoEConfig(160, 96, 5, 2, activation="swiglu_oai", quantization=quantization)
+    subject = Case(config).decoding_subject()
+    (layer, _), (x, logits) = subject.layer(config), subject.inputs(config, 40)
+    mark_unloaded(layer.experts.gate_up_scale)
+    assert layer(x, logits).isnan().all()
+
+
+@pytest.mark.parametrize("quantization", ["mxfp8", "w4a4-mxfp4"])
+def test_a_nan_input_survives_positive_weights_and_relu2(quantization):
+    config = mb.MoEConfig(288, 288, 1, 1, activation="relu2", quantization=quantization)
+    layer, _ = Case(config).decoding_subject().layer(config)
+    layer.load_weights(gate_up=torch.ones(1, 288, 288), down=torch.ones(1, 288, 288))
+    x = torch.ones(1, 288, dtype=config.dtype, device="cuda")
+    x[0, 5] = math.nan
+    assert layer(x, x.new_zeros(1, 1)).isnan().all()
 
 
 def test_adapters_with_scattered_columns_and_an_unknown_id():

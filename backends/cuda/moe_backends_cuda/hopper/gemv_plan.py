@@ -51,7 +51,7 @@ def has_gemv(spec: ExpertsSpec) -> bool:
         quantization.static_activations
         or quantization.group_index
         or spec.interleaved
-        or (inputs and inputs.scale == "e4m3")
+        or (inputs and (inputs.scale != weights.scale or inputs.scale == "e4m3"))
     ):
         return False
     needs_bfloat16 = weights.element == "int8" or weights.scale != "float"
@@ -183,7 +183,7 @@ class GemvPlan:
 
 
 def gemv_plans(
-    spec: ExpertsSpec, both: tuple[Projection, Projection], tiles: DecodeConfig, router: RouterParams | None
+    spec: ExpertsSpec, projection_pair: tuple[Projection, Projection], tiles: DecodeConfig, router: RouterParams | None
 ) -> tuple[GemvPlan, GemvPlan]:
     """Return the plans of gate_up and down. They have no router if the kernel does not support this one."""
     scale_dtype = spec.tensors["down_scale"].dtype if spec.quantization else torch.uint8
@@ -193,7 +193,7 @@ def gemv_plans(
         assert isinstance(tile, HopperGemvConfig)
         return GemvPlan(role, projection, tile, scale_dtype, router)
 
-    return plan("gate_up", both[0], tiles.gate_up), plan("down", both[1], tiles.down)
+    return plan("gate_up", projection_pair[0], tiles.gate_up), plan("down", projection_pair[1], tiles.down)
 
 
 def down_blocks_share_an_sm(spec: ExpertsSpec, tiles: DecodeConfig) -> bool:

@@ -47,7 +47,7 @@ class HopperGemmConfig(GemmConfig):
 
 
 def block_shared_bytes(blocks_per_sm: int) -> int:
-    """Return the most shared memory that a thread block can have if so many share an SM."""
+    """Return the most shared memory that a thread block can have if `blocks_per_sm` blocks share an SM."""
     return _SHARED_MEMORY // blocks_per_sm - _RESERVED
 
 

@@ -66,7 +66,8 @@ def gemv_tiles(problem: Problem, card: Card) -> DecodeConfig | None:
     if num_warps is None or blocks_per_sm > 8:  # the blocks run in several waves
         num_warps = 8 if gate_up_steps > 16 else 4
     down_warps = 8 if down_rows // ROWS <= 2 * card.multiprocessors else 4
-    # Long input vectors leave room for fewer stages, and a second block on the SM is worth more than those.
+    # Two blocks on an SM are faster than one with more stages, so long input vectors get fewer stages. If only one
+    # stage fits, more warps keep enough loads in flight.
     choices = [
         DecodeConfig(tile(num_warps, 2, gate_up_steps), tile(warps, stages, spec.top_k * down_steps))
         for warps, stages in ((down_warps, 3), (down_warps, 2), (12, 1))

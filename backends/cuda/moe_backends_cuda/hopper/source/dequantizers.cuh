@@ -80,7 +80,8 @@ struct OffsetInt4 {
 
 // Return nibble `r` of each half of a word as a bfloat16, which has its e2m1 value times 2^-126.
 //
-// The sign and the other three bits need different shifts. One selection between those serves two adjacent nibbles.
+// The sign and the other three bits need different shifts. One `lop3` merges the two shifted words for two adjacent
+// nibbles.
 INLINE uint32_t widen_e2m1(uint32_t word, int r) {
   const uint32_t signs = r < 2 ? word << 8 : word, magnitudes = r < 2 ? word << 2 : word >> 6;
   uint32_t two;
@@ -88,7 +89,7 @@ INLINE uint32_t widen_e2m1(uint32_t word, int r) {
   return two << (r % 2 ? 0 : 4) & twice(0x81C0);
 }
 
-// This is valid for scales from 2^-102 to 2^31. Larger scales give NaN.
+// MXFP4's dequantizer is valid for scales from 2^-102 to 2^31. Larger scales give NaN.
 struct E2m1 {
   static constexpr float RESCALE = 0x1p30f;
   uint32_t factor;
@@ -128,7 +129,8 @@ struct Nvfp4 : E2m1 {
   }
 };
 
-// In the GEMV, FP8 weights become float16 in any layer, since one instruction converts a pair of adjacent ones.
+// The GEMV turns FP8 weights with float scales into float16 in any layer, since one instruction converts a pair of
+// adjacent ones. It decodes NVFP4's scales in the same way.
 struct E4m3 {
   static constexpr float RESCALE = 1;
 

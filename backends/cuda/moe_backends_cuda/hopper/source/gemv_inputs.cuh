@@ -11,7 +11,8 @@ class Inputs {
   static constexpr int CHUNKS = SIZE_K / 8, PADDED = round_up(CHUNKS, 32);  // so that a warp stays in one vector
   static constexpr int TURNS = ceil_div(VECTORS * PADDED, THREADS);
   static constexpr float LARGEST = INPUT == Element::int8 ? 127 : 448;
-  static constexpr int GROUP_CHUNKS = HAS_MX_INPUT ? 4 : 16;  // that share a scale, unless the whole vector does
+  // The number of chunks that share a scale, if a vector has several scales.
+  static constexpr int GROUP_CHUNKS = HAS_MX_INPUT ? 4 : 16;
 
   union Chunk {
     uint4 whole;

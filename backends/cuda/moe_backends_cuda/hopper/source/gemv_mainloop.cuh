@@ -87,11 +87,11 @@ class Multiplier {
       __syncwarp();
       TURNS > NUM_STAGES ? load_stage(turn + NUM_STAGES) : commit_copies();
       if (!is_local(shared.slots[vector])) continue;
-      const Step own{shared, words, vector, step};
+      const Step current{shared, words, vector, step};
       if (SIZE_K % STEP_K && step == STEPS - 1) {
-        own.add_to<SIZE_K % STEP_K>(totals);
+        current.add_to<SIZE_K % STEP_K>(totals);
       } else {
-        own.add_to<STEP_K>(totals);
+        current.add_to<STEP_K>(totals);
       }
     }
 #pragma unroll

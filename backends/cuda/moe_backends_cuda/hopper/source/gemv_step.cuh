@@ -6,14 +6,15 @@
 
 #include "dequantizers.cuh"
 #include "gemv_layout.cuh"
+#include "scales.cuh"
 
-// Return the index of register `i` of the left operand among those that its word of weights gives.
+// Return which register of a dequantized word becomes register `i` of the left operand, for the columns from `k` on.
 INLINE int index_in_word(int k, int i) { return (BITS == 4 ? k / 16 % 2 * 2 : 0) + i / 2; }
 
-// The inputs that a thread gives to the MMAs for one word of weights, or to one MMA if the weights are dense.
+// The inputs that go with one word of quantized weights.
 using InputWords = cute::conditional_t<BITS == 4, uint4, uint2>;
 
-// Return those of them that go with the 16 columns from `k` on.
+// Return the inputs for the 16 columns from `k` on.
 INLINE uint2 inputs_at(int k, uint4 inputs) { return k % 32 ? uint2{inputs.z, inputs.w} : uint2{inputs.x, inputs.y}; }
 INLINE uint2 inputs_at(int, uint2 inputs) { return inputs; }
 
@@ -97,8 +98,8 @@ struct FloatScaledStep {
 
 // The step for weights with a one-byte scale for every 16 or 32 columns, which are too many to take one at a time.
 //
-// In a span of 128 columns, each of the right operand's 8 columns has 16 of the inputs, and zeros elsewhere. The MMAs
-// thus keep the scale groups apart. Each of a row's four threads gets two sums, for one run of 32 columns.
+// A span is 128 values along K. Each of the MMA's 8 result columns sums 16 of them, because the right operand has zeros
+// in place of the others. Each of a row's four threads thus gets two separate sums, which cover 32 adjacent values.
 struct ByteScaledStep {
   static constexpr int THREADS_PER_SUM = 4, SPAN = 128;
   static constexpr float RESCALE = (BITS == 4 ? 0x1p126f : 0x1p120f) / float(1ull << INPUT_EXPONENT);
@@ -129,21 +130,21 @@ struct ByteScaledStep {
       return (first * float(cutlass::half_t::bitcast(both)) + second * float(cutlass::half_t::bitcast(both >> 16))) *
              RESCALE;
     } else {
-      return (first + second) * RESCALE * __int_as_float(int(*scales) << 23);
+      return (first + second) * RESCALE * widen_e8m0(*scales);
     }
   }
 
   // Add this thread's share of the first STEP_COLUMNS columns to its two totals.
   template <int STEP_COLUMNS>
   INLINE void add_to(float (&totals)[2]) const {
-    const int own = lane() % 4 * 32;
-    const int first_scale = lane() / 4 * NUM_GROUPS + step * (STEP_K / GROUP_SIZE) + own / GROUP_SIZE;
+    const int first_column = lane() % 4 * 32;
+    const int first_scale = lane() / 4 * NUM_GROUPS + step * (STEP_K / GROUP_SIZE) + first_column / GROUP_SIZE;
 #pragma unroll
     for (int start = 0; start < STEP_COLUMNS; start += SPAN) {
       float partial[4] = {};
 #pragma unroll
       for (int k = start; k < start + SPAN && k < STEP_COLUMNS; k += 16) multiply(partial, k);
-      if (start + SPAN > STEP_COLUMNS && start + own >= STEP_COLUMNS) break;
+      if (start + SPAN > STEP_COLUMNS && start + first_column >= STEP_COLUMNS) break;
 #pragma unroll
       for (int run = 0; run < 2; ++run) {
         const Scale* scales = &shared.scales[vector][run][first_scale + start / GROUP_SIZE];

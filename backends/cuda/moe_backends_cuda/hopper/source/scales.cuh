@@ -34,15 +34,21 @@ INLINE float scale_for(uint32_t amax, float largest) {
   return scale < 0x1p-126f ? 0x1p-126f : scale;
 }
 
+// An infinite scale would give infinite sums, which an activation can make finite again. NaN stays NaN.
+INLINE float nan_if_infinite(float scale) { return fmaf(scale, 0, scale); }
+
+// Decode an e8m0 scale. The code 0 is a subnormal float32, and 255 is NaN.
+INLINE float widen_e8m0(uint32_t code) { return nan_if_infinite(__uint_as_float(max(code << 23, 1u << 22))); }
+
 // Rounds the values of an MX block to TYPE times the block's scale. `amax` is as for `scale_for`.
 template <Element TYPE>
 struct MxRounder {
   static constexpr bool IS_FP8 = TYPE == Element::e4m3;
   static constexpr float LARGEST = IS_FP8 ? 448 : 6, SMALLEST_NORMAL = IS_FP8 ? 0x1p-6f : 1;
-  float scale;  // infinite if a value is not finite, and then so is every result
+  float scale;  // NaN if a value is not finite, and then so is every result
 
   explicit MxRounder(uint32_t amax)
-      : scale(fmaxf(power_below(widen_pair(amax).x) * (IS_FP8 ? 0x1p-8f : 0x1p-2f), 0x1p-126f)) {}
+      : scale(nan_if_infinite(fmaxf(power_below(widen_pair(amax).x) * (IS_FP8 ? 0x1p-8f : 0x1p-2f), 0x1p-126f))) {}
 
   static float power_below(float value) { return __int_as_float(__float_as_int(value) & 0x7F800000); }
 
