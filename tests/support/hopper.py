@@ -146,7 +146,11 @@ CASES = {
     "w4a8, narrow groups": _case(
         288, 96, mb.Quantization("w4a8", group_size=32, zero_points=True, scale_dtype=_HALF), dtype=_HALF
     ),
-    "w4a8, wide groups": _case(1056, 512, mb.Quantization("w4a8", group_size=512), activation="relu2"),
+    "w4a8, wide groups": _case(1056, 512, mb.Quantization("w4a8", group_size=512), activation="relu2", dtype=_HALF),
+    "w4a8, one scale": _case(544, 96, mb.Quantization("w4a8", group_size="channel")),
+    "w4a8, float32 scales": _case(512, 160, mb.Quantization("w4a8", group_size=64, scale_dtype=torch.float32)),
+    "w4a16, a short row": _case(544, 96, mb.Quantization("w4a16", zero_points=True)),
+    "w8a16, one scale": _case(544, 96, mb.Quantization("w8a16", group_size="channel", scale_dtype=torch.bfloat16)),
     **{
         f"{name or 'bf16'}, adapted": _case(288, 160, name, True)
         for name in (None, "fp8-block", "w8a8-fp8", "w8a8-int8", "w4a16", "w8a16", "mxfp8", "w4a8")
@@ -186,6 +190,6 @@ SANITIZED = [
         ("bf16", 1), ("fp16, one step", 0), ("fp8-block", 1), ("fp8-block, ungated", 2), ("w8a8-int8", 0), ("w4a16", 0),
         ("w4a16, fp16", 5), ("mxfp4", 1), ("w4a16, adapted", 4), ("fp8-block, adapted", 1), ("nvfp4", 5),
         ("nvfp4, whole steps", 2), ("w8a16", 3), ("w8a8-fp8", 1), ("mxfp8", 4), ("w4a8, symmetric", 3),
-        ("w4a8, narrow groups", 0),
+        ("w4a8, narrow groups", 0), ("w4a8, one scale", 1), ("w4a16, a short row", 2),
     ]
 ]  # fmt: skip

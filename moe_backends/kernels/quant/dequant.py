@@ -51,6 +51,7 @@ class WeightQuant:
     permutation: KPermutation | None
     native_fp8: bool
     has_zeros: bool
+    scale_dtype: torch.dtype
 
     @classmethod
     def of(cls, spec: ExpertsSpec, matrix: Matrix, strategy: QuantStrategy) -> "WeightQuant | None":
@@ -76,7 +77,7 @@ class WeightQuant:
         return cls(
             weights.element, weights.scale, per_word, group_size, num_groups, k_per_scale, weights.group_rows, blocks,
             act_quant, strategy.operand, strategy.block_scaled, strategy.emulates_bfloat16, permutation,
-            strategy.has_fp8 and weights.element == "e4m3", quantization.zero_points,
+            strategy.has_fp8 and weights.element == "e4m3", quantization.zero_points, spec.tensors["down_scale"].dtype,
         )  # fmt: skip
 
     @property

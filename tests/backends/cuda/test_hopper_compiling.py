@@ -106,9 +106,9 @@ def test_every_branch_compiles(name):
 def test_every_offered_tile_fits_at_least_two_stages():
     configs = [case.config for case in CASES.values()]
     configs += [dataclasses.replace(shape, quantization=name) for shape in SHAPES.values() for name in (None, *FORMATS)]
-    configs.append(
-        mb.MoEConfig(2880, 2880, 32, 4, quantization=mb.Quantization("w4a16", group_size=32, zero_points=True))
-    )
+    for name, scale_dtype in (("w4a16", torch.bfloat16), ("w4a8", torch.float32)):
+        finest = mb.Quantization(name, group_size=32, zero_points=True, scale_dtype=scale_dtype)
+        configs.append(mb.MoEConfig(2880, 2880, 32, 4, quantization=finest))
     for problem in map(problem_of, configs):
         for gate_up, down in (plans(problem, tiles) for tiles in offered_tiles(problem)):
             saving = dataclasses.replace(gate_up.projection, keeps_preactivation=True)
@@ -128,7 +128,7 @@ def test_every_offered_tile_fits_at_least_two_stages():
         {"quantization": mb.Quantization("w4a16", group_index=True)},
         {"quantization": mb.Quantization("w4a16", scale_dtype=torch.float32)},
         {"quantization": mb.Quantization("w8a8-fp8", static_activations=True)},
-        {"quantization": mb.Quantization("w4a8", group_size="channel")},
+        {"quantization": mb.Quantization("w4a8", group_size=96)},
         {"quantization": "mxfp4", "dtype": torch.float16},
     ],
     ids=str,

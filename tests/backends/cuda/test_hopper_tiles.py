@@ -42,7 +42,7 @@ def plans_of(case):
     if (tiles := gemv_tiles(problem, Card())) is None:
         return []
     both = projections(problem.spec, strides_of(problem.spec), QuantStrategy(has_fp8=True))
-    plans = gemv_plans(problem.spec, both, tiles, router)
+    plans = gemv_plans(both, tiles, router)
     return [*plans, *(plan.shrink for plan in plans if case.adapted)]
 
 

@@ -12,7 +12,7 @@ from moe_backends.kernels.projection import Projection, projections
 from moe_backends.kernels.routing import RouterParams
 from moe_backends.specs import ExpertsSpec
 from moe_backends_cuda.hopper.header import Constants, activation_constants, header
-from moe_backends_cuda.hopper.plan import LINE, block_shared_bytes
+from moe_backends_cuda.hopper.plan import LINE, block_shared_bytes, has_regular_groups
 
 ROWS = 16  # the weight rows of a thread block
 _WARP_SIZE = 32  # one warp routes, with a lane for each pick and for each group
@@ -57,8 +57,7 @@ def has_gemv(spec: ExpertsSpec) -> bool:
     needs_bfloat16 = weights.element == "int8" or weights.scale != "float"
     if needs_bfloat16 and (spec.dtype != torch.bfloat16 or quantization.zero_points):
         return False
-    groups = [(quantization.group_width(matrix.depth), matrix.depth) for matrix in spec.matrices.values()]
-    return all(group >= depth or group & (group - 1) == 0 for group, depth in groups)
+    return has_regular_groups(spec)
 
 
 def _operand_bytes(spec: ExpertsSpec, name: str) -> int:
@@ -80,14 +79,12 @@ class GemvPlan:
 
     Attributes:
         role: "gate_up" or "down", or either followed by "_shrink" for the product with its adapters' A.
-        scale_dtype: The dtype of the weights' scales, if they have any.
         router: The router with which the kernel finds its routes, or None if they are given.
     """
 
     role: str
     projection: Projection
     tile: HopperGemvConfig
-    scale_dtype: torch.dtype
     router: RouterParams | None
 
     @property
@@ -100,12 +97,16 @@ class GemvPlan:
         )  # fmt: skip
         steps = ceil_div(2 * size_k, LINE)
         tile = HopperGemvConfig.of(min(steps, 16), min(ceil_div(steps, 16), 3))
-        return GemvPlan(f"{self.role}_shrink", a, tile, torch.uint8, self.router)
+        return GemvPlan(f"{self.role}_shrink", a, tile, self.router)
 
     @property
     def blocks_per_token(self) -> int:
         projection = self.projection
         return projection.parts * projection.size_n // ROWS * (projection.top_k // self._vectors)
+
+    @property
+    def scale_dtype(self) -> torch.dtype:
+        return self.projection.weight_quant.scale_dtype if self.projection.weight_quant else torch.uint8
 
     @property
     def threads(self) -> int:
@@ -183,15 +184,14 @@ class GemvPlan:
 
 
 def gemv_plans(
-    spec: ExpertsSpec, projection_pair: tuple[Projection, Projection], tiles: DecodeConfig, router: RouterParams | None
+    projection_pair: tuple[Projection, Projection], tiles: DecodeConfig, router: RouterParams | None
 ) -> tuple[GemvPlan, GemvPlan]:
     """Return the plans of gate_up and down. They have no router if the kernel does not support this one."""
-    scale_dtype = spec.tensors["down_scale"].dtype if spec.quantization else torch.uint8
     router = router if router and has_router(router) else None
 
     def plan(role: str, projection: Projection, tile: GemvConfig) -> GemvPlan:
         assert isinstance(tile, HopperGemvConfig)
-        return GemvPlan(role, projection, tile, scale_dtype, router)
+        return GemvPlan(role, projection, tile, router)
 
     return plan("gate_up", projection_pair[0], tiles.gate_up), plan("down", projection_pair[1], tiles.down)
 
@@ -199,5 +199,5 @@ def gemv_plans(
 def down_blocks_share_an_sm(spec: ExpertsSpec, tiles: DecodeConfig) -> bool:
     """Return whether two of down's thread blocks fit in the shared memory of an SM."""
     unknown_strides = [(0, 0, 1)] * 2  # they do not affect shared memory
-    _, down = gemv_plans(spec, projections(spec, unknown_strides, QuantStrategy()), tiles, None)
+    _, down = gemv_plans(projections(spec, unknown_strides, QuantStrategy()), tiles, None)
     return down.shared_bytes <= block_shared_bytes(2)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import torch
 
-from moe_backends.kernels.launch.launcher import ceil_div
+from moe_backends.kernels.launch.launcher import ceil_div, next_power_of_2
 from moe_backends.kernels.launch.tiles import GemmConfig
 from moe_backends.kernels.projection import Projection
 from moe_backends.kernels.quant.activations import InputPrep
@@ -69,12 +69,19 @@ def mainloop_for(spec: ExpertsSpec) -> str | None:
         return "mixed_input" if is_bfloat16 else None
     if quantization.name == "nvfp4":  # its scales are read a word at a time
         return "mixed_input" if is_bfloat16 and spec.hidden_size % 64 == spec.intermediate_size % 64 == 0 else None
+    if quantization.name == "w4a8":
+        return "int4_int8" if has_regular_groups(spec) else None
     is_symmetric_int8 = quantization.name == "w8a16" and is_bfloat16 and not quantization.zero_points
-    if (quantization.name in ("w4a16", "w4a8") or is_symmetric_int8) and quantization.scale_dtype == spec.dtype:
-        groups = [quantization.group_width(matrix.depth) for matrix in spec.matrices.values()]
-        if all(group & (group - 1) == 0 for group in groups):
-            return "int4_int8" if quantization.name == "w4a8" else "mixed_input"
+    if (quantization.name == "w4a16" or is_symmetric_int8) and quantization.scale_dtype == spec.dtype:
+        return "mixed_input" if has_regular_groups(spec) else None
     return None
+
+
+def has_regular_groups(spec: ExpertsSpec) -> bool:
+    """Return whether each scale covers a whole row, or a number of columns that is a power of two."""
+    assert spec.quantization is not None
+    groups = [(spec.quantization.group_width(matrix.depth), matrix.depth) for matrix in spec.matrices.values()]
+    return all(group == depth or group == next_power_of_2(group) for group, depth in groups)
 
 
 @dataclass(frozen=True)
@@ -124,9 +131,7 @@ class Plan:
     def dtypes(self) -> tuple[torch.dtype | None, ...]:
         """Return the dtypes in which the kernel reads the weights, bias and scales. None means any one-byte dtype."""
         weight_quant, dtype = self.projection.weight_quant, self.projection.dtype
-        scales: torch.dtype | None = torch.float32
-        if weight_quant and weight_quant.permutation:
-            scales = dtype if weight_quant.scale == "float" else None
+        scales = self._scale_dtype if self._scale_dtype.itemsize > 1 else None
         return None if weight_quant else dtype, dtype, scales
 
     @property
@@ -158,7 +163,7 @@ class Plan:
             "SIZE_N": projection.size_n,
             "SIZE_K": projection.size_k,
             "TOP_K": projection.top_k,
-            "GROUP_SIZE": weight_quant.group_size if weight_quant else projection.size_k,
+            "GROUP_SIZE": self._group_size,
             "NUM_GROUPS": weight_quant.num_groups if weight_quant else 1,
             "ADAPTER_COLUMNS": projection.adapter_columns,
             "BOX_ROWS": tile.box_rows,
@@ -192,7 +197,7 @@ class Plan:
         }
         return header(
             "gemm.cu",
-            {"Value": projection.dtype, "Operand": self._operand},
+            {"Value": projection.dtype, "Operand": self._operand, "Scale": self._scale_dtype},
             integers | flags | choices | activation_constants(activation),
         )
 
@@ -200,6 +205,17 @@ class Plan:
     def _operand(self) -> torch.dtype:
         weight_quant = self.projection.weight_quant
         return (weight_quant and weight_quant.operand) or self.projection.dtype
+
+    @property
+    def _scale_dtype(self) -> torch.dtype:
+        weight_quant = self.projection.weight_quant
+        return weight_quant.scale_dtype if weight_quant and weight_quant.permutation else torch.float32
+
+    @property
+    def _group_size(self) -> int:
+        """Return the columns that share a scale. A whole row is rounded up to a power of two."""
+        weight_quant = self.projection.weight_quant
+        return next_power_of_2(weight_quant.group_size if weight_quant else self.projection.size_k)
 
     @property
     def _table_words(self) -> int:
@@ -210,11 +226,11 @@ class Plan:
             return row_words or 4
 
         def words(itemsize: int) -> int:
-            size = ceil_div(tile.block_k, weight_quant.group_size) * itemsize
+            size = ceil_div(tile.block_k, self._group_size) * itemsize
             return ceil_div(size + 4 - math.gcd(4, size, weight_quant.num_groups * itemsize), 4)
 
         return row_words + tile.block_n * (
-            words(2 if weight_quant.scale == "float" else 1) + (words(1) if weight_quant.has_zeros else 0)
+            words(self._scale_dtype.itemsize) + (words(1) if weight_quant.has_zeros else 0)
         )
 
     @property

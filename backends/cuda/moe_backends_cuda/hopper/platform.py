@@ -62,7 +62,7 @@ class HopperPlatform(CudaPlatform):
         if not isinstance(tiles.gate_up, HopperGemvConfig):
             return None
         with self._building():
-            return HopperDecode(*gemv_plans(spec, projections, tiles, router.params if router else None), router)
+            return HopperDecode(*gemv_plans(projections, tiles, router.params if router else None), router)
 
     def native_down_backward(self, projection: Projection, tile: GemmConfig) -> DownBackward | None:
         if not isinstance(tile, HopperGemmConfig):

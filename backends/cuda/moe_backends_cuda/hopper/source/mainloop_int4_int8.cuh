@@ -46,7 +46,7 @@ INLINE WidenedSpan widen_span(const Consumer& c, const Job& job, int stage, int 
 #pragma unroll
   for (int row = 0; row < 2; ++row) {
     const int8_t zero = HAS_ZEROS ? Zeros::entry(zeros, half * 64 + row * 8, group) : 0;
-    widened.scales[row] = float(Value::bitcast(Scales::entry(scales, half * 64 + row * 8, group)));
+    widened.scales[row] = float(Scales::entry(scales, half * 64 + row * 8, group));
 #pragma unroll
     for (int i = 0; i < 2 * SPAN_CHUNKS; ++i) {
       widened.left[i / 2][i % 2 * 2 + row] = widen_int4(words[i / 2][row], i % 2, zero);

@@ -9,8 +9,8 @@
 #include "tables.cuh"
 
 // Give a row's dequantizer its scale and zero point for a chunk of 32 columns, if they change there.
-template <class Own, class Scale>
-INLINE void update(Own& dequantize, const Scale* scales, const int8_t* zeros, int row_offset, int chunk) {
+template <class Own, class Entry>
+INLINE void update(Own& dequantize, const Entry* scales, const int8_t* zeros, int row_offset, int chunk) {
   const int group = chunk * 32 / GROUP_SIZE;
   if constexpr (cute::is_same_v<Own, Nvfp4>) {
     if (chunk % 2 == 0)

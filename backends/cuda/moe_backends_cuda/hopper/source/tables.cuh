@@ -64,8 +64,9 @@ struct GroupTable {
   }
 };
 
+// The dequantizers take a 16-bit scale as its bits.
 using Scales =
-    GroupTable<cute::conditional_t<ELEMENT == Element::e2m1 || ELEMENT == Element::e4m3, uint8_t, uint16_t>, 0>;
+    GroupTable<cute::conditional_t<MAINLOOP == Mainloop::mixed_input && sizeof(Scale) == 2, uint16_t, Scale>, 0>;
 using Zeros = GroupTable<int8_t, Scales::END>;
 
 // Packed weights have those group tables. With 8-bit operands, one float for each activation row comes next. Block
