@@ -67,7 +67,8 @@ class Parts(NamedTuple):
         """Make calls refuse to run without these tensors. A captured graph checks nothing, so it must give NaN."""
         self.unloaded.add(names)
         for key, tensor in self.tensors().items() if names else ():
-            if keyword_for(key) in names or keyword_for(key).removesuffix("_scale") in names:
+            # The GPU kernels read NVFP4's marked block scale as a number, so its global scale is marked too.
+            if any(keyword_for(key).removesuffix(suffix) in names for suffix in ("", "_scale", "_global")):
                 mark_unloaded(tensor)
 
     def tensors(self) -> dict[str, torch.Tensor]:

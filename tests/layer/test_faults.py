@@ -11,6 +11,8 @@ import torch
 
 import moe_backends as mb
 from moe_backends import reference
+from moe_backends.backend import Batch
+from moe_backends.routes import LocalRoutes
 from tests.support.cases import assert_close, column
 
 SMALL = {"hidden_size": 16, "intermediate_size": 16}
@@ -156,3 +158,16 @@ def test_a_row_does_not_depend_on_its_batch(target):
     x = target.randn(64, 64, dtype=torch.bfloat16)
     x[1:] *= 1000
     assert_close(layer(x)[:1], layer(x[:1]))
+
+
+@pytest.mark.parametrize("name", ["mxfp4", "mxfp8", "nvfp4"])
+def test_a_marked_one_byte_scale_gives_nan_where_nothing_checks_it(target, name):
+    """That is the case in a captured graph. Positive values keep an infinity from turning into NaN by chance."""
+    config = mb.MoEConfig(64, 64, 1, 1, activation="swiglu_oai", quantization=name)
+    ones = {"gate_up": torch.ones(1, 128, 64), "down": torch.ones(1, 64, 64), "router": torch.ones(1, 64)}
+    layer, _ = target.layer(config, ones)
+    layer.parts.mark_unloaded(["gate_up"])
+    for tokens in (1, 12):
+        x = torch.ones(tokens, 64, dtype=config.dtype, device=target.device)
+        routes = LocalRoutes(x.new_zeros(tokens, 1, dtype=torch.int32), x.new_ones(tokens, 1, dtype=torch.float32))
+        assert layer.experts.runner.run(layer.experts.weights, Batch(x), routes).isnan().all()

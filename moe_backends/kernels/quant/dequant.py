@@ -34,6 +34,7 @@ class WeightQuant:
         operand, block_scaled, emulates_bfloat16: As in `QuantStrategy`.
         permutation: The order along K of the unpacked values, if a GEMM unpacks whole words.
         native_fp8: The elements are e4m3, and the device converts them natively.
+        scale_dtype: The dtype of the tensor that stores the scales. It is uint8 for e8m0 and e4m3.
     """
 
     element: str
@@ -159,8 +160,9 @@ def load_scales(
     block = row if Q.block_rows == 1 else row // P.size_n * Q.blocks + row % P.size_n // Q.block_rows
     table = qparams[0] + expert.to(tl.int64) * (P.parts * Q.blocks * Q.num_groups)
     scale = _load_entries(table, block * Q.num_groups + group, exists & (group < Q.num_groups), PIPELINED)
-    if Q.scale == "e8m0":  # code 0 is a subnormal, and has no exponent bits
-        scale = tl.maximum(scale.to(tl.int32) << 7, 1 << 6).to(tl.int16).to(tl.bfloat16, bitcast=True)
+    if Q.scale == "e8m0":  # code 0 is a subnormal and code 255 is NaN, so both need a mantissa bit
+        code = scale.to(tl.int32)
+        scale = tl.where(code == 255, 0x7FC0, tl.maximum(code << 7, 1 << 6)).to(tl.int16).to(tl.bfloat16, bitcast=True)
     elif Q.scale == "e4m3":
         scale = _from_e4m3(scale).to(tl.float16)
     return scale
