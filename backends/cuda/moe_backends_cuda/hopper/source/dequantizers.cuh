@@ -89,7 +89,7 @@ INLINE uint32_t widen_e2m1(uint32_t word, int r) {
   return two << (r % 2 ? 0 : 4) & twice(0x81C0);
 }
 
-// MXFP4's dequantizer is valid for scales from 2^-102 to 2^31. Larger scales give NaN.
+// MXFP4's dequantizer is valid for scales from 2^-102 to 2^31. Larger scales give non-finite results.
 struct E2m1 {
   static constexpr float RESCALE = 0x1p30f;
   uint32_t factor;

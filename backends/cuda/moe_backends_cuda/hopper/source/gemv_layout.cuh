@@ -18,8 +18,8 @@ constexpr int BITS = ELEMENT == Element::plain ? 16 : ELEMENT == Element::int4 |
 constexpr int ROW_BYTES = SIZE_K * BITS / 8, STEP_K = LINE * 8 / BITS, STEPS = ceil_div(ROW_BYTES, LINE);
 
 // The MX formats and NVFP4 have one-byte scales. Their weights reach the MMA as very small bfloat16 values, so their
-// inputs are first multiplied by 2^INPUT_EXPONENT. MX inputs are also multiplied by their block's scale, which is
-// exact in bfloat16.
+// inputs are first multiplied by 2^INPUT_EXPONENT. MX inputs are also multiplied by their block's scale, and that
+// product is exact in bfloat16.
 constexpr bool HAS_BYTE_SCALES = ELEMENT != Element::plain && sizeof(Scale) == 1;
 constexpr int INPUT_EXPONENT = 63;
 constexpr bool HAS_MX_INPUT = INPUT != Element::plain && HAS_BYTE_SCALES;

@@ -96,7 +96,8 @@ struct FloatScaledStep {
   }
 };
 
-// The step for weights with a one-byte scale for every 16 or 32 columns, which are too many to take one at a time.
+// The step for weights with a one-byte scale for every 16 or 32 columns. The threads of a row share the work of
+// applying those scales.
 //
 // A span is 128 values along K. Each of the MMA's 8 result columns sums 16 of them, because the right operand has zeros
 // in place of the others. Each of a row's four threads thus gets two separate sums, which cover 32 adjacent values.

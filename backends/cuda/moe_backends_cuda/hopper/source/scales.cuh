@@ -34,7 +34,7 @@ INLINE float scale_for(uint32_t amax, float largest) {
   return scale < 0x1p-126f ? 0x1p-126f : scale;
 }
 
-// An infinite scale would give infinite sums, which an activation can make finite again. NaN stays NaN.
+// Return NaN for an infinite scale, because an activation could clamp an infinite sum to a finite value.
 INLINE float nan_if_infinite(float scale) { return fmaf(scale, 0, scale); }
 
 // Decode an e8m0 scale. The code 0 is a subnormal float32, and 255 is NaN.
