@@ -82,6 +82,16 @@ def _load_step(x: tl.tensor, weight: tl.tensor, k: tl.tensor, HIDDEN: tl.constex
     return inputs, tl.load(weight + offsets[None, :], is_inside[None, :], 0.0)
 
 
+@triton.jit
+def _add_product(carried: tl.tensor, rows: tl.tensor, inputs: tl.tensor) -> tl.tensor:
+    """Add a product to float32 sums, which `carried` holds either as they are or as their bits in int32.
+
+    Computed `rows` need the bits, so that Triton waits for the wgmma that reads them. See `grouped.mainloop.init`.
+    """
+    acc = tl.dot(rows.to(inputs.dtype), inputs, carried.to(tl.float32, bitcast=True))
+    return acc.to(carried.dtype, bitcast=True)
+
+
 @triton.jit(do_not_specialize=["tokens", "steps"])
 def _logits_gemm(
     x: tl.tensor,
@@ -115,23 +125,25 @@ def _logits_gemm(
     weight += row * HIDDEN
     start = split * steps * BLOCK_K
     count = tl.minimum(steps, tl.cdiv(HIDDEN - start, BLOCK_K))
-    acc = tl.zeros([BLOCK_N, BLOCK_M], tl.float32)
     bits = tl.zeros([BLOCK_N, BLOCK_K], tl.int32) if rounded is None else tl.load(lost_bits + row)
     first_try = weight if rounded is None else rounded + row * HIDDEN
+    carried = tl.zeros([BLOCK_N, BLOCK_M], tl.float32 if first_try.dtype == x.dtype else tl.int32)
     for step in range(count):
         inputs, rows = _load_step(x, first_try, start + step * BLOCK_K, HIDDEN, BLOCK_K)
         if rows.dtype != inputs.dtype:
             bits |= rows.to(tl.float32).to(tl.int32, bitcast=True)
-        acc = tl.dot(rows.to(inputs.dtype), inputs, acc)
+        carried = _add_product(carried, rows, inputs)
+    acc = carried.to(tl.float32, bitcast=True)
     if weight.dtype.element_ty != x.dtype.element_ty:  # noqa: SIM102  (this is a compile-time test)
         if tl.max(bits & 65535) > 0:  # start again, with the smallest terms, which a large sum would round away
-            acc = tl.zeros([BLOCK_N, BLOCK_M], tl.float32)
+            exact = tl.zeros([BLOCK_N, BLOCK_M], tl.int32)
             for turn in tl.range(3 * count, num_stages=2):
                 inputs, rows = _load_step(x, weight, start + turn % count * BLOCK_K, HIDDEN, BLOCK_K)
                 terms = rows.to(tl.float32)
                 for index in tl.static_range(2):
                     terms = tl.where(turn < (2 - index) * count, terms - _leading_term(terms), terms)
-                acc = tl.dot(_leading_term(terms).to(inputs.dtype), inputs, acc)
+                exact = _add_product(exact, _leading_term(terms), inputs)
+            acc = exact.to(tl.float32, bitcast=True)
     if bias is not None:
         acc += tl.load(bias + column, (column < COLUMNS) & (split == 0), 0.0).to(tl.float32)
     tl.store(out + (split * tokens + token) * COLUMNS + column, acc, (token < tokens) & (column < COLUMNS))

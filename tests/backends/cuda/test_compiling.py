@@ -50,6 +50,7 @@ def test_every_kernel_compiles_and_fits(architecture, sharing):
         instructions = kernel["instructions"]
         assert kernel["shared"] <= gpu.shared_memory, kernel
         assert kernel["stack"] == 0, kernel
+        assert not kernel["overwritten"], kernel
         assert not kernel["scattered"], kernel
         assert ".tf32" not in instructions, kernel
         assert ("griddepcontrol.wait" in instructions) == (architecture >= 90), kernel
