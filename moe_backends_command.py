@@ -277,9 +277,6 @@ def quantize(
     group_size: Annotated[
         int | None, typer.Option(min=32, help="Columns per scale in w8a16, w4a16 and w4a8.", show_default="128")
     ] = None,
-    scale_dtype: Annotated[
-        str | None, typer.Option(help="The dtype of the scales in w8a16, w4a16 and w4a8.", show_default="bfloat16")
-    ] = None,
     requantize: Annotated[bool, typer.Option("--requantize", help="Convert experts that are quantized.")] = False,
     max_shard_size: Annotated[str, typer.Option(help="The size of a shard. One is held in memory.")] = "250MB",
     device: Device = None,
@@ -296,7 +293,7 @@ def quantize(
 
     hub = HubOptions(revision, token, cache_dir, local_files_only)
     request = quantize_command.Request(
-        model, out, quantization, layer or [], group_size, scale_dtype, requantize, max_shard_size, hub
+        model, out, quantization, layer or [], group_size, requantize, max_shard_size, hub
     )
     quantize_command.run(request, Setup.parse(None, device, None), as_json)
 

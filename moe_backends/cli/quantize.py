@@ -1,12 +1,9 @@
 """The `quantize` command: write a checkpoint with quantized experts, without loading the model."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
-
-import torch
 
 from moe_backends.base.checks import check_choice
 from moe_backends.base.storage import user_path
@@ -28,7 +25,6 @@ class Request:
     quantization: str | None
     layers: Sequence[str]
     group_size: int | None
-    scale_dtype: str | None
     requantize: bool
     max_shard_size: str
     hub: HubOptions
@@ -37,12 +33,10 @@ class Request:
 def run(request: Request, setup: Setup, as_json: bool) -> None:
     if request.quantization is None and not request.layers:
         raise ValueError("name a format, such as --quantization w4a16")
-    settings = _settings(request)
-    default = _format("--quantization", request.quantization or "none", settings)
-    layers = {number: each for text in request.layers for number, each in _parse(text, settings).items()}
-    if settings and not any(isinstance(each, Quantization) for each in (default, *layers.values())):
-        option = "--group-size" if request.group_size else "--scale-dtype"
-        raise ValueError(f"{option} applies only to {', '.join(filter(_has_groups, FORMATS))}")
+    default = _format("--quantization", request.quantization or "none", request.group_size)
+    layers = {number: each for text in request.layers for number, each in _parse(text, request.group_size).items()}
+    if request.group_size and not any(isinstance(each, Quantization) for each in (default, *layers.values())):
+        raise ValueError(f"--group-size applies only to {', '.join(filter(_has_groups, FORMATS))}")
     size, folder = parse_size("--max-shard-size", request.max_shard_size), user_path(request.out)
     require_transformers()
     from moe_backends.integrations.transformers import accelerating, quantizing
@@ -69,27 +63,18 @@ def run(request: Request, setup: Setup, as_json: bool) -> None:
     print_table(f"Wrote {folder}", [], rows)
 
 
-def _settings(request: Request) -> dict[str, Any]:
-    """Return the arguments of `Quantization` that the request gives for the formats with groups."""
-    settings: dict[str, Any] = {"group_size": request.group_size} if request.group_size else {}
-    if request.scale_dtype is not None:
-        check_choice("--scale-dtype", request.scale_dtype, ["bfloat16", "float16", "float32"])
-        settings["scale_dtype"] = getattr(torch, request.scale_dtype)
-    return settings
-
-
-def _parse(text: str, settings: Mapping[str, Any]) -> dict[int, Quantization | str | None]:
+def _parse(text: str, group_size: int | None) -> dict[int, Quantization | str | None]:
     match = re.fullmatch(r"(\d{1,4})(?:-(\d{1,4}))?=(.+)", text)
     numbers = range(int(match[1]), int(match[2] or match[1]) + 1) if match else ()
     if not match or not numbers:
         raise ValueError(f"--layer must give layers and a format, such as 0=w8a16 or 0-3=none; got {text!r}")
-    return dict.fromkeys(numbers, _format("the format of --layer", match[3], settings))
+    return dict.fromkeys(numbers, _format("the format of --layer", match[3], group_size))
 
 
-def _format(option: str, name: str, settings: Mapping[str, Any]) -> Quantization | str | None:
+def _format(option: str, name: str, group_size: int | None) -> Quantization | str | None:
     check_choice(option, name, [*FORMATS, "none"])
-    if settings and _has_groups(name):
-        return Quantization(name, **settings)
+    if group_size and _has_groups(name):
+        return Quantization(name, group_size=group_size)
     return None if name == "none" else name
 
 

@@ -95,7 +95,6 @@ def test_a_trained_adapter_is_copied_and_a_stale_one_stays_stale(tmp_path):
         ("--quantization w4a16 --layer 0=w8a16", {0: "w8a16", 1: "w4a16"}),
         ("--quantization w4a16 --layer 0-0=none", {1: "w4a16"}),
         ("--layer 0=w4a16 --layer 1=mxfp8 --group-size 32", {0: mb.Quantization("w4a16", group_size=32), 1: "mxfp8"}),
-        ("--layer 1=w4a16 --scale-dtype float16", {1: mb.Quantization("w4a16", scale_dtype=torch.float16)}),
     ],
 )
 def test_a_format_for_each_layer(words, formats, source, tmp_path):
@@ -145,8 +144,6 @@ def test_it_never_writes_to_its_input(source, tmp_path):
         ("--layer w4a16", "--layer must give layers and a format"),
         ("--layer 7=w4a16", "the layers with experts are: 0, 1"),
         ("--quantization mxfp4 --group-size 64", "--group-size applies only to w8a16, w4a16, w4a8"),
-        ("--quantization mxfp4 --scale-dtype float16", "--scale-dtype applies only to w8a16, w4a16, w4a8"),
-        ("--quantization w4a16 --scale-dtype int8", "--scale-dtype must be one of"),
         ("--quantization w4a16 --max-shard-size big", "--max-shard-size must be"),
     ],
 )

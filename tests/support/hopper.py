@@ -151,12 +151,23 @@ CASES = {
     "w4a8, float32 scales": _case(512, 160, mb.Quantization("w4a8", group_size=64, scale_dtype=torch.float32)),
     "w4a16, a short row": _case(544, 96, mb.Quantization("w4a16", zero_points=True)),
     "w8a16, one scale": _case(544, 96, mb.Quantization("w8a16", group_size="channel", scale_dtype=torch.bfloat16)),
+    "w8a16, one float32 scale": _case(544, 96, mb.Quantization("w8a16", group_size="channel")),
+    "w8a16, zero points": _case(352, 160, mb.Quantization("w8a16", group_size=32, zero_points=True)),
+    "w8a16, fp16": _case(352, 160, mb.Quantization("w8a16", scale_dtype=_HALF), dtype=_HALF),
+    "w8a16, fp16 with float32 scales": _case(
+        320, 192, mb.Quantization("w8a16", group_size=64, zero_points=True, scale_dtype=torch.float32), dtype=_HALF
+    ),
+    "w4a16, float16 scales": _case(352, 160, mb.Quantization("w4a16", scale_dtype=_HALF)),
+    "w4a16, fp16 with bfloat16 scales": _case(352, 160, "w4a16", dtype=_HALF),
+    "w4a16, the largest tables": _case(
+        544, 96, mb.Quantization("w4a16", group_size=32, zero_points=True, scale_dtype=torch.float32)
+    ),
     **{
         f"{name or 'bf16'}, adapted": _case(288, 160, name, True)
         for name in (None, "fp8-block", "w8a8-fp8", "w8a8-int8", "w4a16", "w8a16", "mxfp8", "w4a8")
     },
 }  # fmt: skip
-GEMV_CASES = {name: case for name, case in CASES.items() if name != "w8a8-int8, fp16"} | {
+GEMV_CASES = CASES | {
     "w4a8": _case(1056, 288, mb.Quantization("w4a8", group_size=64, zero_points=True), dtype=_HALF),
     "nvfp4, an odd number of 32 columns": _case(416, 160, "nvfp4"),
     "w4a16, one scale": _case(544, 96, mb.Quantization("w4a16", group_size="channel", scale_dtype=torch.float32)),
@@ -191,5 +202,6 @@ SANITIZED = [
         ("w4a16, fp16", 5), ("mxfp4", 1), ("w4a16, adapted", 4), ("fp8-block, adapted", 1), ("nvfp4", 5),
         ("nvfp4, whole steps", 2), ("w8a16", 3), ("w8a8-fp8", 1), ("mxfp8", 4), ("w4a8, symmetric", 3),
         ("w4a8, narrow groups", 0), ("w4a8, one scale", 1), ("w4a16, a short row", 2),
+        ("w4a16, the largest tables", 0), ("w8a16, fp16 with float32 scales", 4), ("w8a16, one float32 scale", 5),
     ]
 ]  # fmt: skip

@@ -66,7 +66,7 @@ def test_a_thousand_calls_give_the_same_bits(case, index):
     assert ((y - want).norm(dim=1) / want.norm(dim=1)).max() <= 3 * reference.tolerance(case.config)
 
 
-@pytest.mark.parametrize("name", ["w4a16", "w4a16, fp16", "nvfp4", "w8a16", "mxfp8"])
+@pytest.mark.parametrize("name", ["w4a16", "w4a16, fp16", "w4a16, float16 scales", "nvfp4", "w8a16", "mxfp8"])
 @pytest.mark.parametrize("index", [0, 2])
 def test_a_job_of_few_rows_gives_the_bits_of_a_larger_one(name, index):
     """They use different MMA instructions. The repeats look for a stage that is refilled while it is still read."""
@@ -178,6 +178,41 @@ def test_nvfp4_takes_every_finite_scale(index):
         scales = layer.experts.down_scale
         scales.copy_(torch.randint_like(scales, largest + 1) | 128 * torch.randint_like(scales, 2))
         subject.compare(layer, {name: tensor.cpu() for name, tensor in layer.read_weights().items()}, 100)
+
+
+@pytest.mark.parametrize("index", [0, None], ids=["gemm", "gemv"])
+@pytest.mark.parametrize(
+    ("name", "scale"),
+    [
+        ("w8a16, one float32 scale", 2**-11 * (1 + 3 / 1024)),  # between two bfloat16 values
+        ("w4a16, float16 scales", 2**-7 * (1 + 3 / 1024)),
+        ("w8a16, fp16 with float32 scales", 2**-24 * 5.5),  # between two subnormal float16 values
+        ("w4a16, fp16 with bfloat16 scales", 2**-24 * 85.5),
+    ],
+)
+def test_a_scale_is_not_rounded_to_the_layers_dtype(name, scale, index):
+    """Rounding it would stretch the whole output, by 0.6% in bfloat16. The tolerance alone would let that pass."""
+    case = CASES[name]
+    subject = case.decoding_subject() if index is None else case.subject(index)
+    (layer, _), (x, logits) = subject.layer(case.config), subject.inputs(case.config, 200)
+    x *= layer.experts.gate_up_scale.float().mean() / scale
+    layer.experts.gate_up_scale.fill_(scale)
+    want = reference.forward(case.config, layer.read_weights(), x, router_logits=logits, dtype=torch.float32)
+    y = layer(x, logits)
+    assert_close(y, want, reference.tolerance(case.config))
+    assert ((y * want).sum() / want.square().sum()).item() == pytest.approx(1, abs=1.5e-3)
+
+
+@pytest.mark.parametrize("index", [0, None], ids=["gemm", "gemv"])
+@pytest.mark.parametrize("name", ["w8a16, zero points", "w8a16, fp16 with float32 scales", "w4a16, the largest tables"])
+def test_zero_points_may_take_any_value(name, index):
+    """Our quantizer's zero points stay near 0, but a checkpoint's may lie at either end of the codes."""
+    case = CASES[name]
+    subject = case.decoding_subject() if index is None else case.subject(index)
+    (layer, _), end = subject.layer(case.config), 128 if name.startswith("w8") else 8
+    for zeros in (layer.experts.gate_up_zero, layer.experts.down_zero):
+        zeros.random_(-end, end)
+    subject.compare(layer, {name: tensor.cpu() for name, tensor in layer.read_weights().items()}, 100)
 
 
 @pytest.mark.parametrize("index", [0, 1])

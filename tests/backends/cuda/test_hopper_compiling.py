@@ -30,6 +30,7 @@ from moe_backends_cuda.hopper.wgrad import WgradPlan
 
 PLATFORM = HopperPlatform(GpuInfo.of("a card", (9, 0)))
 GPT_OSS = mb.MoEConfig(2880, 2880, 32, 4, activation="swiglu_oai", expert_bias=True, quantization="mxfp4")
+AWQ = mb.Quantization("w4a16", zero_points=True, scale_dtype=torch.float16)
 COMPILED = {
     f"{name or 'bf16'}{', adapted' * adapted}": Case(
         dataclasses.replace(SHAPES["qwen3-30b"], quantization=name), adapted
@@ -44,7 +45,11 @@ COMPILED = {
         ("w8a8-fp8", False),
         ("mxfp8", False),
     ]
-} | {"mxfp4": Case(GPT_OSS), "w4a8": Case(dataclasses.replace(SHAPES["qwen3-30b"], quantization="w4a8"))}
+} | {
+    "mxfp4": Case(GPT_OSS),
+    "w4a8": Case(dataclasses.replace(SHAPES["qwen3-30b"], quantization="w4a8")),
+    "split scales": Case(dataclasses.replace(SHAPES["qwen3-30b"], quantization=AWQ)),
+}
 
 
 def check_compiled(plan, mmas_per_wait=2):
@@ -106,9 +111,11 @@ def test_every_branch_compiles(name):
 def test_every_offered_tile_fits_at_least_two_stages():
     configs = [case.config for case in CASES.values()]
     configs += [dataclasses.replace(shape, quantization=name) for shape in SHAPES.values() for name in (None, *FORMATS)]
-    for name, scale_dtype in (("w4a16", torch.bfloat16), ("w4a8", torch.float32)):
-        finest = mb.Quantization(name, group_size=32, zero_points=True, scale_dtype=scale_dtype)
-        configs.append(mb.MoEConfig(2880, 2880, 32, 4, quantization=finest))
+    for name, group_size, zero_points, scale_dtype in itertools.product(
+        ("w4a16", "w8a16", "w4a8"), (32, 64, "channel"), (False, True), (torch.bfloat16, torch.float32)
+    ):
+        fine = mb.Quantization(name, group_size=group_size, zero_points=zero_points, scale_dtype=scale_dtype)
+        configs += [mb.MoEConfig(2880, width, 32, 4, quantization=fine) for width in (32, 2880, 2912)]
     for problem in map(problem_of, configs):
         for gate_up, down in (plans(problem, tiles) for tiles in offered_tiles(problem)):
             saving = dataclasses.replace(gate_up.projection, keeps_preactivation=True)
@@ -123,10 +130,8 @@ def test_every_offered_tile_fits_at_least_two_stages():
         {"dtype": torch.float32},
         {"hidden_size": 2056},
         {"quantization": "nvfp4", "hidden_size": 2080},
-        {"quantization": mb.Quantization("w8a16", zero_points=True)},
         {"quantization": mb.Quantization("w4a16", group_size=96)},
         {"quantization": mb.Quantization("w4a16", group_index=True)},
-        {"quantization": mb.Quantization("w4a16", scale_dtype=torch.float32)},
         {"quantization": mb.Quantization("w8a8-fp8", static_activations=True)},
         {"quantization": mb.Quantization("w4a8", group_size=96)},
         {"quantization": "mxfp4", "dtype": torch.float16},

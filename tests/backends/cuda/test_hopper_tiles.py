@@ -85,7 +85,6 @@ def test_two_down_blocks_of_wide_experts_share_an_sm(quantization):
         {"dtype": torch.float32},
         {"hidden_size": 2056},
         {"top_k": 17},
-        {"quantization": mb.Quantization("w8a16", zero_points=True)},
         {"quantization": mb.Quantization("w4a16", group_size=96)},
         {"quantization": mb.Quantization("w4a16", group_index=True)},
         {"quantization": mb.Quantization("w8a8-fp8", static_activations=True)},

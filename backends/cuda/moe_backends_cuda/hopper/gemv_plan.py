@@ -54,8 +54,7 @@ def has_gemv(spec: ExpertsSpec) -> bool:
         or (inputs and (inputs.scale != weights.scale or inputs.scale == "e4m3"))
     ):
         return False
-    needs_bfloat16 = weights.element == "int8" or weights.scale != "float"
-    if needs_bfloat16 and (spec.dtype != torch.bfloat16 or quantization.zero_points):
+    if weights.scale != "float" and spec.dtype != torch.bfloat16:
         return False
     return has_regular_groups(spec)
 

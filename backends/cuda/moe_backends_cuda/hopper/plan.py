@@ -71,8 +71,7 @@ def mainloop_for(spec: ExpertsSpec) -> str | None:
         return "mixed_input" if is_bfloat16 and spec.hidden_size % 64 == spec.intermediate_size % 64 == 0 else None
     if quantization.name == "w4a8":
         return "int4_int8" if has_regular_groups(spec) else None
-    is_symmetric_int8 = quantization.name == "w8a16" and is_bfloat16 and not quantization.zero_points
-    if (quantization.name == "w4a16" or is_symmetric_int8) and quantization.scale_dtype == spec.dtype:
+    if quantization.name in ("w4a16", "w8a16"):
         return "mixed_input" if has_regular_groups(spec) else None
     return None
 

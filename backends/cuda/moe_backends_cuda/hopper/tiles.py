@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from dataclasses import replace
 
+import torch
+
 from moe_backends.kernels.launch.launcher import ceil_div
 from moe_backends.kernels.launch.tiles import BackwardConfig, DecodeConfig, GroupedConfig, PipelineConfig, Problem
 from moe_backends.kernels.launch.tuning import MAX_GEMV_TOKENS
@@ -20,14 +22,18 @@ _GEMV_STEPS_IN_FLIGHT = 48  # gate_up's on an SM, which leaves shared memory for
 
 def _supported_tiles(problem: Problem) -> list[HopperGemmConfig]:
     mainloop = mainloop_for(problem.spec) if problem.aligned else None
-    if mainloop == "mixed_input" and problem.spec.quantization:
+    if mainloop == "mixed_input" and (quantization := problem.spec.quantization):
         # Each step has a fixed cost, so most tiles take a whole line of each weight row in a step.
         # The two narrow tiles are for batches with few jobs, and stored tuning tables name them.
-        line_k = 8 * LINE // ELEMENTS[problem.spec.quantization.format.weights.element].bits
+        line_k = 8 * LINE // ELEMENTS[quantization.format.weights.element].bits
+        # Two stages of 96 rows would not fit in shared memory beside eight float32 scales and zero points for each row.
+        group_size = min(quantization.group_width(matrix.depth) for matrix in problem.spec.matrices.values())
+        has_wide_entries = quantization.zero_points and quantization.scale_dtype == torch.float32
+        heights = (32, 64) if has_wide_entries and line_k // group_size == 8 else (32, 64, 96)
         return [
             HopperGemmConfig(32, 128, line_k, blocks_per_sm=2),
             HopperGemmConfig(64, 128, 128, blocks_per_sm=2),
-            *(HopperGemmConfig(block_m, 256, line_k) for block_m in (32, 64, 96)),
+            *(HopperGemmConfig(block_m, 256, line_k) for block_m in heights),
             HopperGemmConfig(128, 256, 128),
         ]
     if mainloop == "int4_int8":  # beside a partial product, the sums of 128 rows would not fit in registers

@@ -24,7 +24,8 @@ constexpr uint32_t SIGNS = twice(0x8000);
 
 INLINE uint32_t multiply_pair(uint32_t x, uint32_t y) { return fma_pair(x, y, SIGNS); }
 
-// Each dequantizer returns register `r` of a word: the weights divided by RESCALE, and rounded only once.
+// Each dequantizer returns register `r` of a word: the weights divided by RESCALE. They are rounded only once, except
+// that a split scale's smaller term is rounded too.
 
 // A nibble in a bfloat16's lowest bits is its code times 2^-133, so one FMA centers and scales it. That is valid for
 // scales from 2^-89 up to 2^31. Larger scales give non-finite results.
@@ -32,10 +33,10 @@ struct SubnormalInt4 {
   static constexpr float RESCALE = 0x1p37f;
   uint32_t factors[2], center;
 
-  void set(uint16_t scale, int8_t) {
-    factors[0] = multiply_pair(twice(scale), bfloat16_power(96));
-    factors[1] = multiply_pair(twice(scale), bfloat16_power(92));
-    center = multiply_pair(twice(scale), bfloat16_power(-34) | SIGNS);
+  void set(Value scale, int8_t) {
+    factors[0] = multiply_pair(twice(scale.raw()), bfloat16_power(96));
+    factors[1] = multiply_pair(twice(scale.raw()), bfloat16_power(92));
+    center = multiply_pair(twice(scale.raw()), bfloat16_power(-34) | SIGNS);
   }
 
   uint32_t operator()(uint32_t word, int r) const {
@@ -48,9 +49,9 @@ struct SubnormalInt8 {
   static constexpr float RESCALE = 0x1p37f;
   uint32_t factor, center;
 
-  void set(uint16_t scale, int8_t) {
-    factor = multiply_pair(twice(scale), bfloat16_power(96));
-    center = multiply_pair(twice(scale), bfloat16_power(-30) | SIGNS);
+  void set(Value scale, int8_t) {
+    factor = multiply_pair(twice(scale.raw()), bfloat16_power(96));
+    center = multiply_pair(twice(scale.raw()), bfloat16_power(-30) | SIGNS);
   }
 
   uint32_t operator()(uint32_t word, int r) const {
@@ -60,21 +61,62 @@ struct SubnormalInt8 {
   }
 };
 
-// The nibble becomes the low bits of a float whose ULP is 1.
-struct OffsetInt4 {
-  static constexpr float RESCALE = 1;
-  static constexpr uint32_t BASE = IS_BFLOAT16 ? 0x4300 : 0x6400, ONE = IS_BFLOAT16 ? 0x3F80 : 0x3C00;
-  uint32_t factor, center;
+constexpr bool HAS_VALUE_SCALES = cute::is_same_v<Scale, Value>;
 
-  void set(uint16_t scale, int8_t zero) {
-    factor = twice(scale);
-    center = twice(Value(-float((IS_BFLOAT16 ? 128 : 1024) + 8 + zero)).raw());
+// Subtracts the zero point from 4-bit or 8-bit integers, and applies no scale. The result, divided by RESCALE, is
+// exact.
+//
+// The code becomes the low bits of a subnormal bfloat16, or of a float16 whose ULP is 1.
+struct CenteredInteger {
+  static constexpr int BITS = ELEMENT == Element::int8 ? 8 : 4, MIDDLE = 1 << BITS - 1;
+  // A bfloat16 cannot hold the 2^133 that would restore a subnormal code. `ScaledInteger` explains float16's exponent.
+  static constexpr int EXPONENT = IS_BFLOAT16 ? 8 : HAS_VALUE_SCALES ? 0 : BITS;
+  static constexpr float RESCALE = 1 << EXPONENT;
+  static constexpr uint32_t FACTOR = IS_BFLOAT16 ? bfloat16_power(133 - EXPONENT) : twice((15 - EXPONENT) << 10);
+  static constexpr uint32_t FLIPPED = twice((IS_BFLOAT16 ? 0 : 0x6400) | (BITS == 8 ? MIDDLE : 0));  // bytes are signed
+  uint32_t center;
+
+  void set(Value, int8_t zero) {
+    const float value = (zero + MIDDLE + (IS_BFLOAT16 ? 0 : 1024)) / -RESCALE;
+    center = round_pair<Value>(value, value);
   }
 
   uint32_t operator()(uint32_t word, int r) const {
-    uint32_t based;
-    asm("lop3.b32 %0, %1, %2, %3, 0xEA;" : "=r"(based) : "r"(word >> r * 4), "n"(twice(15)), "r"(twice(BASE)));
-    return multiply_pair(fma_pair(based, twice(ONE), center), factor);
+    uint32_t code;
+    asm("lop3.b32 %0, %1, %2, %3, 0x6A;"
+        : "=r"(code)
+        : "r"(word >> r * BITS), "n"(twice(2 * MIDDLE - 1)), "r"(FLIPPED));
+    return fma_pair(code, FACTOR, center);
+  }
+};
+
+// Dequantizes integers with any zero point and any type of scale.
+//
+// A scale with more precision than the layer's dtype is split into two terms, so that it is not rounded before it is
+// applied. A scale of another type is also multiplied by 2^EXPONENT, or a small one would lose bits in float16.
+struct ScaledInteger {
+  static constexpr bool IS_SPLIT = !HAS_VALUE_SCALES && !cute::is_same_v<Scale, cutlass::bfloat16_t>;
+  static constexpr float RESCALE = HAS_VALUE_SCALES ? CenteredInteger::RESCALE : 1;
+  CenteredInteger centered;
+  uint32_t factor, remainder;
+
+  void set(Value scale, int8_t zero) {
+    centered.set(scale, zero);
+    factor = twice(scale.raw());
+  }
+
+  template <class Other>
+  void set(Other scale, int8_t zero) {
+    const float exact = float(scale) * CenteredInteger::RESCALE;
+    centered.set({}, zero);
+    factor = round_pair<Value>(exact, exact);
+    const float rest = exact - float(Value::bitcast(uint16_t(factor)));
+    remainder = round_pair<Value>(rest, rest);
+  }
+
+  uint32_t operator()(uint32_t word, int r) const {
+    const uint32_t pair = centered(word, r);
+    return fma_pair(pair, factor, IS_SPLIT ? multiply_pair(pair, remainder) : SIGNS);
   }
 };
 
@@ -134,7 +176,7 @@ struct Nvfp4 : E2m1 {
 struct E4m3 {
   static constexpr float RESCALE = 1;
 
-  void set(uint16_t, int8_t) {}
+  void set(Value, int8_t) {}
 
   uint32_t operator()(uint32_t word, int r) const {
     uint32_t pair;
@@ -143,9 +185,10 @@ struct E4m3 {
   }
 };
 
+constexpr bool IS_SYMMETRIC_BFLOAT16 = IS_BFLOAT16 && !HAS_ZEROS;
+using SubnormalInteger = cute::conditional_t<ELEMENT == Element::int8, SubnormalInt8, SubnormalInt4>;
 using IntegerDequantizer =
-    cute::conditional_t<ELEMENT == Element::int8, SubnormalInt8,
-                        cute::conditional_t<IS_BFLOAT16 && !HAS_ZEROS, SubnormalInt4, OffsetInt4>>;
+    cute::conditional_t<IS_SYMMETRIC_BFLOAT16 && HAS_VALUE_SCALES, SubnormalInteger, ScaledInteger>;
 using FloatDequantizer =
     cute::conditional_t<ELEMENT == Element::e4m3, Mxfp8, cute::conditional_t<HAS_GLOBAL_SCALES, Nvfp4, E2m1>>;
 using Dequantizer =

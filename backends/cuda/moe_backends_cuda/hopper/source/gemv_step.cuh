@@ -25,7 +25,8 @@ struct FloatScaledStep {
   static constexpr int SEGMENT_K = NUM_GROUPS == 1 || GROUP_SIZE > STEP_K ? STEP_K : GROUP_SIZE;  // with one scale
   static constexpr bool IS_DENSE = ELEMENT == Element::plain;
 
-  using Unpack = cute::conditional_t<IS_PLAIN_FP8, E4m3, IntegerDequantizer>;
+  using UnpackIntegers = cute::conditional_t<IS_SYMMETRIC_BFLOAT16, SubnormalInteger, CenteredInteger>;
+  using Unpack = cute::conditional_t<IS_PLAIN_FP8, E4m3, UnpackIntegers>;
   using Operand = cute::conditional_t<IS_PLAIN_FP8, cutlass::half_t, Value>;
 
   // A row's entries for one step.
@@ -71,6 +72,7 @@ struct FloatScaledStep {
       if (HAS_ZEROS)
         zeros[run] = reinterpret_cast<const Entries<int8_t>&>(shared.zeros[vector][run][row * NUM_GROUPS + group]);
     }
+    const Value one = Value::bitcast(IS_BFLOAT16 ? 0x3F80 : 0x3C00);
     float sums[2] = {};
     constexpr int SPAN = IS_DENSE ? STEP_K / 2 : SEGMENT_K;
 #pragma unroll
@@ -79,7 +81,7 @@ struct FloatScaledStep {
       float partial[4] = {};
 #pragma unroll
       for (int run = 0; run < 2 * !IS_DENSE; ++run) {
-        unpack[run].set(IS_BFLOAT16 ? 0x3F80 : 0x3C00, HAS_ZEROS ? zeros[run].of[start / SPAN] : 0);  // a scale of 1
+        unpack[run].set(one, HAS_ZEROS ? zeros[run].of[start / SPAN] : 0);
       }
 #pragma unroll
       for (int k = start; k < start + SPAN && k < STEP_COLUMNS; k += 16) multiply(partial, unpack, k);

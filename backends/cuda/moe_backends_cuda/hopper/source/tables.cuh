@@ -64,9 +64,7 @@ struct GroupTable {
   }
 };
 
-// The dequantizers take a 16-bit scale as its bits.
-using Scales =
-    GroupTable<cute::conditional_t<MAINLOOP == Mainloop::mixed_input && sizeof(Scale) == 2, uint16_t, Scale>, 0>;
+using Scales = GroupTable<Scale, 0>;
 using Zeros = GroupTable<int8_t, Scales::END>;
 
 // Packed weights have those group tables. With 8-bit operands, one float for each activation row comes next. Block
