@@ -101,6 +101,23 @@ def test_a_rank_gets_the_table_for_its_shard(kernels, run):
         run("20", expert_ranks=5)
 
 
+@pytest.mark.parametrize("group_size", [32, "channel"])
+def test_a_checkpoint_with_float16_scales_uses_the_table_that_was_tuned_from_its_config(kernels, group_size):
+    platform = kernels.backend.platform(kernels.device)
+    declared, loaded = (
+        problem_of(mb.MoEConfig(64, 32, 4, 2, quantization=mb.Quantization("w4a16", group_size=group_size, **own)), 20)
+        for own in ({}, {"scale_dtype": torch.float16})
+    )
+    first, second, *_ = (
+        tiles
+        for tiles in tuning.candidates(loaded, platform)
+        if isinstance(tiles, GroupedConfig) and tiles != platform.tiles(loaded)
+    )
+    for problem, tiles in ((declared, first), (loaded, second)):  # a table for its own scale dtype comes first
+        tuning.write_table(tuning.table_path(problem.spec, platform), {40: tuning.record(tiles)})
+        assert tuning.TileSelector(platform)(loaded) == tiles
+
+
 def tuned_specs_are_the_ranks_own():
     layout = Layout(2, 2)
     groups = layout.groups()

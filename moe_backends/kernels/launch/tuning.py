@@ -6,6 +6,7 @@ A table can only select among the `candidates`, so no file can make a kernel com
 import dataclasses
 import json
 import math
+import os
 import re
 import warnings
 from collections.abc import Mapping
@@ -103,6 +104,18 @@ def table_path(spec: ExpertsSpec, platform: Platform) -> Path:
     return cache_folder() / "tuning" / re.sub(r"\W+", "-", platform.name) / f"{name}.json"
 
 
+def _table_to_read(spec: ExpertsSpec, platform: Platform) -> Path:
+    """Return the path of the spec's own table, or else that of the table for the default scale dtype.
+
+    `tune` reads only a model's config.json, which does not give the dtype of a checkpoint's scales.
+    """
+    path = table_path(spec, platform)
+    if spec.quantization is None or os.path.exists(path):
+        return path
+    default = dataclasses.replace(spec.quantization, scale_dtype=None)
+    return table_path(dataclasses.replace(spec, quantization=default), platform)
+
+
 def read_table(path: Path) -> Entries:
     """Return a table's entries, which are empty if the file does not exist.
 
@@ -154,7 +167,7 @@ class TileSelector:
         return None if isinstance(tiles, DecodeConfig) and not is_plausible(tiles, problem) else tiles
 
     def _read(self, problem: Problem) -> dict[int, PipelineConfig | None]:
-        path = table_path(problem.spec, self._platform)
+        path = _table_to_read(problem.spec, self._platform)
         try:
             entries = read_table(path)
         except (OSError, ValueError) as error:
