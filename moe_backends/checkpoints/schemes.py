@@ -51,7 +51,10 @@ class Scheme:
         if all(layer in dense or _covers_layer(globs, layer) for layer in layers):
             return None
         if dense.intersection(layers):
-            raise ValueError(f"{self.path}: only some layers' experts are quantized; pass layer= or quantization=")
+            raise ValueError(
+                f"{self.path}: only some layers' experts are quantized; pass layer= or quantization= "
+                "(--quantization in a command)"
+            )
         modules, found, errors = self._expert_modules(layers), [], []
         for module in modules:
             try:
@@ -65,7 +68,7 @@ class Scheme:
         if len(formats) > 1:
             raise ValueError(
                 f"{self.path}: the experts' format depends on their names; pass layer= if it differs by layer, "
-                "pass quantization=, or use MoELayer.from_pretrained, which reads them"
+                "pass quantization= (--quantization in a command), or use MoELayer.from_pretrained, which reads them"
             )
         return formats.pop() if formats else None
 
