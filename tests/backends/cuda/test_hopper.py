@@ -191,13 +191,16 @@ def test_nvfp4_takes_every_finite_scale(index):
     ],
 )
 def test_a_scale_is_not_rounded_to_the_layers_dtype(name, scale, index):
-    """Rounding it would stretch the whole output, by 0.6% in bfloat16. The tolerance alone would let that pass."""
+    """Rounding it would stretch the whole output, by 0.5% in bfloat16. The tolerance alone would let that pass."""
     case = CASES[name]
     subject = case.decoding_subject() if index is None else case.subject(index)
     (layer, _), (x, logits) = subject.layer(case.config), subject.inputs(case.config, 200)
     x *= layer.experts.gate_up_scale.float().mean() / scale
     layer.experts.gate_up_scale.fill_(scale)
-    want = reference.forward(case.config, layer.read_weights(), x, router_logits=logits, dtype=torch.float32)
+    weights = layer.read_weights()
+    if index is not None:  # the GEMM rounds each weight, and the errors of only 16 distinct values do not cancel
+        weights["gate_up"] = weights["gate_up"].to(case.config.dtype).float()
+    want = reference.forward(case.config, weights, x, router_logits=logits, dtype=torch.float32)
     y = layer(x, logits)
     assert_close(y, want, reference.tolerance(case.config))
     assert ((y * want).sum() / want.square().sum()).item() == pytest.approx(1, abs=1.5e-3)
