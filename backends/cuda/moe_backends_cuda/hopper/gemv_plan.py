@@ -12,7 +12,8 @@ from moe_backends.kernels.projection import Projection, projections
 from moe_backends.kernels.routing import RouterParams
 from moe_backends.specs import ExpertsSpec
 from moe_backends_cuda.hopper.header import Constants, activation_constants, header
-from moe_backends_cuda.hopper.plan import LINE, block_shared_bytes, has_regular_groups
+from moe_backends_cuda.hopper.plan import LINE, block_shared_bytes
+from moe_backends_cuda.hopper.support import meets_common_conditions
 
 ROWS = 16  # the weight rows of a thread block
 _WARP_SIZE = 32  # one warp routes, with a lane for each pick and for each group
@@ -36,27 +37,8 @@ class HopperGemvConfig(GemvConfig):
 
 
 def has_gemv(spec: ExpertsSpec) -> bool:
-    quantization = spec.quantization
-    if spec.dtype.itemsize != 2 or spec.hidden_size % 32 or spec.intermediate_size % 32 or spec.top_k > _WARP_SIZE // 2:
-        return False
-    if (
-        _operand_bytes(spec, "gate_up") > _MAX_OPERAND_BYTES
-        or spec.top_k * _operand_bytes(spec, "down") > _MAX_OPERAND_BYTES
-    ):
-        return False
-    if quantization is None:
-        return True
-    weights, inputs = quantization.format.weights, quantization.format.inputs
-    if (
-        quantization.static_activations
-        or quantization.group_index
-        or spec.interleaved
-        or (inputs and (inputs.scale != weights.scale or inputs.scale == "e4m3"))
-    ):
-        return False
-    if weights.scale != "float" and spec.dtype != torch.bfloat16:
-        return False
-    return has_regular_groups(spec)
+    operand_bytes = max(_operand_bytes(spec, "gate_up"), spec.top_k * _operand_bytes(spec, "down"))
+    return meets_common_conditions(spec) and spec.top_k <= _WARP_SIZE // 2 and operand_bytes <= _MAX_OPERAND_BYTES
 
 
 def _operand_bytes(spec: ExpertsSpec, name: str) -> int:

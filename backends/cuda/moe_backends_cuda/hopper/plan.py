@@ -1,4 +1,4 @@
-"""Which experts the native GEMM supports, and the constants with which it is compiled for one projection."""
+"""The constants with which the native GEMM is compiled for one projection."""
 
 import math
 from dataclasses import dataclass
@@ -9,7 +9,6 @@ from moe_backends.kernels.launch.launcher import ceil_div, next_power_of_2
 from moe_backends.kernels.launch.tiles import GemmConfig
 from moe_backends.kernels.projection import Projection
 from moe_backends.kernels.quant.activations import InputPrep
-from moe_backends.specs import ExpertsSpec
 from moe_backends_cuda.hopper.header import activation_constants, header
 
 CONSUMER_N = 128  # the weight rows of each consumer warpgroup
@@ -49,38 +48,6 @@ class HopperGemmConfig(GemmConfig):
 def block_shared_bytes(blocks_per_sm: int) -> int:
     """Return the most shared memory that a thread block can have if `blocks_per_sm` blocks share an SM."""
     return _SHARED_MEMORY // blocks_per_sm - _RESERVED
-
-
-def mainloop_for(spec: ExpertsSpec) -> str | None:
-    """Return the name of the kernel's mainloop for these experts, or None if it has none."""
-    quantization = spec.quantization
-    if spec.dtype.itemsize != 2 or spec.hidden_size % 32 or spec.intermediate_size % 32:
-        return None
-    if quantization is None:
-        return "direct"
-    if quantization.static_activations or quantization.group_index or spec.interleaved:
-        return None
-    if quantization.name in ("fp8-block", "w8a8-fp8"):
-        return "blockwise"
-    if quantization.name == "w8a8-int8":
-        return "direct"
-    is_bfloat16 = spec.dtype == torch.bfloat16
-    if quantization.name in ("mxfp4", "w4a4-mxfp4", "mxfp8"):
-        return "mixed_input" if is_bfloat16 else None
-    if quantization.name == "nvfp4":  # its scales are read a word at a time
-        return "mixed_input" if is_bfloat16 and spec.hidden_size % 64 == spec.intermediate_size % 64 == 0 else None
-    if quantization.name == "w4a8":
-        return "int4_int8" if has_regular_groups(spec) else None
-    if quantization.name in ("w4a16", "w8a16"):
-        return "mixed_input" if has_regular_groups(spec) else None
-    return None
-
-
-def has_regular_groups(spec: ExpertsSpec) -> bool:
-    """Return whether each scale covers a whole row, or a number of columns that is a power of two."""
-    assert spec.quantization is not None
-    groups = [(spec.quantization.group_width(matrix.depth), matrix.depth) for matrix in spec.matrices.values()]
-    return all(group == depth or group == next_power_of_2(group) for group, depth in groups)
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,8 @@ from moe_backends.kernels.launch.tuning import MAX_GEMV_TOKENS
 from moe_backends.quantization.elements import ELEMENTS
 from moe_backends_cuda.hopper.cost_model import Card, decode_us, grouped_us
 from moe_backends_cuda.hopper.gemv_plan import ROWS, HopperGemvConfig, down_blocks_share_an_sm, has_gemv
-from moe_backends_cuda.hopper.plan import LINE, HopperGemmConfig, mainloop_for
+from moe_backends_cuda.hopper.plan import LINE, HopperGemmConfig
+from moe_backends_cuda.hopper.support import mainloop_for
 
 _MIN_JOBS = 64  # half of the SMs; with fewer jobs, Triton's narrower tiles keep more SMs loading
 _LARGE_K = 4096  # with such a K there is little epilogue to hide, and Triton's wider wgmma reads less shared memory
