@@ -14,6 +14,7 @@ import moe_backends as mb
 from moe_backends.testing import gradients
 from moe_backends.testing.adapters import mixed_adapters
 from moe_backends.testing.subject import Subject
+from moe_backends_cuda.hopper import toolchain
 from tests.support.cases import EVERY_OPTION, Target
 from tests.support.hopper import GEMV_CASES, SANITIZED, TRAINING_CASES, needs_hopper
 
@@ -49,12 +50,26 @@ def training():
     print("all checked")
 
 
+def on_two_sms():
+    """Give each thread block several jobs, so that it reuses its stages and its tile of results."""
+    from moe_backends_cuda.hopper.driver import Kernel
+
+    Kernel.multiprocessors = property(lambda self: 2, lambda self, count: None)
+
+
+def with_every_lane_arriving():
+    """`ARRIVING_LANES` in warps.cuh says why racecheck needs this."""
+    toolchain._OPTIONS += ("-DARRIVING_LANES=32",)
+
+
 def native_training(name):
+    on_two_sms()
     TRAINING_CASES[name].check_gradients(1, (19, 170))
     print("all checked")
 
 
 def native(number):
+    on_two_sms()
     case, index = SANITIZED[number]
     case.check(index, (3, 150))
     print("all checked")
@@ -80,6 +95,8 @@ def sanitize(tool, call):
     command = [SANITIZER, "--tool", tool, "--error-exitcode", "1", "--kernel-name", ours]
     if tool == "memcheck":  # cuda.bindings asks the driver for functions that it may lack
         command += ["--report-api-errors", "no"]
+    elif call.startswith(("native(", "native_training(")):
+        call = f"with_every_lane_arriving(); {call}"
     return subprocess.run(
         [*command, sys.executable, "-c", f"from {__name__} import *; {call}"],
         capture_output=True,

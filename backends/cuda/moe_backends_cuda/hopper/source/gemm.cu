@@ -42,7 +42,7 @@ extern "C" __global__ void __launch_bounds__(128 * CONSUMERS + 32 * (LOADER_WARP
     if (!GATHERS) cute::prefetch_tma_descriptor(reinterpret_cast<const cute::TmaDescriptor*>(&gemm_maps.rows));
     for (int stage = 0; stage < NUM_STAGES; ++stage) {
       shared.full[stage].init(1 + 32 * LOADER_WARPS);
-      shared.empty[stage].init(4 * CONSUMERS);
+      shared.empty[stage].init(4 * CONSUMERS * ARRIVING_LANES);
     }
     for (int slot = 0; slot < QUEUE; ++slot) shared.published[slot].init(1);
     shared.finished.init(128 * CONSUMERS);

@@ -48,12 +48,18 @@ INLINE void wait_for_previous_kernel() { asm volatile("griddepcontrol.wait;" :::
 // anything that this one does.
 INLINE void start_next_kernel() { asm volatile("griddepcontrol.launch_dependents;" ::: "memory"); }
 
-// Arrive once for the whole warp, if `condition` holds. It has no branch, which would serialize the wgmmas around it.
+// One lane arrives for its warp. compute-sanitizer's racecheck does not see that __syncwarp orders the other lanes'
+// reads before that arrival, so its test compiles with 32.
+#ifndef ARRIVING_LANES
+#define ARRIVING_LANES 1
+#endif
+
+// Arrive for the whole warp, if `condition` holds. It has no branch, which would serialize the wgmmas around it.
 INLINE void arrive_as_warp(Barrier& barrier, bool condition) {
   __syncwarp();
   asm volatile("{ .reg .pred p; setp.ne.u32 p, %1, 0; @p mbarrier.arrive.shared::cta.b64 _, [%0]; }" ::"r"(
                    shared_address(&barrier)),
-               "r"(int(condition && lane() == 0))
+               "r"(int(condition && (ARRIVING_LANES == 32 || lane() == 0)))
                : "memory");
 }
 

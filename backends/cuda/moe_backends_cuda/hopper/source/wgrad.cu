@@ -167,7 +167,7 @@ extern "C" __global__ void __launch_bounds__(128 * CONSUMERS + 32 * LOADER_WARPS
     cute::prefetch_tma_descriptor(reinterpret_cast<const cute::TmaDescriptor*>(&out_map));
     for (int stage = 0; stage < NUM_STAGES; ++stage) {
       shared.full[stage].init(1 + 32);
-      shared.empty[stage].init(4 * CONSUMERS);
+      shared.empty[stage].init(4 * CONSUMERS * ARRIVING_LANES);
     }
     cutlass::arch::fence_view_async_shared();
   }
