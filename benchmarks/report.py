@@ -1,6 +1,6 @@
 """Print the tables of docs/performance.md from the CSV of `benchmarks.gpu`.
 
-python -m benchmarks.report results.csv
+python -m benchmarks.report results.csv [--summary]
 """
 
 import argparse
@@ -125,6 +125,22 @@ def among_ours(results: Results) -> Iterator[str]:
         yield _table(["Format", "Shape", "Compared with", *_BY_TOKENS], rows)
 
 
+def summary(text: str) -> str:
+    """Return one table that has the means of each format's cells against the fastest peer."""
+    results, rows = Results(text.splitlines()[1:]), []
+    kinds = [("bf16", "own_router_us", " from hidden states")] * results.has("own_router_us")
+    kinds += [(label, "graph_us", "") for label in results.labels() if results.peers(label)]
+    for label, column, start in kinds:
+        for shapes, counts, suffix in ((SHAPES, TOKENS, ""), (HELD_OUT_SHAPES, OTHER_TOKENS, ", held out")):
+            timed = results.shapes(label, off_grid=bool(suffix))
+            if cells := [(shape, label, tokens) for shape in shapes if shape in timed for tokens in counts]:
+                leads = [results.lead(*cell, column) for cell in cells]
+                distances = [results.value(*c, column=column) / results.value(*c, column="floor_us") for c in cells]
+                figures = f"{geometric_mean(leads):.2f}x", f"{min(leads):.2f}x", f"{geometric_mean(distances):.2f}"
+                rows.append([f"`{label}`{start}{suffix}", str(len(cells)), *figures])
+    return _table(["Format", "Cells", "Over the fastest baseline", "At worst", "Our time divided by the floor"], rows)
+
+
 def report(text: str) -> str:
     header, *lines = text.splitlines()
     results, parts = Results(lines), [header.removeprefix("# ")]
@@ -146,4 +162,6 @@ def _table(headers: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("results", type=Path)
-    print(report(parser.parse_args().results.read_text()))
+    parser.add_argument("--summary", action="store_true", help="print only each format's means")
+    arguments = parser.parse_args()
+    print((summary if arguments.summary else report)(arguments.results.read_text()))

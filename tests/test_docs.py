@@ -25,7 +25,7 @@ import moe_backends as mb
 from benchmarks.chart import draw
 from benchmarks.grid import OTHER_TOKENS, SHAPES, TOKENS, WITH_PEERS
 from benchmarks.perplexity import take_weights
-from benchmarks.report import Results, report
+from benchmarks.report import Results, report, summary
 from moe_backends.testing.adapters import mixed_reference, random_adapter
 from moe_backends_command import app
 from tests.support.cases import assert_close
@@ -438,6 +438,11 @@ def test_the_published_figures_are_those_of_the_results():
     for axes in draw(text).axes:
         assert axes.get_title() in (ROOT / "docs/speed.svg").read_text()
         assert f"{axes.get_title().split()[1]} in" in (ROOT / "README.md").read_text()
+
+
+def test_the_published_means_on_an_h100_are_those_of_its_results():
+    table = summary((ROOT / "docs/results-h100.csv").read_text())
+    assert f"\n\n{table}\n\n" in (ROOT / "docs/performance.md").read_text()
 
 
 def test_the_report_has_a_table_for_the_held_out_shapes_from_hidden_states():
